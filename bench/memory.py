@@ -1,0 +1,40 @@
+"""Peak memory of PyTorch's allocator over a block of code."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "99")  # or each profile announces itself
+
+
+@dataclass
+class Peak:
+    bytes: int = 0
+
+
+@contextmanager
+def peak_bytes(device: str = "cpu") -> Iterator[Peak]:
+    """The most that was allocated at once, beyond what was allocated before."""
+    peak = Peak()
+    gc.collect()
+    if device == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        yield peak
+        peak.bytes = torch.cuda.max_memory_allocated() - before
+        return
+    # The CPU allocator keeps no statistics, but it reports to the profiler.
+    with profile(
+        activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
+    ) as profiler:
+        yield peak
+    events = profiler.profiler.kineto_results.events()
+    held = 0
+    for event in sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns()):
+        held += event.nbytes()
+        peak.bytes = max(peak.bytes, held)

@@ -1,0 +1,102 @@
+// What the module and the per-instruction-set kernels share. It mirrors shardloss/_plan.py.
+#pragma once
+
+#include <cstdint>
+
+namespace shardloss {
+
+constexpr int64_t kHeaderFields = 3;
+constexpr int64_t kSlotsStart = 5;
+constexpr int64_t kSavedFields = 5;
+constexpr int64_t kInvalidCode = (1 << 24) - 1;
+
+enum Dtype : int { kFloat32, kBFloat16, kFloat16 };
+enum Reduction : int { kNone, kSum, kMean };
+
+struct Plan {
+  int64_t rank, world, vocab_size, classes, start, width, live, parts, slot, record, ignore_index;
+  int reduction, token_stats, entropy, argmax;
+  double gain, squash, smoothing, z_loss;
+};
+
+struct Tokens {
+  int64_t rows;
+  const int64_t* target;
+  const float* weight;       // or null
+  const float* temperature;  // or null
+};
+
+// [rows / inner, inner, width]; strides count elements.
+struct Rows {
+  void* data;
+  int64_t inner, outer_stride, row_stride, stride;
+};
+
+struct Strided {
+  const float* data;  // or null
+  int64_t stride;
+};
+
+struct StatisticsCall {
+  Plan plan;
+  Tokens tokens;
+  int dtype;
+  Rows logits;
+  float* buffer;
+};
+
+struct MergeCall {
+  Plan plan;
+  Tokens tokens;
+  const float* buffer;
+  float *value, *logsumexp, *entropy;
+  int64_t* argmax;
+  float *saved, *totals;
+};
+
+struct GradientCall {
+  Plan plan;
+  Tokens tokens;
+  int dtype;
+  Rows logits, out;
+  const float* saved;
+  Strided of_value, of_logsumexp, of_entropy;
+  const float* totals;  // or null
+  int clear_ignored;
+};
+
+// Works on rows [begin, end) of a call. This is the signature that torch_parallel_for takes.
+using RowKernel = void (*)(int64_t begin, int64_t end, void* call);
+
+struct Kernels {
+  RowKernel statistics, gradient;
+};
+
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
+
+void write_header(const StatisticsCall& call);
+void merge(const MergeCall& call);
+
+// Each translation unit has its own compiler flags, so none may lend its copy to another.
+namespace {
+
+struct Token {
+  int64_t target;
+  bool counted, invalid;
+  float gain;
+};
+
+inline Token token_at(const Tokens& tokens, const Plan& plan, int64_t row) {
+  Token token{tokens.target[row], tokens.target[row] != plan.ignore_index, false, float(plan.gain)};
+  if (!token.counted) return token;
+  token.invalid = token.target < 0 || token.target >= plan.classes;
+  if (tokens.temperature) {
+    const float temperature = tokens.temperature[row];
+    token.invalid |= !(temperature > 0 && temperature < __builtin_inff());
+    token.gain = float(plan.gain / temperature);
+  }
+  return token;
+}
+
+}  // namespace
+}  // namespace shardloss

@@ -1,0 +1,190 @@
+// shardloss._cpu_kernels: takes addresses and sizes, which shardloss/_backends/cpu.py has checked.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <algorithm>
+#include <type_traits>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+#include "kernels.h"
+
+namespace shardloss {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+  bool (*available)();
+};
+
+// Best first.
+const InstructionSet kInstructionSets[] = {
+#if defined(SHARDLOSS_X86)
+    {"avx512", &kernels_avx512,
+     [] {
+       return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+     }},
+    // Every processor with these two has F16C, for which older compilers have no test.
+    {"avx2", &kernels_avx2,
+     [] { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }},
+#endif
+    {"portable", &kernels_portable, [] { return true; }},
+};
+
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, RowKernel, void*);
+constexpr int64_t kElementsPerTask = 1 << 16;  // less is done sooner than a thread wakes
+
+const Kernels* kernels = &kernels_portable;
+ParallelFor parallel_for = nullptr;
+
+// Fills fields from a flat tuple of Python numbers; 0 is the null pointer.
+class Reader {
+ public:
+  explicit Reader(PyObject* tuple) : tuple_(tuple) {}
+
+  template <class... Fields>
+  void operator()(Fields&... fields) {
+    (read(fields), ...);
+  }
+
+  bool complete() {
+    if (!PyErr_Occurred() && next_ != PyTuple_Size(tuple_))
+      PyErr_SetString(PyExc_TypeError, "too many arguments");
+    return !PyErr_Occurred();
+  }
+
+ private:
+  void read(Plan& p) {
+    (*this)(p.rank, p.world, p.vocab_size, p.classes, p.start, p.width, p.live, p.parts, p.slot,
+            p.record, p.ignore_index, p.reduction, p.token_stats, p.entropy, p.argmax, p.gain,
+            p.squash, p.smoothing, p.z_loss);
+  }
+  void read(Tokens& t) { (*this)(t.rows, t.target, t.weight, t.temperature); }
+  void read(Rows& r) { (*this)(r.data, r.inner, r.outer_stride, r.row_stride, r.stride); }
+  void read(Strided& s) { (*this)(s.data, s.stride); }
+
+  template <class Field>
+  void read(Field& field) {
+    PyObject* item = PyErr_Occurred() ? nullptr : PyTuple_GetItem(tuple_, next_++);
+    if (!item) return;
+    if constexpr (std::is_pointer_v<Field>)
+      field = static_cast<Field>(PyLong_AsVoidPtr(item));
+    else if constexpr (std::is_floating_point_v<Field>)
+      field = PyFloat_AsDouble(item);
+    else
+      field = static_cast<Field>(PyLong_AsLongLong(item));
+  }
+
+  PyObject* tuple_;
+  Py_ssize_t next_ = 0;
+};
+
+template <class Call>
+PyObject* run_rows(RowKernel kernel, Call& call) {
+  const int64_t rows = call.tokens.rows;
+  const int64_t grain = 1 + kElementsPerTask / std::max<int64_t>(call.plan.width, 1);
+  int32_t status = 0;
+  Py_BEGIN_ALLOW_THREADS;
+  if (parallel_for && rows > grain)
+    status = parallel_for(0, rows, grain, kernel, &call);
+  else
+    kernel(0, rows, &call);
+  Py_END_ALLOW_THREADS;
+  if (status != 0) return PyErr_Format(PyExc_RuntimeError, "torch_parallel_for failed");
+  Py_RETURN_NONE;
+}
+
+PyObject* statistics(PyObject*, PyObject* arguments) {
+  StatisticsCall call{};
+  Reader read(arguments);
+  read(call.plan, call.tokens, call.dtype, call.logits, call.buffer);
+  if (!read.complete()) return nullptr;
+  write_header(call);
+  return run_rows(kernels->statistics, call);
+}
+
+PyObject* merge_buffer(PyObject*, PyObject* arguments) {
+  MergeCall call{};
+  Reader read(arguments);
+  read(call.plan, call.tokens, call.buffer, call.value, call.logsumexp, call.entropy, call.argmax,
+       call.saved, call.totals);
+  if (!read.complete()) return nullptr;
+  Py_BEGIN_ALLOW_THREADS;
+  merge(call);
+  Py_END_ALLOW_THREADS;
+  Py_RETURN_NONE;
+}
+
+PyObject* gradient(PyObject*, PyObject* arguments) {
+  GradientCall call{};
+  Reader read(arguments);
+  read(call.plan, call.tokens, call.dtype, call.logits, call.out, call.saved, call.of_value,
+       call.of_logsumexp, call.of_entropy, call.totals, call.clear_ignored);
+  return read.complete() ? run_rows(kernels->gradient, call) : nullptr;
+}
+
+// The first touch of a new buffer in 4 KiB pages costs more than the gradient's arithmetic.
+PyObject* prefer_huge_pages(PyObject*, PyObject* arguments) {
+  uintptr_t address = 0, bytes = 0;
+  Reader read(arguments);
+  read(address, bytes);
+  if (!read.complete()) return nullptr;
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t first = (address + kHugePage - 1) & -kHugePage, end = (address + bytes) & -kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);  // a hint
+#endif
+  Py_RETURN_NONE;
+}
+
+PyObject* instruction_sets(PyObject*, PyObject*) {
+  PyObject* names = PyList_New(0);
+  for (const InstructionSet& set : kInstructionSets) {
+    if (!names || !set.available()) continue;
+    PyObject* name = PyUnicode_FromString(set.name);
+    if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);
+    Py_XDECREF(name);
+  }
+  return names;
+}
+
+PyObject* select(PyObject*, PyObject* name) {
+  if (!PyUnicode_Check(name)) return PyErr_Format(PyExc_TypeError, "expected a name, got %R", name);
+  for (const InstructionSet& set : kInstructionSets) {
+    if (set.available() && PyUnicode_CompareWithASCIIString(name, set.name) == 0) {
+      kernels = set.kernels;
+      Py_RETURN_NONE;
+    }
+  }
+  return PyErr_Format(PyExc_ValueError, "this processor has no instruction set %R", name);
+}
+
+PyObject* set_parallel_for(PyObject*, PyObject* address) {
+  void* function = PyLong_AsVoidPtr(address);
+  if (PyErr_Occurred()) return nullptr;
+  parallel_for = reinterpret_cast<ParallelFor>(function);
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    {"statistics", statistics, METH_VARARGS, nullptr},
+    {"merge", merge_buffer, METH_VARARGS, nullptr},
+    {"gradient", gradient, METH_VARARGS, nullptr},
+    {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, nullptr},
+    {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+    {"select", select, METH_O, nullptr},
+    {"set_parallel_for", set_parallel_for, METH_O, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "_cpu_kernels", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace shardloss
+
+PyMODINIT_FUNC PyInit__cpu_kernels() { return PyModule_Create(&shardloss::definition); }

@@ -1,0 +1,105 @@
+// Float vectors as wide as the instruction set being compiled for, and their exp and tanh.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+namespace shardloss {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLowest = -3.4028234663852886e38f;
+constexpr float kInfinity = __builtin_inff();
+constexpr float kSmallestPower = -127.0f;  // exp2_nonpositive gives 0 from here down
+
+template <class Vector>
+inline Vector read(const void* source) {
+  Vector vector;
+  std::memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+inline void write(void* destination, Vector vector) {
+  std::memcpy(destination, &vector, sizeof vector);
+}
+
+inline Floats splat(float x) { return x - Floats{}; }
+
+// The larger of the two; `x` where it is NaN.
+inline Floats at_least(Floats bound, Floats x) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(bound, x);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(bound, x);
+#else
+  return bound > x ? bound : x;
+#endif
+}
+
+inline float sum_of(Floats x) {
+  for (int half = kLanes / 2; half > 0; half /= 2)
+    for (int lane = 0; lane < half; ++lane) x[lane] += x[lane + half];
+  return x[0];
+}
+
+inline float max_of(Floats x) {
+  float most = x[0];
+  for (int lane = 1; lane < kLanes; ++lane) most = x[lane] > most ? x[lane] : most;
+  return most;
+}
+
+// 2^f - 1 on [-0.5, 0.5], from a Chebyshev fit of (2^f - 1) / f.
+inline Floats exp2m1_reduced(Floats f) {
+  Floats p = splat(1.545316294e-04f);
+  p = p * f + 1.339086336e-03f;
+  p = p * f + 9.618082557e-03f;
+  p = p * f + 5.550357114e-02f;
+  p = p * f + 2.402265076e-01f;
+  p = p * f + 6.931471880e-01f;
+  return p * f;
+}
+
+// Splits x, from -127 to 127, into the returned fraction and `scale` = 2^round(x); 2^-127 is 0.
+inline Floats reduce_power(Floats x, Floats& scale) {
+  constexpr float kRounder = 12582912.0f + 127.0f;  // leaves the biased exponent in the low bits
+  const Floats shifted = x + kRounder;
+  scale = (Floats)((Words)shifted << 23);
+  return x - (shifted - kRounder);
+}
+
+// For x from kSmallestPower to 0, or NaN.
+inline Floats exp2_nonpositive(Floats x) {
+  Floats scale;
+  const Floats fraction = reduce_power(x, scale);
+  return exp2m1_reduced(fraction) * scale + scale;
+}
+
+// tanh(y) = -m / (m + 2) with m = exp(-2 |y|) - 1, which keeps its digits near 0.
+inline Floats tanh_of(Floats y) {
+  const Words sign = (Words)y & 0x80000000u;
+  const Floats power = at_least(splat(-60.0f), (Floats)((Words)y ^ sign) * (-2 * kLog2E));
+  Floats scale;
+  const Floats fraction = reduce_power(power, scale);
+  const Floats m = exp2m1_reduced(fraction) * scale + (scale - 1.0f);
+  return (Floats)((Words)((0.0f - m) / (m + 2.0f)) | sign);
+}
+
+}  // namespace
+}  // namespace shardloss

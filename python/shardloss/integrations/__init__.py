@@ -1,0 +1,1 @@
+"""Adapters for trainers. Each imports its trainer only when it is used."""

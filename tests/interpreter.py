@@ -1,0 +1,66 @@
+"""Instruments for Triton's interpreter."""
+
+import functools
+from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+from triton.runtime import interpreter
+
+
+@functools.cache
+def check_alignment_hints():
+    """A false `tl.multiple_of` is a fault on a GPU, but the interpreter would ignore it."""
+    record = interpreter.TensorHandle.set_attr
+
+    def checked(handle, name, values):
+        if name == "tt.divisibility":
+            assert not (handle.data[..., 0] % values[-1]).any(), "false alignment hint"
+        record(handle, name, values)
+
+    interpreter.TensorHandle.set_attr = checked
+
+
+@contextmanager
+def traffic():
+    """Records what the kernels load and store."""
+    accesses = {"load": [], "store": []}
+    builder = interpreter.InterpreterBuilder
+
+    def recording(kind, method, mask_position):
+        def record(self, pointers, *args):
+            mask = np.broadcast_to(args[mask_position].data, pointers.data.shape)
+            size = pointers.get_element_ty().primitive_bitwidth // 8
+            accesses[kind].append((pointers.data[mask.astype(bool)], size))
+            return method(self, pointers, *args)
+
+        return record
+
+    with (
+        mock.patch.object(
+            builder, "create_masked_load", recording("load", builder.create_masked_load, 0)
+        ),
+        mock.patch.object(
+            builder, "create_masked_store", recording("store", builder.create_masked_store, 1)
+        ),
+    ):
+        yield Traffic(accesses)
+
+
+class Traffic:
+    def __init__(self, accesses):
+        self.accesses = accesses
+
+    def bytes(self, kind, within=None):
+        low = 0 if within is None else within.data_ptr()
+        high = 2**63 if within is None else low + within.nbytes
+        return sum(
+            size * int(((addresses >= low) & (addresses < high)).sum())
+            for addresses, size in self.accesses[kind]
+        )
+
+    def most_stores_to_one_address(self):
+        return max(
+            Counter(np.concatenate([a for a, _ in self.accesses["store"]]).tolist()).values()
+        )

@@ -1,0 +1,169 @@
+"""The right values: PyTorch in float64 on whole logits, with its float32 error as the yardstick."""
+
+import torch
+import torch.nn.functional as F
+
+import shardloss
+
+# PyTorch can hit a few numbers exactly by luck, so four float32 roundings are always allowed.
+FLOOR = 4 * torch.finfo(torch.float32).eps
+ALL_LOSS_OPTIONS = {"label_smoothing": 0.1, "z_loss": 1e-3, "logit_scale": 0.7, "softcap": 8.0}
+
+
+def _transformed(x, logit_scale=1.0, softcap=None, valid_vocab_size=None, temperature=1.0):
+    z = x[..., :valid_vocab_size] * logit_scale
+    if softcap is not None:
+        z = softcap * torch.tanh(z / softcap)
+    return z / (temperature.to(x)[..., None] if torch.is_tensor(temperature) else temperature)
+
+
+def cross_entropy(
+    x, target, weight=None, ignore_index=-100, reduction="mean", label_smoothing=0.0, z_loss=0.0,
+    **transform,
+):  # fmt: skip
+    counted = target != ignore_index
+    z = _transformed(torch.where(counted[..., None], x, 0), **transform)
+    weight = None if weight is None else weight[: z.shape[-1]].to(z)
+    loss = F.cross_entropy(
+        z.reshape(-1, z.shape[-1]), target.reshape(-1).long(), weight,
+        ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing,
+    ).view(target.shape)  # fmt: skip
+    if z_loss:
+        loss = loss + z_loss * z.logsumexp(-1).square() * counted
+    if reduction == "mean":
+        return loss.sum() / (counted.sum() if weight is None else weight[target[counted]].sum())
+    return loss.sum() if reduction == "sum" else loss
+
+
+def token_stats(x, target, ignore_index=-100, entropy=False, argmax=False, **transform):
+    counted = target != ignore_index
+    x = torch.where(counted[..., None], x, 0)
+    z = _transformed(x, **transform)
+    logprobs = z.log_softmax(-1)
+    finite = logprobs.masked_fill(logprobs < -1e3, 0)  # their probability is 0
+    return shardloss.TokenStats(
+        logprobs.gather(-1, (target * counted)[..., None])[..., 0] * counted,
+        z.logsumexp(-1) * counted,
+        -(logprobs.exp() * finite).sum(-1) * counted if entropy else None,
+        torch.where(counted, x[..., : z.shape[-1]].argmax(-1), -1) if argmax else None,
+    )
+
+
+def error(actual, exact):
+    """Relative norm of the difference. Infinities and NaN must match exactly."""
+    actual, exact = actual.detach().cpu().double(), exact.detach().cpu().double()
+    assert actual.shape == exact.shape
+    finite = exact.isfinite()
+    torch.testing.assert_close(actual[~finite], exact[~finite], equal_nan=True)
+    difference, size = (actual - exact)[finite].norm().item(), exact[finite].norm().item()
+    return 0.0 if difference == 0 else difference / size if size else float("inf")
+
+
+def assert_accurate(actual, exact, stock, what="result"):
+    """At most twice the error of `stock`, PyTorch's own result, rounded to the same dtype."""
+    if not exact.is_floating_point():
+        assert torch.equal(actual.cpu(), exact), what
+        return
+    ours, theirs = error(actual, exact), error(stock.to(actual.dtype), exact)
+    assert ours <= 2 * theirs + FLOOR, f"{what}: error {ours:.3g}, PyTorch's is {theirs:.3g}"
+
+
+def _listed(result):
+    return [result] if torch.is_tensor(result) else [each for each in result if each is not None]
+
+
+def backward(result, scale=1.0):
+    """Backpropagates seeded upstream gradients that differ per token and per output."""
+    generator = torch.Generator().manual_seed(1)
+    outputs = [each for each in _listed(result) if each.requires_grad]
+    # Multiples of 1/8, which every dtype holds exactly.
+    grads = [torch.randint(4, 17, out.shape, generator=generator) / 8 * scale for out in outputs]
+    torch.autograd.backward(outputs, [_like(g, out) for g, out in zip(grads, outputs, strict=True)])
+
+
+def _like(tensor, output):
+    tensor = tensor.to(output.device, output.dtype)
+    if not hasattr(output, "device_mesh"):
+        return tensor
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(tensor, output.device_mesh)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "device_mesh") else tensor
+
+
+class Expected:
+    """Results and gradients of `function(*inputs)`, exact and as stock PyTorch gives them."""
+
+    def __init__(self, function, *inputs, scale=1.0, stock_dtype=torch.float32):
+        self.runs = []
+        for dtype in (torch.float64, stock_dtype):
+            leaves = [x.detach().to("cpu", dtype, copy=True).requires_grad_() for x in inputs]
+            result = function(*leaves)
+            backward(result, scale)
+            self.runs.append((_listed(result), [leaf.grad for leaf in leaves]))
+
+    def check_result(self, result):
+        (exact, _), (stock, _) = self.runs
+        for index, three in enumerate(zip(_listed(result), exact, stock, strict=True)):
+            assert_accurate(whole(three[0].detach()), *three[1:], f"output {index}")
+
+    def check_gradient(self, grad, index=0):
+        (_, exact), (_, stock) = self.runs
+        assert_accurate(whole(grad), exact[index], stock[index], f"gradient {index}")
+
+
+def on(device, options):
+    return {k: v.to(device) if torch.is_tensor(v) else v for k, v in options.items()}
+
+
+def check(name, logits, target, device="cpu", inplace_backward=False, **options):
+    """Runs `shardloss.<name>` unsharded against its oracle. `logits` keeps its strides."""
+    cpu_target = target.cpu()
+    expected = Expected(lambda x: globals()[name](x, cpu_target, **options), logits)
+    leaf = logits.detach().to(device).requires_grad_()
+    result = getattr(shardloss, name)(
+        leaf, target.to(device), inplace_backward=inplace_backward, **on(device, options)
+    )
+    backward(result)
+    expected.check_result(result)
+    expected.check_gradient(leaf.grad)
+    return result, leaf.grad
+
+
+def joined(ranks, shard, span, shape, dim=-1):
+    """The whole tensor, from each rank's `span` of dimension `dim`."""
+    tensor = torch.full(shape, torch.nan, dtype=shard.dtype)
+    for their_span, theirs in ranks.gather((span, shard.detach().cpu().clone())):
+        tensor.movedim(dim, 0)[their_span] = theirs.movedim(dim, 0)
+    return tensor
+
+
+def check_sharded(ranks, name, logits, target, device, span=None, placing=None, **options):
+    """The same on shards. Without `span`, they are `torch.chunk`'s."""
+    size = logits.shape[-1]
+    if placing is None:
+        placing = {"vocab_size": size, "vocab_start": None if span is None else span.start}
+    span = span or ranks.span(size)
+    expected = Expected(lambda x: globals()[name](x, target, **options), logits)
+    leaf = logits.to(device)[..., span].detach().requires_grad_()
+    result = getattr(shardloss, name)(
+        leaf, target.to(device), **{"group": ranks.group, **placing}, **on(device, options)
+    )
+    backward(result)
+    grad = joined(ranks, leaf.grad, span, logits.shape)
+    for output in _listed(result):
+        ranks.assert_same_bits(output)
+    expected.check_result(result)
+    expected.check_gradient(grad)
+
+
+def batch(*shape, dtype=torch.float32, ignored=0.25, classes=None, scale=2.0):
+    """Random logits, and targets of which a share, never the first, are ignored."""
+    logits = (torch.randn(shape) * scale).to(dtype)
+    target = torch.randint(classes or shape[-1], shape[:-1])
+    drop = torch.rand(shape[:-1]) < ignored
+    drop.view(-1)[:1] = False
+    return logits, target.masked_fill(drop, -100)

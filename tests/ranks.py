@@ -1,0 +1,162 @@
+"""Four gloo ranks on loopback, started once and shared by all tests."""
+
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import contextmanager
+from multiprocessing.connection import wait
+from unittest import mock
+
+import backends
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+WORLD = 4
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+TIMEOUT_SECONDS = 400
+
+
+class Ranks:
+    """What a test sees on one rank."""
+
+    def __init__(self, group):
+        self.group, self.rank, self.world = group, group.rank(), group.size()
+
+    @functools.cache  # noqa: B019
+    def mesh(self, device="cpu", shape=None):
+        if shape is None:
+            return DeviceMesh.from_group(self.group, device)
+        names = ("a", "b", "c")[: len(shape)]
+        return init_device_mesh(device, shape, mesh_dim_names=names)
+
+    def span(self, size):
+        """This rank's part of `size` classes, as `torch.chunk` cuts them."""
+        chunk = -(-size // self.world)
+        return slice(min(self.rank * chunk, size), min((self.rank + 1) * chunk, size))
+
+    def gather(self, value):
+        values = [None] * self.world
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def assert_same_bits(self, tensor):
+        bits = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).tolist()
+        assert all(theirs == bits for theirs in self.gather(bits))
+
+
+@contextmanager
+def counted_collectives():
+    """Yields a list that receives the name of each collective that a process group runs."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    names = []
+    real = dist.all_reduce
+
+    def all_reduce(tensor, *args, **kwargs):
+        names.append("all_reduce")
+        return real(tensor, *args, **kwargs)
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if any(kind.__name__ == "DTensor" for kind in types):
+                return NotImplemented  # count what DTensor does with it
+            name = op.name().partition("::")[2]
+            bookkeeping = ("allreduce_", "wait_tensor", "_wrap_tensor_autograd")
+            if "c10d" in op.namespace and name not in bookkeeping:
+                names.append(name)
+            return op(*args, **(kwargs or {}))
+
+    # A mode cannot see inside a custom op, so plain all-reduces are counted at the call.
+    with mock.patch.object(dist, "all_reduce", all_reduce), Counter():
+        yield names
+
+
+def _serve(rank, store, connection):
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    torch.set_num_threads(1)
+    if backends.GPU:
+        torch.cuda.set_device(0)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=WORLD)
+    groups = {size: dist.new_group(list(range(size))) for size in range(2, WORLD)}
+    groups[WORLD] = dist.group.WORLD
+    views = {size: Ranks(group) for size, group in groups.items() if rank < size}
+    while True:
+        module, name, world, backend, arguments = connection.recv()
+        try:
+            backends.select(backend)
+            torch.manual_seed(0)
+            getattr(importlib.import_module(module), name).body(views[world], **arguments)
+            connection.send(None)
+        except BaseException:
+            connection.send(traceback.format_exc())
+
+
+class Pool:
+    def __init__(self):
+        self.processes = []
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        self.folder = tempfile.TemporaryDirectory()
+        self.connections = []
+        for rank in range(WORLD):
+            ours, theirs = context.Pipe()
+            process = context.Process(
+                target=_serve, args=(rank, f"{self.folder.name}/store", theirs)
+            )
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.connections.append(ours)
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        if self.processes:
+            self.folder.cleanup()
+        self.processes = []
+
+    def run(self, body, world, arguments):
+        if not self.processes:
+            self._start()
+        waiting = self.connections[:world]
+        for connection in waiting:
+            connection.send((body.__module__, body.__name__, world, backends.current(), arguments))
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while waiting:
+            ready = wait(waiting, max(0, deadline - time.monotonic()))
+            try:
+                error = ready[0].recv() if ready else "a rank hangs"
+            except (EOFError, OSError):
+                error = "a rank died"
+            if error:
+                rank = self.connections.index((ready or waiting)[0])
+                self.stop()  # the others may be stuck in a collective
+                pytest.fail(f"rank {rank} of {world}: {error}", pytrace=False)
+            waiting.remove(ready[0])
+
+
+def on_ranks(*worlds):
+    """Runs `test(ranks, ...)` on every rank of a group, for each of these group sizes."""
+
+    def decorate(body):
+        @pytest.mark.parametrize("world", worlds, ids=lambda size: f"{size}ranks")
+        def test(pool, world, **arguments):
+            pool.run(body, world, arguments)
+
+        names = ["pool", "world", *list(inspect.signature(body).parameters)[1:]]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+        test.__name__, test.__doc__, test.body = body.__name__, body.__doc__, body
+        return test
+
+    return decorate

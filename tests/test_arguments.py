@@ -1,0 +1,116 @@
+"""Bad arguments, size limits and the choice of back end."""
+
+import math
+import os
+from unittest import mock
+
+import oracle
+import pytest
+import torch
+
+import shardloss
+from shardloss import _sharding
+from shardloss._options import Options
+from shardloss._plan import MAX_VOCAB_SIZE, Tokens
+
+LOGITS, TARGET = torch.randn(4, 6), torch.tensor([0, 1, 2, 5])
+
+
+@pytest.mark.parametrize(
+    "error, name, value",
+    [
+        (TypeError, "logits", LOGITS.tolist()),
+        (TypeError, "logits", LOGITS.long()),
+        (TypeError, "logits", LOGITS.to_sparse()),
+        (ValueError, "logits", LOGITS[0, 0]),
+        (TypeError, "target", TARGET.float()),
+        (TypeError, "target", TARGET.bool()),
+        (TypeError, "target", 3),
+        (ValueError, "target", TARGET[:3]),
+        (ValueError, "target", TARGET[:, None]),
+        (ValueError, "target", TARGET.to("meta")),
+        (ValueError, "weight", torch.ones(5)),
+        (ValueError, "weight", torch.ones(1, 6)),
+        (ValueError, "weight", torch.ones(6, device="meta")),
+        (ValueError, "weight", torch.ones(6, requires_grad=True)),
+        (ValueError, "reduction", "average"),
+        (ValueError, "reduction", "token_stats"),
+        (TypeError, "ignore_index", None),
+        (ValueError, "ignore_index", 2**63),
+        (ValueError, "label_smoothing", 1.1),
+        (ValueError, "label_smoothing", math.nan),
+        (ValueError, "z_loss", -1e-4),
+        (ValueError, "z_loss", math.inf),
+        (ValueError, "logit_scale", 0),
+        (TypeError, "logit_scale", torch.tensor(2.0)),
+        (ValueError, "softcap", 0.0),
+        (ValueError, "softcap", math.inf),
+        (ValueError, "valid_vocab_size", 0),
+        (ValueError, "valid_vocab_size", 7),
+        (TypeError, "group", "tp"),
+        (ValueError, "vocab_size", 12),
+        (ValueError, "vocab_size", MAX_VOCAB_SIZE + 1),
+        (TypeError, "vocab_size", 6.0),
+        (ValueError, "vocab_start", 0),
+        (ValueError, "temperature", -1.0),
+        (ValueError, "temperature", torch.ones(3)),
+        (ValueError, "temperature", torch.ones(4, requires_grad=True)),
+        (ValueError, "temperature", torch.tensor([1, 1, 0, 1.0])),
+        (ValueError, "temperature", torch.tensor([1, 1, math.nan, 1])),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_error_names_the_argument(host_device, error, name, value):
+    function = shardloss.token_stats if name == "temperature" else shardloss.cross_entropy
+    with pytest.raises(error, match=name):
+        function(**{"logits": LOGITS, "target": TARGET, name: value})
+
+
+def test_the_module_checks_its_options_at_once():
+    with pytest.raises(ValueError, match="label_smoothing"):
+        shardloss.CrossEntropyLoss(label_smoothing=2)
+
+
+def test_inplace_backward_refuses_overlapping_logits():
+    with pytest.raises(ValueError, match="inplace_backward"):
+        shardloss.cross_entropy(LOGITS[:1].expand(4, 6), TARGET, inplace_backward=True)
+
+
+def test_narrow_and_strided_targets_and_a_scalar_tensor_temperature(device):
+    oracle.check("cross_entropy", LOGITS, TARGET.int(), device)
+    oracle.check("cross_entropy", LOGITS, TARGET.repeat_interleave(2)[::2], device)
+    oracle.check("token_stats", LOGITS, TARGET, device, temperature=torch.tensor(0.5))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_the_largest_vocabulary(backend):
+    os.environ["SHARDLOSS_BACKEND"] = backend
+    logits = torch.zeros(1, MAX_VOCAB_SIZE + 1, dtype=torch.bfloat16)
+    logits[0, MAX_VOCAB_SIZE - 1] = 40
+    target = torch.tensor([MAX_VOCAB_SIZE - 1])
+    stats = shardloss.token_stats(logits[:, :-1], target, argmax=True)
+    assert stats.argmax == target and abs(stats.logprob) < 1e-6
+    with pytest.raises(ValueError, match=f"vocab_size.*{MAX_VOCAB_SIZE}"):
+        shardloss.token_stats(logits, target)
+
+
+def test_too_many_ranks_or_tokens():
+    sharding = _sharding.Sharding(mock.Mock(rank=lambda: 0, size=lambda: 257))
+    with pytest.raises(ValueError, match="at most 256 ranks"):
+        _sharding.plan_for(Options("mean"), sharding, Tokens(TARGET), 6)
+    with pytest.raises(ValueError, match="at most .* tokens"):
+        shardloss.cross_entropy(LOGITS[:1].expand(2**31, 6), TARGET[:1].expand(2**31))
+
+
+@pytest.mark.parametrize(
+    "backend, logits, error, match",
+    [
+        ("fast", LOGITS, ValueError, "SHARDLOSS_BACKEND must be"),
+        ("cpu", LOGITS.double(), RuntimeError, "float64"),
+        ("cpu", LOGITS.to("meta"), RuntimeError, "SHARDLOSS_BACKEND=cpu cannot run"),
+    ],
+)
+def test_a_named_back_end_that_cannot_run_is_an_error(backend, logits, error, match):
+    os.environ["SHARDLOSS_BACKEND"] = backend
+    with pytest.raises(error, match=match):
+        shardloss.cross_entropy(logits, TARGET.to(logits.device))

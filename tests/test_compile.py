@@ -1,0 +1,240 @@
+"""`torch.compile` with Inductor, and the custom ops."""
+
+import os
+import tempfile
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import ALL_LOSS_OPTIONS, Expected, batch
+from ranks import on_ranks
+from test_dtensor import classes_second, spread
+from test_head import check_all, head, leaves_on, unfused
+from torch._dynamo.utils import counters
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import parallel as stock
+
+import shardloss
+from shardloss import _ops, _passes
+from shardloss._options import TOKEN_STATS, Options
+from shardloss._plan import Tokens
+from shardloss._sharding import Sharding
+
+
+def compiled(function):
+    """Fails if a later call compiles again."""
+    torch._dynamo.reset()
+    run = torch.compile(function, fullgraph=True, dynamic=True)
+    return torch._dynamo.config.patch(error_on_recompile=True)(run)
+
+
+@contextmanager
+def fused_passes():
+    with mock.patch.object(_passes, "forward", wraps=_passes.forward) as forward:
+        yield forward
+
+
+@on_ranks(2)
+def test_functions_compile_once_for_any_token_count(ranks, device):
+    weight, span = torch.rand(21), ranks.span(21)
+
+    def function(module, x, target, temperature, weight, **placing):
+        loss = module.cross_entropy(x, target, weight=weight, **placing, **ALL_LOSS_OPTIONS)
+        stats = module.token_stats(
+            x, target, temperature=temperature, entropy=True, argmax=True, **placing
+        )
+        return loss, *stats
+
+    group = ranks.group
+    run = compiled(lambda *a: function(shardloss, *a, group=group, vocab_size=21))
+    for rows in (5, 7, 40):
+        (logits, target), temperature = batch(2, rows, 21), torch.rand(2, rows) + 0.5
+        expected = Expected(lambda x: function(oracle, x, target, temperature, weight), logits)  # noqa: B023
+        (leaf,) = leaves_on(device, [logits[..., span].contiguous()])
+        result = run(leaf, target.to(device), temperature.to(device), weight.to(device))
+        oracle.backward(result)
+        expected.check_result(result)
+        expected.check_gradient(oracle.joined(ranks, leaf.grad, span, logits.shape))
+
+
+def test_the_module_on_shifted_logits_with_inplace_backward():
+    module = shardloss.CrossEntropyLoss(reduction="none", inplace_backward=True)
+    run = compiled(lambda x, t: module(x.tanh()[:, :-1], t[:, 1:]))
+    for length in (5, 9):
+        logits, target = batch(3, length, 21)
+        expected = Expected(
+            lambda x, t=target: oracle.cross_entropy(x.tanh()[:, :-1], t[:, 1:], reduction="none"),
+            logits,
+        )
+        check_all(expected, run(logits.requires_grad_(), target), [logits])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@on_ranks(2)
+def test_the_head_with_random_ignored_rows(ranks, reduction):
+    mesh, span = ranks.mesh(), ranks.span(21)
+    run = compiled(
+        lambda x, w, b, t: shardloss.linear_cross_entropy(
+            x, w, t, linear_bias=b, group=mesh, vocab_size=21, chunk_size=4, reduction=reduction
+        )
+    )
+    for rows in (6, 13, 30):
+        tensors, target = head(rows, dtype=torch.bfloat16)
+        expected = unfused("cross_entropy", target, tensors, reduction=reduction)
+        leaves = leaves_on("cpu", [tensors[0], tensors[1][span], tensors[2][span]])
+        check_all(expected, run(*leaves, target), leaves[:1])
+        assert not leaves[0].grad[target == -100].any()
+        expected.check_gradient(oracle.joined(ranks, leaves[1].grad, span, (21, 16), dim=0), 1)
+
+
+@on_ranks(4)
+def test_dtensors_compile(ranks):
+    mesh = ranks.mesh("cpu", (2, 2))
+    tensors, target = head(6, classes=20, bias=False)
+
+    def function(x, w, t):
+        stats = shardloss.linear_token_stats(x, w, t)
+        return (
+            shardloss.linear_cross_entropy(x, w, t),
+            shardloss.cross_entropy(x @ w.t(), t),
+            stats[0],
+        )
+
+    def plain(x, w):
+        loss = F.cross_entropy(x @ w.t(), target)
+        return loss, loss * 1, oracle.token_stats(x @ w.t(), target)[0]
+
+    leaves = [
+        spread(tensors[0], mesh, Shard(0), Replicate()),
+        spread(tensors[1], mesh, Replicate(), Shard(0)),
+    ]
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    torch._dynamo.reset()
+    result = torch.compile(function, fullgraph=True, backend="aot_eager")(*leaves, target)
+    check_all(Expected(plain, *tensors), result, leaves)
+
+
+@on_ranks(2)
+def test_cross_entropy_compiled_inside_the_context(ranks):
+    run = compiled(lambda x, t: F.cross_entropy(x * 2, t, label_smoothing=0.1))
+    for rows in (5, 8, 30):
+        logits, target = batch(rows, 12)
+        leaf = spread(logits, ranks.mesh(), Shard(1)).requires_grad_()
+        expected = Expected(
+            lambda x, t=target: F.cross_entropy(x * 2, t, label_smoothing=0.1), logits
+        )
+        with shardloss.loss_parallel(), fused_passes() as forward:
+            loss = run(leaf, target)
+        assert forward.call_count == 1
+        check_all(expected, loss, [leaf])
+
+
+@on_ranks(2)
+def test_the_other_routes_compile_inside_the_context(ranks):
+    tensors, target = head(6, classes=12, bias=False)
+    shares = torch.rand(6, 12).softmax(1)
+
+    def function(x, w):
+        logits = x @ w.t()
+        logprobs = logits.log_softmax(1)
+        losses = [F.nll_loss(logprobs, target), F.cross_entropy(logits, shares.to(x.dtype))]
+        if hasattr(F, "linear_cross_entropy"):
+            losses.append(F.linear_cross_entropy(x, w, target))
+        return losses
+
+    leaves = [
+        spread(tensors[0], ranks.mesh(), Replicate()),
+        spread(tensors[1], ranks.mesh(), Shard(0)),
+    ]
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    torch._dynamo.reset()
+    with shardloss.loss_parallel():
+        result = torch.compile(function, fullgraph=True, backend="aot_eager")(*leaves)
+    check_all(Expected(function, *tensors), result, leaves)
+
+
+@on_ranks(2)
+def test_a_context_entered_inside_a_compiled_function(ranks):
+    logits, target = batch(5, 12)
+    leaf = spread(logits, ranks.mesh(), Shard(1)).requires_grad_()
+
+    def step(x):
+        with shardloss.loss_parallel():
+            return F.cross_entropy(x * 2, target)
+
+    torch._dynamo.reset()
+    for _ in range(2):
+        with fused_passes() as forward:
+            loss = torch.compile(step, backend="aot_eager")(leaf)
+        assert forward.call_count == 1
+    check_all(Expected(lambda x: F.cross_entropy(x * 2, target), logits), loss, [leaf])
+
+
+@on_ranks(2)
+def test_graphs_cached_under_other_contexts_are_not_reused(ranks):
+    logits, target = classes_second(2, 12, 3, 5, ignored=0)  # PyTorch's gradient is wrong here
+    expected = Expected(lambda x: F.cross_entropy(x, target), logits)
+    labels = spread(target, ranks.mesh(), Replicate())
+
+    def function(x, t):
+        return F.cross_entropy(x, t)
+
+    def is_fused(context):
+        leaf = spread(logits, ranks.mesh(), Shard(1)).requires_grad_()
+        with context(), fused_passes() as forward:
+            loss = torch.compile(function, fullgraph=True)(leaf, labels)
+            oracle.backward(loss)
+        if context is shardloss.loss_parallel:
+            expected.check_gradient(leaf.grad)
+        return forward.called
+
+    with tempfile.TemporaryDirectory() as cache:
+        with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
+            counters.clear()
+            # The first round tests the graphs in memory, and the second those on disk.
+            for _ in range(2):
+                torch._dynamo.reset()
+                assert not is_fused(stock.loss_parallel)
+                assert is_fused(shardloss.loss_parallel)
+                assert not is_fused(nullcontext)
+                assert is_fused(shardloss.loss_parallel)
+        assert counters["inductor"]["fxgraph_cache_hit"] > 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [Options("mean", label_smoothing=0.1), Options(TOKEN_STATS, entropy=True, argmax=True)],
+    ids=["mean", "stats"],
+)
+def test_opcheck(options):
+    logits, target = batch(2, 3, 10)
+    weight = torch.rand(10) if options.reduces else None
+    call = _ops.pack(Tokens(target.flatten(), weight), options, Sharding())
+    *outputs, saved, totals = _ops.loss_op(logits, *call)
+    grads = [torch.rand_like(out) if out.numel() else None for out in outputs[:3]]
+    torch.library.opcheck(_ops.loss_backward_op, (logits, *call, saved, totals, *grads))
+    torch.library.opcheck(_ops.loss_op, (logits.requires_grad_(), *call))
+
+    tensors, _ = head(6, classes=10)
+    settings = (torch.float32, [4, 1, 1, 1, 1])
+    torch.library.opcheck(
+        _ops.head_backward_op, (*tensors, *settings, *call, saved, totals, *grads)
+    )
+    torch.library.opcheck(_ops.head_op, (*leaves_on("cpu", tensors), *settings, *call))
+
+
+@on_ranks(2)
+def test_opcheck_with_a_group(ranks):
+    from shardloss import _unfused
+
+    values, target = batch(4, 5)
+    values.requires_grad_()
+    call = _ops.pack(Tokens(target), Options("none"), Sharding(ranks.group))
+    torch.library.opcheck(_ops.loss_op, (values, *call))
+    torch.library.opcheck(_unfused.pick_op, (values, *call))
+    torch.library.opcheck(_unfused.summed, (values, ranks.group.group_name))
+    totals = torch.tensor([1.0, 2.0, 0.0], requires_grad=True)
+    torch.library.opcheck(_unfused.batch_totals, (totals, ranks.group.group_name))

@@ -1,0 +1,320 @@
+"""The public functions on DTensors, and `F.cross_entropy` under `loss_parallel()`."""
+
+import math
+import threading
+
+import backends
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import ALL_LOSS_OPTIONS, Expected, batch
+from ranks import counted_collectives, on_ranks
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import parallel as stock
+from torch.utils.checkpoint import checkpoint
+
+import shardloss
+
+
+def spread(tensor, mesh, *placements):
+    """Every rank holds `tensor` already, so nothing is sent."""
+    tensor = tensor.detach().to(mesh.device_type, copy=True)
+    return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+
+
+def classes_second(*shape, **options):
+    if len(shape) == 1:
+        return batch(*shape, **options)
+    logits, target = batch(shape[0], *shape[2:], shape[1], **options)
+    return logits.movedim(-1, 1).contiguous(), target
+
+
+def check_in_context(function, logits, mesh, *placements, target=None):
+    """`function(logits[, target])` on a DTensor against the same on the whole tensor."""
+    others = [] if target is None else [target]
+    expected = Expected(lambda x: function(x, *(oracle.whole(t).cpu() for t in others)), logits)
+    leaf = spread(logits, mesh, *placements).requires_grad_()
+    with shardloss.loss_parallel(), counted_collectives() as collectives:
+        result = function(leaf, *(t.to(mesh.device_type) for t in others))
+    oracle.backward(result)
+    assert set(collectives) <= {"all_reduce"}
+    assert leaf.grad.placements == leaf.placements
+    expected.check_result(result)
+    expected.check_gradient(leaf.grad)
+    return result, collectives
+
+
+@on_ranks(2, 4)
+def test_one_to_five_dimensions(ranks, device):
+    for shape in [(9,), (8, 9), (2, 12, 3), (2, 12, 3, 5), (2, 9, 2, 1, 3)]:
+        logits, target = classes_second(*shape)
+        for reduction in ("mean", "none"):
+            loss, collectives = check_in_context(
+                torch.nn.CrossEntropyLoss(reduction=reduction),
+                logits, ranks.mesh(device), Shard(min(1, len(shape) - 1)), target=target,
+            )  # fmt: skip
+            assert loss.placements == (Replicate(),)
+            assert collectives == ["all_reduce"]
+
+
+@on_ranks(2)
+def test_weights_ignored_targets_and_smoothing(ranks, device):
+    logits, target = batch(8, 12, ignored=0)
+    target[::2] = -100
+    weight, mesh = torch.rand(12), ranks.mesh(device)
+    for given in (weight, spread(weight, mesh, Replicate())):
+
+        def loss(x, t, given=given):
+            weights = given.to(x.device) if isinstance(x, DTensor) else weight.to(x)
+            return F.cross_entropy(x, t, weights, label_smoothing=0.1)
+
+        assert check_in_context(loss, logits, mesh, Shard(1), target=target)[1] == ["all_reduce"]
+
+
+@on_ranks(4)
+def test_meshes_of_any_rank(ranks, device):
+    for mesh_shape, shape, placements, tokens in [
+        ((2, 2), (7, 9), (Shard(0), Shard(1)), (Shard(0), Replicate())),
+        ((2, 2), (1, 9), (Shard(1), Shard(0)), (Replicate(), Shard(0))),  # a rank with no tokens
+        ((2, 2), (2, 9, 5), (Shard(2), Shard(1)), (Shard(1), Replicate())),
+        ((2, 2), (4, 9), (Replicate(), Shard(1)), (Replicate(), Replicate())),
+        ((2, 2, 1), (3, 9, 5), (Shard(0), Shard(1), Shard(2)), (Shard(0), Replicate(), Shard(1))),
+    ]:
+        mesh = ranks.mesh(device, mesh_shape)
+        logits, target = classes_second(*shape, ignored=0.4)
+        target = spread(target, mesh, *tokens)
+        summed = tuple(Partial() if p.is_shard() else p for p in tokens)
+        replicated = (Replicate(),) * mesh.ndim
+        for reduction, where in [("none", tokens), ("sum", summed), ("mean", replicated)]:
+            function = torch.nn.CrossEntropyLoss(reduction=reduction)
+            loss, collectives = check_in_context(function, logits, mesh, *placements, target=target)
+            assert loss.placements == where
+            scalars = sum(p.is_shard() for p in tokens) if reduction == "mean" else 0
+            assert len(collectives) == 1 + scalars
+
+
+@on_ranks(4)
+def test_public_functions(ranks, device):
+    mesh = ranks.mesh(device, (2, 2))
+    logits, target = batch(3, 4, 11, classes=10)
+    for placements in [(Shard(0), Shard(2)), (Shard(2), Shard(1)), (Shard(0), Replicate())]:
+        for name, options in [
+            (
+                "cross_entropy",
+                {"weight": torch.rand(11), "valid_vocab_size": 10, **ALL_LOSS_OPTIONS},
+            ),
+            (
+                "token_stats",
+                {"temperature": torch.rand(3, 4) + 0.5, "entropy": True, "argmax": True},
+            ),
+        ]:
+            expected = Expected(lambda x: getattr(oracle, name)(x, target, **options), logits)  # noqa: B023
+            leaf = spread(logits, mesh, *placements).requires_grad_()
+            result = getattr(shardloss, name)(
+                leaf * 1, target.to(device), inplace_backward=True, **oracle.on(device, options)
+            )
+            oracle.backward(result)
+            expected.check_result(result)
+            expected.check_gradient(leaf.grad)
+
+
+@on_ranks(2)
+def test_changes_to_a_dtensor_are_noticed(ranks):
+    logits, target = batch(4, 12)
+    leaf = spread(logits, ranks.mesh(), Shard(1)).requires_grad_()
+    for change in ("by the user", "by the gradient"):
+        x = leaf * 1
+        loss = shardloss.cross_entropy(x, target)
+        if change == "by the user":
+            x.mul_(2)
+        else:
+            view = x.view(2, 2, 12)
+            loss = loss + shardloss.cross_entropy(view, target.view(2, 2), inplace_backward=True)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@on_ranks(2)
+def test_confident_bfloat16(ranks, device):
+    logits, target = batch(8, 12, ignored=0, scale=0.1)
+    logits[torch.arange(8), target] = math.log(0.99 * 11 / 0.01)
+    mesh = ranks.mesh(device)
+    loss, _ = check_in_context(F.cross_entropy, logits.bfloat16(), mesh, Shard(1), target=target)
+    assert loss.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("tokens", [8192, 70_000])
+@on_ranks(2)
+def test_float16_mean_over_many_tokens(ranks, device, tokens):
+    logits, target = batch(tokens, 12, dtype=torch.float16, ignored=0, scale=8)
+    leaf = spread(logits, ranks.mesh(device), Shard(1)).requires_grad_()
+    with shardloss.loss_parallel():
+        loss = F.cross_entropy(leaf, target.to(device))
+    assert loss.dtype == torch.float16
+    expected = Expected(lambda x: F.cross_entropy(x, target), logits, scale=1024)
+    expected.check_result(loss)
+    if tokens == 8192 or device == "cuda" or backends.current() != "triton":
+        oracle.backward(loss, scale=1024)
+        expected.check_gradient(leaf.grad)
+
+
+@on_ranks(2)
+def test_checkpointing_autocast_and_inference_mode(ranks, device):
+    mesh, (logits, target) = ranks.mesh(device), batch(8, 12, dtype=torch.bfloat16)
+    expected = Expected(lambda x: F.cross_entropy(x * 2, target) * 2, logits)
+    target = target.to(device)
+    for reentrant in (False, True):
+        for autocast in (False, True):
+            leaf = spread(logits, mesh, Shard(1)).requires_grad_()
+            with shardloss.loss_parallel(), counted_collectives() as collectives:
+                with torch.autocast(device, torch.bfloat16, enabled=autocast):
+                    loss = checkpoint(
+                        lambda x: F.cross_entropy(x * 2, target) * 2, leaf, use_reentrant=reentrant
+                    )
+                oracle.backward(loss)
+            assert collectives == ["all_reduce"] * 2
+            assert loss.dtype == (torch.float32 if autocast else torch.bfloat16)
+            expected.check_result(loss)
+            expected.check_gradient(leaf.grad)
+
+    leaf = spread(logits, mesh, Shard(1)).requires_grad_()
+    with shardloss.loss_parallel():
+        loss = checkpoint(lambda x: F.cross_entropy(x * 2, target), leaf, use_reentrant=False)
+    oracle.backward(loss * 2)  # recomputes after the context
+    expected.check_gradient(leaf.grad)
+
+    with torch.inference_mode(), shardloss.loss_parallel(), counted_collectives() as collectives:
+        loss = F.cross_entropy(spread(logits, mesh, Shard(1)) * 2, target) * 2
+    assert collectives == ["all_reduce"]
+    expected.check_result(loss)
+
+
+@on_ranks(2)
+def test_autocast_makes_no_float32_copy(ranks):
+    logits, target = batch(8, 1000, dtype=torch.bfloat16)
+    leaf = spread(logits, ranks.mesh(), Shard(1)).requires_grad_()
+    with shardloss.loss_parallel(), torch.autocast("cpu", torch.bfloat16):
+        loss = F.cross_entropy(leaf, target)
+    assert loss.grad_fn.saved_tensors[0] is leaf
+
+
+def _registered():
+    table = dict(DTensor._op_dispatcher._custom_op_handlers)
+    ops = ("cross_entropy_loss", "log_softmax.int", "nll_loss_nd")
+    kernels = [torch._C._dispatch_dump(f"aten::{op}") for op in ops]
+    head = getattr(F, "linear_cross_entropy", None)
+    modes = torch._C._len_torch_function_stack()
+    return table, kernels, head, modes, torch.compiler.config.cache_key_tag
+
+
+@on_ranks(2)
+def test_nesting_and_exceptions_leave_nothing_behind(ranks):
+    logits, target = classes_second(2, 12, 3, 5)  # PyTorch's own gradient is wrong here
+    leaf = spread(logits, ranks.mesh(), Shard(1)).requires_grad_()
+    expected = Expected(lambda x: F.cross_entropy(x, target), logits)
+
+    def check():
+        leaf.grad = None
+        with counted_collectives() as collectives:
+            oracle.backward(F.cross_entropy(leaf, target))
+        assert collectives == ["all_reduce"]
+        expected.check_gradient(leaf.grad)
+
+    before = _registered()
+    for inner in (shardloss.loss_parallel, stock.loss_parallel):
+        with shardloss.loss_parallel():
+            ours = _registered()
+            with inner():
+                check()
+            assert _registered() == ours
+            check()
+        assert _registered() == before
+    with stock.loss_parallel():
+        theirs = _registered()
+        with shardloss.loss_parallel():
+            check()
+        assert _registered() == theirs
+    with pytest.raises(KeyboardInterrupt), shardloss.loss_parallel(), shardloss.loss_parallel():
+        raise KeyboardInterrupt
+    assert _registered() == before
+
+
+def test_threads_may_leave_in_any_order():
+    before, entered, left = _registered(), threading.Event(), threading.Event()
+
+    def other():
+        with shardloss.loss_parallel():
+            entered.set()
+            left.wait(60)
+
+    thread = threading.Thread(target=other)
+    with shardloss.loss_parallel():
+        thread.start()
+        assert entered.wait(60)
+    assert _registered()[:2] != before[:2]
+    left.set()
+    thread.join()
+    assert _registered() == before
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("autocast", [False, True])
+def test_plain_tensors_are_unaffected(autocast):
+    logits, target = batch(8, 12, dtype=torch.bfloat16)
+
+    def run():
+        leaf = logits.clone().requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            losses = F.cross_entropy(leaf, target), F.nll_loss(leaf.log_softmax(1), target)
+        (grad,) = torch.autograd.grad(sum(losses), leaf, create_graph=True)
+        return *losses, grad, *torch.autograd.grad(grad.square().sum(), leaf)
+
+    outside = run()
+    with shardloss.loss_parallel():
+        torch.testing.assert_close(run(), outside, rtol=0, atol=0)
+
+
+@on_ranks(4)
+def test_bad_placements_and_arguments(ranks):
+    logits, target = batch(8, 12)
+    mesh = ranks.mesh("cpu", (2, 2))
+    good = spread(logits, mesh, Shard(0), Shard(1)).requires_grad_()
+    with shardloss.loss_parallel():
+        for placements in [(Replicate(),) * 2, (Shard(0), Replicate()), (Shard(1), Shard(1))]:
+            with pytest.raises(ValueError, match="loss_parallel"):
+                F.cross_entropy(spread(logits, mesh, *placements), target)
+        with pytest.raises(ValueError, match="loss_parallel"):
+            F.cross_entropy(DTensor.from_local(logits, mesh, [Partial(), Shard(1)]), target)
+        with pytest.raises(ValueError, match="target must have shape"):
+            F.cross_entropy(good, target[:4])
+        with pytest.raises(ValueError, match="target is on the mesh"):
+            F.cross_entropy(good, spread(target, ranks.mesh(), Replicate()))
+        with pytest.raises(RuntimeError, match="double backward"):
+            torch.autograd.grad(F.cross_entropy(good, target), good, create_graph=True)
+    with pytest.raises(ValueError, match="group"):
+        shardloss.cross_entropy(good, target, group=ranks.group)
+    with pytest.raises(ValueError, match="1-D"):
+        shardloss.cross_entropy(logits, target, group=mesh)
+    with pytest.raises(TypeError, match="target is a DTensor"):
+        shardloss.cross_entropy(logits, spread(target, mesh, Replicate(), Replicate()))
+
+
+@on_ranks(4)
+def test_a_bad_target_in_one_replica_fails_the_mean_everywhere(ranks, host_device):
+    logits, target = batch(8, 12)
+    x = spread(logits, ranks.mesh("cpu", (2, 2)), Shard(0), Shard(1))
+    for function in (F.cross_entropy, F.nll_loss):
+        for bad in (12, -1):
+            target[7] = bad
+            with shardloss.loss_parallel(), pytest.raises((IndexError, ValueError), match="target"):
+                function(x, target)
+    assert ranks.gather(ranks.rank) == [0, 1, 2, 3]
+
+
+@on_ranks(2)
+def test_uneven_shards_declared_as_even(ranks, host_device):
+    x = DTensor.from_local(torch.randn(3, 5 - ranks.rank), ranks.mesh(), [Shard(1)])
+    for function in (F.cross_entropy, F.nll_loss):
+        with shardloss.loss_parallel(), pytest.raises(ValueError, match="vocab_size"):
+            function(x, torch.tensor([0, 1, 2]))

@@ -1,0 +1,365 @@
+"""The fused output head, against the product followed by the loss."""
+
+from unittest import mock
+
+import backends
+import oracle
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from memory import peak_bytes
+from oracle import ALL_LOSS_OPTIONS, Expected, batch
+from ranks import counted_collectives, on_ranks
+from test_dtensor import spread
+from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import shardloss
+from shardloss import _head_passes
+
+CASES = {
+    "mean": ("cross_entropy", {}),
+    "sum": ("cross_entropy", {"reduction": "sum", "valid_vocab_size": 19, **ALL_LOSS_OPTIONS}),
+    "none": ("cross_entropy", {"reduction": "none", "label_smoothing": 0.2}),
+    "stats": ("token_stats", {"entropy": True, "argmax": True, "softcap": 6.0}),
+}
+
+
+def head(*tokens, hidden=16, classes=21, dtype=torch.float32, bias=True):
+    tensors = [torch.randn(*tokens, hidden), torch.randn(classes, hidden) / hidden**0.5]
+    tensors += [torch.randn(classes)] * bias
+    return [t.to(dtype) for t in tensors], batch(*tokens, classes, classes=classes - 2)[1]
+
+
+def unfused(name, target, tensors, scale=1.0, **options):
+    """The yardstick is the unfused loss on logits of the tensors' own dtype."""
+
+    def function(*leaves):
+        logits = F.linear(*leaves)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return getattr(oracle, name)(logits, target, **options)
+
+    return Expected(function, *tensors, scale=scale, stock_dtype=tensors[0].dtype)
+
+
+def fused(name, leaves, target, **options):
+    bias = leaves[2] if len(leaves) > 2 else None
+    device = leaves[0].device
+    return getattr(shardloss, f"linear_{name}")(
+        *leaves[:2], target.to(device), linear_bias=bias, **oracle.on(device, options)
+    )
+
+
+def leaves_on(device, tensors):
+    return [t.to(device, copy=True).requires_grad_() for t in tensors]
+
+
+def check_all(expected, result, leaves, scale=1.0):
+    oracle.backward(result, scale)
+    expected.check_result(result)
+    for index, leaf in enumerate(leaves):
+        assert leaf.grad.dtype == leaf.dtype
+        expected.check_gradient(leaf.grad, index)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_unsharded(device, case, dtype):
+    name, options = CASES[case]
+    tensors, target = head(3, 7, dtype=dtype, bias=case != "mean")
+    extra = (
+        {"temperature": torch.rand(3, 7) + 0.5} if case == "stats" else {"weight": torch.rand(21)}
+    )
+    if dtype != torch.float32:  # rounded logits may have another argmax
+        options = {key: value for key, value in options.items() if key != "argmax"}
+    expected, leaves = (
+        unfused(name, target, tensors, **options, **extra),
+        leaves_on(device, tensors),
+    )
+    check_all(expected, fused(name, leaves, target, chunk_size=8, **options, **extra), leaves)
+
+
+@pytest.mark.parametrize("case", CASES)
+@on_ranks(2, 4)
+def test_plain_shards(ranks, device, case):
+    name, options = CASES[case]
+    classes = 21 if ranks.world == 2 or case == "sum" else 9  # 9 leaves a shard empty
+    tensors, target = head(10, classes=classes)
+    span, expected = ranks.span(classes), unfused(name, target, tensors, **options)
+    leaves = leaves_on(device, [tensors[0], tensors[1][span], tensors[2][span]])
+    placing = {"group": ranks.group, "vocab_size": classes, "chunk_size": 4}
+    with counted_collectives() as collectives:
+        result = fused(name, leaves, target, **placing, **options)
+        forward = len(collectives)
+        oracle.backward(result)
+    assert (forward, collectives) == (3 + (case in ("mean", "sum")), ["all_reduce"] * 4)
+    expected.check_result(result)
+    ranks.assert_same_bits(leaves[0].grad)
+    expected.check_gradient(leaves[0].grad)
+    for index in (1, 2):
+        grad = oracle.joined(ranks, leaves[index].grad, span, tensors[index].shape, dim=0)
+        expected.check_gradient(grad, index)
+
+
+@on_ranks(2)
+def test_partial_input_gradient(ranks):
+    tensors, target = head(10, classes=20, bias=False)
+    for reduction in ("mean", "none"):
+        leaves = leaves_on("cpu", [tensors[0], tensors[1][ranks.span(20)]])
+        options = {"group": ranks.group, "reduce_input_grad": False, "reduction": reduction}
+        with counted_collectives() as collectives:
+            oracle.backward(fused("cross_entropy", leaves, target, **options))
+        assert collectives == ["all_reduce"]
+        dist.all_reduce(leaves[0].grad, group=ranks.group)
+        unfused("cross_entropy", target, tensors, reduction=reduction).check_gradient(
+            leaves[0].grad
+        )
+
+
+@on_ranks(2)
+def test_collectives_overlap_the_products(ranks):
+    tensors, target = head(8, classes=20, bias=False)
+    leaves, events = leaves_on("cpu", [tensors[0], tensors[1][ranks.span(20)]]), []
+    all_reduce, project, multiply = (
+        dist.all_reduce,
+        _head_passes._Sweep.project,
+        _head_passes.multiply_into,
+    )
+
+    def started(tensor, **options):
+        work = all_reduce(tensor, **options)
+        events.append("start")
+        return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
+
+    def logged(event, function):
+        return lambda *args, **kwargs: (events.append(event), function(*args, **kwargs))[1]
+
+    with (
+        mock.patch.object(dist, "all_reduce", started),
+        mock.patch.object(_head_passes._Sweep, "project", logged("logits", project)),
+        mock.patch.object(_head_passes, "multiply_into", logged("grad", multiply)),
+    ):
+        fused("cross_entropy", leaves, target, group=ranks.group, chunk_size=4)
+    assert " ".join(events) == "logits start logits start wait grad grad wait grad start grad wait"
+
+
+@pytest.mark.parametrize("case", CASES)
+@on_ranks(4)
+def test_dtensors(ranks, case):
+    name, options = CASES[case]
+    tensors, target = head(3, 5)
+    expected = unfused(name, target, tensors, **options)
+    line, grid = ranks.mesh(), ranks.mesh("cpu", (2, 2))
+    for mesh, of_input, of_weight, of_weight_grad in [
+        (line, (Replicate(),), (Shard(0),), (Shard(0),)),
+        (line, (Shard(1),), (Shard(0),), (Shard(0),)),
+        (line, None, (Shard(0),), (Shard(0),)),
+        (grid, (Shard(0), Replicate()), (Replicate(), Shard(0)), (Partial(), Shard(0))),
+        (grid, (Shard(1), Shard(0)), (Shard(0), Replicate()), (Shard(0), Partial())),
+        (grid, (Shard(0), Replicate()), (Replicate(), Replicate()), (Partial(), Replicate())),
+    ]:
+        leaves = [tensors[0].clone() if of_input is None else spread(tensors[0], mesh, *of_input)]
+        leaves += [spread(tensor, mesh, *of_weight) for tensor in tensors[1:]]
+        leaves = [leaf.requires_grad_() for leaf in leaves]
+        check_all(expected, fused(name, leaves, target, chunk_size=4, **options), leaves)
+        assert of_input is None or leaves[0].grad.placements == of_input
+        assert leaves[1].grad.placements == of_weight_grad
+
+
+@on_ranks(2)
+def test_partial_dtensor_input_gradient(ranks):
+    tensors, target = head(6, bias=False)
+    leaves = [
+        spread(tensors[0], ranks.mesh(), Replicate()),
+        spread(tensors[1], ranks.mesh(), Shard(0)),
+    ]
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    result = fused("cross_entropy", leaves, target, reduce_input_grad=False)
+    check_all(unfused("cross_entropy", target, tensors), result, leaves)
+    assert leaves[0].grad.placements == (Partial(),)
+
+
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="needs a newer PyTorch")
+@on_ranks(2)
+def test_pytorchs_function_takes_the_fused_path(ranks):
+    tensors, target = head(6)
+    mesh, imported_early = ranks.mesh(), F.linear_cross_entropy
+    expected = unfused("cross_entropy", target, tensors, label_smoothing=0.1)
+
+    def by_attribute(x, w, b):
+        return F.linear_cross_entropy(x, w, target, linear_bias=b, label_smoothing=0.1)
+
+    for function in (
+        by_attribute,
+        lambda x, w, b: imported_early(x, w, target, linear_bias=b, label_smoothing=0.1),
+        lambda *leaves: checkpoint(
+            lambda *a: by_attribute(*a) * torch.ones(()), *leaves, use_reentrant=False
+        ),
+    ):
+        placements = (Replicate(), Shard(0), Shard(0))
+        leaves = [
+            spread(t, mesh, p).requires_grad_() for t, p in zip(tensors, placements, strict=True)
+        ]
+        spy = mock.patch.object(_head_passes, "forward", wraps=_head_passes.forward)
+        with shardloss.loss_parallel(), spy as forward:
+            check_all(expected, function(*leaves), leaves)
+        assert forward.called
+    with shardloss.loss_parallel():
+        inside = by_attribute(*tensors)
+        shares = torch.rand(6, 21).softmax(1)
+        soft = F.linear_cross_entropy(*leaves[:2], shares)
+    assert torch.equal(inside, by_attribute(*tensors))
+    torch.testing.assert_close(soft.full_tensor(), F.linear_cross_entropy(*tensors[:2], shares))
+
+
+@pytest.mark.parametrize(
+    "reduction, trained, products",
+    [
+        ("mean", (True, True), 3),
+        ("sum", (True, True), 3),
+        ("mean", (True, False), 2),
+        ("mean", (False, True), 2),
+        ("mean", None, 1),
+        ("none", (True, True), 4),
+        ("none", (True, False), 3),
+    ],
+)
+def test_operations(reduction, trained, products):
+    tensors, target = head(50, bias=False)
+    leaves = [
+        t.requires_grad_(flag) for t, flag in zip(tensors, trained or (True, True), strict=True)
+    ]
+    with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(trained is not None):
+        loss = fused("cross_entropy", leaves, target, chunk_size=16, reduction=reduction)
+        if trained:
+            loss.sum().backward()
+    assert counter.get_total_flops() == products * 2 * 50 * 16 * 21
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@on_ranks(2)
+def test_memory_is_flat_in_the_tokens(ranks, dtype):
+    extras = []
+    for count in (512, 5120):
+        tensors, target = head(count, hidden=8, classes=16000, dtype=dtype, bias=False)
+        leaves = leaves_on("cpu", tensors)
+        with peak_bytes() as peak:
+            fused("cross_entropy", leaves, target, group=ranks.group, chunk_size=128).backward()
+        accumulator = 4 * tensors[1].numel() * (dtype != torch.float32)
+        extras.append(peak.bytes - sum(leaf.nbytes for leaf in leaves) - accumulator)
+    assert 1.9 <= extras[0] / (128 * 16000 * dtype.itemsize) <= 2.5
+    assert extras[1] - extras[0] <= 64 * (5120 - 512)  # a few floats per token
+
+
+def test_bfloat16_weight_gradient_over_1024_chunks(device):
+    count = 128 if backends.current() == "triton" and device == "cpu" else 1024
+    tensors, target = head(count, hidden=4, classes=5, dtype=torch.bfloat16)
+    tensors[0] += 3  # the chunks' gradients then pile up, and do not cancel
+    target.fill_(1)
+    leaves = leaves_on(device, tensors)
+    result = fused("cross_entropy", leaves, target, chunk_size=1)
+    check_all(unfused("cross_entropy", target, tensors), result, leaves)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"z_loss": 1e-4}, {"z_loss": 0.5}, {"weight": torch.full((20000,), 300.0)}]
+)
+def test_float16_with_a_loss_scale_neither_underflows_nor_overflows(device, options):
+    tensors, target = head(4, classes=20000, dtype=torch.float16)
+    tensors[2] *= 3
+    scale = 256.0 if options.get("z_loss") == 0.5 else 4096.0
+    expected, leaves = (
+        unfused("cross_entropy", target, tensors, scale, **options),
+        leaves_on(device, tensors),
+    )
+    check_all(expected, fused("cross_entropy", leaves, target, **options), leaves, scale)
+    assert (leaves[2].grad == 0).sum() <= (expected.runs[1][1][2] == 0).sum()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_autocast(device, dtype, reduction):
+    narrow, target = head(20, dtype=dtype)
+    leaves = leaves_on(device, [tensor.float() for tensor in narrow])
+    with (
+        torch.autocast(device, dtype),
+        mock.patch.object(torch, "addmm", wraps=torch.addmm) as addmm,
+    ):
+        result = fused("cross_entropy", leaves, target, chunk_size=8, reduction=reduction)
+    assert addmm.call_args_list[0].kwargs["out"].dtype == dtype
+    check_all(unfused("cross_entropy", target, narrow, reduction=reduction), result, leaves)
+
+
+def test_tied_embeddings_accumulation_and_a_second_backward(device):
+    table, (ids, target) = torch.randn(21, 16) / 4, torch.randint(21, (2, 12))
+
+    def total(w):
+        return 3 * sum(F.cross_entropy(F.linear(w[ids[i::2]], w), target[i::2]) for i in (0, 1))
+
+    (leaf,) = leaves_on(device, [table])
+    for i in (0, 1):
+        loss = fused("cross_entropy", [leaf[ids[i::2]], leaf], target[i::2], chunk_size=4)
+        upstream = torch.randint(4, 17, (), generator=torch.Generator().manual_seed(1)) / 8
+        (loss * upstream).backward(retain_graph=True)
+        (2 * loss * upstream).backward()
+    Expected(total, table).check_gradient(leaf.grad)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("count", [0, 5])
+def test_no_counted_token(device, count, bias):
+    leaves = leaves_on(device, head(count, bias=bias)[0])
+    with torch.no_grad():
+        leaves[0].fill_(torch.nan)
+    loss = fused("cross_entropy", leaves, torch.full((count,), -100))
+    loss.backward()
+    assert loss.isnan() and not any(leaf.grad.any() for leaf in leaves)
+
+
+@pytest.mark.parametrize(
+    "error, name, value",
+    [
+        (TypeError, "input", torch.ones(4, 16, dtype=torch.long)),
+        (TypeError, "input", torch.ones(4, 16).bfloat16()),
+        (ValueError, "linear_weight", torch.ones(21, 15)),
+        (ValueError, "linear_weight", torch.ones(21, 16, device="meta")),
+        (ValueError, "linear_bias", torch.ones(20)),
+        (ValueError, "target", torch.zeros(5, dtype=torch.long)),
+        (IndexError, "target", torch.tensor([0, 0, 0, 21])),
+        (ValueError, "chunk_size", 0),
+        (TypeError, "chunk_size", 2.5),
+        (ValueError, "vocab_size", 42),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_error_names_the_argument(error, name, value):
+    (input, weight), target = head(4, bias=False)
+    with pytest.raises(error, match=name):
+        shardloss.linear_cross_entropy(
+            **{"input": input, "linear_weight": weight, "target": target, name: value}
+        )
+
+
+@on_ranks(2)
+def test_faults_in_a_middle_chunk_stop_every_rank(ranks, host_device):
+    tensors, target = head(12, classes=10, bias=False)
+    leaves = leaves_on("cpu", tensors)
+    options = {"group": ranks.group, "chunk_size": 3}
+    target[4] = ranks.rank
+    with pytest.raises(ValueError, match="different targets: token 4"):
+        fused("cross_entropy", leaves, target, **options)
+    target[4] = 20
+    with pytest.raises(IndexError, match=r"target 20 \(token 4\)"):
+        fused("cross_entropy", leaves, target, **options)
+    with pytest.raises(ValueError, match="vocab_size"):
+        fused("cross_entropy", leaves, target * 0, vocab_size=19, **options)
+    assert ranks.gather(ranks.rank) == [0, 1]
+
+
+def test_double_backward_is_refused():
+    tensors, target = head(4)
+    leaves = leaves_on("cpu", tensors)
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(fused("cross_entropy", leaves, target), leaves, create_graph=True)

@@ -1,0 +1,63 @@
+"""Seeded random shapes, strides, splits, dtypes and options against float64."""
+
+import random
+
+import pytest
+import torch
+from oracle import batch, check_sharded
+from ranks import on_ranks
+
+
+def with_random_strides(logits, rng):
+    order = rng.sample(range(logits.dim()), logits.dim())
+    if rng.random() < 0.7:
+        order = sorted(order)
+    shape = [logits.shape[dim] for dim in order]
+    margins = [rng.choice([0, 0, 1, 3]) for _ in shape]
+    view = logits.new_zeros([size + margin for size, margin in zip(shape, margins, strict=True)])
+    for dim, margin in enumerate(margins):
+        view = view.narrow(dim, rng.randint(0, margin), shape[dim])
+    return view.permute([order.index(dim) for dim in range(logits.dim())]).copy_(logits)
+
+
+def random_case(seed, world):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    size = rng.choice([rng.randint(3, 40), rng.randint(41, 900), rng.randint(901, 12000)])
+    leading = [rng.randint(1, 3 if size < 900 else 2) for _ in range(rng.randint(0, 3))]
+    classes = rng.choice([size, rng.randint(3, size)])
+    dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16])
+    logits, target = batch(*leading, size, dtype=dtype, classes=classes, scale=rng.choice([0.5, 2]))
+    choices = {"logit_scale": rng.uniform(0.2, 2), "softcap": rng.choice([2.0, 30.0, 500.0])}
+    name = rng.choice(["cross_entropy", "token_stats"])
+    if name == "cross_entropy":
+        choices.update(
+            weight=torch.rand(size) + 0.1,
+            label_smoothing=rng.random(),
+            z_loss=rng.choice([1e-4, 0.1]),
+            reduction=rng.choice(["none", "sum"]),
+        )
+    else:
+        temperature = rng.choice([rng.uniform(0.5, 2), torch.rand(leading) + 0.5])
+        choices.update(entropy=True, argmax=True, temperature=temperature)
+    options = {key: value for key, value in choices.items() if rng.random() < 0.5}
+    cuts = [0, *sorted(rng.randint(0, size) for _ in range(world - 1)), size]
+    spans = rng.sample([slice(*cuts[i : i + 2]) for i in range(world)], world)
+    return (
+        name,
+        with_random_strides(logits, rng),
+        target,
+        spans,
+        {"valid_vocab_size": classes, **options},
+    )
+
+
+@pytest.mark.parametrize("block", range(3))
+@on_ranks(2, 3)
+def test_random_cases(ranks, kernel_device, block):
+    for seed in range(100 * ranks.world + 6 * block, 100 * ranks.world + 6 * block + 6):
+        name, logits, target, spans, options = random_case(seed, ranks.world)
+        try:
+            check_sharded(ranks, name, logits, target, kernel_device, spans[ranks.rank], **options)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}: {name} {logits.shape} {options}") from error

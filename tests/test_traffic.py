@@ -1,0 +1,109 @@
+"""Bytes and launches, counted under Triton's interpreter."""
+
+from unittest import mock
+
+import backends
+import oracle
+import pytest
+import torch
+from oracle import ALL_LOSS_OPTIONS, batch
+from ranks import counted_collectives, on_ranks
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import shardloss
+
+if backends.GPU or "triton" not in backends.NAMES:
+    pytest.skip("needs Triton's interpreter", allow_module_level=True)
+
+from interpreter import traffic
+from triton.runtime.interpreter import GridExecutor
+
+
+@pytest.fixture(autouse=True)
+def _on_triton():
+    backends.select("triton")
+
+
+@pytest.mark.parametrize(
+    "width, name, options",
+    [
+        (128256, "cross_entropy", {}),
+        (50257, "cross_entropy", {}),
+        (128256, "cross_entropy", {**ALL_LOSS_OPTIONS, "valid_vocab_size": 128200}),
+        (128256, "token_stats", {"entropy": True, "argmax": True, "temperature": 0.7}),
+    ],
+    ids=["plain", "odd width", "all options", "token_stats"],
+)
+def test_six_bytes_per_bfloat16_logit(width, name, options):
+    logits, target = batch(2, width, dtype=torch.bfloat16, ignored=0, classes=50000)
+    with traffic() as seen:
+        oracle.backward(getattr(shardloss, name)(logits.requires_grad_(), target, **options))
+    per_logit = (seen.bytes("load") + seen.bytes("store")) / logits.numel()
+    print(f"{per_logit:.3f} bytes per logit")
+    assert 5.99 <= per_logit <= 6.1
+
+
+@pytest.mark.parametrize("width", [50, 1000, 9001])
+def test_ignored_rows_are_not_read(width):
+    logits, target = batch(3, width, dtype=torch.bfloat16, ignored=0)
+    target[1] = -100
+    with traffic() as seen:
+        shardloss.cross_entropy(logits.requires_grad_(), target).backward()
+    assert seen.bytes("load", logits[1]) == 0
+    assert seen.bytes("load", logits[2]) == 2 * (2 * width + 1)  # both passes, and the target
+
+
+@pytest.mark.parametrize("width", [50, 1000, 17001])
+def test_no_address_is_stored_twice(width):
+    """The interpreter cannot show a race, but two programs that never share an output have none."""
+    logits, target = batch(5, width, classes=width - 9)
+    options = {"valid_vocab_size": width - 9, "entropy": True, "argmax": True}
+    kept = []  # or the allocator would hand out an address again
+    real = torch.Tensor.new_empty
+
+    def new_empty(*args, **kwargs):
+        tensor = real(*args, **kwargs)
+        if tensor.numel():  # the interpreter makes empty ones of its own
+            kept.append(tensor)
+        return tensor
+
+    with traffic() as seen, mock.patch.object(torch.Tensor, "new_empty", new_empty):
+        oracle.backward(shardloss.token_stats(logits.requires_grad_(), target, **options))
+    assert seen.most_stores_to_one_address() == 1
+    assert seen.bytes("store") == sum(tensor.nbytes for tensor in kept) + logits.nbytes
+
+
+def test_ignored_tokens_of_the_fused_head_cost_no_traffic():
+    hidden, weight = torch.randn(8, 4, requires_grad=True), torch.randn(5000, 4, requires_grad=True)
+    target = torch.tensor([7, -100] * 4)
+    with traffic() as seen:
+        shardloss.linear_cross_entropy(hidden, weight, target).backward()
+    assert seen.bytes("load") + seen.bytes("store") < 1.05 * 12 * 4 * 5000
+
+
+@on_ranks(2)
+def test_a_mean_takes_four_launches_and_one_collective(ranks):
+    launches, others = [], []
+    launch = GridExecutor.__call__
+
+    def counted(self, *args, **kwargs):
+        launches.append(self.fn.__name__)
+        with torch.utils._python_dispatch._disable_current_modes():  # the interpreter's own copies
+            return launch(self, *args, **kwargs)
+
+    class AtenKernels(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if not op.is_view and "empty" not in op.name() and op.namespace == "aten":
+                others.append(op.name())
+            return op(*args, **(kwargs or {}))
+
+    logits, target = batch(4, 2000, dtype=torch.bfloat16)
+    one = torch.ones(())
+    with mock.patch.object(GridExecutor, "__call__", counted), counted_collectives() as collectives:  # noqa: SIM117
+        with AtenKernels():
+            shardloss.cross_entropy(logits.requires_grad_(), target, group=ranks.group).backward(
+                one
+            )
+    assert launches == ["statistics_kernel", "merge_kernel", "total_kernel", "gradient_kernel"]
+    assert others == []
+    assert collectives == ["all_reduce"]
