@@ -28,7 +28,12 @@ def select(name):
         import interpreter
 
         interpreter.check_alignment_hints()
+        interpreter.skip_repeated_work()
     return "cuda" if backend == "triton" and GPU else "cpu"
+
+
+def interpreted():
+    return current() == "triton" and not GPU
 
 
 def current():

@@ -50,6 +50,12 @@ def host_device(request):
     return backends.select(request.param)
 
 
+@pytest.fixture(params=[name for name in backends.NAMES if name != "triton" or backends.GPU])
+def compiled_device(request):
+    """Like `device`, less the interpreter, for sizes that would take it minutes."""
+    return backends.select(request.param)
+
+
 @pytest.fixture(scope="session")
 def pool():
     pool = Pool()

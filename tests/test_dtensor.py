@@ -144,9 +144,17 @@ def test_confident_bfloat16(ranks, device):
     assert loss.dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("tokens", [8192, 70_000])
 @on_ranks(2)
-def test_float16_mean_over_many_tokens(ranks, device, tokens):
+def test_float16_mean_over_8192_tokens(ranks, device):
+    check_float16_mean(ranks, device, 8192)
+
+
+@on_ranks(2)
+def test_float16_mean_over_70000_tokens(ranks, compiled_device):
+    check_float16_mean(ranks, compiled_device, 70_000)
+
+
+def check_float16_mean(ranks, device, tokens):
     logits, target = batch(tokens, 12, dtype=torch.float16, ignored=0, scale=8)
     leaf = spread(logits, ranks.mesh(device), Shard(1)).requires_grad_()
     with shardloss.loss_parallel():
@@ -154,9 +162,8 @@ def test_float16_mean_over_many_tokens(ranks, device, tokens):
     assert loss.dtype == torch.float16
     expected = Expected(lambda x: F.cross_entropy(x, target), logits, scale=1024)
     expected.check_result(loss)
-    if tokens == 8192 or device == "cuda" or backends.current() != "triton":
-        oracle.backward(loss, scale=1024)
-        expected.check_gradient(leaf.grad)
+    oracle.backward(loss, scale=1024)
+    expected.check_gradient(leaf.grad)
 
 
 @on_ranks(2)

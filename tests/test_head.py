@@ -254,7 +254,7 @@ def test_memory_is_flat_in_the_tokens(ranks, dtype):
 
 
 def test_bfloat16_weight_gradient_over_1024_chunks(device):
-    count = 128 if backends.current() == "triton" and device == "cpu" else 1024
+    count = 128 if backends.interpreted() else 1024
     tensors, target = head(count, hidden=4, classes=5, dtype=torch.bfloat16)
     tensors[0] += 3  # the chunks' gradients then pile up, and do not cancel
     target.fill_(1)

@@ -2,6 +2,7 @@
 
 import math
 
+import backends
 import oracle
 import pytest
 import torch
@@ -240,3 +241,14 @@ def test_upstream_gradient_per_row(kernel_device, upstream):
         function(leaf, target.to(x.device), reduction="none").backward(upstream(x.device))
         grads.append(leaf.grad)
     oracle.assert_accurate(*grads)
+
+
+def test_triton_adds_the_subtotals_of_70000_tokens():
+    pytest.importorskip("triton")
+    device = backends.select("triton")
+    from shardloss.triton_kernels.merge_kernel import total_kernel
+
+    subtotals = torch.randint(1000, (1094, 3), device=device).float()
+    totals, mean = subtotals.new_empty(3), subtotals.new_empty(())
+    total_kernel[(1,)](subtotals, totals, mean, len(subtotals), True)
+    assert torch.equal(totals, subtotals.sum(0)) and mean == totals[0] / totals[1]

@@ -214,8 +214,9 @@ def gradient_kernel(
     row = tiles.program_rows(TILE)
     exists = row < rows
     token = load_token(tokens, row, exists, problem, ignore_index)
-    source = tiles.row_pointers(logits, row, inner, outer_stride, row_stride)
-    destination = tiles.row_pointers(out, row, inner, out_outer_stride, out_row_stride)
+    nearest = tl.minimum(row, rows - 1)  # only rows that exist are known to line up
+    source = tiles.row_pointers(logits, nearest, inner, outer_stride, row_stride)
+    destination = tiles.row_pointers(out, nearest, inner, out_outer_stride, out_row_stride)
 
     # The program's columns are computed up to `live`, and zero from there on.
     low = tl.zeros_like(row) + tl.program_id(1) * length

@@ -31,7 +31,7 @@ from .formulas import (
 )
 from .launch import INTERPRETED, Problem, Switches, launch, shared_arguments
 
-_ROWS = 32
+_ROWS = 64
 ROWS = tl.constexpr(_ROWS)
 SLOTS = tl.constexpr(16)
 RANKS = tl.constexpr(_plan.MAX_WORLD_SIZE)

@@ -1,0 +1,37 @@
+"""A loss for torchtitan's config, and a twin of its `compute_logprobs`."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+__all__ = ["CrossEntropyLoss", "compute_logprobs"]  # noqa: F822
+
+
+def __getattr__(name: str) -> Any:
+    # The class derives from torchtitan's, so it exists only once it is asked for.
+    if name == "CrossEntropyLoss":
+        from shardloss.integrations._torchtitan import CrossEntropyLoss
+
+        return CrossEntropyLoss
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def compute_logprobs(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    vocab_parallel_group: ProcessGroup | None,
+    return_entropy: bool = False,
+    global_vocab_size: int | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Per-token log-probabilities, and on request the entropy, in one pass and one all-reduce.
+
+    As in torchtitan, the entropy is a metric without a gradient. Unlike there, it is 0 where the
+    label is ignored.
+    """
+    from shardloss.integrations import _torchtitan
+
+    return _torchtitan.logprobs(
+        logits, labels, vocab_parallel_group, return_entropy, global_vocab_size
+    )

@@ -1,0 +1,102 @@
+"""The torchtitan adapter, beside the real loss."""
+
+import importlib.util
+
+import oracle
+import pytest
+import torch
+from manual import recipe
+from oracle import batch
+from ranks import counted_collectives, on_ranks
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardloss.integrations import torchtitan as ours
+
+pytestmark = [
+    pytest.mark.trainers,
+    pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="needs torchtitan"),
+]
+
+
+def titan_mesh(tensor_ranks):
+    from torchtitan.distributed.spmd_types import set_current_spmd_mesh
+
+    layout = torch.arange(4).view(-1, 1, tensor_ranks)
+    mesh = DeviceMesh("cpu", layout, mesh_dim_names=("dp", "cp", "tp"))
+    return mesh, set_current_spmd_mesh(mesh)
+
+
+@pytest.mark.parametrize("tensor_ranks", [1, 2])
+@on_ranks(4)
+def test_the_loss_alone_and_chunked(ranks, tensor_ranks):
+    from torchtitan.components import loss as titan
+
+    mesh, active = titan_mesh(tensor_ranks)
+    hidden, weight, labels = torch.randn(8, 4), torch.randn(21, 4), batch(8, 21)[1]
+    weight = weight.chunk(tensor_ranks)[mesh.get_local_rank("tp")]
+
+    def step(config):
+        loss_fn, head = config.build(), torch.nn.Linear(4, len(weight), bias=False)
+        head.weight.data.copy_(weight)
+        leaf = hidden.clone().requires_grad_()
+        chunked = isinstance(loss_fn, titan.ChunkedLossWrapper)
+        if chunked:
+            loss_fn.set_lm_head(head)
+        with counted_collectives() as collectives:
+            loss, metrics = loss_fn(leaf * 1 if chunked else head(leaf), labels, torch.tensor(11))
+            loss.backward()
+        return (loss, metrics, leaf.grad, head.weight.grad), len(collectives)
+
+    with active:
+        expected, _ = step(titan.CrossEntropyLoss.Config(global_vocab_size=21))
+        job = type("Job", (), {})()
+        recipe("torchtitan", config=job, vocab_size=21)
+        in_place = ours.CrossEntropyLoss.Config(global_vocab_size=21, inplace_backward=True)
+        for config, calls in [(in_place, 1), (job.loss, 8)]:
+            result, collectives = step(config)
+            torch.testing.assert_close(result, expected)
+            assert collectives == calls * (tensor_ranks > 1)
+        if tensor_ranks > 1:
+            with pytest.raises(ValueError, match="global_vocab_size"):
+                step(ours.CrossEntropyLoss.Config())
+
+
+@on_ranks(2)
+def test_compute_logprobs(ranks):
+    from torchtitan.components.loss import compute_logprobs
+
+    logits, labels = batch(8, 21, dtype=torch.bfloat16)
+    for group, shard in [(ranks.group, logits[:, ranks.span(21)]), (None, logits)]:
+        options = {"vocab_parallel_group": group, "global_vocab_size": 21}
+        results = []
+        for function in (compute_logprobs, ours.compute_logprobs):
+            leaf = shard.clone().requires_grad_()
+            with counted_collectives() as collectives:
+                logprobs, entropy = function(leaf, labels, return_entropy=True, **options)
+            assert not entropy.requires_grad
+            oracle.backward(logprobs)
+            results.append(
+                (logprobs, entropy[labels != -100], leaf.grad, function(shard, labels, **options))
+            )
+        assert len(collectives) == (group is not None)
+        torch.testing.assert_close(*results)
+
+
+@on_ranks(4)
+def test_under_the_spmd_type_checker(ranks):
+    import spmd_types as spmd
+    from spmd_types.checker import typecheck
+
+    mesh, active = titan_mesh(2)
+    logits, labels = batch(8, 10)
+    with active, typecheck(local=True):
+        spmd.assert_type(logits.requires_grad_(), {"dp": spmd.V, "cp": spmd.V, "tp": spmd.V})
+        spmd.assert_type(labels, {"dp": spmd.V, "cp": spmd.V, "tp": spmd.I})
+        loss, _ = ours.CrossEntropyLoss.Config(global_vocab_size=20).build()(logits, labels)
+        spmd.assert_type(loss, {"dp": spmd.P, "tp": spmd.I})
+        group = mesh.get_group("tp")
+        logprobs = ours.compute_logprobs(
+            logits, labels, vocab_parallel_group=group, global_vocab_size=20
+        )
+        spmd.assert_type(logprobs, {"dp": spmd.V, "tp": spmd.I})
+    torch.testing.assert_close(loss, -logprobs.sum())
