@@ -1,7 +1,7 @@
 """Compiles the Triton kernels for a GPU that need not be there, and reads the machine code.
 
-    python bench/machine_code.py            # registers and instructions per element, for sm_90
-    python bench/machine_code.py --all      # every variant that the launchers can ask for
+    python bench/machine_code.py                   # registers and instructions per element
+    python bench/machine_code.py --all bfloat16    # every variant that the launchers can ask for
 
 Triton is given a stand-in driver, so the real launchers and Triton's own specialisation run on
 CPU tensors, and each launch compiles where it would have run.
@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-import checkout  # noqa: F401
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import checkout  # noqa: F401
 from shardloss import triton_kernels
 from shardloss._options import TOKEN_STATS, Options
 from shardloss._plan import Tokens, Upstream, make_plan, parts_for
@@ -36,7 +36,7 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+DTYPES = ("bfloat16", "float16", "float32")
 WIDTHS = (24, 200, 1000, 16032, 131072)  # between them, every tile, contiguous or not
 
 
@@ -62,15 +62,17 @@ MAIN = {
     "all loss options": Variant(_EVERYTHING),
     "all, with class weights": Variant(_EVERYTHING, weighted=True),
     "soft cap, float32": Variant(Options("mean", softcap=30.0), torch.float32),
+    "narrow rows": Variant(Options("mean"), width=100),
+    "strided classes": Variant(Options("mean"), stride=2),
     "entropy": Variant(Options(TOKEN_STATS, entropy=True)),
     "entropy and argmax": Variant(Options(TOKEN_STATS, entropy=True, argmax=True)),
 }
 
 
-def all_variants() -> Iterator[Variant]:
-    """Each combination of compile-time switches, tile, dtype and optional input."""
+def all_variants(dtype: torch.dtype) -> Iterator[Variant]:
+    """Each combination of compile-time switches, tile and optional input."""
     caps, flags = (0.0, 30.0, 1000.0), (False, True)
-    for dtype, width, stride, cap in itertools.product(DTYPES, WIDTHS, (1, 2), caps):
+    for width, stride, cap in itertools.product(WIDTHS, (1, 2), caps):
         for output, smoothing, z_loss, weighted, odd in itertools.product(
             ("mean", "sum", "none"), (0.0, 0.1), (0.0, 1e-4), flags, flags
         ):
@@ -130,79 +132,84 @@ def _cuobjdump(cubin: bytes, *flags: str) -> str:
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def _main_loop(sass: str, tile: launch.Tile) -> list[str]:
-    """The loop over unmasked steps. Rows that share a program have none: all counts."""
-    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+def _main_loop(code: list[tuple[str, str]], exp: str, tile: launch.Tile) -> list[str]:
+    """From (place, instruction) pairs, the first loop that holds a whole step.
+
+    A masked twin may follow it. Rows that share a program have no loop, so all their code counts.
+    """
+    texts = [text for _, text in code]
     if tile.rows > 1:
-        return [text for _, text in code]
-    loops = []
-    for end, text in code:
-        if (jump := re.search(r"BRA\b.*0x([0-9a-f]+)", text)) and int(jump[1], 16) < end:
-            loops.append([text for at, text in code if int(jump[1], 16) <= at <= end])
-    # A masked twin may follow the main loop, which is the first to hold a whole step.
+        return texts
+    places = {place: index for index, (place, _) in enumerate(code)}
+    for end, text in enumerate(texts):
+        jump = re.search(r"\bbra\b.*?(?:0x0*|\$)(\w+)", text, re.IGNORECASE)
+        loop = texts[places.get(jump[1], end) : end + 1] if jump else []
+        if sum(exp in each for each in loop) >= tile.columns // tile.lanes:
+            return loop
+    raise ValueError("the kernel has no main loop")
+
+
+def instructions_per_element(compiled: Any, tile: launch.Tile, exps_per_element: int) -> float:
+    sass = _cuobjdump(compiled.asm["cubin"], "-sass")
+    loop = _main_loop(re.findall(r"/\*0*([0-9a-f]+)\*/\s+(.*?);", sass), "MUFU.EX2", tile)
     per_step = tile.columns // tile.lanes
-    return next(loop for loop in loops if sum("MUFU.EX2" in text for text in loop) >= per_step)
+    unrolled = sum("MUFU.EX2" in text for text in loop) // (per_step * exps_per_element)
+    return len(loop) / (unrolled * per_step)
 
 
 def inspect(compiled: Any, tile: launch.Tile | None) -> dict[str, Any]:
-    listing = _cuobjdump(compiled.asm["cubin"], "-res-usage", "-sass")
-    usage = dict(re.findall(r"\b(REG|STACK|LOCAL):(\d+)", listing))
-    facts: dict[str, Any] = {
-        "kernel": compiled.name.removesuffix("_kernel"),
-        "registers": int(usage["REG"]),
-        "spill_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
-        "asserts": "__assertfail" in compiled.asm["ptx"],
-    }
+    """Accesses are read from the PTX, which is much quicker than disassembling."""
+    facts: dict[str, Any] = {"kernel": compiled.name.removesuffix("_kernel"), "hash": compiled.hash}
+    if "cubin" not in compiled.asm:
+        return facts
+    listing, ptx = _cuobjdump(compiled.asm["cubin"], "-res-usage"), compiled.asm["ptx"]
+    usage = {key: int(n) for key, n in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", listing)}
+    facts |= {"registers": usage["REG"], "spill_bytes": usage["STACK"] + usage["LOCAL"]}
+    facts |= {"asserts": "__assertfail" in ptx}
     if tile is None:
         return facts
-    loop = _main_loop(listing, tile)
-
-    def count(pattern: str) -> int:
-        return sum(bool(re.search(pattern, text)) for text in loop)
-
-    return facts | {
-        "tile": tile._asdict(),
-        "instructions": len(loop),
-        "exponentials": count(r"MUFU\.EX2"),
-        "wide_loads": count(r"\bLDG\S*\.128"),
-        "narrow_loads": count(r"\bLDG") - count(r"\bLDG\S*\.128"),
-        "wide_stores": count(r"\bSTG\S*\.128"),
-        "narrow_stores": count(r"\bSTG") - count(r"\bSTG\S*\.128"),
-        "exchanges": count(r"\b(BAR|SHFL|LDS|STS)"),
+    loop = _main_loop(re.findall(r"^(?:\$(\w+):)?(.*)$", ptx, re.MULTILINE), "ex2.approx", tile)
+    patterns = {
+        "wide_loads": r"ld\.global\S*\.v4\.b32",
+        "narrow_loads": r"ld\.global(?!\S*\.v4\.b32)",
+        "wide_stores": r"st\.global\S*\.v4\.b32",
+        "narrow_stores": r"st\.global(?!\S*\.v4\.b32)",
+        "exchanges": r"\b(bar|shfl|redux)\.|\.shared",
     }
+    counts = {name: len(re.findall(pattern, "\n".join(loop))) for name, pattern in patterns.items()}
+    return facts | counts | {"tile": tile._asdict()}
 
 
-def report(variants: dict[str, Variant], target: str) -> list[dict[str, Any]]:
-    rows, seen = [], {}
+def report(variants: dict[str, Variant], target: str, count: bool = True) -> list[dict[str, Any]]:
+    """With `count`, a row per variant and kernel. Without, a row per distinct kernel."""
+    rows, seen = [], set()
     with compiling_for(TARGETS[target]) as launches:
         for name, variant in variants.items():
             launches.clear()
             run_launchers(variant)
             for compiled, tile in launches:
-                if compiled.hash not in seen:
-                    cuda = "cubin" in compiled.asm
-                    seen[compiled.hash] = (
-                        inspect(compiled, tile) if cuda else {"kernel": compiled.name}
-                    )
-                facts = {"variant": name, "hash": compiled.hash, **seen[compiled.hash]}
-                if "tile" in facts and tile is not None and tile.rows == 1:
-                    per_step = tile.columns // tile.lanes
-                    per_element = 2 if variant.options.softcap else 1
-                    steps = max(1, facts["exponentials"] // (per_step * per_element))
-                    facts["per_element"] = facts["instructions"] / (steps * per_step)
-                rows.append(facts)
+                if count or compiled.hash not in seen:
+                    seen.add(compiled.hash)
+                    rows.append({"variant": name, **inspect(compiled, tile)})
+                if count and target == "sm_90" and tile is not None and tile.rows == 1:
+                    exps = 2 if variant.options.softcap else 1
+                    rows[-1]["per_element"] = instructions_per_element(compiled, tile, exps)
     return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--target", choices=TARGETS, default="sm_90")
-    parser.add_argument("--all", action="store_true", help="every variant, not the main ones")
+    parser.add_argument("--all", choices=DTYPES, help="every variant for this dtype")
+    parser.add_argument("--only", nargs="+", choices=MAIN, help="some of the main variants")
     parser.add_argument("--json", type=Path, help="also write the facts to this file")
     args = parser.parse_args()
     if launch.INTERPRETED:
         sys.exit("unset TRITON_INTERPRET: the interpreter compiles nothing")
-    rows = report({str(each): each for each in all_variants()} if args.all else MAIN, args.target)
+    variants = {name: MAIN[name] for name in args.only or MAIN}
+    if args.all:
+        variants = {str(each): each for each in all_variants(getattr(torch, args.all))}
+    rows = report(variants, args.target, count=not args.all)
     if args.json:
         args.json.write_text(json.dumps(rows))
     print(f"Triton {triton.__version__}, {args.target}: {len({r['hash'] for r in rows})} kernels")

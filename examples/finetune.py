@@ -9,7 +9,6 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import launch
 import torch
 import torch.distributed as dist
 from matplotlib.figure import Figure
@@ -17,6 +16,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import launch
 from shardloss.integrations.transformers import use_fused_head
 
 

@@ -13,11 +13,12 @@ from contextlib import contextmanager
 from multiprocessing.connection import wait
 from unittest import mock
 
-import backends
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+import backends
 
 WORLD = 4
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

@@ -4,10 +4,10 @@ import math
 import os
 from unittest import mock
 
-import oracle
 import pytest
 import torch
 
+import oracle
 import shardloss
 from shardloss import _sharding
 from shardloss._options import Options
@@ -98,7 +98,7 @@ def test_too_many_ranks_or_tokens():
     sharding = _sharding.Sharding(mock.Mock(rank=lambda: 0, size=lambda: 257))
     with pytest.raises(ValueError, match="at most 256 ranks"):
         _sharding.plan_for(Options("mean"), sharding, Tokens(TARGET), 6)
-    with pytest.raises(ValueError, match="at most .* tokens"):
+    with pytest.raises(ValueError, match=r"at most \d+ tokens"):
         shardloss.cross_entropy(LOGITS[:1].expand(2**31, 6), TARGET[:1].expand(2**31))
 
 

@@ -1,12 +1,12 @@
 """Saved tensors, in-place gradients and second derivatives."""
 
-import oracle
 import pytest
 import torch
-from oracle import ALL_LOSS_OPTIONS, Expected, batch
 from torch.utils.checkpoint import checkpoint
 
+import oracle
 import shardloss
+from oracle import ALL_LOSS_OPTIONS, Expected, batch
 
 
 @pytest.fixture

@@ -3,18 +3,17 @@
 import math
 import threading
 
-import backends
-import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import ALL_LOSS_OPTIONS, Expected, batch
-from ranks import counted_collectives, on_ranks
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor import parallel as stock
 from torch.utils.checkpoint import checkpoint
 
+import oracle
 import shardloss
+from oracle import ALL_LOSS_OPTIONS, Expected, batch
+from ranks import counted_collectives, on_ranks
 
 
 def spread(tensor, mesh, *placements):

@@ -6,7 +6,6 @@ Fake tensors would take the custom ops and skip the passes, so the passes are ca
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-import backends
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,6 +13,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import backends
 from shardloss import _checks, _head_passes, _passes
 from shardloss._frame import Frame
 from shardloss._options import TOKEN_STATS, Options

@@ -2,22 +2,22 @@
 
 from unittest import mock
 
-import backends
-import oracle
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from memory import peak_bytes
-from oracle import ALL_LOSS_OPTIONS, Expected, batch
-from ranks import counted_collectives, on_ranks
-from test_dtensor import spread
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import backends
+import oracle
 import shardloss
+from memory import peak_bytes
+from oracle import ALL_LOSS_OPTIONS, Expected, batch
+from ranks import counted_collectives, on_ranks
 from shardloss import _head_passes
+from test_dtensor import spread
 
 CASES = {
     "mean": ("cross_entropy", {}),

@@ -2,14 +2,14 @@
 
 import math
 
-import backends
-import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import ALL_LOSS_OPTIONS, batch, check
 
+import backends
+import oracle
 import shardloss
+from oracle import ALL_LOSS_OPTIONS, batch, check
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

@@ -3,13 +3,13 @@
 import importlib.util
 import inspect
 
-import oracle
 import pytest
 import torch
+
+import oracle
 from manual import recipe
 from oracle import Expected, batch
 from ranks import on_ranks
-
 from shardloss.integrations.megatron import vocab_parallel_cross_entropy
 
 pytestmark = [

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+
 from oracle import batch, check_sharded
 from ranks import on_ranks
 

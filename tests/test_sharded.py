@@ -2,13 +2,13 @@
 
 import math
 
-import oracle
 import pytest
 import torch
+
+import oracle
+import shardloss
 from oracle import ALL_LOSS_OPTIONS, batch, check_sharded
 from ranks import counted_collectives, on_ranks
-
-import shardloss
 
 
 @on_ranks(2, 3, 4)

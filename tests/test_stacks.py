@@ -6,16 +6,11 @@ The vocabulary is uneven, and the replicas have unequal token counts.
 import copy
 import tempfile
 
-import oracle
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-from manual import recipe
-from oracle import batch, whole
-from ranks import on_ranks
-from test_dtensor import spread
 from torch import nn
 from torch.distributed._composable.replicate import replicate
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -25,7 +20,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
+import oracle
 import shardloss
+from manual import recipe
+from oracle import batch, whole
+from ranks import on_ranks
+from test_dtensor import spread
 
 CLASSES, HIDDEN, STEPS = 21, 16, 4
 

@@ -2,14 +2,14 @@
 
 import importlib.util
 
-import oracle
 import pytest
 import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+import oracle
 from manual import recipe
 from oracle import batch
 from ranks import counted_collectives, on_ranks
-from torch.distributed.device_mesh import DeviceMesh
-
 from shardloss.integrations import torchtitan as ours
 
 pytestmark = [

@@ -2,21 +2,22 @@
 
 from unittest import mock
 
-import backends
-import oracle
 import pytest
 import torch
-from oracle import ALL_LOSS_OPTIONS, batch
-from ranks import counted_collectives, on_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import backends
+import oracle
 import shardloss
+from oracle import ALL_LOSS_OPTIONS, batch
+from ranks import counted_collectives, on_ranks
 
 if backends.GPU or "triton" not in backends.NAMES:
     pytest.skip("needs Triton's interpreter", allow_module_level=True)
 
-from interpreter import traffic
 from triton.runtime.interpreter import GridExecutor
+
+from interpreter import traffic
 
 
 @pytest.fixture(autouse=True)

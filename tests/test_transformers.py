@@ -3,17 +3,17 @@
 import copy
 import tempfile
 
-import oracle
 import pytest
 import torch
-from manual import recipe
-from oracle import whole
-from ranks import counted_collectives, on_ranks
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
+import oracle
+from manual import recipe
+from oracle import whole
+from ranks import counted_collectives, on_ranks
 from shardloss.integrations.transformers import causal_lm_loss, use_fused_head
 
 transformers = pytest.importorskip("transformers")

@@ -2,16 +2,16 @@
 
 import math
 
-import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+import oracle
+import shardloss
 from oracle import Expected, batch
 from ranks import counted_collectives, on_ranks
 from test_dtensor import check_in_context, classes_second, spread
-from torch.distributed.tensor import DTensor, Replicate, Shard
-
-import shardloss
 
 
 def check_handwritten(function, logits, mesh, *placements):

@@ -19,6 +19,7 @@ from .launch import (
     INTERPRETED,
     VECTOR_BYTES,
     Problem,
+    compile_options,
     launch,
     row_switches,
     shared_arguments,
@@ -37,6 +38,13 @@ SMALLEST_POWER = tl.constexpr(-200.0)  # exp2 of it is 0 in float32
 class Strided(NamedTuple):
     pointer: Any
     stride: Any
+
+
+class StridedUpstream(NamedTuple):
+    value: Strided
+    logsumexp: Strided
+    entropy: Strided
+    totals: Strided
 
 
 class Coefficients(NamedTuple):
@@ -58,7 +66,7 @@ def _load_upstream(grad: Strided, row: tl.tensor, counted: tl.tensor) -> tl.tens
 @triton.jit
 def _coefficients(
     saved: tl.tensor,
-    upstream: Upstream,
+    upstream: StridedUpstream,
     row: tl.tensor,
     token: Token,
     problem: Problem,
@@ -192,7 +200,7 @@ def gradient_kernel(
     logits: tl.tensor,  # [rows // inner, inner, width]
     out: tl.tensor,  # the same shape
     saved: tl.tensor,  # [rows, SAVED_FIELDS]
-    upstream: Upstream,  # of Strided
+    upstream: StridedUpstream,
     tokens: Tokens,
     problem: Problem,
     ignore_index: tl.int64,
@@ -267,12 +275,12 @@ def gradient(
     most = min(-(-_WANTED_PROGRAMS // rows), -(-width // (_MIN_STEPS * tile.columns)))
     length, spans = split(width, tile, most)
     weight = smoothing_weight(tokens, plan)
+    switches = row_switches(plan, size, upstream.entropy is not None, False)
     launch(
         gradient_kernel, (-(-rows // tile.rows), spans), logits,
-        logits, out, saved, Upstream._make([_strided(grad, saved) for grad in upstream]),
+        logits, out, saved, StridedUpstream._make([_strided(grad, saved) for grad in upstream]),
         *shared_arguments(tokens, plan, weight, saved),
         rows, inner, *logits.stride(), *out.stride(), length, int(clear_ignored),
-        row_switches(plan, size, upstream.entropy is not None, False),
-        tile, weights_line_up(logits, weight, plan, tile),
-        num_warps=tile.warps,
+        switches, tile, weights_line_up(logits, weight, plan, tile),
+        **compile_options(tile, switches, weight),
     )  # fmt: skip

@@ -142,6 +142,15 @@ def weights_line_up(logits: Tensor, weight: Tensor | None, plan: Plan, tile: Til
     return (offsets | outer | inner) % 4 == 0
 
 
+def compile_options(tile: Tile, switches: Switches, weight: Tensor | None) -> dict[str, int]:
+    options = {"num_warps": tile.warps}
+    if tile.rows == 1 and (switches.exact_tanh or weight is not None) and _takes_ptx():
+        # Left alone, ptxas spills a few registers of these heavier kernels to fit one more
+        # program on a multiprocessor. Given a limit, it uses what the limit allows.
+        options["maxnreg"] = 128
+    return options
+
+
 def launch(kernel: Any, grid: tuple[int, ...], like: Tensor, *args: Any, **options: Any) -> None:
     """Runs `kernel` on the device of `like`; Triton alone would use the current one."""
     if INTERPRETED:

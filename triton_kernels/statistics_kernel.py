@@ -29,6 +29,7 @@ from .formulas import (
 )
 from .launch import (
     Problem,
+    compile_options,
     launch,
     row_switches,
     shared_arguments,
@@ -254,12 +255,12 @@ def statistics(logits: Tensor, tokens: Tokens, plan: Plan) -> Tensor:
     tile = tile_for(plan.width, size, strides[2] == 1)
     length, spans = split(plan.live, tile, plan.parts)
     weight = smoothing_weight(tokens, plan)
+    switches = row_switches(plan, size, plan.options.entropy, plan.options.argmax)
     launch(
         statistics_kernel, (max(1, -(-rows // tile.rows)), spans), logits,
         logits, buffer, *shared_arguments(tokens, plan, weight, buffer),
         rows, max(inner, 1), *strides, length,
-        row_switches(plan, size, plan.options.entropy, plan.options.argmax),
-        tile, weights_line_up(logits, weight, plan, tile),
-        num_warps=tile.warps,
+        switches, tile, weights_line_up(logits, weight, plan, tile),
+        **compile_options(tile, switches, weight),
     )  # fmt: skip
     return buffer

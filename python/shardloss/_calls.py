@@ -1,5 +1,6 @@
 """From checked options to results: picks the frame, and the eager or the traced route."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,10 +42,10 @@ def logits_frame(logits: Tensor, options: Options, placing: Placing) -> Frame:
     _checks.check_rows("logits", logits)
     if not is_dtensor(logits):
         return Frame(make_sharding(*placing))
-    from shardloss._dtensor import LogitsFrame
+    from shardloss._dtensor import logits_frame as dtensor_frame
 
     _refuse_placing(placing)
-    return LogitsFrame(logits, -1, options.output)
+    return dtensor_frame(logits, -1, options.output)
 
 
 def on_logits(
@@ -72,7 +73,7 @@ def on_head(
     placing: Placing,
     chunk_size: int | None,
     reduce_input_grad: bool,
-    adjust: Any = None,
+    adjust: Callable[[Frame, torch.dtype], None] | None = None,
 ) -> Any:
     """Like `on_logits`. `adjust(frame, dtype)` lets the context set its part of the frame."""
     input, weight, bias = head

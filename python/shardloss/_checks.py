@@ -67,7 +67,8 @@ def check_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtyp
         return torch.get_autocast_dtype(input.device.type)
     if any(dtype != input.dtype for dtype in dtypes):
         raise TypeError(
-            f"input, linear_weight and linear_bias must have one dtype outside autocast, got {dtypes}"
+            "input, linear_weight and linear_bias must have one dtype outside autocast, got "
+            f"{dtypes}"
         )
     return input.dtype
 

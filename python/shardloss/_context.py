@@ -2,7 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from contextvars import Context
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,59 +26,51 @@ class _InsideLossParallel(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _tag_compile_caches() -> Callable[[], None]:
+    """Keeps graphs apart on disk, as the mode does in memory. Returns what undoes it."""
+    config = torch.compiler.config
+    tag = config.cache_key_tag
+    config.cache_key_tag = tag.removesuffix(_CACHE_TAG) + _CACHE_TAG
+    return partial(setattr, config, "cache_key_tag", tag)
+
+
+@cache
+def _tag_is_per_thread() -> bool:
+    """It is one per process in older releases of PyTorch."""
+    undo = Context().run(_tag_compile_caches)
+    leaked = torch.compiler.config.cache_key_tag.endswith(_CACHE_TAG)
+    if leaked:
+        undo()
+    return not leaked
+
+
 class _Registration:
     """The dispatcher is one per process: the first entry registers, the last exit undoes it."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.entries = 0
-        self.undo = ExitStack()
+        self.undo: list[Callable[[], None]] = []
 
     def __enter__(self) -> None:
-        from shardloss import _routes
-
         with self.lock:
             if self.entries == 0:
-                with ExitStack() as undo:
-                    _routes.install(undo)
-                    self.undo = undo.pop_all()
+                from shardloss._routes import install
+
+                self.undo = [install()]
+                if not _tag_is_per_thread():
+                    self.undo.append(_tag_compile_caches())
             self.entries += 1
 
     def __exit__(self, *exception: object) -> None:
         with self.lock:
             self.entries -= 1
             if self.entries == 0:
-                self.undo.close()
+                for undo in self.undo:
+                    undo()
 
 
 _registration = _Registration()
-
-
-@contextmanager
-def _own_compile_caches() -> Iterator[None]:
-    """Keeps compiled graphs apart from those made outside, in memory and on disk."""
-    config = torch.compiler.config
-    tag = config.cache_key_tag
-    config.cache_key_tag = tag.removesuffix(_CACHE_TAG) + _CACHE_TAG
-    try:
-        if _thread.marked:
-            yield
-        else:
-            _thread.marked = True
-            try:
-                with _InsideLossParallel():
-                    yield
-            finally:
-                _thread.marked = False
-    finally:
-        config.cache_key_tag = tag
-
-
-class _ThreadState(threading.local):
-    marked = False
-
-
-_thread = _ThreadState()
 
 
 @contextmanager
@@ -87,5 +81,9 @@ def loss_parallel() -> Iterator[None]:
     their modules, work on class-sharded DTensors without gathering them. `backward()` may come
     after it, and plain tensors are unaffected.
     """
-    with _registration, _own_compile_caches():
-        yield
+    with _registration, _InsideLossParallel():
+        untag = _tag_compile_caches()
+        try:
+            yield
+        finally:
+            untag()

@@ -1,6 +1,7 @@
 """DTensor placements: which mesh dimension holds the classes, and where results go."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, cast
 
 import torch
@@ -8,8 +9,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from shardloss import _torch_private
 from shardloss._frame import Frame
-from shardloss._sharding import make_sharding
+from shardloss._sharding import Sharding
+
+_REPLICATE, _PARTIAL = Replicate(), Partial()
 
 
 def _sharded_dim(placement: Placement, ndim: int) -> int | None:
@@ -18,16 +22,13 @@ def _sharded_dim(placement: Placement, ndim: int) -> int | None:
     return None if dim is None else dim % ndim
 
 
-def mesh_dims_sharding(tensor: Tensor, dim: int) -> list[int]:
-    """The mesh dimensions over which dimension `dim` of a DTensor is split."""
-    ndim = tensor.dim()
-    placements = cast(DTensor, tensor).placements
+def axes_sharding(placements: Sequence[Placement], ndim: int, dim: int) -> list[int]:
+    """The mesh dimensions over which dimension `dim` of a tensor is split."""
     return [i for i, p in enumerate(placements) if ndim and _sharded_dim(p, ndim) == dim % ndim]
 
 
-def class_mesh_dim(name: str, tensor: Tensor, dim: int) -> int | None:
-    found = mesh_dims_sharding(tensor, dim)
-    placements = cast(DTensor, tensor).placements
+def _class_axis(name: str, placements: Sequence[Placement], ndim: int, dim: int) -> int | None:
+    found = axes_sharding(placements, ndim, dim)
     if len(found) > 1 or (found and type(placements[found[0]]) is not Shard):
         raise ValueError(
             f"{name} must have its classes (dimension {dim}) in a plain Shard on one mesh "
@@ -43,6 +44,10 @@ def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def _is_eager_without_grad(local: Tensor) -> bool:
+    return not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and type(local) is Tensor
+
+
 def localize(
     name: str,
     tensor: Tensor,
@@ -52,10 +57,10 @@ def localize(
 ) -> Tensor:
     """This rank's part of `tensor` under `placements`. A plain tensor counts as replicated."""
     if not isinstance(tensor, DTensor):
-        if all(p.is_replicate() for p in (*placements, *(grad_placements or ()))):
+        if all(type(p) is Replicate for p in placements + (grad_placements or ())):
             return tensor
         tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
-    elif tensor.device_mesh != mesh:
+    elif tensor.device_mesh is not mesh and tensor.device_mesh != mesh:
         raise ValueError(f"{name} is on the mesh {tensor.device_mesh}, but must be on {mesh}")
     if tensor.placements != placements:
         tensor = tensor.redistribute(mesh, placements)
@@ -75,16 +80,16 @@ class MeshFrame(Frame):
         output: str,
     ) -> None:
         self.mesh, self.token_shape, self.token_placements = mesh, token_shape, token_placements
-        self.batch_axes = [i for i, p in enumerate(token_placements) if not p.is_replicate()]
-        self.replicated: tuple[Placement, ...] = (Replicate(),) * mesh.ndim
-        self.summed = tuple(p if p.is_replicate() else Partial() for p in token_placements)
+        self.replicated: tuple[Placement, ...] = (_REPLICATE,) * len(token_placements)
+        self.summed = tuple(p if type(p) is Replicate else _PARTIAL for p in token_placements)
         self.reduced_placements = self.summed if output == "sum" else self.replicated
         group = None if class_axis is None else mesh.get_group(class_axis)
-        sharding = make_sharding(group, vocab_size, None)
-        if output == "mean" and self.batch_axes:
-            groups = tuple(mesh.get_group(axis) for axis in self.batch_axes)
-            sharding = type(sharding)(sharding.group, sharding.vocab_size, None, groups)
-        super().__init__(sharding)
+        batch_groups = tuple(
+            mesh.get_group(axis)
+            for axis, placement in enumerate(token_placements)
+            if output == "mean" and type(placement) is not Replicate
+        )
+        super().__init__(Sharding(group, vocab_size, None, batch_groups))
 
     def per_token(self, name: str, tensor: Tensor) -> Tensor:
         return localize(name, tensor, self.mesh, self.token_placements)
@@ -94,16 +99,19 @@ class MeshFrame(Frame):
 
     def result(self, local: Tensor, reduced: bool) -> Tensor:
         if self.result_dtype is not None:
-            local = local.to(self.result_dtype)
-        if reduced or not self.token_shape:
-            return DTensor.from_local(local, self.mesh, self.reduced_placements, run_check=False)
+            local = local.to(dtype=self.result_dtype)
+        if reduced:
+            return self._wrap(local, self.reduced_placements, (), ())
+        shape = self.token_shape
+        return self._wrap(local, self.token_placements, shape, _contiguous_strides(shape))
+
+    def _wrap(
+        self, local: Tensor, placements: tuple[Placement, ...], shape: Any, stride: tuple[int, ...]
+    ) -> Tensor:
+        if _is_eager_without_grad(local):
+            return _torch_private.dtensor_of(local, self.mesh, placements, shape, stride)
         return DTensor.from_local(
-            local,
-            self.mesh,
-            self.token_placements,
-            run_check=False,
-            shape=cast(Any, self.token_shape),
-            stride=_contiguous_strides(self.token_shape),
+            local, self.mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride
         )
 
     def upstream(self, grad: Tensor, reduced: bool) -> Tensor:
@@ -111,10 +119,17 @@ class MeshFrame(Frame):
 
 
 class LogitsFrame(MeshFrame):
-    def __init__(self, logits: Tensor, class_dim: int, output: str) -> None:
-        ndim, shape, placements = logits.dim(), logits.shape, cast(DTensor, logits).placements
+    def __init__(
+        self,
+        mesh: DeviceMesh,
+        placements: tuple[Placement, ...],
+        shape: torch.Size,
+        class_dim: int,
+        output: str,
+    ) -> None:
+        ndim = len(shape)
         self.class_dim = class_dim = class_dim % ndim
-        self.class_axis = class_mesh_dim("logits", logits, class_dim)
+        self.class_axis = _class_axis("logits", placements, ndim, class_dim)
         self.placements = placements
         token_placements: list[Placement] = []
         for placement in placements:
@@ -125,13 +140,13 @@ class LogitsFrame(MeshFrame):
                     f"{placements}. Redistribute them first"
                 )
             if dim is None or dim == class_dim:
-                token_placements.append(Replicate())
+                token_placements.append(_REPLICATE)
             else:
                 token_placements.append(
                     placement if dim < class_dim else _moved(placement, dim - 1)
                 )
         super().__init__(
-            cast(DTensor, logits).device_mesh,
+            mesh,
             self.class_axis,
             shape[class_dim],
             (*shape[:class_dim], *shape[class_dim + 1 :]),
@@ -144,16 +159,13 @@ class LogitsFrame(MeshFrame):
         return local if self.class_dim == local.dim() - 1 else local.movedim(self.class_dim, -1)
 
     def peek(self, logits: Tensor) -> Tensor:
-        with torch.no_grad():
-            return cast(DTensor, logits).to_local()
+        return _torch_private.local_of(logits)
 
     def like_logits(self, local: Tensor, logits: Tensor) -> Tensor:
         if self.class_dim != local.dim() - 1:
             local = local.movedim(-1, self.class_dim)
         stride = _contiguous_strides(logits.shape) if local.is_contiguous() else logits.stride()
-        return DTensor.from_local(
-            local, self.mesh, self.placements, run_check=False, shape=logits.shape, stride=stride
-        )
+        return self._wrap(local, self.placements, logits.shape, stride)
 
     def class_weights(self, weight: Tensor) -> Tensor:
         """The entries of `weight` for this rank's classes."""
@@ -161,6 +173,21 @@ class LogitsFrame(MeshFrame):
             Shard(0) if i == self.class_axis else p for i, p in enumerate(self.replicated)
         ]
         return localize("weight", weight, self.mesh, tuple(placements))
+
+
+@lru_cache(maxsize=128)
+def _cached_frame(mesh_identity: int, *arguments: Any) -> LogitsFrame:
+    """The identity tells apart equal meshes, which may belong to different process groups."""
+    return LogitsFrame(*arguments)
+
+
+def logits_frame(logits: Any, class_dim: int, output: str) -> LogitsFrame:
+    arguments = logits.device_mesh, logits.placements, logits.shape, class_dim, output
+    if torch.compiler.is_compiling() or type(_torch_private.local_of(logits)) is not Tensor:
+        return LogitsFrame(*arguments)
+    frame = LogitsFrame.__new__(LogitsFrame)  # a copy, because the context adjusts it
+    vars(frame).update(vars(_cached_frame(id(arguments[0]), *arguments)))
+    return frame
 
 
 def _moved(placement: Placement, dim: int) -> Placement:
@@ -174,7 +201,9 @@ class HeadFrame(MeshFrame):
 
     def __init__(self, input: Tensor, weight: Tensor, output: str, reduce_input_grad: bool) -> None:
         mesh = cast(DTensor, weight if isinstance(weight, DTensor) else input).device_mesh
-        axis = class_mesh_dim("linear_weight", weight, 0) if isinstance(weight, DTensor) else None
+        axis = None
+        if isinstance(weight, DTensor):
+            axis = _class_axis("linear_weight", weight.placements, 2, 0)
         self.class_axis = axis
         given = input.placements if isinstance(input, DTensor) else (Replicate(),) * mesh.ndim
         # Tokens stay where they are, except along the classes' mesh dimension: there they meet.

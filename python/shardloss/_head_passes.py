@@ -16,7 +16,7 @@ from shardloss._sharding import Sharding, plan_for
 # Each chunk reads and writes the whole float32 weight gradient, so short ones are memory-bound.
 # The limit ignores the shard's width: every rank must cut the same chunks.
 _GPU_CHUNK = 2048
-_CPU_CHUNK = 512
+_CPU_CHUNK = 1024
 _ROW_ALIGNMENT = 64  # elements; tensor cores want aligned leading dimensions
 
 # float16 gradients formed before the loss scale is known are raised to the top of their range.

@@ -91,12 +91,14 @@ def backward(
     return out.copy_(rows.view(out.shape))
 
 
+def _flat(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    grad = grad.reshape(-1) if grad.dim() > 1 else grad
+    return grad if grad.dtype == dtype else grad.to(dtype=dtype)
+
+
 def make_upstream(
     grads: tuple[Tensor | None, ...], options: Options, totals: Tensor | None, dtype: torch.dtype
 ) -> Upstream:
     """From the gradients of the value, the log-sum-exp and the entropy, in any shape."""
-    value, logsumexp, entropy = (
-        grad if grad is None else (grad.reshape(-1) if grad.dim() > 1 else grad).to(dtype)
-        for grad in grads
-    )
+    value, logsumexp, entropy = [None if grad is None else _flat(grad, dtype) for grad in grads]
     return Upstream(value, logsumexp, entropy, totals if options.output == "mean" else None)

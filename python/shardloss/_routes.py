@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from shardloss import _calls, _checks, _torch_private, _unfused
 from shardloss._context import loss_parallel
-from shardloss._dtensor import LogitsFrame, mesh_dims_sharding
+from shardloss._dtensor import LogitsFrame, axes_sharding, logits_frame
 from shardloss._frame import Frame
 from shardloss._head_passes import Head
 from shardloss._options import checked_reduction, make_options
@@ -36,7 +35,7 @@ def _adjust(frame: Frame, dtype: torch.dtype, like: Tensor) -> None:
 def _frame(logits: Tensor, dim: int, output: str) -> LogitsFrame:
     _checks.check_rows("logits", logits)
     try:
-        frame = LogitsFrame(logits, dim, output)
+        frame = logits_frame(logits, dim, output)
     except ValueError as error:
         raise ValueError(f"under loss_parallel(), {error}") from None
     _adjust(frame, logits.dtype, logits)
@@ -57,13 +56,13 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Any:
     dim = _class_dim(logits)
-    if not mesh_dims_sharding(logits, dim):
+    options = make_options(_REDUCTIONS[reduction], ignore_index, label_smoothing=label_smoothing)
+    frame = _frame(logits, dim, options.output)
+    if frame.class_axis is None:
         raise ValueError(
             f"loss_parallel() needs logits that are sharded on the class dimension ({dim}), got "
             f"placements {logits.placements}. Shard them so, or call the loss outside the context"
         )
-    options = make_options(_REDUCTIONS[reduction], ignore_index, label_smoothing=label_smoothing)
-    frame = _frame(logits, dim, options.output)
     if target.is_floating_point() and target.shape == logits.shape:
         return _unfused.soft_cross_entropy(logits, target, weight, options, frame)
     target = _index_target(logits, target)
@@ -95,7 +94,7 @@ def _nll_loss(
 
 def _is_class_sharded(tensor: DTensor, dim: int) -> bool:
     return (
-        len(mesh_dims_sharding(tensor, dim)) == 1
+        len(axes_sharding(tensor.placements, tensor.dim(), dim)) == 1
         and tensor.is_floating_point()
         and not any(placement.is_partial() for placement in tensor.placements)
     )
@@ -116,7 +115,9 @@ def _fused_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         label_smoothing: float = 0.0,
         options: Any = None,
     ) -> Tensor:
-        sharded = isinstance(linear_weight, DTensor) and bool(mesh_dims_sharding(linear_weight, 0))
+        sharded = isinstance(linear_weight, DTensor) and bool(
+            axes_sharding(linear_weight.placements, linear_weight.dim(), 0)
+        )
         if not sharded or linear_weight.dim() != 2 or target.is_floating_point():
             # Without `options`, that is a product and then the sharded `F.cross_entropy`.
             return stock(
@@ -149,16 +150,25 @@ def _fused_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return linear_cross_entropy
 
 
-_OVERRIDES = [
+_OVERRIDES = _torch_private.Overrides(
     _torch_private.Override(torch.ops.aten.cross_entropy_loss.default, _cross_entropy),
     _torch_private.Override(torch.ops.aten.log_softmax.int, _log_softmax),
     _torch_private.Override(torch.ops.aten.nll_loss_nd.default, _nll_loss),
-]
+)
 _cached_fused_head = functools.cache(_fused_head)
 
 
-def install(undo: ExitStack) -> None:
-    _torch_private.install(_OVERRIDES, undo)
-    if stock := getattr(F, "linear_cross_entropy", None):
-        undo.callback(setattr, F, "linear_cross_entropy", stock)
-        setattr(F, "linear_cross_entropy", _cached_fused_head(stock))  # noqa: B010
+def install() -> Callable[[], None]:
+    """Returns the function that undoes it."""
+    _OVERRIDES.install()
+    functions, name = vars(F), "linear_cross_entropy"
+    if name not in functions:
+        return _OVERRIDES.remove
+    stock = functions[name]
+    functions[name] = _cached_fused_head(stock)
+
+    def remove() -> None:
+        functions[name] = stock
+        _OVERRIDES.remove()
+
+    return remove

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -10,7 +10,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, distributed_c10d
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradXPU", "AutogradPrivateUse1")
+
+
+@cache
+def _autograd_keys() -> tuple[str, ...]:
+    accelerator = torch.accelerator.current_accelerator()
+    devices = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    return tuple("Autograd" + torch._C._dispatch_key_for_device(device) for device in devices)
 
 
 def group_named(name: str) -> ProcessGroup:
@@ -23,6 +29,26 @@ def assert_async(condition: Tensor, message: str) -> None:
 
 def saved_tensor_hooks_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def local_of(dtensor: Any) -> Tensor:
+    local: Tensor = dtensor._local_tensor
+    return local
+
+
+@lru_cache(maxsize=128)
+def _dtensor_maker(mesh: Any, identity: int, placements: Any, *meta: Any) -> Callable[..., Tensor]:
+    """`identity` tells apart equal meshes, which may belong to different process groups."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(mesh, placements, TensorMeta(torch.Size(meta[0]), *meta[1:]))
+    return lambda local: DTensor(local, spec, requires_grad=False)
+
+
+def dtensor_of(local: Tensor, mesh: Any, placements: Any, shape: Any, stride: Any) -> Tensor:
+    """`DTensor.from_local` outside autograd, without its cost."""
+    return _dtensor_maker(mesh, id(mesh), placements, shape, stride, local.dtype)(local)
 
 
 class Override:
@@ -38,6 +64,7 @@ class Override:
         from torch.distributed.tensor import DTensor
 
         self.op, self.route, self.dtensor = op, route, DTensor
+        self.name = op.name().removeprefix("aten::")
         # CPU autocast would make a float32 copy of the logits before the Autograd key.
         autocasts = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "AutocastCPU")
         self.autocast = torch.library.get_kernel(op, "AutocastCPU") if autocasts else None
@@ -59,35 +86,39 @@ class Override:
         return self.kernel(*args, **kwargs)
 
 
-def _forget_dispatch(overrides: list[Override]) -> None:
-    # The Python dispatcher, which tracing uses, remembers which kernel a key led to.
-    for override in overrides:
-        override.op._dispatch_cache.clear()
+class Overrides:
+    """Registers overrides for the whole process, and takes them back."""
 
+    def __init__(self, *overrides: Override) -> None:
+        self.overrides = overrides
+        self.dispatcher: Any = overrides[0].dtensor._op_dispatcher
+        self.library: Any = None
+        self.displaced: dict[Any, Any] = {}
+        # PyTorch warns, once per process, when an autocast kernel is replaced.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            self.install()
+            self.remove()
 
-def _restore(table: dict[Any, Any], before: dict[Any, Any]) -> None:
-    for op, handler in before.items():
-        if handler is None:
-            table.pop(op, None)
-        else:
-            table[op] = handler
-
-
-def install(overrides: list[Override], undo: ExitStack) -> None:
-    """Registers the overrides for the whole process, until `undo` is closed."""
-    table = overrides[0].dtensor._op_dispatcher._custom_op_handlers
-    undo.callback(_restore, table, {each.op: table.get(each.op) for each in overrides})
-    undo.callback(_forget_dispatch, overrides)
-    # The bare handle: `torch.library.Library` costs more per entry than a small loss does.
-    library = torch._C._dispatch_library("IMPL", "aten", "")
-    undo.callback(library.reset)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
-        for override in overrides:
-            table[override.op] = override.handler
-            name = override.op.name().removeprefix("aten::")
-            for key in _AUTOGRAD_KEYS:
-                library.impl(name, key, override.kernel, False)
+    def install(self) -> None:
+        table = self.dispatcher._custom_op_handlers
+        # The bare handle: `torch.library.Library` costs more per entry than a small loss does.
+        self.library = torch._C._dispatch_library("IMPL", "aten", "")
+        for override in self.overrides:
+            for key in _autograd_keys():
+                self.library.impl(override.name, key, override.kernel, False)
             if override.autocast is not None:
-                library.impl(name, "AutocastCPU", override.autocast_kernel, True)
-    _forget_dispatch(overrides)
+                self.library.impl(override.name, "AutocastCPU", override.autocast_kernel, True)
+            self.displaced[override.op] = table.get(override.op)
+            table[override.op] = override.handler
+            # The Python dispatcher, which tracing uses, remembers which kernel a key led to.
+            override.op._dispatch_cache.clear()
+
+    def remove(self) -> None:
+        self.library.reset()
+        table = self.dispatcher._custom_op_handlers
+        for op, handler in self.displaced.items():
+            table.pop(op, None)
+            if handler is not None:
+                table[op] = handler
+            op._dispatch_cache.clear()

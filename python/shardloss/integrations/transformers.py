@@ -1,5 +1,6 @@
 """Hugging Face transformers: a loss function, and the fused head for a loaded causal LM."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -63,9 +64,7 @@ class _CausalLMLoss:
         return loss if num_items_in_batch is None else loss / num_items_in_batch
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_CausalLMLoss":
-        from copy import deepcopy
-
-        return _CausalLMLoss(self.group, deepcopy(self.head, memo))  # a group cannot be copied
+        return _CausalLMLoss(self.group, copy.deepcopy(self.head, memo))  # groups cannot be copied
 
 
 def causal_lm_loss(group: Group = None) -> Callable[..., Tensor]:
@@ -104,7 +103,7 @@ def _refusal(model: nn.Module, reason: str) -> ValueError:
     return ValueError(f"use_fused_head cannot handle {type(model).__name__}: {reason}")
 
 
-def _holders(model: nn.Module, wanted: nn.Module | nn.Parameter) -> list[tuple[nn.Module, str]]:
+def _holders(model: nn.Module, wanted: nn.Module | Tensor) -> list[tuple[nn.Module, str]]:
     """The modules that hold `wanted` directly, each with its name there."""
     return [
         (module, name)

@@ -1,0 +1,114 @@
+"""The benchmark, the GPU check and the examples, as commands at small sizes."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+
+import cases
+import gpu_check
+import report
+from manual import ROOT
+
+TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
+
+
+def run(*arguments):
+    result = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def read_results(folder, suite):
+    results = json.loads((folder / f"{suite}.json").read_text())
+    assert (folder / f"{suite}.png").stat().st_size > 1000
+    assert results["device"] and results["versions"]["torch"]
+    assert not [row for row in results["rows"] if "error" in row]
+    return results["rows"]
+
+
+def test_the_gpu_check(tmp_path):
+    pytest.importorskip("triton")
+    assert "every part passed" in run("bench/gpu_check.py", "--small", "--out", tmp_path)
+    assert len(json.loads((tmp_path / "summary.json").read_text())) == 7
+    for suite in ("options", "head"):
+        read_results(tmp_path, suite)
+    rows = [row for row in read_results(tmp_path, "loss") if row["case"] == "8192 x 50257"]
+    assert all("ms" in row or "skipped" in row for row in rows) and len(rows) == 10
+    losses = [row["loss"] for row in rows if "loss" in row]
+    assert len(losses) >= 4 and max(losses) - min(losses) < 0.05  # some are rounded to bfloat16
+
+
+def test_a_part_that_fails_or_hangs_does_not_stop_the_check(tmp_path):
+    check = gpu_check.Check(tmp_path)
+    check.run("hangs", ["-c", "import time; time.sleep(600)"], time.monotonic() + 0.5)
+    check.run("fails", ["-c", "raise SystemExit('broken')"], time.monotonic() + 60)
+    check.run("passes", ["-c", ""], time.monotonic() + 60)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert [part["status"] for part in summary.values()] == ["timed out", "failed", "passed"]
+    assert "broken" in (tmp_path / "log.txt").read_text()
+
+
+@pytest.mark.parametrize("suite", cases.SUITES)
+def test_verdicts(suite):
+    def verdicts(**figures):
+        rows = [
+            {"case": case.name, "contender": name, **figures}
+            for case in cases.SUITES[suite]
+            for name in case.contenders
+        ]
+        return {line.split()[0] for line in report.verdicts(suite, rows)}
+
+    assert verdicts(skipped="") == {"unmeasured"}
+    # All contenders alike: a target to be faster is missed, and one to be no slower is met.
+    expected = {"cpu-alone": {"MISSED"}, "options": {"met"}}.get(suite, {"met", "MISSED"})
+    assert verdicts(ms=1, peak_bytes=1, shards=1, extra_chunks=3) == expected
+
+
+def test_the_benchmark_under_torchrun(tmp_path):
+    run(*TORCHRUN, "bench/benchmark.py", "cpu-head", "--small", "--out", tmp_path)
+    rows = {row["contender"]: row for row in read_results(tmp_path, "cpu-head")}
+    assert rows["linear + shardloss"]["loss"] == pytest.approx(
+        rows["linear + torch loss_parallel"]["loss"]
+    )
+
+
+def largest_difference(output):
+    return float(re.search(r"largest difference in loss over \d+ steps: (\S+)", output)[1])
+
+
+def test_the_demo_on_the_interpreter():
+    pytest.importorskip("triton")
+    assert (
+        largest_difference(run(*TORCHRUN, "examples/demo.py", "--interpret", "--steps", "3")) < 1e-5
+    )
+
+
+@pytest.mark.trainers
+def test_fine_tuning_a_model_in_a_folder(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from test_transformers import tiny
+
+    tiny("llama", vocab_size=385, tie_word_embeddings=True).save_pretrained(tmp_path)
+    import tokenizers
+
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train([str(ROOT / "README.md")], vocab_size=385, show_progress=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(tmp_path / "tokenizer.json")
+    ).save_pretrained(tmp_path)
+    options = ["--model", tmp_path, "--text", ROOT / "README.md", "--plot", tmp_path / "loss.png"]
+    output = run(*TORCHRUN, "examples/finetune.py", *options, "--steps", "4", "--length", "16")
+    assert largest_difference(output) < 1e-5 and (tmp_path / "loss.png").exists()

@@ -1,0 +1,139 @@
+"""What only a GPU can show. The tests without the `gpu` mark also run under the interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+import backends
+import oracle
+import shardloss
+from memory import peak_bytes
+from oracle import ALL_LOSS_OPTIONS, Expected, batch
+from ranks import LOOPBACK, counted_collectives
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture
+def device():
+    return backends.select("triton")
+
+
+@pytest.fixture(scope="module")
+def group():
+    """One rank: NCCL refuses two on one card."""
+    os.environ["NCCL_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    backend = "nccl" if backends.GPU else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_all_reduce_on_the_real_path(device, group):
+    logits, target = batch(8, 5003, dtype=torch.bfloat16)
+    expected = Expected(lambda x: F.cross_entropy(x, target), logits)
+    leaf = logits.to(device).requires_grad_()
+    with shardloss.loss_parallel(), counted_collectives() as collectives:
+        mesh = DeviceMesh.from_group(group, device)
+        loss = F.cross_entropy(DTensor.from_local(leaf, mesh, [Shard(1)]), target.to(device))
+        oracle.backward(loss)
+    assert collectives == ["all_reduce"]
+    expected.check_result(loss)
+    expected.check_gradient(leaf.grad)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["loss", "stats", "head"])
+def test_graph_capture(device, group, kind):
+    x, target = (tensor.to(device) for tensor in batch(64, 5000, dtype=torch.bfloat16))
+    weight = torch.randn(5000, 5000, dtype=x.dtype, device=device) / 70
+    leaves = [x.requires_grad_(), weight.requires_grad_()][: 1 + (kind == "head")]
+
+    def step():
+        if kind == "loss":
+            loss = shardloss.cross_entropy(x, target, group=group, **ALL_LOSS_OPTIONS)
+        elif kind == "stats":
+            loss = sum(shardloss.token_stats(x, target, group=group, entropy=True)[:3]).sum()
+        else:
+            loss = shardloss.linear_cross_entropy(x, weight, target, group=group, chunk_size=32)
+        return loss.detach(), *torch.autograd.grad(loss, leaves)
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        captured = step()
+    for destination, source in zip((x, target), batch(64, 5000, ignored=0.5), strict=True):
+        destination.data.copy_(source)
+    graph.replay()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        eager = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(captured, eager)
+
+
+@pytest.mark.parametrize("layout", ["rows", "classes"])
+def test_offsets_past_2_to_the_31(kernel_device, layout):
+    """Only the pages that are touched take memory."""
+    shape, strides = ((3, 1500), (2**30 + 3, 1)) if layout == "rows" else ((2, 40), (1, 2**26))
+    values, target = batch(*shape, dtype=torch.bfloat16, ignored=0)
+    logits = torch.empty_strided(shape, strides, dtype=values.dtype, device=kernel_device)
+    target[-1] = shape[1] - 1
+    oracle.check(
+        "cross_entropy", logits.copy_(values), target, kernel_device, inplace_backward=True
+    )
+
+
+@pytest.mark.gpu
+def test_a_tensor_past_2_to_the_31_elements(device):
+    logits = torch.randn(16385, 131072, dtype=torch.bfloat16, device=device).requires_grad_()
+    target = torch.randint(131072, (16385,), device=device)
+    loss = shardloss.cross_entropy(logits, target, reduction="none")
+    (grad,) = torch.autograd.grad(loss.sum(), logits)
+    rows = [0, 8192, 16383, 16384]
+    results = []
+    for dtype in (torch.float64, torch.float32):
+        part = logits.detach()[rows].to(dtype).requires_grad_()
+        losses = F.cross_entropy(part, target[rows], reduction="none")
+        results.append((losses, *torch.autograd.grad(losses.sum(), part)))
+    for three in zip((loss[rows], grad[rows]), *results, strict=True):
+        oracle.assert_accurate(*three)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_extra_memory(inplace):
+    device = "cuda" if backends.GPU else "cpu"
+    logits, target = (tensor.to(device) for tensor in batch(2, 513, 4001, dtype=torch.bfloat16))
+    logits, target = logits[:, :-1].requires_grad_(), target[:, 1:]
+    with peak_bytes(device) as peak:
+        torch.autograd.grad(
+            shardloss.cross_entropy(logits, target, inplace_backward=inplace), logits
+        )
+    gradient = 0 if inplace else logits.nbytes
+    # PyTorch's GPU allocator rounds a large block up by as much as 1 MiB.
+    assert gradient < peak.bytes <= gradient + 64 * 1024 + (gradient and backends.GPU) * 2**20
+
+
+@pytest.mark.gpu
+def test_a_bad_target_is_a_device_side_assert():
+    script = (
+        "import torch, shardloss\n"
+        "logits, target = torch.randn(4, 12).cuda(), torch.tensor([0, 12, 1, 2]).cuda()\n"
+        "print('loss', shardloss.cross_entropy(logits, target).item())"
+    )
+    run = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=150
+    )
+    assert run.returncode != 0
+    assert "a target is out of range" in run.stdout + run.stderr

@@ -1,0 +1,77 @@
+"""The kernels compiled for GPUs that need not be there, and their sm_90 code inspected."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from manual import ROOT
+
+pytest.importorskip("triton")
+
+
+def compile_kernels(folder, *arguments):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    command = [sys.executable, ROOT / "bench/machine_code.py", "--json", folder / "facts.json"]
+    subprocess.run([*command, *arguments], env=environment, check=True)
+    return json.loads((folder / "facts.json").read_text())
+
+
+def check_sm_90(kernels):
+    for kernel in {each["hash"]: each for each in kernels}.values():
+        assert kernel["spill_bytes"] == 0, kernel
+        assert kernel["asserts"] == (kernel["kernel"] == "merge"), kernel
+        tile = kernel.get("tile")
+        if tile is None or "stride=2" in kernel["variant"] or "strided" in kernel["variant"]:
+            continue
+        vectors = tile["rows"] * tile["columns"] // (32 * tile["warps"] * tile["vector"])
+        assert tile["vector"] > 1 and kernel["wide_loads"] >= vectors, kernel
+        assert kernel["kernel"] != "gradient" or kernel["wide_stores"] >= vectors, kernel
+        if tile["rows"] == 1:  # the others have no loop, so their counts include the edges
+            assert kernel["narrow_stores"] == kernel["exchanges"] == 0, kernel
+            # Class weights are read singly where they are not aligned like the logits.
+            assert kernel["narrow_loads"] == 0 or "weighted=True" in kernel["variant"], kernel
+
+
+def test_main_variants_for_sm_90(tmp_path):
+    kernels = compile_kernels(tmp_path)
+    check_sm_90(kernels)
+    longer = {each["variant"] for each in kernels if each.get("per_element", 0) > 14}
+    assert longer <= {"all, with class weights", "soft cap, float32", "strided classes"}
+
+    def counts(variant):
+        return [
+            each["per_element"] for each in kernels if each["variant"] == variant and "tile" in each
+        ]
+
+    assert len(counts("plain")) == 2 and max(counts("plain")) < 8  # no trace of the options
+    assert counts("plain, odd width") == counts("plain")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_every_variant_for_sm_90(tmp_path, dtype):
+    kernels = compile_kernels(tmp_path, "--all", dtype)
+    assert len({json.dumps(each["tile"]) for each in kernels if "tile" in each}) == 6
+    check_sm_90(kernels)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
+def test_other_gpus(tmp_path, target):
+    variants = ["plain", "all, with class weights", "entropy and argmax"]
+    kernels = compile_kernels(tmp_path, "--target", target, "--only", *variants)
+    assert len({each["hash"] for each in kernels}) == 3 * 3 + 1
+
+
+def test_no_recompile_for_other_sizes():
+    script = """
+from machine_code import *
+with compiling_for(TARGETS["sm_90"]) as launches:
+    for rows, width in zip([1, 2, 16, 17, 1000, 2048], [32768, 40001, 50257] * 2):
+        run_launchers(Variant(Options("mean"), width=width, rows=rows))
+assert len(launches) == 24 and len({id(each.compiled) for each in launches}) == 4
+"""
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT / "bench", env=environment, check=True)

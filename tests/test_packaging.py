@@ -1,0 +1,113 @@
+"""Building, installing and importing, outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from manual import ROOT
+
+USE = """
+import sys, warnings, torch, shardloss
+assert shardloss.__file__.startswith(sys.argv[1]), shardloss.__file__
+logits, target = torch.randn(4, 9), torch.tensor([0, 8, 3, -100])
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for dtype in (torch.float32, torch.bfloat16):
+        loss = shardloss.cross_entropy(logits.to(dtype), target)
+        expected = torch.nn.functional.cross_entropy(logits.to(dtype).float(), target)
+        torch.testing.assert_close(loss, expected)
+ours = [str(each.message) for each in caught if "shardloss" in str(each.message)]
+print(shardloss._backends.choose(logits).__name__, ours)
+"""
+
+
+def run(*command, cwd=None, **variables):
+    environment = {**os.environ, "SHARDLOSS_BACKEND": "", **variables}
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def install_and_use(source, site, **variables):
+    flags = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--target", site]
+    run(sys.executable, "-m", "pip", "install", *flags, source, **variables)
+    return use(site)
+
+
+def use(site, **variables):
+    return run(sys.executable, "-c", USE, site, cwd=site, PYTHONPATH=str(site), **variables)
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of what the build needs, without anything that was built here."""
+    folder = tmp_path / "a source"
+    for name in ("csrc", "python", "triton_kernels"):
+        built = shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
+        shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=built)
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def test_a_wheel_built_from_the_sdist(source, tmp_path):
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source)
+    (wheel,) = (tmp_path / "dist").glob("shardloss-*-cp310-abi3-*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+    assert all(name.startswith("shardloss") for name in names)
+    kernels = {f"shardloss/triton_kernels/{path.name}" for path in ROOT.glob("triton_kernels/*.py")}
+    assert {*kernels, "shardloss/py.typed"} <= set(names)
+    site = tmp_path / "site"
+    assert install_and_use(wheel, site) == "shardloss._backends.cpu []\n"
+    if sys.platform == "linux":
+        assert "torch" not in run("ldd", *site.glob("shardloss/*.so"))
+        interpreted = use(site, SHARDLOSS_BACKEND="triton", TRITON_INTERPRET="1")
+        assert interpreted == "shardloss.triton_kernels []\n"
+
+
+def test_a_git_url_on_a_machine_without_a_compiler(source, tmp_path):
+    run("git", "init", "-q", cwd=source)
+    run("git", "add", ".", cwd=source)
+    run(
+        "git",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.invalid",
+        "commit",
+        "-qm.",
+        cwd=source,
+    )
+    output = install_and_use(f"git+{source.as_uri()}", tmp_path / "site", CXX="no-such-compiler")
+    assert output.startswith("shardloss._backends.reference")
+    assert output.count("slow reference back end") == 1 and "C++17 compiler" in output
+
+
+def test_importing_starts_and_patches_nothing():
+    script = """
+import sys, torch
+def state():
+    return dict(vars(torch.nn.functional)), torch._C._dispatch_dump("aten::cross_entropy_loss")
+before = state()
+sys.modules["shardloss._torch_private"] = None  # importing it now fails
+import shardloss
+logits, target = torch.randn(4, 9, requires_grad=True), torch.zeros(4, dtype=torch.long)
+shardloss.cross_entropy(logits, target).backward()
+shardloss.linear_cross_entropy(logits, torch.randn(5, 9), target).backward()
+assert "triton" not in sys.modules and not torch.cuda.is_initialized()
+assert state() == before
+from shardloss.integrations import megatron, torchtitan, transformers
+assert not {"megatron", "torchtitan", "transformers"} & set(sys.modules)
+"""
+    run(sys.executable, "-c", script)
+
+
+def test_triton_refuses_cpu_tensors_without_its_interpreter():
+    pytest.importorskip("triton")
+    with pytest.raises(AssertionError, match="does not take cpu tensors without TRITON_INTERPRET"):
+        run(sys.executable, "-c", USE, "", SHARDLOSS_BACKEND="triton", TRITON_INTERPRET="0")
