@@ -93,7 +93,7 @@ def test_the_head_with_random_ignored_rows(ranks, reduction):
 @on_ranks(4)
 def test_dtensors_compile(ranks):
     mesh = ranks.mesh("cpu", (2, 2))
-    tensors, target = head(6, classes=20, bias=False)
+    tensors, target = head(6, bias=False)
 
     def function(x, w, t):
         stats = shardloss.linear_token_stats(x, w, t)
@@ -121,7 +121,7 @@ def test_dtensors_compile(ranks):
 def test_cross_entropy_compiled_inside_the_context(ranks):
     run = compiled(lambda x, t: F.cross_entropy(x * 2, t, label_smoothing=0.1))
     for rows in (5, 8, 30):
-        logits, target = batch(rows, 12)
+        logits, target = batch(rows, 13)
         leaf = spread(logits, ranks.mesh(), Shard(1)).requires_grad_()
         expected = Expected(
             lambda x, t=target: F.cross_entropy(x * 2, t, label_smoothing=0.1), logits

@@ -37,7 +37,10 @@ def _assert_on_cuda(values):
 
 class OnlyCuda(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
+        # torch 2.11 cannot fake this overload, which only fills `out`.
+        result = (
+            kwargs["out"] if op is torch.ops.aten.addmm.dtype_out else op(*args, **(kwargs or {}))
+        )
         _assert_on_cuda((args, kwargs, result))
         return result
 

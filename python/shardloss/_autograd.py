@@ -78,7 +78,7 @@ class LogitsLoss(torch.autograd.Function):
         out = _passes.backward(
             local, Tokens(*tokens), options, frame.sharding, saved, upstream, out
         )
-        return frame.like_logits(out, logits), None, None, None, None
+        return frame.like_logits(out, logits.stride()), None, None, None, None
 
 
 class HeadLoss(torch.autograd.Function):

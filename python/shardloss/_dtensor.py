@@ -29,7 +29,7 @@ def axes_sharding(placements: Sequence[Placement], ndim: int, dim: int) -> list[
 
 def _class_axis(name: str, placements: Sequence[Placement], ndim: int, dim: int) -> int | None:
     found = axes_sharding(placements, ndim, dim)
-    if len(found) > 1 or (found and type(placements[found[0]]) is not Shard):
+    if len(found) > 1 or (found and not isinstance(placements[found[0]], Shard)):
         raise ValueError(
             f"{name} must have its classes (dimension {dim}) in a plain Shard on one mesh "
             f"dimension, got placements {placements}"
@@ -57,7 +57,7 @@ def localize(
 ) -> Tensor:
     """This rank's part of `tensor` under `placements`. A plain tensor counts as replicated."""
     if not isinstance(tensor, DTensor):
-        if all(type(p) is Replicate for p in placements + (grad_placements or ())):
+        if all(p.is_replicate() for p in placements + (grad_placements or ())):
             return tensor
         tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
     elif tensor.device_mesh is not mesh and tensor.device_mesh != mesh:
@@ -81,13 +81,13 @@ class MeshFrame(Frame):
     ) -> None:
         self.mesh, self.token_shape, self.token_placements = mesh, token_shape, token_placements
         self.replicated: tuple[Placement, ...] = (_REPLICATE,) * len(token_placements)
-        self.summed = tuple(p if type(p) is Replicate else _PARTIAL for p in token_placements)
+        self.summed = tuple(p if p.is_replicate() else _PARTIAL for p in token_placements)
         self.reduced_placements = self.summed if output == "sum" else self.replicated
         group = None if class_axis is None else mesh.get_group(class_axis)
         batch_groups = tuple(
             mesh.get_group(axis)
             for axis, placement in enumerate(token_placements)
-            if output == "mean" and type(placement) is not Replicate
+            if output == "mean" and not placement.is_replicate()
         )
         super().__init__(Sharding(group, vocab_size, None, batch_groups))
 
@@ -130,7 +130,7 @@ class LogitsFrame(MeshFrame):
         ndim = len(shape)
         self.class_dim = class_dim = class_dim % ndim
         self.class_axis = _class_axis("logits", placements, ndim, class_dim)
-        self.placements = placements
+        self.placements, self.shape = placements, shape
         token_placements: list[Placement] = []
         for placement in placements:
             dim = _sharded_dim(placement, ndim)
@@ -161,11 +161,12 @@ class LogitsFrame(MeshFrame):
     def peek(self, logits: Tensor) -> Tensor:
         return _torch_private.local_of(logits)
 
-    def like_logits(self, local: Tensor, logits: Tensor) -> Tensor:
+    def like_logits(self, local: Tensor, stride: tuple[int, ...] | None) -> Tensor:
         if self.class_dim != local.dim() - 1:
             local = local.movedim(-1, self.class_dim)
-        stride = _contiguous_strides(logits.shape) if local.is_contiguous() else logits.stride()
-        return self._wrap(local, self.placements, logits.shape, stride)
+        if stride is None or local.is_contiguous():
+            local, stride = local.contiguous(), _contiguous_strides(self.shape)
+        return self._wrap(local, self.placements, self.shape, stride)
 
     def class_weights(self, weight: Tensor) -> Tensor:
         """The entries of `weight` for this rank's classes."""
@@ -191,7 +192,7 @@ def logits_frame(logits: Any, class_dim: int, output: str) -> LogitsFrame:
 
 
 def _moved(placement: Placement, dim: int) -> Placement:
-    if type(placement) is Shard:
+    if isinstance(placement, Shard):
         return Shard(dim)
     return type(placement)(dim, split_factor=cast(Any, placement).split_factor)  # type: ignore[call-arg]
 

@@ -53,8 +53,8 @@ class Frame:
         """The local part of a result's gradient."""
         return grad
 
-    def like_logits(self, local: Tensor, logits: Tensor) -> Tensor:
-        """Undoes `local`."""
+    def like_logits(self, local: Tensor, stride: tuple[int, ...] | None) -> Tensor:
+        """Undoes `local`, for a tensor laid out like logits of these global strides, if given."""
         return local
 
 

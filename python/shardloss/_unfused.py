@@ -57,6 +57,19 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+class _Local(torch.autograd.Function):
+    """`frame.local`. Under `to_local`, older releases give uneven shards' gradients odd strides."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, frame: LogitsFrame) -> Tensor:
+        ctx.frame = frame
+        return frame.local(tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.frame.like_logits(grad, None), None
+
+
 class _LogSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, dtype: torch.dtype, frame: LogitsFrame) -> Tensor:
@@ -68,7 +81,7 @@ class _LogSoftmax(torch.autograd.Function):
         peak, total = (saved[:, field].reshape(*local.shape[:-1], 1) for field in range(2))
         ctx.save_for_backward(logits, peak, total)
         ctx.frame = frame
-        return frame.like_logits((local - peak).sub_(total.log()).to(dtype), logits)
+        return frame.like_logits((local - peak).sub_(total.log()).to(dtype), logits.stride())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -80,7 +93,7 @@ class _LogSoftmax(torch.autograd.Function):
         row_sum = summed(grad.sum(-1, keepdim=True), _class_group(frame))
         # From the logits: a log-probability rounded to 16 bits has lost its small complement.
         result = (frame.local(logits) - peak).exp_().mul_(-row_sum / total).add_(grad)
-        return frame.like_logits(result.to(logits.dtype), logits), None, None
+        return frame.like_logits(result.to(logits.dtype), logits.stride()), None, None
 
 
 def log_softmax(logits: Tensor, dtype: torch.dtype, frame: LogitsFrame) -> Any:
@@ -118,7 +131,7 @@ def soft_cross_entropy(
             raise ValueError(f"weight must have {classes} entries, got {weight.shape[0]}")
         shares = shares * frame.class_weights(weight)
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    logprobs = frame.local(log_softmax(logits, dtype, frame))
+    logprobs = _Local.apply(log_softmax(logits, dtype, frame), frame)
     losses = summed(-(shares * logprobs).sum(-1), _class_group(frame))
     return _reduced(losses, torch.ones_like(losses), options, frame)
 
@@ -168,7 +181,7 @@ pick_op.register_autograd(_pick_backward, setup_context=_save_pick)
 
 
 def nll_loss(logprobs: Tensor, tokens: Tokens, options: Options, frame: LogitsFrame) -> Tensor:
-    local = frame.local(logprobs)
+    local = _Local.apply(logprobs, frame)
     rows = local.reshape(tokens.target.shape[0], local.shape[-1])
     picked, _ = pick_op(rows, *_ops.pack(tokens, options, frame.sharding))
     counted = tokens.target != options.ignore_index
