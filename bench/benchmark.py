@@ -48,6 +48,8 @@ def start(device: str) -> DeviceMesh:
         dist.init_process_group(backend)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    # Or a rank may load another's compiled loss_parallel from the disk, and compute nonsense.
+    torch.compiler.config.cache_key_tag = f"rank {dist.get_rank()}"
     return init_device_mesh(device, (dist.get_world_size(),))
 
 
@@ -133,7 +135,11 @@ class Trial:
         self.step = self.step or self._prepare()
         first = times_ms(self.step, self.inputs, 1)
         repeats = min(500, int(1e3 * seconds / first[0]))
-        self.times += times_ms(self.step, self.inputs, repeats) if repeats > 1 else first
+        # A turn's first step meets memory that went cold during the others' turns. It counts
+        # only if it is too long for that to matter.
+        self.times += (
+            first if first[0] > 2500 else times_ms(self.step, self.inputs, max(repeats, 1))
+        )
         times = sorted(self.times)
         self.row |= {
             "ms": statistics.median(times),

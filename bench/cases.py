@@ -60,7 +60,7 @@ SUITES = {
     ],
     "cpu": [
         Case("bfloat16", 1024, 128256, _CPU),
-        Case("ten times the tokens", 10240, 128256, (OURS, INPLACE), beside_previous=True),
+        Case("ten times the tokens", 10240, 128256, (OURS, INPLACE, FLOOR), beside_previous=True),
         Case("float32", 1024, 128256, _CPU, torch.float32),
         Case("tiny", 8, 128, (OURS, CONTEXT, EAGER)),
     ],

@@ -88,11 +88,11 @@ def _cpu(results: _Results) -> Iterator[Target]:
         yield f"{name}: time over the floor", results.ratio(name, OURS, FLOOR), "<=", 1.4
         yield f"{name}: extra shards", results.get(name, OURS, "shards"), "<=", 1.1
         yield f"{name}: extra shards in place", results.get(name, INPLACE, "shards"), "<=", 0.1
-    for field in ("ms", "peak_bytes"):
-        growth = results.get("ten times the tokens", OURS, field) / results.get(
-            "bfloat16", OURS, field
+    for contender, field in [(OURS, "ms"), (INPLACE, "ms"), (OURS, "peak_bytes")]:
+        larger, base = (
+            results.get(name, contender, field) for name in ("ten times the tokens", "bfloat16")
         )
-        yield f"ten times the tokens: growth of {field}", growth, "<=", 10
+        yield f"ten times the tokens: {contender}: growth of {field}", larger / base, "<=", 10
     yield from _tiny(results)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import parallel as stock
 
 import oracle
@@ -202,6 +202,32 @@ def test_graphs_cached_under_other_contexts_are_not_reused(ranks):
                 assert not is_fused(nullcontext)
                 assert is_fused(shardloss.loss_parallel)
         assert counters["inductor"]["fxgraph_cache_hit"] > 0
+
+
+@pytest.mark.parametrize("route", ["context", "function"])
+@on_ranks(4)
+def test_no_rank_takes_another_ranks_graph_from_the_disk(ranks, route):
+    """Taking this rank's part of a plain target is traced with the rank as a constant."""
+    (logits, target), shares = batch(8, 12), torch.rand(8, 12).softmax(1)
+
+    def function(x, t, p):
+        if route == "function" and isinstance(x, DTensor):
+            return shardloss.cross_entropy(x, t)
+        return F.cross_entropy(x, t) + (F.cross_entropy(x, p) if route == "context" else 0)
+
+    expected = Expected(lambda x: function(x, target, shares.to(x.dtype)), logits)
+    context = shardloss.loss_parallel if route == "context" else nullcontext
+    with tempfile.TemporaryDirectory() as own_folder:
+        with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=ranks.gather(own_folder)[0]):
+            for _ in ("cold", "warm"):
+                torch._dynamo.reset()
+                leaf = spread(logits, ranks.mesh("cpu", (2, 2)), Shard(0), Shard(1))
+                if route == "function":  # here all ranks have the same groups and shapes
+                    leaf = spread(logits, ranks.mesh(), Shard(0))
+                with context():
+                    loss = torch.compile(function)(leaf.requires_grad_(), target, shares)
+                check_all(expected, loss, [leaf])
+        ranks.gather(None)
 
 
 @pytest.mark.parametrize(

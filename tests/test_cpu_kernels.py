@@ -22,7 +22,7 @@ def test_it_is_the_default_for_cpu_tensors():
 
 
 def freed():
-    tensor = LOGITS.clone()
+    tensor = LOGITS.repeat(2, 1, 1)[1:]
     tensor.untyped_storage().resize_(0)
     return tensor
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 
 import pytest
@@ -39,7 +40,9 @@ def install_and_use(source, site, **variables):
 
 
 def use(site, **variables):
-    return run(sys.executable, "-c", USE, site, cwd=site, PYTHONPATH=str(site), **variables)
+    # -S skips .pth files, through which an editable install would supply what the site lacks.
+    path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+    return run(sys.executable, "-S", "-c", USE, site, cwd=site, PYTHONPATH=path, **variables)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """`loss_parallel()`: its lifetime. What it reroutes is in `_routes`."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 _CACHE_TAG = "+shardloss.loss_parallel.1"
@@ -30,7 +32,10 @@ def _tag_compile_caches() -> Callable[[], None]:
     """Keeps graphs apart on disk, as the mode does in memory. Returns what undoes it."""
     config = torch.compiler.config
     tag = config.cache_key_tag
-    config.cache_key_tag = tag.removesuffix(_CACHE_TAG) + _CACHE_TAG
+    # DTensor traces this rank's groups and slices as constants, but PyTorch's key tells ranks
+    # apart only by their device, and ranks share the cache's folder.
+    rank = dist.get_rank() if dist.is_initialized() else os.environ.get("RANK")
+    config.cache_key_tag = f"{tag.partition(_CACHE_TAG)[0]}{_CACHE_TAG} rank {rank}"
     return partial(setattr, config, "cache_key_tag", tag)
 
 
@@ -38,7 +43,7 @@ def _tag_compile_caches() -> Callable[[], None]:
 def _tag_is_per_thread() -> bool:
     """It is one per process in older releases of PyTorch."""
     undo = Context().run(_tag_compile_caches)
-    leaked = torch.compiler.config.cache_key_tag.endswith(_CACHE_TAG)
+    leaked = _CACHE_TAG in torch.compiler.config.cache_key_tag
     if leaked:
         undo()
     return not leaked

@@ -29,7 +29,7 @@ def as_rows(logits: Tensor) -> Tensor | None:
 
 def view_like(tensor: Tensor, rows: Tensor) -> Tensor | None:
     try:
-        return tensor.view(rows.shape)
+        return tensor.view(*rows.shape)
     except RuntimeError:
         return None
 

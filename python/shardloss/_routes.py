@@ -14,9 +14,19 @@ from shardloss._context import loss_parallel
 from shardloss._dtensor import LogitsFrame, axes_sharding, logits_frame
 from shardloss._frame import Frame
 from shardloss._head_passes import Head
-from shardloss._options import checked_reduction, make_options
+from shardloss._options import Options, checked_reduction, make_options
 
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's numbers
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_options(reduction: int, ignore_index: int, label_smoothing: float) -> Options:
+    return make_options(_REDUCTIONS[reduction], ignore_index, label_smoothing=label_smoothing)
+
+
+def _aten_options(reduction: int, ignore_index: int, label_smoothing: float) -> Options:
+    # `int` pins a symbolic ignore_index, which could not be hashed.
+    return _cached_options(reduction, int(ignore_index), label_smoothing)
 
 
 def _class_dim(logits: Tensor) -> int:
@@ -56,7 +66,7 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Any:
     dim = _class_dim(logits)
-    options = make_options(_REDUCTIONS[reduction], ignore_index, label_smoothing=label_smoothing)
+    options = _aten_options(reduction, ignore_index, label_smoothing)
     frame = _frame(logits, dim, options.output)
     if frame.class_axis is None:
         raise ValueError(
@@ -85,7 +95,7 @@ def _nll_loss(
 ) -> Any:
     if not _is_class_sharded(logprobs, _class_dim(logprobs)):
         return NotImplemented
-    options = make_options(_REDUCTIONS[reduction], ignore_index)
+    options = _aten_options(reduction, ignore_index, 0.0)
     frame = _frame(logprobs, _class_dim(logprobs), options.output)
     target = _index_target(logprobs, target)
     tokens = _checks.make_tokens(frame, logprobs, frame.token_shape, target, weight, None)

@@ -14,7 +14,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 @cache
 def _autograd_keys() -> tuple[str, ...]:
-    accelerator = torch.accelerator.current_accelerator()
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
     devices = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
     return tuple("Autograd" + torch._C._dispatch_key_for_device(device) for device in devices)
 

@@ -47,8 +47,8 @@ def _address(
             f"{tensor.stride()} on {tensor.device}"
         )
     address = tensor.data_ptr()
-    # FSDP frees a tensor's storage and leaves its shape.
-    if tensor.numel() and not (address and tensor.untyped_storage().nbytes()):
+    # FSDP frees a tensor's storage and leaves its shape: the address then counts from null.
+    if address == tensor.storage_offset() * dtype.itemsize and tensor.numel():
         raise ValueError(f"{name} has no memory behind it")
     return address
 
