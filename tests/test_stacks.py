@@ -134,7 +134,7 @@ def test_fsdp2_with_tensor_parallelism(ranks, loss, dtype):
     check_training(train_sharded(model, data, mesh["a"]), model.parameters(), initial, data, dtype)
 
 
-@pytest.mark.parametrize("loss", [in_context, fused_head])
+@pytest.mark.parametrize("loss", [plain_loss, in_context, fused_head])
 @on_ranks(4)
 def test_distributed_data_parallel(ranks, loss):
     mesh, initial, data = ranks.mesh("cpu", (2, 2)), Model(), batches()
