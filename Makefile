@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
-# Further requirements for the environment, such as torch==2.11.0.
+# Requirements that replace those of constraints.txt, such as torch==2.11.0.
 PINS ?=
 ARGS ?=
 
@@ -25,8 +25,10 @@ lint: $(READY)
 setup: $(READY)
 
 # A change to the C++ sources rebuilds them.
-$(READY): pyproject.toml setup.py $(wildcard csrc/*)
+$(READY): pyproject.toml constraints.txt setup.py $(wildcard csrc/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package shardloss -e ".[$(EXTRAS)]" $(PINS)
+	awk -F '[<>=!~]' -v pins=" $(PINS)" 'pins !~ "[^a-z-]" $$1 "[<>=!~]"' constraints.txt >$(VENV)/constraints.txt
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraints $(VENV)/constraints.txt \
+		--reinstall-package shardloss -e ".[$(EXTRAS)]" $(PINS)
 	touch $@

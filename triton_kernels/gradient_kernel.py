@@ -60,7 +60,9 @@ class Coefficients(NamedTuple):
 @triton.jit
 def _load_upstream(grad: Strided, row: tl.tensor, counted: tl.tensor) -> tl.tensor:
     stride = tl.cast(grad.stride, tl.int64)
-    return tl.load(grad.pointer + row.to(tl.int64) * stride, counted & (stride >= 0), 0.0)
+    return tl.load(
+        grad.pointer + row.to(tl.int64) * stride, counted & (stride + tl.zeros_like(row) >= 0), 0.0
+    )
 
 
 @triton.jit

@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import oracle
 import shardloss
+from dtensors import check_in_context, classes_second, spread
 from oracle import Expected, batch
 from ranks import counted_collectives, on_ranks
-from test_dtensor import check_in_context, classes_second, spread
 
 
 def check_handwritten(function, logits, mesh, *placements):

@@ -12,6 +12,7 @@ import cases
 import gpu_check
 import report
 from manual import ROOT
+from models import tiny
 
 TORCHRUN = [
     "-m",
@@ -98,8 +99,6 @@ def test_the_demo_on_the_interpreter():
 @pytest.mark.trainers
 def test_fine_tuning_a_model_in_a_folder(tmp_path):
     transformers = pytest.importorskip("transformers")
-    from test_transformers import tiny
-
     tiny("llama", vocab_size=385, tie_word_embeddings=True).save_pretrained(tmp_path)
     import tokenizers
 

@@ -22,10 +22,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import oracle
 import shardloss
+from dtensors import spread
 from manual import recipe
 from oracle import batch, whole
 from ranks import on_ranks
-from test_dtensor import spread
 
 CLASSES, HIDDEN, STEPS = 21, 16, 4
 

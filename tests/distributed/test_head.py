@@ -13,11 +13,12 @@ from torch.utils.flop_counter import FlopCounterMode
 import backends
 import oracle
 import shardloss
+from dtensors import spread
+from heads import check_all, fused, head, leaves_on, unfused
 from memory import peak_bytes
-from oracle import ALL_LOSS_OPTIONS, Expected, batch
+from oracle import ALL_LOSS_OPTIONS, Expected
 from ranks import counted_collectives, on_ranks
 from shardloss import _head_passes
-from test_dtensor import spread
 
 CASES = {
     "mean": ("cross_entropy", {}),
@@ -25,43 +26,6 @@ CASES = {
     "none": ("cross_entropy", {"reduction": "none", "label_smoothing": 0.2}),
     "stats": ("token_stats", {"entropy": True, "argmax": True, "softcap": 6.0}),
 }
-
-
-def head(*tokens, hidden=16, classes=21, dtype=torch.float32, bias=True):
-    tensors = [torch.randn(*tokens, hidden), torch.randn(classes, hidden) / hidden**0.5]
-    tensors += [torch.randn(classes)] * bias
-    return [t.to(dtype) for t in tensors], batch(*tokens, classes, classes=classes - 2)[1]
-
-
-def unfused(name, target, tensors, scale=1.0, **options):
-    """The yardstick is the unfused loss on logits of the tensors' own dtype."""
-
-    def function(*leaves):
-        logits = F.linear(*leaves)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return getattr(oracle, name)(logits, target, **options)
-
-    return Expected(function, *tensors, scale=scale, stock_dtype=tensors[0].dtype)
-
-
-def fused(name, leaves, target, **options):
-    bias = leaves[2] if len(leaves) > 2 else None
-    device = leaves[0].device
-    return getattr(shardloss, f"linear_{name}")(
-        *leaves[:2], target.to(device), linear_bias=bias, **oracle.on(device, options)
-    )
-
-
-def leaves_on(device, tensors):
-    return [t.to(device, copy=True).requires_grad_() for t in tensors]
-
-
-def check_all(expected, result, leaves, scale=1.0):
-    oracle.backward(result, scale)
-    expected.check_result(result)
-    for index, leaf in enumerate(leaves):
-        assert leaf.grad.dtype == leaf.dtype
-        expected.check_gradient(leaf.grad, index)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

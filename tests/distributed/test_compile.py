@@ -14,14 +14,14 @@ from torch.distributed.tensor import parallel as stock
 
 import oracle
 import shardloss
+from dtensors import classes_second, spread
+from heads import check_all, head, leaves_on, unfused
 from oracle import ALL_LOSS_OPTIONS, Expected, batch
 from ranks import on_ranks
 from shardloss import _ops, _passes
 from shardloss._options import TOKEN_STATS, Options
 from shardloss._plan import Tokens
 from shardloss._sharding import Sharding
-from test_dtensor import classes_second, spread
-from test_head import check_all, head, leaves_on, unfused
 
 
 def compiled(function):

@@ -7,6 +7,7 @@ import shardloss
 
 # PyTorch can hit a few numbers exactly by luck, so four float32 roundings are always allowed.
 FLOOR = 4 * torch.finfo(torch.float32).eps
+NEIGHBOURS = 32
 ALL_LOSS_OPTIONS = {"label_smoothing": 0.1, "z_loss": 1e-3, "logit_scale": 0.7, "softcap": 8.0}
 
 
@@ -59,13 +60,41 @@ def error(actual, exact):
     return 0.0 if difference == 0 else difference / size if size else float("inf")
 
 
+def element_bounds(exact, stock, dtype):
+    """What each element may be off by: one rounding to `dtype`, and the error of the arithmetic.
+
+    PyTorch's error in a single element is luck, so the yardstick is its worst among all smaller
+    elements and the next few larger ones. A large element thus excuses nothing in a small one.
+    """
+    size, order = exact.abs().sort()
+    reach = (torch.arange(len(size)) + NEIGHBOURS).clamp(max=len(size) - 1)
+    theirs = (stock - exact).abs()[order].nan_to_num(0).cummax(0).values
+    arithmetic = torch.empty_like(size).scatter_(0, order, (4 * theirs + FLOOR * size)[reach])
+    limits = torch.finfo(dtype)
+    half_step = exact.abs().clamp(min=limits.tiny).log2().floor().exp2() * limits.eps / 2
+    # The kernels flush what float32 holds only as a subnormal number.
+    return 1.02 * half_step + arithmetic + torch.finfo(torch.float32).tiny
+
+
 def assert_accurate(actual, exact, stock, what="result"):
-    """At most twice the error of `stock`, PyTorch's own result, rounded to the same dtype."""
+    """In norm, at most twice the error of `stock`, PyTorch's own result, rounded to the same dtype.
+
+    Each element must also keep its own bound.
+    """
     if not exact.is_floating_point():
         assert torch.equal(actual.cpu(), exact), what
         return
     ours, theirs = error(actual, exact), error(stock.to(actual.dtype), exact)
     assert ours <= 2 * theirs + FLOOR, f"{what}: error {ours:.3g}, PyTorch's is {theirs:.3g}"
+    finite = exact.detach().cpu().isfinite()
+    found, exact, stock = (each.detach().cpu().double()[finite] for each in (actual, exact, stock))
+    excess = (found - exact).abs() / element_bounds(exact, stock, actual.dtype)
+    if (excess > 1).any():
+        worst = excess.argmax()
+        raise AssertionError(
+            f"{what}: {int((excess > 1).sum())} of {len(excess)} elements are past their bound; "
+            f"{found[worst]:.9g} for {exact[worst]:.9g} is {excess[worst]:.3g} times as far off"
+        )
 
 
 def _listed(result):
