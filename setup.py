@@ -28,6 +28,7 @@ def ninja_file(target: Path) -> str:
     includes = shlex.quote("-I" + sysconfig.get_paths()["include"])
     objects = {
         "module.o": ("module.cpp", f"{includes} {LIMITED_API}" + " -DSHARDLOSS_X86" * x86),
+        "plan.o": ("plan.cpp", f"{includes} {LIMITED_API}"),
         "merge.o": ("merge.cpp", "-ffp-contract=off"),
     }
     for name, flags in {**(X86_SETS if x86 else {}), "portable": ""}.items():

@@ -1,23 +1,11 @@
-// What the module and the per-instruction-set kernels share. It mirrors shardloss/_plan.py.
+// What the module and the per-instruction-set kernels share.
 #pragma once
 
 #include <cstdint>
 
+#include "plan.h"
+
 namespace shardloss {
-
-constexpr int64_t kHeaderFields = 3;
-constexpr int64_t kSlotsStart = 5;
-constexpr int64_t kSavedFields = 5;
-constexpr int64_t kInvalidCode = (1 << 24) - 1;
-
-enum Dtype : int { kFloat32, kBFloat16, kFloat16 };
-enum Reduction : int { kNone, kSum, kMean };
-
-struct Plan {
-  int64_t rank, world, vocab_size, classes, start, width, live, parts, slot, record, ignore_index;
-  int reduction, token_stats, entropy, argmax;
-  double gain, squash, smoothing, z_loss;
-};
 
 struct Tokens {
   int64_t rows;
@@ -40,7 +28,6 @@ struct Strided {
 struct StatisticsCall {
   Plan plan;
   Tokens tokens;
-  int dtype;
   Rows logits;
   float* buffer;
 };
@@ -57,12 +44,10 @@ struct MergeCall {
 struct GradientCall {
   Plan plan;
   Tokens tokens;
-  int dtype;
   Rows logits, out;
   const float* saved;
   Strided of_value, of_logsumexp, of_entropy;
   const float* totals;  // or null
-  int clear_ignored;
 };
 
 // Works on rows [begin, end) of a call. This is the signature that torch_parallel_for takes.

@@ -16,25 +16,26 @@ struct Row {
 };
 
 Row merge_slots(const float* slots, const Plan& plan, double gain) {
-  const float* const end = slots + plan.world * plan.parts * plan.slot;
+  const auto& at = plan.slot;
+  const float* const end = slots + plan.world * plan.parts * at.size;
   Row row;
-  for (const float* slot = slots; slot != end; slot += plan.slot)
-    if (slot[1] != 0) row.peak = std::max(row.peak, slot[0]);
+  for (const float* slot = slots; slot != end; slot += at.size)
+    if (slot[at.total] != 0) row.peak = std::max(row.peak, slot[at.peak]);
   float best = 0;
-  for (const float* slot = slots; slot != end; slot += plan.slot) {
-    const double drop = double(slot[0]) - row.peak;
-    if (slot[1] != 0) {
+  for (const float* slot = slots; slot != end; slot += at.size) {
+    const double drop = double(slot[at.peak]) - row.peak;
+    if (slot[at.total] != 0) {
       const double keep = std::exp(drop * gain);
-      row.total += keep * slot[1];
-      if (plan.entropy) row.moment += keep * (slot[2] + slot[1] * drop);
+      row.total += keep * slot[at.total];
+      if (plan.entropy) row.moment += keep * (slot[at.moment] + slot[at.total] * drop);
     }
     if (plan.smoothing != 0) {
-      row.spread += slot[2] + slot[3] * drop;
-      row.mass += slot[3];
+      row.spread += slot[at.spread] + slot[at.mass] * drop;
+      row.mass += slot[at.mass];
     }
-    if (plan.argmax && slot[plan.slot - 1] != 0) {
-      const float candidate = slot[plan.slot - 2];
-      const int64_t index = int64_t(slot[plan.slot - 1]) - 1;
+    if (plan.argmax && slot[at.winner] != 0) {
+      const float candidate = slot[at.best];
+      const int64_t index = int64_t(slot[at.winner]) - 1;
       if (row.argmax < 0 || candidate > best || (candidate == best && index < row.argmax))
         best = candidate, row.argmax = index;
     }
@@ -42,40 +43,60 @@ Row merge_slots(const float* slots, const Plan& plan, double gain) {
   return row;
 }
 
-bool bad_shards(const float* header, int64_t world) {
-  const float* const end = header + world * kHeaderFields;
+bool bad_shards(const float* header, const Plan& plan) {
+  const auto& at = plan.entry;
+  const float* const end = header + plan.world * at.size;
   double covered = 0;
-  for (const float* shard = header; shard != end; shard += kHeaderFields) covered += shard[1];
-  for (const float* a = header; a != end; a += kHeaderFields) {
-    if (a[2] != covered) return true;
-    for (const float* b = header; b != a; b += kHeaderFields)
-      if (std::min(a[0] + a[1], b[0] + b[1]) > std::max(a[0], b[0])) return true;
+  for (const float* shard = header; shard != end; shard += at.size) covered += shard[at.width];
+  for (const float* a = header; a != end; a += at.size) {
+    if (a[at.vocab_size] != covered) return true;
+    for (const float* b = header; b != a; b += at.size) {
+      const float high = std::min(a[at.start] + a[at.width], b[at.start] + b[at.width]);
+      if (high > std::max(a[at.start], b[at.start])) return true;
+    }
   }
   return false;
 }
 
-bool targets_differ(const float* fingerprint, int64_t world) {
-  double variance = double(fingerprint[3]) * double(world);
-  for (int byte = 0; byte < 3; ++byte) variance -= double(fingerprint[byte]) * fingerprint[byte];
-  return variance != 0;
+bool ranks_disagree(const float* header, const Plan& plan) {
+  for (int field = plan.entry.agreed; field < plan.entry.size; ++field) {
+    float most = header[field], least = most;
+    for (int64_t rank = 1; rank < plan.world; ++rank) {
+      most = std::fmax(most, header[rank * plan.entry.size + field]);
+      least = std::fmin(least, header[rank * plan.entry.size + field]);
+    }
+    if (most - least > (field < plan.entry.rounded ? 0 : most * plan.rounding)) return true;
+  }
+  return false;
+}
+
+bool tokens_differ(const float* record, const Plan& plan) {
+  const auto& at = plan.record;
+  const double world = double(plan.world);
+  double variance = record[at.digits_squared] * world;
+  for (int byte = 0; byte < 3; ++byte)
+    variance -= double(record[at.digits + byte]) * record[at.digits + byte];
+  const double mean = record[at.factor] / world, square = record[at.factor_squared] / world;
+  const double slack = plan.factor_spread * plan.factor_spread + square * world * plan.rounding;
+  return variance != 0 || square - mean * mean > slack;
 }
 
 struct Result {
   double value = 0, logsumexp = 0, entropy = 0, weight = 0;
   int64_t argmax = -1;
-  float saved[kSavedFields] = {};
+  double peak = 0, total = 0, on_softmax = 0, on_target = 0;
 };
 
 Result merge_row(const MergeCall& call, const float* record, const Token& token) {
   const Plan& plan = call.plan;
   const double gain = token.gain;
-  const Row row = merge_slots(record + kSlotsStart, plan, gain);
+  const Row row = merge_slots(record + plan.record.slots, plan, gain);
   const double log_total = std::log(row.total), logsumexp = gain * row.peak + log_total;
   const double weight = call.tokens.weight ? call.tokens.weight[token.target] : 1.0;
   // A log-probability is the loss of a class that weighs -1.
   const double on_target = plan.token_stats ? -weight : weight * (1 - plan.smoothing);
   double on_softmax = on_target;
-  double value = on_target * (log_total + gain * (double(row.peak) - record[0]));
+  double value = on_target * (log_total + gain * (double(row.peak) - record[plan.record.picked]));
   if (plan.smoothing != 0) {
     const double share = plan.smoothing / double(plan.classes);
     value += share * (row.mass * log_total - gain * row.spread);
@@ -86,41 +107,44 @@ Result merge_row(const MergeCall& call, const float* record, const Token& token)
     on_softmax += 2 * plan.z_loss * logsumexp;
   }
   const double entropy = plan.entropy ? log_total - gain * row.moment / row.total : 0;
-  return {value, logsumexp, entropy, weight, row.argmax,
-          {row.peak, float(row.total), float(on_softmax), float(on_target), float(entropy)}};
+  return {value, logsumexp, entropy, weight, row.argmax, row.peak, row.total, on_softmax, on_target};
 }
 
 }  // namespace
 
 void write_header(const StatisticsCall& call) {
   const Plan& plan = call.plan;
-  std::fill_n(call.buffer, kHeaderFields * plan.world, 0.0f);
-  float* own = call.buffer + kHeaderFields * plan.rank;
-  own[0] = float(plan.start);
-  own[1] = float(plan.width);
-  own[2] = float(plan.vocab_size);
+  std::fill_n(call.buffer, plan.records, 0.0f);
+  float* own = call.buffer + plan.header + plan.rank * plan.entry.size;
+  std::copy_n(plan.own_entry, plan.entry.size, own);
 }
 
 void merge(const MergeCall& call) {
   const Plan& plan = call.plan;
-  double loss = 0, weight = 0, faults = bad_shards(call.buffer, plan.world);
+  const float* header = call.buffer + plan.header;
+  double loss = 0, weight = 0, faults = bad_shards(header, plan) || ranks_disagree(header, plan);
   for (int64_t row = 0; row < call.tokens.rows; ++row) {
-    const float* record = call.buffer + kHeaderFields * plan.world + row * plan.record;
+    const float* record = call.buffer + plan.records + row * plan.record_size;
     const Token token = token_at(call.tokens, plan, row);
-    faults += token.invalid || targets_differ(record + 1, plan.world);
+    faults += token.invalid || tokens_differ(record, plan);
     const Result result = token.counted && !token.invalid ? merge_row(call, record, token) : Result{};
     loss += result.value;
     weight += result.weight;
-    if (plan.reduction == kNone) call.value[row] = float(result.value);
+    if (!plan.reduces) call.value[row] = float(result.value);
     if (plan.token_stats) call.logsumexp[row] = float(result.logsumexp);
     if (plan.entropy) call.entropy[row] = float(result.entropy);
     if (plan.argmax) call.argmax[row] = result.argmax;
-    std::copy_n(result.saved, kSavedFields, call.saved + row * kSavedFields);
+    float* saved = call.saved + row * plan.saved.size;
+    saved[plan.saved.peak] = float(result.peak);
+    saved[plan.saved.total] = float(result.total);
+    saved[plan.saved.on_softmax] = float(result.on_softmax);
+    saved[plan.saved.on_target] = float(result.on_target);
+    saved[plan.saved.entropy] = float(result.entropy);
   }
-  call.totals[0] = float(loss);
-  call.totals[1] = float(weight);
-  call.totals[2] = float(faults);
-  if (plan.reduction != kNone) *call.value = float(plan.reduction == kMean ? loss / weight : loss);
+  call.totals[plan.totals.loss] = float(loss);
+  call.totals[plan.totals.weight] = float(weight);
+  call.totals[plan.totals.faults] = float(faults);
+  if (plan.reduces) *call.value = float(plan.mean ? loss / weight : loss);
 }
 
 }  // namespace shardloss

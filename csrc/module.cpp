@@ -3,6 +3,7 @@
 #include <Python.h>
 
 #include <algorithm>
+#include <cstring>
 #include <type_traits>
 
 #if defined(__linux__)
@@ -12,6 +13,9 @@
 #include "kernels.h"
 
 namespace shardloss {
+
+PyObject* describe(PyObject*, PyObject* arguments);
+
 namespace {
 
 struct InstructionSet {
@@ -58,10 +62,14 @@ class Reader {
   }
 
  private:
-  void read(Plan& p) {
-    (*this)(p.rank, p.world, p.vocab_size, p.classes, p.start, p.width, p.live, p.parts, p.slot,
-            p.record, p.ignore_index, p.reduction, p.token_stats, p.entropy, p.argmax, p.gain,
-            p.squash, p.smoothing, p.z_loss);
+  PyObject* take() { return PyErr_Occurred() ? nullptr : PyTuple_GetItem(tuple_, next_++); }
+
+  void read(Plan& plan) {
+    PyObject* item = take();
+    if (item && PyBytes_Size(item) == sizeof plan)
+      std::memcpy(&plan, PyBytes_AsString(item), sizeof plan);
+    else if (!PyErr_Occurred())
+      PyErr_SetString(PyExc_TypeError, "expected what describe() returned");
   }
   void read(Tokens& t) { (*this)(t.rows, t.target, t.weight, t.temperature); }
   void read(Rows& r) { (*this)(r.data, r.inner, r.outer_stride, r.row_stride, r.stride); }
@@ -69,12 +77,10 @@ class Reader {
 
   template <class Field>
   void read(Field& field) {
-    PyObject* item = PyErr_Occurred() ? nullptr : PyTuple_GetItem(tuple_, next_++);
+    PyObject* item = take();
     if (!item) return;
     if constexpr (std::is_pointer_v<Field>)
       field = static_cast<Field>(PyLong_AsVoidPtr(item));
-    else if constexpr (std::is_floating_point_v<Field>)
-      field = PyFloat_AsDouble(item);
     else
       field = static_cast<Field>(PyLong_AsLongLong(item));
   }
@@ -101,7 +107,7 @@ PyObject* run_rows(RowKernel kernel, Call& call) {
 PyObject* statistics(PyObject*, PyObject* arguments) {
   StatisticsCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.dtype, call.logits, call.buffer);
+  read(call.plan, call.tokens, call.logits, call.buffer);
   if (!read.complete()) return nullptr;
   write_header(call);
   return run_rows(kernels->statistics, call);
@@ -122,8 +128,8 @@ PyObject* merge_buffer(PyObject*, PyObject* arguments) {
 PyObject* gradient(PyObject*, PyObject* arguments) {
   GradientCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.dtype, call.logits, call.out, call.saved, call.of_value,
-       call.of_logsumexp, call.of_entropy, call.totals, call.clear_ignored);
+  read(call.plan, call.tokens, call.logits, call.out, call.saved, call.of_value,
+       call.of_logsumexp, call.of_entropy, call.totals);
   return read.complete() ? run_rows(kernels->gradient, call) : nullptr;
 }
 
@@ -171,6 +177,7 @@ PyObject* set_parallel_for(PyObject*, PyObject* address) {
 }
 
 PyMethodDef methods[] = {
+    {"describe", describe, METH_VARARGS, nullptr},
     {"statistics", statistics, METH_VARARGS, nullptr},
     {"merge", merge_buffer, METH_VARARGS, nullptr},
     {"gradient", gradient, METH_VARARGS, nullptr},

@@ -176,22 +176,29 @@ Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, f
   return sums;
 }
 
-inline void write_fingerprint(float* destination, const Token& token) {
-  const int64_t code = token.invalid ? kInvalidCode : token.counted ? token.target + 1 : 0;
+inline void write_checks(float* record, const Token& token, const StatisticsCall& call) {
+  const Plan& plan = call.plan;
+  const int64_t code = token.invalid ? plan.no_class : token.counted ? token.target + 1 : 0;
   for (int byte = 0; byte < 3; ++byte) {
     const float digit = float(((code >> 8 * byte) & 255) - 128);
-    destination[byte] = digit;
-    destination[3] += digit * digit;
+    record[plan.record.digits + byte] = digit;
+    record[plan.record.digits_squared] += digit * digit;
   }
+  if (!token.counted || token.invalid) return;
+  const float weight = call.tokens.weight ? call.tokens.weight[token.target] : 1.0f;
+  const float size = __builtin_fabsf(token.gain * weight), least = float(plan.smallest_factor);
+  const float factor = __builtin_log2f(size < least ? least : size);
+  record[plan.record.factor] = factor;
+  record[plan.record.factor_squared] = factor * factor;
 }
 
 template <class Format>
 void row_statistics(const StatisticsCall& call, int64_t row) {
   const Plan& plan = call.plan;
-  float* record = call.buffer + kHeaderFields * plan.world + row * plan.record;
-  std::memset(record, 0, plan.record * sizeof(float));
+  float* record = call.buffer + plan.records + row * plan.record_size;
+  std::memset(record, 0, plan.record_size * sizeof(float));
   const Token token = token_at(call.tokens, plan, row);
-  write_fingerprint(record + 1, token);
+  write_checks(record, token, call);
   if (!token.counted || token.invalid || plan.live == 0) return;
 
   const auto* logits = row_at<const typename Format::Element>(call.logits, row);
@@ -199,15 +206,16 @@ void row_statistics(const StatisticsCall& call, int64_t row) {
   if (column >= 0 && column < plan.live) {
     typename Format::Element one[kLanes] = {logits[column * call.logits.stride]};
     const float x = Format::load(one)[0];
-    record[0] = plan.squash != 0 ? squash_one(x, float(plan.squash)) : x;
+    record[plan.record.picked] = plan.squash != 0 ? squash_one(x, float(plan.squash)) : x;
   }
   const Sums sums = scan_row<Format>(logits, call, token.gain);
-  float* slot = record + kSlotsStart + plan.rank * plan.parts * plan.slot;
-  *slot++ = sums.peak;
-  *slot++ = float(sums.total);
-  if (plan.smoothing != 0) *slot++ = float(sums.spread), *slot++ = float(sums.mass);
-  if (plan.entropy) *slot++ = float(sums.moment);
-  if (plan.argmax) *slot++ = sums.best, *slot++ = float(sums.index);
+  const auto& at = plan.slot;
+  float* slot = record + plan.record.slots + plan.rank * plan.parts * at.size;
+  slot[at.peak] = sums.peak;
+  slot[at.total] = float(sums.total);
+  if (plan.smoothing != 0) slot[at.spread] = float(sums.spread), slot[at.mass] = float(sums.mass);
+  if (plan.entropy) slot[at.moment] = float(sums.moment);
+  if (plan.argmax) slot[at.best] = sums.best, slot[at.winner] = float(sums.index);
 }
 
 // grad = (2^power * (on_exp + on_power * power) - on_class * w - on_target * onehot) * v'
@@ -217,20 +225,22 @@ struct Coefficients {
 
 inline Coefficients coefficients_at(const GradientCall& call, int64_t row, float gain) {
   const Plan& plan = call.plan;
-  const float* saved = call.saved + row * kSavedFields;
-  const double chain = plan.squash != 0 ? gain * plan.squash : gain, total = saved[1];
+  const auto& at = plan.saved;
+  const float* saved = call.saved + row * at.size;
+  const double chain = plan.squash != 0 ? gain * plan.squash : gain, total = saved[at.total];
   const auto upstream = [&](Strided of) { return of.data ? of.data[row * of.stride] * chain : 0.0; };
-  const double of_value = upstream(call.of_value) / (call.totals ? call.totals[1] : 1.0f);
+  const double divisor = call.totals ? call.totals[plan.totals.weight] : 1.0f;
+  const double of_value = upstream(call.of_value) / divisor;
   const double of_entropy = upstream(call.of_entropy);
-  double on_softmax = of_value * saved[2] + upstream(call.of_logsumexp);
-  if (call.of_entropy.data) on_softmax -= of_entropy * (saved[4] - __builtin_log(total));
-  return {saved[0],
+  double on_softmax = of_value * saved[at.on_softmax] + upstream(call.of_logsumexp);
+  if (call.of_entropy.data) on_softmax -= of_entropy * (saved[at.entropy] - __builtin_log(total));
+  return {saved[at.peak],
           gain * kLog2E,
           float(plan.squash),
           float(on_softmax / total),
           float(-of_entropy / (total * kLog2E)),
           float(of_value * plan.smoothing / double(plan.classes)),
-          float(of_value * saved[3])};
+          float(of_value * saved[at.on_target])};
 }
 
 // Works in whole vectors. `target` counts from the block's first column, and may lie outside.
@@ -266,7 +276,6 @@ void row_gradient(const GradientCall& call, int64_t row) {
   using Element = typename Format::Element;
   const Plan& plan = call.plan;
   const Token token = token_at(call.tokens, plan, row);
-  if (!token.counted && !call.clear_ignored) return;
   const Element* logits = row_at<const Element>(call.logits, row);
   Element* out = row_at<Element>(call.out, row);
   const int64_t live = token.counted && !token.invalid ? plan.live : 0, stride = call.out.stride;
@@ -297,14 +306,14 @@ void row_gradient(const GradientCall& call, int64_t row) {
 
 void statistics(int64_t begin, int64_t end, void* context) {
   const auto& call = *static_cast<const StatisticsCall*>(context);
-  with_format(call.dtype, [&](auto format) {
+  with_format(call.plan.dtype, [&](auto format) {
     for (int64_t row = begin; row < end; ++row) row_statistics<decltype(format)>(call, row);
   });
 }
 
 void gradient(int64_t begin, int64_t end, void* context) {
   const auto& call = *static_cast<const GradientCall*>(context);
-  with_format(call.dtype, [&](auto format) {
+  with_format(call.plan.dtype, [&](auto format) {
     const auto rows = [&](auto softcap, auto entropy, auto smoothing) {
       for (int64_t row = begin; row < end; ++row)
         row_gradient<decltype(format), softcap.on, entropy.on, smoothing.on>(call, row);

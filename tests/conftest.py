@@ -32,27 +32,33 @@ def _fresh_state():
     backends.select(None)
 
 
-@pytest.fixture(params=backends.NAMES)
+_OTHERS = [backends.case("cpu"), backends.case("reference")]
+_SETS = [backends.case(f"cpu-{name}") for name in ("avx512", "avx2", "portable")]
+_ENDS_PROCESS = "on a GPU, a fault ends the process" if backends.GPU else None
+_TOO_SLOW = "too large for Triton's interpreter" if backends.INTERPRETER else None
+
+
+@pytest.fixture(params=[backends.case("triton"), *_OTHERS])
 def device(request):
     """Runs the test on each back end, and gives the device that its tensors belong on."""
     return backends.select(request.param)
 
 
-@pytest.fixture(params=backends.WITH_INSTRUCTION_SETS)
+@pytest.fixture(params=[backends.case("triton"), *_SETS, backends.case("reference")])
 def kernel_device(request):
     """Like `device`, with the C++ back end once per instruction set."""
     return backends.select(request.param)
 
 
-@pytest.fixture(params=backends.ON_CPU)
+@pytest.fixture(params=[backends.case("triton", _ENDS_PROCESS), *_OTHERS])
 def host_device(request):
-    """Like `device`, less the GPU, where a fault is an assert that ends the process."""
+    """Like `device`, for tests of faults; see `faults.raises`."""
     return backends.select(request.param)
 
 
-@pytest.fixture(params=[name for name in backends.NAMES if name != "triton" or backends.GPU])
+@pytest.fixture(params=[backends.case("triton", _TOO_SLOW), *_OTHERS])
 def compiled_device(request):
-    """Like `device`, less the interpreter, for sizes that would take it minutes."""
+    """Like `device`, for large sizes."""
     return backends.select(request.param)
 
 

@@ -1,10 +1,13 @@
-"""The GPU back end. Each kernel sits beside its launcher; `shardloss._plan` is their contract."""
+"""The GPU back end. Each kernel sits beside its launcher; `shardloss._contract` binds them."""
 
-from .gradient_kernel import gradient
-from .launch import INTERPRETED
-from .merge_kernel import merge
-from .statistics_kernel import statistics
+from . import gradient_kernel, merge_kernel, statistics_kernel
+from .arguments import Prepared
+from .launch import serves
 
-DEVICES = ("cuda", "cpu") if INTERPRETED else ("cuda",)
+__all__ = ["Kernels", "serves"]
 
-__all__ = ["DEVICES", "gradient", "merge", "statistics"]
+
+class Kernels(Prepared):
+    statistics = statistics_kernel.statistics
+    merge = merge_kernel.merge
+    gradient = gradient_kernel.gradient

@@ -5,22 +5,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from shardloss import _plan
+from shardloss._contract import fields
 
-from .launch import Problem
+from .arguments import Batch, Numbers
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 INFINITY = tl.constexpr(float("inf"))
-NO_CLASS = tl.constexpr(_plan.INVALID_CODE)
-HEADER_FIELDS = tl.constexpr(_plan.HEADER_FIELDS)
-SLOTS_START = tl.constexpr(_plan.SLOTS_START)
-SAVED_FIELDS = tl.constexpr(_plan.SAVED_FIELDS)
-TOTALS_FIELDS = tl.constexpr(_plan.TOTALS_FIELDS)
+NO_CLASS = tl.constexpr(fields.NO_CLASS)
 
 
 class Sums(NamedTuple):
-    """A slot's fields (see `shardloss._plan`), over the columns seen so far."""
+    """A slot's fields (see `shardloss._contract.fields`), over the columns seen so far."""
 
     peak: tl.tensor
     total: tl.tensor
@@ -32,7 +28,8 @@ class Sums(NamedTuple):
 
 
 class Token(NamedTuple):
-    target: tl.tensor
+    target: tl.tensor  # -1 if it is ignored or out of range
+    exists: tl.tensor
     counted: tl.tensor
     bad_target: tl.tensor
     bad_temperature: tl.tensor
@@ -40,78 +37,61 @@ class Token(NamedTuple):
 
 
 @triton.jit
-def with_integers(floats: Problem) -> Problem:
-    return Problem(
-        tl.cast(floats.rank, tl.int32),
-        tl.cast(floats.world, tl.int32),
-        tl.cast(floats.vocab_size, tl.int32),
-        tl.cast(floats.classes, tl.int32),
-        tl.cast(floats.start, tl.int32),
-        tl.cast(floats.width, tl.int32),
-        tl.cast(floats.live, tl.int32),
-        tl.cast(floats.parts, tl.int32),
-        tl.cast(floats.slot, tl.int32),
-        floats.has_temperature != 0,
-        floats.gain,
-        floats.squash,
-        floats.smoothing,
-        floats.share,
-        floats.z_loss,
-    )
+def record_of(buffer: tl.tensor, row: tl.tensor, numbers: Numbers) -> tl.tensor:
+    return buffer + numbers.records + row.to(tl.int64) * numbers.record_size
 
 
 @triton.jit
-def record_size(problem: Problem) -> tl.tensor:
-    return problem.world * problem.parts * problem.slot + SLOTS_START
-
-
-@triton.jit
-def record_pointers(buffer: tl.tensor, row: tl.tensor, problem: Problem) -> tl.tensor:
-    return buffer + problem.world * HEADER_FIELDS + row.to(tl.int64) * record_size(problem)
-
-
-@triton.jit
-def load_token(
-    tokens: _plan.Tokens, row: tl.tensor, exists: tl.tensor, problem: Problem, ignore: tl.tensor
-) -> Token:
-    target = tl.load(tokens.target + row, mask=exists, other=0)
-    counted = exists & (target != ignore)
-    bad_target = counted & ((target < 0) | (target >= problem.classes))
-    gain = tl.zeros(row.shape, tl.float32) + problem.gain
+def load_token(batch: Batch, row: tl.tensor, numbers: Numbers) -> Token:
+    exists = row < batch.rows
+    target = tl.load(batch.target + row, exists, 0)
+    counted = exists & (target != numbers.ignore_index)
+    bad_target = counted & ((target < 0) | (target >= numbers.classes))
+    gain = tl.zeros(row.shape, tl.float32) + numbers.gain
     bad_temperature = tl.zeros(row.shape, tl.int1)
-    if problem.has_temperature:
-        temperature = tl.load(tokens.temperature + row, mask=counted, other=1.0)
+    if batch.has_temperature != 0:
+        temperature = tl.load(batch.temperature + row, counted, 1.0)
         bad_temperature = ~((temperature > 0) & (temperature < INFINITY))
         gain = tl.div_rn(gain, temperature)
-    return Token(target.to(tl.int32), counted, bad_target, bad_temperature, gain)
+    target = tl.where(counted & ~bad_target, target, -1).to(tl.int32)
+    return Token(target, exists, counted, bad_target, bad_temperature, gain)
 
 
 @triton.jit
-def _reciprocal(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    if PTX:
-        # One instruction; a division adds range checks that 1 <= x does not need.
-        result = tl.inline_asm_elementwise(
-            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
-        )
-    else:
-        result = 1.0 / x
-    return result
+def target_weight(batch: Batch, token: Token) -> tl.tensor:
+    weight = token.counted.to(tl.float32)
+    if batch.has_weight != 0:
+        weight = tl.load(batch.weight + token.target, token.target >= 0, 0.0)
+    return weight
 
 
 @triton.jit
-def squashed(x: tl.tensor, squash: tl.tensor, SWITCHES: tl.constexpr) -> tl.tensor:
+def _tanh(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """`tanh(scale * x)` to 1.3e-7, with one special-function instruction.
+
+    With `e = exp(-2|y|)` and `w = e - e * e`, `tanh|y| = 1 - (e + w) * 2 / (2 + w)`. As `w` stays
+    within [0, 1/4], a short minimax polynomial replaces the division. Neighbours could share a
+    reciprocal instead, but a logit's value would then depend on where a kernel finds it.
+    """
+    e = tl.exp2(tl.abs(x) * (scale * -2 * LOG2_E))
+    w = e - e * e
+    ratio = 1.0 + w * (-0.49999386 + w * (0.24975473 + w * (-0.12192236 + w * 0.04678818)))
+    size = (1.0 - (e + w) * ratio).to(tl.uint32, bitcast=True)
+    return (size ^ (x.to(tl.uint32, bitcast=True) >> 31 << 31)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def squashed(x: tl.tensor, squash: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """`tanh(squash * x)` under a soft cap, else `x`."""
     v = x
-    if SWITCHES.softcap:
-        v = 1.0 - 2.0 * _reciprocal(1.0 + tl.exp2(x * (squash * 2 * LOG2_E)), SWITCHES.ptx)
-        if SWITCHES.exact_tanh:
-            # Near 0 that difference cancels. There the Pade approximant y * P / Q is exact in
-            # float32; it is written as y minus a correction, which keeps y's own digits.
+    if V.softcap:
+        v = _tanh(x, squash)
+        if V.exact_tanh:
+            # Near 0 that difference cancels. There a minimax correction keeps y's own digits.
             y = x * squash
             s = y * y
-            numerator = s * (315.0 + 14.0 * s)
-            denominator = 945.0 + s * (420.0 + 15.0 * s)
-            v = tl.where(s < 0.64, y - y * numerator * _reciprocal(denominator, SWITCHES.ptx), v)
+            tail = -0.05385233 + s * (0.02130299 + s * (-0.007409557 + s * 0.0015847558))
+            v = tl.where(s < 0.64, y + y * s * (-0.33333299 + s * (0.13332221 + s * tail)), v)
     return v
 
 

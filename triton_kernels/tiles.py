@@ -10,12 +10,28 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .arguments import Rows, Strided
+from .launch import INTERPRETED
+
+# Kinds of step.
+WHOLE = tl.constexpr(0)  # inside the body, so it needs no mask
+PARTIAL = tl.constexpr(1)  # may pass the body's end
+EDGE = tl.constexpr(2)  # the single elements before and after the body
+
 
 class Span(NamedTuple):
     low: tl.tensor
     high: tl.tensor
     body: tl.tensor  # the first aligned column
     length: tl.tensor  # of the body
+
+
+class Step(NamedTuple):
+    """The columns `first + offsets`."""
+
+    first: tl.tensor
+    offsets: tl.tensor
+    exists: tl.tensor
 
 
 @triton.jit
@@ -27,33 +43,39 @@ def most(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def program_rows(TILE: tl.constexpr) -> tl.tensor:
+def program_rows(V: tl.constexpr) -> tl.tensor:
     row = tl.program_id(0)
-    if TILE.rows > 1:
-        row = row * TILE.rows + tl.arange(0, TILE.rows)[:, None]
+    if V.tile.rows > 1:
+        row = row * V.tile.rows + tl.arange(0, V.tile.rows)[:, None]
     return row
 
 
 @triton.jit
-def row_pointers(
-    base: tl.tensor, row: tl.tensor, inner: tl.tensor, outer_stride: tl.tensor, stride: tl.tensor
-) -> tl.tensor:
-    return base + (row // inner).to(tl.int64) * outer_stride + (row % inner).to(tl.int64) * stride
+def row_at(rows: Rows, row: tl.tensor) -> Strided:
+    outer, inner = (row // rows.inner).to(tl.int64), (row % rows.inner).to(tl.int64)
+    return Strided(rows.pointer + outer * rows.outer_stride + inner * rows.row_stride, rows.stride)
 
 
 @triton.jit
-def make_span(row_ptr: tl.tensor, low: tl.tensor, high: tl.tensor, TILE: tl.constexpr) -> Span:
-    size: tl.constexpr = row_ptr.dtype.element_ty.primitive_bitwidth // 8
-    element = (row_ptr.to(tl.int64) // size).to(tl.int32)
-    body = low + (-(element + low) & (TILE.align - 1))
+def make_span(row: Strided, low: tl.tensor, high: tl.tensor, V: tl.constexpr) -> Span:
+    size: tl.constexpr = row.pointer.dtype.element_ty.primitive_bitwidth // 8
+    past_boundary = (row.pointer.to(tl.int64) // size & (V.tile.align - 1)).to(tl.int32)
+    body = low + (-(past_boundary + low) & (V.tile.align - 1))
     # As a product, the length shows the compiler that no mask ends inside a vector.
-    return Span(low, high, body, tl.maximum(high - body, 0) // TILE.vector * TILE.vector)
+    return Span(low, high, body, tl.maximum(high - body, 0) // V.tile.vector * V.tile.vector)
 
 
 @triton.jit
-def step_offsets(step: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Columns of a step, counted from the start of the body."""
-    return step * TILE.columns + tl.arange(0, TILE.columns)[None, :]
+def body_step(span: Span, index: tl.tensor, V: tl.constexpr) -> Step:
+    offsets = index * V.tile.columns + tl.arange(0, V.tile.columns)[None, :]
+    return Step(span.body, offsets, offsets < span.length)
+
+
+@triton.jit
+def edge_step(span: Span, V: tl.constexpr) -> Step:
+    column = span.low + tl.arange(0, V.tile.edge)[None, :]
+    column += tl.where(column < span.body, 0, span.length)
+    return Step(tl.zeros_like(span.low), column, column < span.high)
 
 
 @triton.jit
@@ -64,39 +86,53 @@ def _aligned(starts: tl.tensor, offsets: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def step_pointers(
-    row_ptr: tl.tensor, stride: tl.tensor, span: Span, offsets: tl.tensor, TILE: tl.constexpr
-) -> tl.tensor:
-    if TILE.vector > 1:
-        pointers = _aligned(row_ptr + span.body, offsets)
+def pointers(row: Strided, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    if V.tile.vector == 1:
+        found = row.pointer + (step.first + step.offsets).to(tl.int64) * row.stride
+    elif KIND == EDGE:
+        found = row.pointer + step.offsets
     else:
-        pointers = row_ptr + (span.body + offsets).to(tl.int64) * stride
-    return pointers
+        found = _aligned(row.pointer + step.first, step.offsets)
+    return found
 
 
 @triton.jit
-def edge_columns(span: Span, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The columns before and after the body, and which of them exist."""
-    column = span.low + tl.arange(0, TILE.edge)[None, :]
-    column += tl.where(column < span.body, 0, span.length)
-    return column, column < span.high
-
-
-@triton.jit
-def load_masked(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    values = tl.load(pointers) if mask is None else tl.load(pointers, mask=mask, other=0.0)
+def load(source: tl.tensor, step: Step, KIND: tl.constexpr) -> tl.tensor:
+    values = tl.load(source) if KIND == WHOLE else tl.load(source, step.exists, 0.0)
     return values.to(tl.float32)
 
 
 @triton.jit
-def class_weights(
-    weight: tl.tensor, first: tl.tensor, offsets: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr
-) -> tl.tensor:
-    """Weights of the classes `first + offsets`, or 1 if there are none."""
-    if weight is None:
-        weights = tl.full(offsets.shape, 1.0, tl.float32)
-    elif ALIGNED:
-        weights = load_masked(_aligned(weight + first, offsets), mask)
+def _narrowed(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return x.to(DTYPE)
+
+
+@triton.jit
+def _narrowed_by_hand(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if tl.bfloat16 == DTYPE:
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(DTYPE)
+
+
+# A GPU rounds to nearest even; the interpreter would cut bfloat16's digits off.
+narrowed = _narrowed_by_hand if INTERPRETED else _narrowed
+
+
+@triton.jit
+def store(destination: tl.tensor, x: tl.tensor, step: Step, KIND: tl.constexpr) -> None:
+    x = narrowed(x, destination.dtype.element_ty)
+    tl.store(destination, x, None if KIND == WHOLE else step.exists)
+
+
+@triton.jit
+def class_weights(weight: tl.tensor, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    """Of a step's columns. `weight` points at the shard's first class."""
+    if not V.class_weights:
+        weights = tl.full(step.offsets.shape, 1.0, tl.float32)
+    elif V.weights_aligned and KIND != EDGE:
+        weights = load(_aligned(weight + step.first, step.offsets), step, KIND)
     else:
-        weights = load_masked(weight + first + offsets, mask)
+        weights = load(weight + step.first + step.offsets, step, KIND)
     return weights

@@ -1,14 +1,26 @@
 """Fused cross-entropy for logits that are sharded by vocabulary."""
 
-from shardloss._context import loss_parallel
-from shardloss._functional import (
+import sys
+
+from shardloss._api import functional as _functional
+from shardloss._api import module as _module
+from shardloss._api.functional import (
     TokenStats,
     cross_entropy,
     linear_cross_entropy,
     linear_token_stats,
     token_stats,
 )
-from shardloss._module import CrossEntropyLoss
+from shardloss._api.module import CrossEntropyLoss
+from shardloss._dispatch import context as _context
+from shardloss._dispatch.context import loss_parallel
+
+# Pickles name these modules, and `torch.load` knows a permitted class by that name alone.
+sys.modules["shardloss._functional"] = _functional
+sys.modules["shardloss._module"] = _module
+sys.modules["shardloss._context"] = _context
+TokenStats.__module__ = "shardloss._functional"
+CrossEntropyLoss.__module__ = "shardloss._module"
 
 __version__ = "0.1.0"
 

@@ -1,15 +1,14 @@
 """The public functions on DTensors, and `F.cross_entropy` under `loss_parallel()`."""
 
 import math
-import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.distributed.tensor import parallel as stock
 from torch.utils.checkpoint import checkpoint
 
+import faults
 import oracle
 import shardloss
 from dtensors import check_in_context, classes_second, spread
@@ -62,8 +61,8 @@ def test_meshes_of_any_rank(ranks, device):
             function = torch.nn.CrossEntropyLoss(reduction=reduction)
             loss, collectives = check_in_context(function, logits, mesh, *placements, target=target)
             assert loss.placements == where
-            scalars = sum(p.is_shard() for p in tokens) if reduction == "mean" else 0
-            assert len(collectives) == 1 + scalars
+            split = sum(p.is_shard() and mesh.size(i) > 1 for i, p in enumerate(tokens))
+            assert len(collectives) == 1 + (split if reduction == "mean" else 0)
 
 
 @on_ranks(4)
@@ -95,16 +94,11 @@ def test_public_functions(ranks, device):
 def test_changes_to_a_dtensor_are_noticed(ranks):
     logits, target = batch(4, 12)
     leaf = spread(logits, ranks.mesh(), Shard(1)).requires_grad_()
-    for change in ("by the user", "by the gradient"):
-        x = leaf * 1
-        loss = shardloss.cross_entropy(x, target)
-        if change == "by the user":
-            x.mul_(2)
-        else:
-            view = x.view(2, 2, 12)
-            loss = loss + shardloss.cross_entropy(view, target.view(2, 2), inplace_backward=True)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            loss.backward()
+    x = leaf * 1
+    loss = shardloss.cross_entropy(x, target)
+    x.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 @on_ranks(2)
@@ -175,83 +169,7 @@ def test_autocast_makes_no_float32_copy(ranks):
     leaf = spread(logits, ranks.mesh(), Shard(1)).requires_grad_()
     with shardloss.loss_parallel(), torch.autocast("cpu", torch.bfloat16):
         loss = F.cross_entropy(leaf, target)
-    assert loss.grad_fn.saved_tensors[0] is leaf
-
-
-def _registered():
-    table = dict(DTensor._op_dispatcher._custom_op_handlers)
-    ops = ("cross_entropy_loss", "log_softmax.int", "nll_loss_nd")
-    kernels = [torch._C._dispatch_dump(f"aten::{op}") for op in ops]
-    head = getattr(F, "linear_cross_entropy", None)
-    modes = torch._C._len_torch_function_stack()
-    return table, kernels, head, modes, torch.compiler.config.cache_key_tag
-
-
-@on_ranks(2)
-def test_nesting_and_exceptions_leave_nothing_behind(ranks):
-    logits, target = classes_second(2, 12, 3, 5)  # PyTorch's own gradient is wrong here
-    leaf = spread(logits, ranks.mesh(), Shard(1)).requires_grad_()
-    expected = Expected(lambda x: F.cross_entropy(x, target), logits)
-
-    def check():
-        leaf.grad = None
-        with counted_collectives() as collectives:
-            oracle.backward(F.cross_entropy(leaf, target))
-        assert collectives == ["all_reduce"]
-        expected.check_gradient(leaf.grad)
-
-    before = _registered()
-    for inner in (shardloss.loss_parallel, stock.loss_parallel):
-        with shardloss.loss_parallel():
-            ours = _registered()
-            with inner():
-                check()
-            assert _registered() == ours
-            check()
-        assert _registered() == before
-    with stock.loss_parallel():
-        theirs = _registered()
-        with shardloss.loss_parallel():
-            check()
-        assert _registered() == theirs
-    with pytest.raises(KeyboardInterrupt), shardloss.loss_parallel(), shardloss.loss_parallel():
-        raise KeyboardInterrupt
-    assert _registered() == before
-
-
-def test_threads_may_leave_in_any_order():
-    before, entered, left = _registered(), threading.Event(), threading.Event()
-
-    def other():
-        with shardloss.loss_parallel():
-            entered.set()
-            left.wait(60)
-
-    thread = threading.Thread(target=other)
-    with shardloss.loss_parallel():
-        thread.start()
-        assert entered.wait(60)
-    assert _registered()[:2] != before[:2]
-    left.set()
-    thread.join()
-    assert _registered() == before
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("autocast", [False, True])
-def test_plain_tensors_are_unaffected(autocast):
-    logits, target = batch(8, 12, dtype=torch.bfloat16)
-
-    def run():
-        leaf = logits.clone().requires_grad_()
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            losses = F.cross_entropy(leaf, target), F.nll_loss(leaf.log_softmax(1), target)
-        (grad,) = torch.autograd.grad(sum(losses), leaf, create_graph=True)
-        return *losses, grad, *torch.autograd.grad(grad.square().sum(), leaf)
-
-    outside = run()
-    with shardloss.loss_parallel():
-        torch.testing.assert_close(run(), outside, rtol=0, atol=0)
+    assert loss.grad_fn.saved_tensors[-1] is leaf
 
 
 @on_ranks(4)
@@ -280,13 +198,14 @@ def test_bad_placements_and_arguments(ranks):
 
 
 @on_ranks(4)
-def test_a_bad_target_in_one_replica_fails_the_mean_everywhere(ranks, host_device):
+def test_a_bad_target_in_one_replica_fails_the_mean_everywhere(ranks):
+    text = "target" if ranks.rank >= 2 else "another part of the batch"
     logits, target = batch(8, 12)
     x = spread(logits, ranks.mesh("cpu", (2, 2)), Shard(0), Shard(1))
     for function in (F.cross_entropy, F.nll_loss):
         for bad in (12, -1):
             target[7] = bad
-            with shardloss.loss_parallel(), pytest.raises((IndexError, ValueError), match="target"):
+            with shardloss.loss_parallel(), pytest.raises((IndexError, ValueError), match=text):
                 function(x, target)
     assert ranks.gather(ranks.rank) == [0, 1, 2, 3]
 
@@ -295,5 +214,5 @@ def test_a_bad_target_in_one_replica_fails_the_mean_everywhere(ranks, host_devic
 def test_uneven_shards_declared_as_even(ranks, host_device):
     x = DTensor.from_local(torch.randn(3, 5 - ranks.rank), ranks.mesh(), [Shard(1)])
     for function in (F.cross_entropy, F.nll_loss):
-        with shardloss.loss_parallel(), pytest.raises(ValueError, match="vocab_size"):
+        with shardloss.loss_parallel(), faults.raises(ValueError, "vocab_size"):
             function(x, torch.tensor([0, 1, 2]))

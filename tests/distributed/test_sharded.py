@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import faults
 import oracle
 import shardloss
 from oracle import ALL_LOSS_OPTIONS, batch, check_sharded
@@ -122,7 +123,8 @@ def fails_and_recovers(ranks, error, match, width, target, **options):
     logits = torch.randn(len(target), width, requires_grad=True)
     before = logits.detach().clone()
     function = shardloss.token_stats if "temperature" in options else shardloss.cross_entropy
-    with pytest.raises(error, match=match):
+    asserted = "out of range" if error is IndexError else match.partition(":")[0]
+    with faults.raises(error, match, "do not tile" if match == "vocab_size" else asserted):
         function(
             logits, torch.as_tensor(target), group=ranks.group, inplace_backward=True, **options
         )
@@ -155,7 +157,7 @@ def test_ranks_with_different_targets(ranks, host_device):
     # A bad value on one rank alone stops the others too.
     fails_and_recovers(ranks, (IndexError, ValueError), "target", 4, [99 if ranks.rank else 0])
     temperature = torch.tensor([0.0 if ranks.rank == 1 else 1.0])
-    fails_and_recovers(ranks, ValueError, "temperature", 4, [0], temperature=temperature)
+    fails_and_recovers(ranks, ValueError, "temperature|different targets", 4, [0], temperature=temperature)
 
 
 @on_ranks(3)

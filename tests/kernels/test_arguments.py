@@ -2,16 +2,16 @@
 
 import math
 import os
-from unittest import mock
 
 import pytest
 import torch
 
+import backends
+import faults
 import oracle
 import shardloss
-from shardloss import _sharding
-from shardloss._options import Options
-from shardloss._plan import MAX_VOCAB_SIZE, Tokens
+from shardloss._contract.options import MAX_VOCAB_SIZE, Options
+from shardloss._contract.plan import make_plan
 
 LOGITS, TARGET = torch.randn(4, 6), torch.tensor([0, 1, 2, 5])
 
@@ -62,7 +62,7 @@ LOGITS, TARGET = torch.randn(4, 6), torch.tensor([0, 1, 2, 5])
 )
 def test_the_error_names_the_argument(host_device, error, name, value):
     function = shardloss.token_stats if name == "temperature" else shardloss.cross_entropy
-    with pytest.raises(error, match=name):
+    with faults.raises(error, name):
         function(**{"logits": LOGITS, "target": TARGET, name: value})
 
 
@@ -71,9 +71,11 @@ def test_the_module_checks_its_options_at_once():
         shardloss.CrossEntropyLoss(label_smoothing=2)
 
 
-def test_inplace_backward_refuses_overlapping_logits():
-    with pytest.raises(ValueError, match="inplace_backward"):
-        shardloss.cross_entropy(LOGITS[:1].expand(4, 6), TARGET, inplace_backward=True)
+def test_a_checked_value_excuses_no_equal_one_of_another_type():
+    shardloss.cross_entropy(LOGITS, TARGET, vocab_size=6, ignore_index=1)
+    for bad in ({"vocab_size": 6.0, "ignore_index": 1}, {"vocab_size": 6, "ignore_index": True}):
+        with pytest.raises(TypeError, match="must be an int"):
+            shardloss.cross_entropy(LOGITS, TARGET, **bad)
 
 
 def test_narrow_and_strided_targets_and_a_scalar_tensor_temperature(device):
@@ -82,7 +84,7 @@ def test_narrow_and_strided_targets_and_a_scalar_tensor_temperature(device):
     oracle.check("token_stats", LOGITS, TARGET, device, temperature=torch.tensor(0.5))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", [backends.case("cpu"), "reference"])
 def test_the_largest_vocabulary(backend):
     os.environ["SHARDLOSS_BACKEND"] = backend
     logits = torch.zeros(1, MAX_VOCAB_SIZE + 1, dtype=torch.bfloat16)
@@ -95,9 +97,8 @@ def test_the_largest_vocabulary(backend):
 
 
 def test_too_many_ranks_or_tokens():
-    sharding = _sharding.Sharding(mock.Mock(rank=lambda: 0, size=lambda: 257))
     with pytest.raises(ValueError, match="at most 256 ranks"):
-        _sharding.plan_for(Options("mean"), sharding, Tokens(TARGET), 6)
+        make_plan(Options(), width=6, parts=1, world=257)
     with pytest.raises(ValueError, match=r"at most \d+ tokens"):
         shardloss.cross_entropy(LOGITS[:1].expand(2**31, 6), TARGET[:1].expand(2**31))
 

@@ -1,8 +1,7 @@
-"""Saved tensors, in-place gradients and second derivatives."""
+"""Saved tensors, results that are changed in place, and second derivatives."""
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 import oracle
 import shardloss
@@ -31,31 +30,6 @@ def test_backward_twice(inputs):
     loss = shardloss.cross_entropy(logits, target)
     (first,) = torch.autograd.grad(loss, logits, retain_graph=True)
     assert torch.equal(first, torch.autograd.grad(loss, logits)[0])
-
-
-@pytest.mark.parametrize("other", ["earlier loss", "producer", "second backward"])
-def test_inplace_backward_is_noticed_by_other_users(inputs, other):
-    leaf, target = inputs
-    logits = leaf.tanh() if other == "producer" else leaf * 1
-    loss = shardloss.cross_entropy(logits, target) if other == "earlier loss" else 0
-    loss = loss + shardloss.cross_entropy(
-        logits.view(2, 3, 20), target.view(2, 3), inplace_backward=True
-    )
-    if other == "second backward":
-        loss.backward(retain_graph=True)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
-def test_inplace_backward_under_checkpointing_spares_the_recomputed_logits(inputs):
-    leaf, target = inputs
-    expected = Expected(lambda x: oracle.cross_entropy(x.tanh(), target.cpu()), leaf)
-
-    def region(x):
-        return shardloss.cross_entropy(x.tanh(), target, inplace_backward=True)
-
-    oracle.backward(checkpoint(region, leaf, use_reentrant=False))
-    expected.check_gradient(leaf.grad)
 
 
 @pytest.mark.parametrize("changed", [0, 1], ids=["logits", "target"])

@@ -9,16 +9,19 @@ import torch
 import backends
 import shardloss
 from oracle import batch
-from shardloss._backends import cpu
-from shardloss._options import Options
-from shardloss._plan import Tokens, Upstream, make_plan
+from shardloss._contract.options import Options
+from shardloss._contract.plan import Tokens, Upstream, make_plan
 
-PLAN = make_plan(Options("none"), 6, 1)
+cpu = pytest.importorskip("shardloss._backends.cpu", reason="the C++ kernels are not built")
 LOGITS, TARGET = torch.randn(1, 4, 6), torch.zeros(4, dtype=torch.long)
 
 
+def kernels_of(width):
+    return cpu.Kernels(make_plan(Options(), width, 1), torch.float32, torch.device("cpu"))
+
+
 def test_it_is_the_default_for_cpu_tensors():
-    assert shardloss._backends.choose(LOGITS) is cpu
+    assert shardloss._backends.choose(None, "cpu", torch.float32) is cpu
 
 
 def freed():
@@ -48,10 +51,10 @@ def freed():
 )
 def test_no_unchecked_pointer_crosses(name, value):
     out = torch.zeros_like(LOGITS)
-    arguments = {"logits": LOGITS, "out": out, "tokens": Tokens(TARGET), "plan": PLAN}
+    arguments = {"logits": LOGITS, "out": out, "tokens": Tokens(TARGET)}
     arguments |= {"saved": torch.ones(4, 5), "upstream": Upstream(torch.ones(4)), name: value()}
     try:
-        cpu.gradient(**arguments)
+        kernels_of(6).gradient(**arguments)
     except ValueError:
         assert not out.any()
     else:  # not pytest.raises, whose report would print the freed tensor
@@ -60,7 +63,7 @@ def test_no_unchecked_pointer_crosses(name, value):
 
 def test_a_buffer_of_the_wrong_size_is_refused():
     with pytest.raises(ValueError, match="buffer"):
-        cpu.merge(torch.zeros(5), Tokens(TARGET), PLAN)
+        kernels_of(6).merge(torch.zeros(5), Tokens(TARGET))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -98,12 +101,9 @@ def test_the_gil_is_released():
         torch.randn(1, 1, 100_000).expand(1, 500, -1),
         torch.zeros(500, dtype=torch.long),
     )
-    plan, buffer = make_plan(Options("none"), 100_000, 1), torch.empty(4000)
-    fields = (
-        *cpu._call_fields(Tokens(target), plan, 500),
-        0,
-        *cpu._rows_fields("logits", logits, logits, plan),
-    )
+    kernels = kernels_of(100_000)
+    buffer = torch.empty(kernels.plan.buffer_size(500))
+    fields = *kernels._call(Tokens(target), 500), *kernels._rows("logits", logits, 500)
     go, seen = threading.Event(), []
     other = threading.Thread(target=lambda: seen.append(go.wait()))
     interval = sys.getswitchinterval()
@@ -113,7 +113,7 @@ def test_the_gil_is_released():
         go.set()
         for _ in range(200):
             if not seen:
-                cpu.kernels.statistics(*fields, buffer.data_ptr())
+                cpu.compiled.statistics(*fields, buffer.data_ptr())
         assert seen
     finally:
         sys.setswitchinterval(interval)

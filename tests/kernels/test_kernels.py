@@ -72,7 +72,10 @@ def test_layouts(kernel_device, layout):
     _, grad = check("cross_entropy", logits, target, kernel_device, reduction="none")
     assert torch.equal(base, before)
     if layout != "expanded rows":
-        check("cross_entropy", logits, target, kernel_device, True, reduction="none")
+        base = base.requires_grad_() * 1
+        options = {"reduction": "none", "inplace_backward": True}
+        logits, target = LAYOUTS[layout](base), target.to(kernel_device)
+        oracle.backward(shardloss.cross_entropy(logits, target, **options))
         LAYOUTS[layout](before).copy_(grad)
         # The gradient lies where the logits did, and nothing between them was touched.
         torch.testing.assert_close(base, before)
@@ -243,12 +246,28 @@ def test_upstream_gradient_per_row(kernel_device, upstream):
     oracle.assert_accurate(*grads)
 
 
-def test_triton_adds_the_subtotals_of_70000_tokens():
-    pytest.importorskip("triton")
-    device = backends.select("triton")
-    from shardloss.triton_kernels.merge_kernel import total_kernel
+def test_a_mean_over_several_hundred_programs(compiled_device):
+    """On Triton, the last program of the merge adds the subtotals in more than one step."""
+    check("cross_entropy", *batch(9000, 3), compiled_device, weight=torch.rand(3))
 
-    subtotals = torch.randint(1000, (1094, 3), device=device).float()
-    totals, mean = subtotals.new_empty(3), subtotals.new_empty(())
-    total_kernel[(1,)](subtotals, totals, mean, len(subtotals), True)
-    assert torch.equal(totals, subtotals.sum(0)) and mean == totals[0] / totals[1]
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_each_small_gradient_is_the_right_one_rounded(kernel_device, dtype):
+    span = 60 if dtype == torch.bfloat16 else 9
+    logits, target = (-span * torch.rand(2, 5003)).to(dtype), torch.tensor([7, 5002])
+    leaf = logits.to(kernel_device).requires_grad_()
+    (shardloss.cross_entropy(leaf, target.to(kernel_device), reduction="sum") * 2**13).backward()
+    exact = (logits.double().softmax(1) - F.one_hot(target, 5003)) * 2**13
+    assert ((leaf.grad.cpu() - exact).abs() <= exact.abs() * 0.505 * torch.finfo(dtype).eps).all()
+
+
+@pytest.mark.parametrize("dtype, slack", [(torch.float32, 0), (torch.bfloat16, 1.5e-7)], ids=str)
+def test_the_soft_caps_tanh(compiled_device, dtype, slack):
+    """With one valid class, the log-sum-exp is that class's capped logit."""
+    x = torch.cat([torch.linspace(-12, 12, 301), torch.logspace(-8, 0, 60)]).to(dtype)
+    logits = x[:, None].repeat(1, 1030).to(compiled_device)
+    target = torch.zeros(len(x), dtype=torch.long, device=compiled_device)
+    stats = shardloss.token_stats(logits, target, softcap=1.0, valid_vocab_size=1)
+    exact = x.double().tanh()
+    assert ((stats.logsumexp.cpu() - exact).abs() <= (3e-7 * exact.abs()).clamp(min=slack)).all()
+    assert not stats.logprob.any()  # each kernel finds the same value for the target

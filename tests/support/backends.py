@@ -1,21 +1,34 @@
-"""The back ends that this machine can test."""
+"""The back ends, and how this machine can run each."""
 
 import importlib.util
 import os
 
+import pytest
 import torch
 
 try:
-    from shardloss._backends.cpu import kernels
+    from shardloss._backends.cpu import compiled as kernels
 except ImportError:  # test_packaging fails on this; the GPU check runs without a build
     kernels = None
 
 GPU = torch.cuda.is_available()
+TRITON = importlib.util.find_spec("triton") is not None
+INTERPRETER = TRITON and os.environ.get("TRITON_INTERPRET") == "1"
+# The compiled kernels on CPU tensors, as under ptxrun.
+EMULATOR = TRITON and not (GPU or INTERPRETER)
 INSTRUCTION_SETS = kernels.instruction_sets() if kernels else []
-_TRITON = ["triton"] if importlib.util.find_spec("triton") else []
-NAMES = [*_TRITON, *(["cpu"] if kernels else []), "reference"]
-ON_CPU = [name for name in NAMES if name != "triton" or not GPU]
-WITH_INSTRUCTION_SETS = [*_TRITON, *(f"cpu-{name}" for name in INSTRUCTION_SETS), "reference"]
+
+
+def case(name, skip=None):
+    """A back end as a test's parameter, which is skipped with a reason where it is missing."""
+    backend, _, instruction_set = name.partition("-")
+    if backend == "triton" and not TRITON:
+        skip = "Triton is not installed"
+    elif backend == "cpu" and not kernels:
+        skip = "the C++ kernels are not built"
+    elif instruction_set and instruction_set not in INSTRUCTION_SETS:
+        skip = f"this processor lacks {instruction_set}"
+    return pytest.param(name, marks=[pytest.mark.skip(reason=skip)] if skip else [])
 
 
 def select(name):
@@ -24,7 +37,7 @@ def select(name):
     os.environ["SHARDLOSS_BACKEND"] = backend
     if kernels:
         kernels.select(instruction_set or INSTRUCTION_SETS[0])
-    if backend == "triton" and not GPU:
+    if backend == "triton" and INTERPRETER:
         import interpreter
 
         interpreter.check_alignment_hints()
@@ -33,7 +46,7 @@ def select(name):
 
 
 def interpreted():
-    return current() == "triton" and not GPU
+    return current() == "triton" and INTERPRETER
 
 
 def current():

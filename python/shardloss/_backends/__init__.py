@@ -1,15 +1,15 @@
 """Chooses the kernels that serve a tensor."""
 
 import importlib
-import os
 import warnings
 from functools import cache
-from typing import Protocol, cast
+from types import ModuleType
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from shardloss._plan import Merged, Plan, Tokens, Upstream
+from shardloss._contract.plan import Merged, Plan, Tokens, Upstream
 
 _MODULES = {
     "triton": "shardloss.triton_kernels",
@@ -17,40 +17,28 @@ _MODULES = {
     "reference": "shardloss._backends.reference",
 }
 _DEFAULTS = {"cuda": "triton", "cpu": "cpu"}
-_REMEDIES = {
-    "triton": "install Triton",
-    "cpu": "reinstall shardloss with a C++17 compiler on PATH",
-}
+_REMEDIES = {"triton": "install Triton", "cpu": "reinstall shardloss with a C++17 compiler on PATH"}
 
 
-class Backend(Protocol):
-    """`logits` and `out` are `[outer, inner, classes]` with any strides; see `_plan`."""
+class Kernels(Protocol):
+    """A back end's `Kernels(plan, dtype, device)`, with all that does not change between calls.
 
-    def statistics(self, logits: Tensor, tokens: Tokens, plan: Plan) -> Tensor:
+    `logits` and `out` are `[rows, width]` or `[outer, inner, width]`, with any strides.
+    """
+
+    plan: Plan
+    asserts: bool  # on the device; otherwise the host must read the count of faults
+
+    def statistics(self, logits: Tensor, tokens: Tokens) -> Tensor:
         """Returns this rank's share of the buffer."""
 
-    def merge(self, buffer: Tensor, tokens: Tokens, plan: Plan) -> Merged:
-        """Reads the summed buffer. Faults are counted on a CPU, and asserted elsewhere."""
+    def merge(self, buffer: Tensor, tokens: Tokens) -> Merged:
+        """Reads the summed buffer, once."""
 
     def gradient(
-        self,
-        logits: Tensor,
-        out: Tensor,
-        tokens: Tokens,
-        plan: Plan,
-        saved: Tensor,
-        upstream: Upstream,
-        clear_ignored: bool = True,
+        self, logits: Tensor, out: Tensor, tokens: Tokens, saved: Tensor, upstream: Upstream
     ) -> None:
-        """Fills `out`, which may be `logits`. `clear_ignored=False`: its ignored rows are zero."""
-
-
-def choose(logits: Tensor) -> Backend:
-    return _choose(os.environ.get("SHARDLOSS_BACKEND", ""), logits.device.type, logits.dtype)
-
-
-def _load(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(_MODULES[name]))
+        """Fills `out`, which may be `logits`."""
 
 
 def _obstacle(name: str, device: str, dtype: torch.dtype) -> str | None:
@@ -63,7 +51,7 @@ def _obstacle(name: str, device: str, dtype: torch.dtype) -> str | None:
         module = importlib.import_module(_MODULES[name])
     except ImportError as error:
         return f"the {name} back end did not load ({error}); {_REMEDIES[name]}"
-    if device in module.DEVICES:
+    if module.serves(device):
         return None
     hint = " without TRITON_INTERPRET=1" if (name, device) == ("triton", "cpu") else ""
     return f"the {name} back end does not take {device} tensors{hint}"
@@ -80,18 +68,14 @@ def _warn_once(reason: str) -> None:
 
 
 @cache
-def _choose(named: str, device: str, dtype: torch.dtype) -> Backend:
-    if named:
-        if named not in _MODULES:
-            raise ValueError(f"SHARDLOSS_BACKEND must be triton, cpu or reference, got {named!r}")
-        if obstacle := _obstacle(named, device, dtype):
-            raise RuntimeError(f"SHARDLOSS_BACKEND={named} cannot run: {obstacle}")
-        return _load(named)
-    if dtype == torch.float64:
-        return _load("reference")
-    name = _DEFAULTS.get(device)
+def choose(named: str | None, device: str, dtype: torch.dtype) -> ModuleType:
+    """`named` is the value of SHARDLOSS_BACKEND."""
+    name = named or ("reference" if dtype == torch.float64 else _DEFAULTS.get(device))
+    if named and named not in _MODULES:
+        raise ValueError(f"SHARDLOSS_BACKEND must be triton, cpu or reference, got {named!r}")
     obstacle = _obstacle(name, device, dtype) if name else f"it has no kernels for {device}"
-    if name and not obstacle:
-        return _load(name)
-    _warn_once(obstacle)
-    return _load("reference")
+    if obstacle and named:
+        raise RuntimeError(f"SHARDLOSS_BACKEND={named} cannot run: {obstacle}")
+    if obstacle:
+        _warn_once(obstacle)
+    return importlib.import_module(_MODULES[name if name and not obstacle else "reference"])

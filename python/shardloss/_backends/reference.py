@@ -6,183 +6,168 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from shardloss import _faults
-from shardloss._options import TOKEN_STATS
-from shardloss._plan import SLOTS_START, Merged, Plan, Tokens, Upstream
+from shardloss._contract import faults
+from shardloss._contract.fields import RECORD, SAVED, TOTALS
+from shardloss._contract.plan import Merged, Plan, Tokens, Upstream
 
 _BLOCK_ELEMENTS = 1 << 21  # bounds the float32 temporaries
 
 
-def _blocks(logits: Tensor) -> Iterator[tuple[tuple[slice, slice], slice]]:
-    """Yields an index into `logits`' two leading dimensions, and the rows that it covers."""
-    outer, inner, width = logits.shape
-    step = max(1, _BLOCK_ELEMENTS // max(width, 1))
-    if inner == 0:
-        return
-    outer_step = max(1, step // inner)
-    for i in range(0, outer, outer_step):
-        last = min(i + outer_step, outer) - 1
-        for j in range(0, inner, step):
-            end = min(j + step, inner)
-            yield (slice(i, last + 1), slice(j, end)), slice(i * inner + j, last * inner + end)
+def _blocks(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yields runs of rows, each with a view of them."""
+    first, step = 0, max(1, _BLOCK_ELEMENTS // max(logits.shape[-1], 1))
+    grid = logits if logits.dim() == 3 else logits[None]
+    for slab in grid.split(max(1, step // max(grid.shape[1], 1))):
+        for block in slab.split(step, dim=1):
+            count = block.shape[0] * block.shape[1]
+            yield slice(first, first + count), block
+            first += count
 
 
-def _gain(tokens: Tokens, plan: Plan, dtype: torch.dtype) -> Tensor:
-    gain = torch.full_like(tokens.target, plan.gain, dtype=dtype)[:, None]
-    return gain if tokens.temperature is None else gain / tokens.temperature[:, None]
+def _packed(offsets: tuple[int, ...], **columns: Tensor) -> Tensor:
+    """The columns side by side, each at the offset of its name."""
+    return torch.stack([columns[n] for n in sorted(columns, key=lambda n: getattr(offsets, n))], -1)
 
 
-def _values(block: Tensor, plan: Plan, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The live columns as `x` and as `v`."""
-    x = block[..., : plan.live].flatten(0, 1).to(dtype)
-    return x, torch.tanh(x * plan.squash) if plan.squash else x
+class Kernels:
+    def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
+        self.plan, self.asserts = plan, device.type != "cpu"
+        self.dtype = torch.promote_types(dtype, torch.float32)
+        self.lowest = torch.finfo(self.dtype).min
 
+    def _values(self, block: Tensor) -> tuple[Tensor, Tensor]:
+        """The live columns as `x` and as `v`."""
+        x = block[..., : self.plan.live].flatten(0, 1).to(self.dtype)
+        return x, torch.tanh(x * self.plan.squash) if self.plan.squash else x
 
-def _class_weights(tokens: Tokens, plan: Plan, like: Tensor) -> Tensor:
-    if tokens.weight is None:
-        return like.new_ones(plan.live)
-    return tokens.weight[plan.start : plan.start + plan.live]
+    def _class_weights(self, tokens: Tokens, like: Tensor) -> Tensor:
+        if tokens.weight is None:
+            return like.new_ones(self.plan.live)
+        return tokens.weight[self.plan.start : self.plan.start + self.plan.live]
 
+    def _target_column(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        """A column that is safe to index with, and whether it is the target's."""
+        column = target - self.plan.start
+        return column.clamp(0, self.plan.live - 1), (column >= 0) & (column < self.plan.live)
 
-def _target_column(target: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-    """A column that is safe to index with, and whether it is the target's."""
-    column = target[:, None] - plan.start
-    return column.clamp(0, plan.live - 1), (column >= 0) & (column < plan.live)
-
-
-def statistics(logits: Tensor, tokens: Tokens, plan: Plan) -> Tensor:
-    options = plan.options
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    lowest = torch.finfo(dtype).min
-    buffer = _faults.new_buffer(tokens, plan, dtype)
-    records = _faults.records(buffer, plan)
-    if plan.live == 0:
+    def statistics(self, logits: Tensor, tokens: Tokens) -> Tensor:
+        plan, options, slot = self.plan, self.plan.options, self.plan.fields.slot
+        buffer = faults.new_buffer(tokens, plan, self.dtype)
+        if plan.live == 0:
+            return buffer
+        records = faults.records(buffer, plan)
+        own = RECORD.slots + plan.rank * plan.parts * slot.size
+        gain, target = faults.gains(tokens, plan, self.dtype)[:, None], tokens.target.view(-1, 1)
+        for rows, block in _blocks(logits):
+            x, v = self._values(block)
+            peak = v.amax(1).clamp(min=self.lowest)
+            gap = v - peak[:, None]
+            exp = torch.exp(gap * gain[rows])
+            sums = {"peak": peak, "total": exp.sum(1)}
+            if options.label_smoothing:
+                weights = self._class_weights(tokens, gap)
+                sums.update(spread=(gap * weights).sum(1), mass=weights.sum().expand_as(peak))
+            if options.entropy:
+                sums.update(moment=(exp * gap.clamp(min=self.lowest)).sum(1))
+            if options.argmax:
+                best, column = x.max(1)
+                sums.update(best=best, winner=(column + plan.start + 1).to(self.dtype))
+            counted = target[rows] != options.ignore_index
+            column, owned = self._target_column(target[rows])
+            records[rows, RECORD.picked] = torch.where(counted & owned, v.gather(1, column), 0)[
+                :, 0
+            ]
+            records[rows, own : own + slot.size] = torch.where(counted, _packed(slot, **sums), 0)
         return buffer
 
-    own = SLOTS_START + plan.rank * plan.parts * plan.slot
-    gain = _gain(tokens, plan, dtype)
-    for index, rows in _blocks(logits):
-        x, v = _values(logits[index], plan, dtype)
-        peak = v.amax(1).clamp(min=lowest)
-        gap = v - peak[:, None]
-        exp = torch.exp(gap * gain[rows])
-        slot = [peak, exp.sum(1)]
+    def merge(self, buffer: Tensor, tokens: Tokens) -> Merged:
+        plan, options, at = self.plan, self.plan.options, self.plan.fields.slot
+        records = faults.records(buffer, plan)
+        slots = records[:, RECORD.slots :].unflatten(1, (-1, at.size)).unbind(2)
+        counted = tokens.target.flatten() != options.ignore_index
+        gain = faults.gains(tokens, plan, self.dtype)
+
+        peaks = torch.where(slots[at.total] == 0, self.lowest, slots[at.peak])
+        peak = peaks.amax(1)
+        drop = (peaks - peak[:, None]).clamp(min=self.lowest)
+        keep = torch.exp(drop * gain[:, None])
+        total = (keep * slots[at.total]).sum(1)
+        log_total = total.log()
+        logsumexp = gain * peak + log_total
+
+        weight = faults.target_weights(tokens, plan, self.dtype)
+        # A log-probability is the loss of a class that weighs -1.
+        on_target = -weight if options.token_stats else weight * (1 - options.label_smoothing)
+        on_softmax = on_target
+        value = on_target * (log_total + gain * (peak - records[:, RECORD.picked]))
         if options.label_smoothing:
-            weights = _class_weights(tokens, plan, gap)
-            slot += [(gap * weights).sum(1), weights.sum().expand_as(peak)]
+            share = options.label_smoothing / max(plan.classes, 1)
+            mass = slots[at.mass].sum(1)
+            spread = (slots[at.spread] + slots[at.mass] * drop).sum(1)
+            value = value + share * (mass * log_total - gain * spread)
+            on_softmax = on_softmax + share * mass
+        if options.z_loss:
+            value = value + options.z_loss * logsumexp.square()
+            on_softmax = on_softmax + 2 * options.z_loss * logsumexp
+        entropy = torch.zeros_like(peak)
         if options.entropy:
-            slot += [(exp * gap.clamp(min=lowest)).sum(1)]
+            moment = (keep * slots[at.moment] + keep * slots[at.total] * drop).sum(1)
+            entropy = log_total - gain * moment / total
+        argmax = None
         if options.argmax:
-            best, column = x.max(1)
-            slot += [best, (column + plan.start + 1).to(dtype)]
-        counted = (tokens.target[rows] != options.ignore_index)[:, None]
-        column, owned = _target_column(tokens.target[rows], plan)
-        records[rows, :1] = torch.where(counted & owned, v.gather(1, column), 0)
-        records[rows, own : own + plan.slot] = torch.where(counted, torch.stack(slot, 1), 0)
-    return buffer
+            winner = slots[at.winner]
+            best = torch.where(winner == 0, -math.inf, slots[at.best])
+            losing = (winner == 0) | (best < best.amax(1, keepdim=True))
+            argmax = (winner.masked_fill(losing, math.inf).amin(1) - 1).long()
 
+        def per_token(values: Tensor, ignored: int = 0) -> Tensor:
+            shape = tokens.target.shape
+            return torch.where(counted.view(shape), values.view(shape), ignored)
 
-def merge(buffer: Tensor, tokens: Tokens, plan: Plan) -> Merged:
-    options = plan.options
-    lowest = torch.finfo(buffer.dtype).min
-    records = _faults.records(buffer, plan)
-    slots = records[:, SLOTS_START:].unflatten(1, (-1, plan.slot)).unbind(2)
-    counted = tokens.target != options.ignore_index
-    gain = _gain(tokens, plan, buffer.dtype)[:, 0]
+        value, found = per_token(value), faults.count_faults(buffer, tokens, plan)
+        loss, weight = value.sum(), per_token(weight).sum()
+        coefficients = {"on_softmax": on_softmax, "on_target": on_target}
+        saved = _packed(SAVED, peak=peak, total=total, entropy=entropy, **coefficients)
+        return Merged(
+            value={"none": value, "sum": loss, "mean": loss / weight}[options.reduction],
+            logsumexp=per_token(logsumexp) if options.token_stats else None,
+            entropy=per_token(entropy) if options.entropy else None,
+            argmax=None if argmax is None else per_token(argmax, -1),
+            saved=torch.where(counted[:, None], saved, 0),
+            totals=_packed(TOTALS, loss=loss, weight=weight, faults=found),
+        )
 
-    peaks = torch.where(slots[1] == 0, lowest, slots[0])
-    peak = peaks.amax(1)
-    drop = (peaks - peak[:, None]).clamp(min=lowest)
-    keep = torch.exp(drop * gain[:, None])
-    total = (keep * slots[1]).sum(1)
-    log_total = total.log()
-    logsumexp = gain * peak + log_total
+    def gradient(
+        self, logits: Tensor, out: Tensor, tokens: Tokens, saved: Tensor, upstream: Upstream
+    ) -> None:
+        plan, options = self.plan, self.plan.options
+        out[..., plan.live :].zero_()
+        if plan.live == 0:
+            return
+        gain, target = faults.gains(tokens, plan, self.dtype)[:, None], tokens.target.view(-1, 1)
+        of_value, of_logsumexp, of_entropy = (
+            torch.zeros_like(gain) if grad is None else grad.reshape(-1, 1).expand_as(gain)
+            for grad in (upstream.value, upstream.logsumexp, upstream.entropy)
+        )
+        if upstream.totals is not None:
+            of_value = of_value / upstream.totals[TOTALS.weight]
 
-    weight = torch.ones_like(peak)
-    if tokens.weight is not None and plan.classes:
-        weight = tokens.weight[tokens.target.clamp(0, plan.classes - 1)]
-    # A log-probability is the loss of a class that weighs -1.
-    on_target = -weight if options.output == TOKEN_STATS else weight * (1 - options.label_smoothing)
-    on_softmax = on_target
-    value = on_target * (log_total + gain * (peak - records[:, 0]))
-    if options.label_smoothing:
-        share = options.label_smoothing / max(plan.classes, 1)
-        mass = slots[3].sum(1)
-        spread = (slots[2] + slots[3] * drop).sum(1)
-        value = value + share * (mass * log_total - gain * spread)
-        on_softmax = on_softmax + share * mass
-    if options.z_loss:
-        value = value + options.z_loss * logsumexp.square()
-        on_softmax = on_softmax + 2 * options.z_loss * logsumexp
-
-    entropy = torch.zeros_like(peak)
-    if options.entropy:
-        moment = (keep * slots[2] + keep * slots[1] * drop).sum(1)
-        entropy = torch.where(counted, log_total - gain * moment / total, 0)
-    argmax = None
-    if options.argmax:
-        best = torch.where(slots[-1] == 0, -math.inf, slots[-2])
-        losing = (slots[-1] == 0) | (best < best.amax(1, keepdim=True))
-        argmax = torch.where(counted, slots[-1].masked_fill(losing, math.inf).amin(1) - 1, -1)
-
-    value = torch.where(counted, value, 0)
-    totals = torch.stack(
-        [
-            value.sum(),
-            torch.where(counted, weight, 0).sum(),
-            _faults.count_faults(buffer, tokens, plan),
-        ]
-    )
-    if options.reduces:
-        value = totals[0] / totals[1] if options.output == "mean" else totals[0].clone()
-    saved = torch.stack([peak, total, on_softmax, on_target, entropy], dim=1)
-    return Merged(
-        value=value,
-        logsumexp=torch.where(counted, logsumexp, 0) if options.output == TOKEN_STATS else None,
-        entropy=entropy if options.entropy else None,
-        argmax=None if argmax is None else argmax.long(),
-        saved=torch.where(counted[:, None], saved, 0),
-        totals=totals,
-    )
-
-
-def gradient(
-    logits: Tensor,
-    out: Tensor,
-    tokens: Tokens,
-    plan: Plan,
-    saved: Tensor,
-    upstream: Upstream,
-    clear_ignored: bool = True,
-) -> None:
-    options = plan.options
-    out[..., plan.live :].zero_()
-    if plan.live == 0:
-        return
-    gain = _gain(tokens, plan, saved.dtype)
-    of_value, of_logsumexp, of_entropy = (
-        torch.zeros_like(gain) if grad is None else grad.reshape(-1, 1).expand_as(gain)
-        for grad in upstream[:3]
-    )
-    if upstream.totals is not None:
-        of_value = of_value / upstream.totals[1]
-
-    for index, rows in _blocks(logits):
-        peak, total, on_softmax, on_target, entropy = saved[rows].split(1, dim=1)
-        _, v = _values(logits[index], plan, saved.dtype)
-        shifted = (v - peak) * gain[rows]
-        factor = of_value[rows] * on_softmax + of_logsumexp[rows]
-        if upstream.entropy is not None:
-            # Below the clamp the probability is 0, and 0 * -inf must not become NaN.
-            logprob = shifted.clamp(min=-1e3) - total.log()
-            factor = factor - of_entropy[rows] * (logprob + entropy)
-        grad = shifted.exp() * (factor / total)
-        if options.label_smoothing:
-            share = options.label_smoothing / plan.classes
-            grad -= of_value[rows] * share * _class_weights(tokens, plan, grad)
-        column, owned = _target_column(tokens.target[rows], plan)
-        grad.scatter_add_(1, column, torch.where(owned, -of_value[rows] * on_target, 0))
-        grad *= gain[rows] * plan.squash * (1 - v * v) if plan.squash else gain[rows]
-        grad.masked_fill_((tokens.target[rows] == options.ignore_index)[:, None], 0)
-        destination = out[index][..., : plan.live]
-        destination.copy_(grad.view(destination.shape))
+        for (rows, block), (_, destination) in zip(_blocks(logits), _blocks(out), strict=True):
+            kept, (_, v) = saved[rows].split(1, dim=1), self._values(block)
+            shifted = (v - kept[SAVED.peak]) * gain[rows]
+            factor = of_value[rows] * kept[SAVED.on_softmax] + of_logsumexp[rows]
+            if upstream.entropy is not None:
+                # Below the clamp the probability is 0, and 0 * -inf must not become NaN.
+                logprob = shifted.clamp(min=-1e3) - kept[SAVED.total].log()
+                factor = factor - of_entropy[rows] * (logprob + kept[SAVED.entropy])
+            grad = shifted.exp() * (factor / kept[SAVED.total])
+            if options.label_smoothing:
+                share = options.label_smoothing / plan.classes
+                grad -= of_value[rows] * share * self._class_weights(tokens, grad)
+            column, owned = self._target_column(target[rows])
+            on_target = torch.where(owned, -of_value[rows] * kept[SAVED.on_target], 0)
+            grad.scatter_add_(1, column, on_target)
+            grad *= gain[rows] * plan.squash * (1 - v * v) if plan.squash else gain[rows]
+            grad.masked_fill_(target[rows] == options.ignore_index, 0)
+            live = destination[..., : plan.live]
+            live.copy_(grad.view(live.shape))

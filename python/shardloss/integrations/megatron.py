@@ -3,9 +3,7 @@
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from shardloss import _calls
-from shardloss._checks import make_tokens
-from shardloss._options import make_options
+import shardloss
 
 __all__ = ["vocab_parallel_cross_entropy"]
 
@@ -22,20 +20,21 @@ def vocab_parallel_cross_entropy(
     of the whole vocabulary share the rest. `tp_group` defaults to Megatron's tensor-parallel
     group. A target of -100 has loss 0.
     """
-    options = make_options("none", -100, label_smoothing=label_smoothing)
-    if label_smoothing == 1:
-        raise ValueError("label_smoothing must be below 1, as in Megatron-Core")
+    if not 0 <= label_smoothing < 1:
+        raise ValueError(f"label_smoothing must be at least 0 and below 1, got {label_smoothing}")
     if tp_group is None:
         from megatron.core.parallel_state import get_tensor_model_parallel_group
 
         tp_group = get_tensor_model_parallel_group()
-    logits = vocab_parallel_logits
-    frame = _calls.logits_frame(logits, options, (tp_group, None, None))
-    if label_smoothing:
-        # PyTorch's smoothing also goes to the target. Its equivalent may pass 1, which the
-        # formula allows and `cross_entropy` does not.
-        classes = logits.shape[-1] * tp_group.size()
-        options = options._replace(label_smoothing=label_smoothing * classes / max(classes - 1, 1))
-    tokens = make_tokens(frame, logits, logits.shape[:-1], target, None, None)
-    loss: Tensor = _calls.on_logits(logits, frame, tokens, options)[0]
-    return loss
+
+    def loss(share: float) -> Tensor:
+        return shardloss.cross_entropy(
+            vocab_parallel_logits, target, group=tp_group, reduction="none", label_smoothing=share
+        )
+
+    if not label_smoothing:
+        return loss(0.0)
+    # PyTorch's smoothing also goes to the target, so its equivalent is larger, and may pass 1.
+    classes = vocab_parallel_logits.shape[-1] * tp_group.size()
+    share = label_smoothing * classes / max(classes - 1, 1)
+    return loss(share) if share <= 1 else loss(0.0).lerp(loss(1.0), share)

@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 import shardloss
-from shardloss._options import positive_integer
-from shardloss._sharding import Group, process_group
+from shardloss._contract.options import make_options
+from shardloss._placement.plain import Group, process_group
 from shardloss.integrations._deferred import DeferredLogits
 from shardloss.integrations._sharded_modules import FusedHead, plain, shard_lookups, sharded
 
@@ -203,8 +203,7 @@ def use_fused_head(model: nn.Module, group: Group = None, *, chunk_size: int | N
         ValueError: naming the model, if it does more to its logits than scale and cap them.
     """
     process_group(group)
-    if chunk_size is not None:
-        positive_integer("chunk_size", chunk_size)
+    make_options(chunk_size=chunk_size)
     head = _checked_head(model)
     if not head.weight.is_meta:
         _probe(model, head)

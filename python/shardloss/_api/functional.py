@@ -1,18 +1,26 @@
 """The public functions."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from shardloss import _calls
-from shardloss._checks import make_tokens
-from shardloss._head_passes import Head
-from shardloss._options import TOKEN_STATS, checked_reduction, make_options
-from shardloss._sharding import Group
+from shardloss._api import calls
+from shardloss._contract.options import Options, make_options
+from shardloss._contract.plan import Tokens
+from shardloss._engine.head.operands import Head
+from shardloss._placement.plain import Group
 
 
 class TokenStats(NamedTuple):
-    """Each field has the target's shape. Ignored tokens hold 0, and -1 in `argmax`."""
+    """Each field has the target's shape. Ignored tokens hold 0, and -1 in `argmax`.
+
+    Example:
+        >>> import torch, shardloss
+        >>> stats = shardloss.token_stats(torch.zeros(2, 4), torch.tensor([3, -100]))
+        >>> stats.logprob.exp(), stats.entropy
+        (tensor([0.2500, 1.0000]), None)
+    """
 
     logprob: Tensor
     logsumexp: Tensor
@@ -22,6 +30,12 @@ class TokenStats(NamedTuple):
 
 def _split(temperature: float | Tensor) -> tuple[float, Tensor | None]:
     return (1.0, temperature) if isinstance(temperature, Tensor) else (temperature, None)
+
+
+def _as_stats(results: Sequence[Tensor], options: Options) -> TokenStats:
+    logprob, logsumexp, *extras = results
+    entropy = extras[0] if options.entropy else None
+    return TokenStats(logprob, logsumexp, entropy, extras[-1] if options.argmax else None)
 
 
 def cross_entropy(
@@ -57,24 +71,32 @@ def cross_entropy(
         logit_scale: multiplies the logits, before the cap.
         softcap: `z = softcap * tanh(logit_scale * logits / softcap)`.
         valid_vocab_size: classes from here on are padding, and act as if absent.
-        inplace_backward: the gradient overwrites the logits.
+        inplace_backward: the gradient may overwrite the logits, if nothing else needs them.
 
     Returns:
         The loss in float32 (float64 for float64 logits), with the same bits on every rank.
+
+    Example:
+        >>> import torch, shardloss
+        >>> logits = torch.zeros(2, 4, requires_grad=True)  # on several ranks, add group=
+        >>> loss = shardloss.cross_entropy(logits, torch.tensor([1, -100]))
+        >>> loss.backward()
+        >>> round(loss.item(), 4), logits.grad.tolist()
+        (1.3863, [[0.25, -0.75, 0.25, 0.25], [0.0, 0.0, 0.0, 0.0]])
     """
     options = make_options(
-        checked_reduction(reduction),
-        ignore_index,
+        ignore_index=ignore_index,
+        vocab_size=vocab_size,
+        vocab_start=vocab_start,
         valid_vocab_size=valid_vocab_size,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
         logit_scale=logit_scale,
         softcap=softcap,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        inplace_backward=inplace_backward,
     )
-    frame = _calls.logits_frame(logits, options, (group, vocab_size, vocab_start))
-    tokens = make_tokens(frame, logits, logits.shape[:-1], target, weight, None)
-    loss: Tensor = _calls.on_logits(logits, frame, tokens, options, inplace_backward)[0]
-    return loss
+    return calls.on_logits(logits, Tokens(target, weight), options, group)[0]
 
 
 def token_stats(
@@ -97,21 +119,30 @@ def token_stats(
 
     The first three are differentiable in the logits. `temperature`, a number or one value per
     token, divides the logits after the cap. The other arguments are `cross_entropy`'s.
+
+    Example:
+        >>> import torch, shardloss
+        >>> logits, target = torch.tensor([[1.0, 3.0]]).log(), torch.tensor([0])
+        >>> stats = shardloss.token_stats(logits, target, entropy=True, argmax=True)
+        >>> stats.logprob.exp(), stats.entropy, stats.argmax
+        (tensor([0.2500]), tensor([0.5623]), tensor([1]))
     """
     fixed, per_token = _split(temperature)
     options = make_options(
-        TOKEN_STATS,
-        ignore_index,
+        token_stats=True,
+        temperature=fixed,
+        ignore_index=ignore_index,
+        vocab_size=vocab_size,
+        vocab_start=vocab_start,
         valid_vocab_size=valid_vocab_size,
-        entropy=entropy,
-        argmax=argmax,
         logit_scale=logit_scale,
         softcap=softcap,
-        temperature=fixed,
+        entropy=entropy,
+        argmax=argmax,
+        inplace_backward=inplace_backward,
     )
-    frame = _calls.logits_frame(logits, options, (group, vocab_size, vocab_start))
-    tokens = make_tokens(frame, logits, logits.shape[:-1], target, None, per_token)
-    return TokenStats(*_calls.on_logits(logits, frame, tokens, options, inplace_backward))
+    given = Tokens(target, None, per_token)
+    return _as_stats(calls.on_logits(logits, given, options, group), options)
 
 
 def linear_cross_entropy(
@@ -122,6 +153,7 @@ def linear_cross_entropy(
     linear_bias: Tensor | None = None,
     chunk_size: int | None = None,
     reduce_input_grad: bool = True,
+    skip_ignored: bool = False,
     group: Group = None,
     vocab_size: int | None = None,
     vocab_start: int | None = None,
@@ -140,25 +172,36 @@ def linear_cross_entropy(
         input: `[..., hidden]`, the same on every rank of the group, or a DTensor.
         linear_weight: `[classes, hidden]`: this rank's rows, or a DTensor.
         linear_bias: `[classes]`, split like the weight.
-        chunk_size: tokens per chunk, the same on every rank. None: chosen by device.
+        chunk_size: tokens per chunk, the same on every rank. None: chosen from the sizes.
         reduce_input_grad: sum the input's gradient over the group. False leaves it partial.
+        skip_ignored: ignored tokens enter no product. On a GPU that costs a wait for the device.
 
     The other arguments are `cross_entropy`'s.
+
+    Example:
+        >>> import torch, shardloss
+        >>> hidden, head = torch.randn(6, 8), torch.nn.Linear(8, 100, bias=False)
+        >>> target = torch.randint(100, (6,))
+        >>> loss = shardloss.linear_cross_entropy(hidden, head.weight, target)
+        >>> torch.allclose(loss, torch.nn.functional.cross_entropy(head(hidden), target))
+        True
     """
     options = make_options(
-        checked_reduction(reduction),
-        ignore_index,
+        ignore_index=ignore_index,
+        vocab_size=vocab_size,
+        vocab_start=vocab_start,
         valid_vocab_size=valid_vocab_size,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
         logit_scale=logit_scale,
         softcap=softcap,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        chunk_size=chunk_size,
+        reduce_input_grad=reduce_input_grad,
+        skip_ignored=skip_ignored,
     )
-    head, placing = Head(input, linear_weight, linear_bias), (group, vocab_size, vocab_start)
-    loss: Tensor = _calls.on_head(
-        head, (target, weight, None), options, placing, chunk_size, reduce_input_grad
-    )[0]
-    return loss
+    head = Head(input, linear_weight, linear_bias)
+    return calls.on_head(head, Tokens(target, weight), options, group)[0]
 
 
 def linear_token_stats(
@@ -169,6 +212,7 @@ def linear_token_stats(
     linear_bias: Tensor | None = None,
     chunk_size: int | None = None,
     reduce_input_grad: bool = True,
+    skip_ignored: bool = False,
     group: Group = None,
     vocab_size: int | None = None,
     vocab_start: int | None = None,
@@ -180,21 +224,30 @@ def linear_token_stats(
     entropy: bool = False,
     argmax: bool = False,
 ) -> TokenStats:
-    """`token_stats` of a linear head, in chunks of tokens; see `linear_cross_entropy`."""
+    """`token_stats` of a linear head, in chunks of tokens; see `linear_cross_entropy`.
+
+    Example:
+        >>> import torch, shardloss
+        >>> hidden, weight, target = torch.randn(6, 8), torch.randn(50, 8), torch.randint(50, (6,))
+        >>> stats = shardloss.linear_token_stats(hidden, weight, target, temperature=2.0)
+        >>> torch.allclose(stats.logsumexp, (hidden @ weight.T / 2).logsumexp(-1))
+        True
+    """
     fixed, per_token = _split(temperature)
     options = make_options(
-        TOKEN_STATS,
-        ignore_index,
+        token_stats=True,
+        temperature=fixed,
+        ignore_index=ignore_index,
+        vocab_size=vocab_size,
+        vocab_start=vocab_start,
         valid_vocab_size=valid_vocab_size,
-        entropy=entropy,
-        argmax=argmax,
         logit_scale=logit_scale,
         softcap=softcap,
-        temperature=fixed,
+        entropy=entropy,
+        argmax=argmax,
+        chunk_size=chunk_size,
+        reduce_input_grad=reduce_input_grad,
+        skip_ignored=skip_ignored,
     )
-    head, placing = Head(input, linear_weight, linear_bias), (group, vocab_size, vocab_start)
-    return TokenStats(
-        *_calls.on_head(
-            head, (target, None, per_token), options, placing, chunk_size, reduce_input_grad
-        )
-    )
+    head, given = Head(input, linear_weight, linear_bias), Tokens(target, None, per_token)
+    return _as_stats(calls.on_head(head, given, options, group), options)

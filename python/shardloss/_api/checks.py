@@ -5,16 +5,32 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardloss._frame import Frame
-from shardloss._plan import MAX_ROWS, Tokens
+from shardloss import _torch_private
+from shardloss._contract.plan import MAX_ROWS, Tokens
+from shardloss._placement.plain import Placed
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def check_tensor(name: str, tensor: object, like: Tensor | None = None) -> None:
+def check_tracers() -> None:
+    if torch.compiler.is_dynamo_compiling():
+        return
+    if _torch_private.under_transform():
+        what = "torch.func transforms, such as grad, jvp and vmap. Use torch.autograd"
+    elif _torch_private.jit_trace():
+        what = "torch.jit.trace. Use torch.compile or torch.export"
+    elif _torch_private.mode_count() and "LocalTensorMode" in _torch_private.tracing_modes():
+        what = "LocalTensorMode, whose ranks are simulated. Use real ranks, such as gloo's"
+    else:
+        return
+    raise NotImplementedError(f"shardloss does not support {what}")
+
+
+def _check_tensor(name: str, tensor: object, like: Tensor | None) -> None:
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        hint = ". torch.fx.symbolic_trace is not supported" * isinstance(tensor, torch.fx.Proxy)
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}{hint}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
     if like is not None and tensor.device != like.device:
@@ -22,46 +38,43 @@ def check_tensor(name: str, tensor: object, like: Tensor | None = None) -> None:
 
 
 def check_floats(name: str, tensor: Tensor, like: Tensor | None = None) -> None:
-    check_tensor(name, tensor, like)
+    _check_tensor(name, tensor, like)
     if tensor.dtype not in _FLOATS:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}")
 
 
 def check_rows(name: str, tensor: Tensor) -> None:
+    check_tracers()
     check_floats(name, tensor)
     if tensor.dim() == 0:
         raise ValueError(f"{name} must have at least one dimension, got a scalar")
 
 
-def check_constant(name: str, tensor: Tensor, like: Tensor) -> None:
+def _check_constant(name: str, tensor: Tensor, like: Tensor) -> None:
     check_floats(name, tensor, like)
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad, but shardloss gives it none. Detach it")
 
 
 def check_class_weights(weight: Tensor, like: Tensor) -> None:
-    check_constant("weight", weight, like)
+    _check_constant("weight", weight, like)
     if weight.dim() != 1:
         raise ValueError(f"weight must have one entry per class, got shape {tuple(weight.shape)}")
 
 
+def autocasts(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
 def check_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    """Returns the dtype of the logits."""
+    """Returns the dtype of the logits. Whether the shards' shapes fit, the engine finds out."""
     check_rows("input", input)
     check_floats("linear_weight", weight, input)
-    if weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
-        raise ValueError(
-            f"linear_weight must have shape (classes, {input.shape[-1]}) to match input, got "
-            f"{tuple(weight.shape)}"
-        )
+    if weight.dim() != 2:
+        raise ValueError(f"linear_weight must be (classes, hidden), got {tuple(weight.shape)}")
     dtypes = [input.dtype, weight.dtype]
     if bias is not None:
         check_floats("linear_bias", bias, input)
-        if bias.shape != weight.shape[:1]:
-            raise ValueError(
-                f"linear_bias must have one entry per row of linear_weight ({weight.shape[0]}), "
-                f"got shape {tuple(bias.shape)}"
-            )
         dtypes.append(bias.dtype)
     if autocasts(input) and torch.float64 not in dtypes:
         return torch.get_autocast_dtype(input.device.type)
@@ -73,44 +86,35 @@ def check_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtyp
     return input.dtype
 
 
-def autocasts(tensor: Tensor) -> bool:
-    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
-
-
-def make_tokens(
-    frame: Frame,
-    like: Tensor,
-    shape: Sequence[int],
-    target: Tensor,
-    weight: Tensor | None,
-    temperature: Tensor | None,
-) -> Tokens:
+def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Tokens) -> Tokens:
     """Checks what goes with logits `like` of token shape `shape`, and takes this rank's part."""
-    check_tensor("target", target, like)
+    target, weight, temperature = given
+    _check_tensor("target", target, like)
     if target.dtype not in _INTEGERS:
         raise TypeError(f"target must hold integer class indices, got {target.dtype}")
-    if tuple(target.shape) != tuple(shape):
+    if target.shape != shape:
         raise ValueError(
             f"target must have shape {tuple(shape)}, one class index per token, got "
             f"{tuple(target.shape)}"
         )
+    target = frame.per_token("target", target)
+    if target.numel() > MAX_ROWS:
+        raise ValueError(f"a call takes at most {MAX_ROWS} tokens, got {target.numel()}")
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if weight is not None:
         check_class_weights(weight, like)
         weight = frame.whole("weight", weight).to(dtype).contiguous()
-    target = frame.per_token("target", target)
-    if target.numel() > MAX_ROWS:
-        raise ValueError(f"a call takes at most {MAX_ROWS} tokens, got {target.numel()}")
     if temperature is not None:
-        check_constant("temperature", temperature, like)
+        _check_constant("temperature", temperature, like)
         if temperature.dim() == 0:
             temperature = frame.whole("temperature", temperature).expand(target.shape)
-        elif tuple(temperature.shape) == tuple(shape):
+        elif temperature.shape == shape:
             temperature = frame.per_token("temperature", temperature)
         else:
             raise ValueError(
                 f"temperature must be a number or have the target's shape {tuple(shape)}, got "
                 f"{tuple(temperature.shape)}"
             )
-        temperature = temperature.to(dtype).contiguous().flatten()
-    return Tokens(target.long().contiguous().flatten(), weight, temperature)
+        temperature = temperature.to(dtype).contiguous()
+    target = target if target.dtype == torch.int64 else target.long()
+    return Tokens(target.contiguous(), weight, temperature)

@@ -1,4 +1,4 @@
-"""`loss_parallel()`: its lifetime. What it reroutes is in `_routes`."""
+"""`loss_parallel()`: its lifetime. What it reroutes is in `routes`."""
 
 import os
 import threading
@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-_CACHE_TAG = "+shardloss.loss_parallel.1"
+from shardloss._dispatch import activation
+
+_CACHE_TAG = "+shardloss.loss_parallel.2"
 
 
 class _InsideLossParallel(TorchFunctionMode):
@@ -39,7 +41,6 @@ def _tag_compile_caches() -> Callable[[], None]:
     return partial(setattr, config, "cache_key_tag", tag)
 
 
-@cache
 def _tag_is_per_thread() -> bool:
     """It is one per process in older releases of PyTorch."""
     undo = Context().run(_tag_compile_caches)
@@ -49,33 +50,18 @@ def _tag_is_per_thread() -> bool:
     return not leaked
 
 
-class _Registration:
-    """The dispatcher is one per process: the first entry registers, the last exit undoes it."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.entries = 0
-        self.undo: list[Callable[[], None]] = []
-
-    def __enter__(self) -> None:
-        with self.lock:
-            if self.entries == 0:
-                from shardloss._routes import install
-
-                self.undo = [install()]
-                if not _tag_is_per_thread():
-                    self.undo.append(_tag_compile_caches())
-            self.entries += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self.lock:
-            self.entries -= 1
-            if self.entries == 0:
-                for undo in self.undo:
-                    undo()
+_preparing = threading.Lock()
 
 
-_registration = _Registration()
+@cache
+def _prepare() -> bool:
+    """Returns whether each entry must tag the caches for itself."""
+    from shardloss._dispatch import routes  # importing DTensor takes a second
+
+    routes.install()
+    if not (per_thread := _tag_is_per_thread()):
+        activation.on_first_entry.append(_tag_compile_caches)
+    return per_thread
 
 
 @contextmanager
@@ -85,10 +71,25 @@ def loss_parallel() -> Iterator[None]:
     Inside it, `F.cross_entropy`, `F.log_softmax`, `F.nll_loss` and `F.linear_cross_entropy`, and
     their modules, work on class-sharded DTensors without gathering them. `backward()` may come
     after it, and plain tensors are unaffected.
+
+    Example:
+        >>> import torch, shardloss
+        >>> import torch.distributed as dist
+        >>> from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> logits = distribute_tensor(torch.zeros(2, 4), init_device_mesh("cpu", (1,)), [Shard(1)])
+        >>> with shardloss.loss_parallel():
+        ...     loss = torch.nn.functional.cross_entropy(logits, torch.tensor([0, 3]))
+        >>> loss.to_local()
+        tensor(1.3863)
+        >>> dist.destroy_process_group()
     """
-    with _registration, _InsideLossParallel():
-        untag = _tag_compile_caches()
+    with _preparing:
+        tags_itself = _prepare()
+    with activation.inside(), _InsideLossParallel():
+        untag = _tag_compile_caches() if tags_itself else None
         try:
             yield
         finally:
-            untag()
+            if untag is not None:
+                untag()

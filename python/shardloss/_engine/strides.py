@@ -1,6 +1,4 @@
-"""Logits of any shape and strides as the kernels' `[outer, inner, classes]`, without a copy."""
-
-import math
+"""Logits of any shape and strides as the kernels' two or three dimensions, without a copy."""
 
 import torch
 from torch import Tensor
@@ -10,26 +8,22 @@ _VECTOR_BYTES = 16
 
 def as_rows(logits: Tensor) -> Tensor | None:
     """None if the leading dimensions need more than two strides."""
-    if logits.dim() == 2:
-        return logits.unsqueeze(0)
+    if 2 <= logits.dim() <= 3:
+        return logits
     *leading, width = logits.shape
-    if logits.is_contiguous():
-        return logits.view(1, math.prod(leading), width)
-    runs: list[tuple[int, int]] = []  # size and stride of dimensions that merge
+    runs = [(1, 0), (1, 0)]  # size and stride of dimensions that merge
     for size, stride in zip(leading, logits.stride(), strict=False):
-        if runs and runs[-1][1] == size * stride:
+        if runs[-1][1] == size * stride:
             runs[-1] = (runs[-1][0] * size, stride)
         elif size != 1:
             runs.append((size, stride))
-    if len(runs) > 2:
-        return None
-    sizes = [1, 1, *(size for size, _ in runs)]
-    return logits.view(*sizes[-2:], width)
+    sizes = [size for size, _ in runs]
+    return logits.view(*sizes[-2:], width) if all(n == 1 for n in sizes[:-2]) else None
 
 
-def view_like(tensor: Tensor, rows: Tensor) -> Tensor | None:
+def view_like(tensor: Tensor, rows: Tensor | None) -> Tensor | None:
     try:
-        return tensor.view(*rows.shape)
+        return None if rows is None else tensor.view(rows.shape)
     except RuntimeError:
         return None
 
@@ -50,8 +44,9 @@ def new_gradient(logits: Tensor, rows: Tensor | None) -> Tensor:
     vector = _VECTOR_BYTES // logits.element_size()
     offset = int(logits.storage_offset()) % vector
     plain = offset == 0 and logits.is_contiguous()
-    if plain or rows is None or rows.stride(2) != 1 or rows.numel() == 0:
+    if plain or rows is None or rows.stride(-1) != 1 or rows.numel() == 0:
         return torch.empty_like(logits)
+    rows = rows if rows.dim() == 3 else rows[None]
     (outer, inner, width), (outer_stride, row_stride, _) = rows.shape, rows.stride()
     size = rows.numel()
     if torch.empty_like(rows, device="meta").stride() != rows.stride():

@@ -5,13 +5,22 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardloss._functional import cross_entropy
-from shardloss._options import checked_reduction, make_options
-from shardloss._sharding import Group, make_sharding
+from shardloss._api.functional import cross_entropy
+from shardloss._contract.options import Options, make_options
+from shardloss._placement.plain import Group, process_group
+
+_OPTIONS = tuple(name for name in cross_entropy.__kwdefaults__ or () if name in Options._fields)
 
 
 class CrossEntropyLoss(nn.Module):
-    """Holds the keywords of `shardloss.cross_entropy`. `weight` is a buffer."""
+    """Holds the keywords of `shardloss.cross_entropy`. `weight` is a buffer.
+
+    Example:
+        >>> import torch, shardloss
+        >>> loss_fn = shardloss.CrossEntropyLoss(reduction="sum", valid_vocab_size=2)
+        >>> loss_fn(torch.zeros(3, 8), torch.tensor([0, 1, -100]))
+        tensor(1.3863)
+    """
 
     weight: Tensor | None
 
@@ -39,30 +48,15 @@ class CrossEntropyLoss(nn.Module):
         self.logit_scale, self.softcap = logit_scale, softcap
         self.valid_vocab_size, self.inplace_backward = valid_vocab_size, inplace_backward
         # Bad values fail here, not at the first step.
-        make_sharding(group, vocab_size, vocab_start)
-        make_options(checked_reduction(reduction), ignore_index, **self._formula())
+        process_group(group)
+        make_options(**self._options())
 
-    def _formula(self) -> dict[str, Any]:
-        return {
-            "label_smoothing": self.label_smoothing,
-            "z_loss": self.z_loss,
-            "logit_scale": self.logit_scale,
-            "softcap": self.softcap,
-            "valid_vocab_size": self.valid_vocab_size,
-        }
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _OPTIONS}
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         return cross_entropy(
-            logits,
-            target,
-            group=self.group,
-            vocab_size=self.vocab_size,
-            vocab_start=self.vocab_start,
-            weight=self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            inplace_backward=self.inplace_backward,
-            **self._formula(),
+            logits, target, group=self.group, weight=self.weight, **self._options()
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CrossEntropyLoss":

@@ -1,0 +1,91 @@
+// `describe(plan, faults, dtype)`: a Python plan as the bytes of a `Plan`.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <type_traits>
+
+#include "plan.h"
+
+namespace shardloss {
+namespace {
+
+// An owned attribute. After an error it is null, and reading it changes nothing.
+class Object {
+ public:
+  explicit Object(PyObject* owned) : object_(owned) {}
+  Object(const Object&) = delete;
+  ~Object() { Py_XDECREF(object_); }
+
+  Object operator[](const char* name) const {
+    return Object(usable() ? PyObject_GetAttrString(object_, name) : nullptr);
+  }
+  Object item(int index) const {
+    return Object(usable() ? PySequence_GetItem(object_, index) : nullptr);
+  }
+  bool is(const char* text) const {
+    return usable() && PyUnicode_CompareWithASCIIString(object_, text) == 0;
+  }
+  template <class Number>
+  void into(Number& number) const {
+    if (!usable()) return;
+    if constexpr (std::is_floating_point_v<Number>)
+      number = Number(PyFloat_AsDouble(object_));
+    else
+      number = Number(PyLong_AsLongLong(object_));
+  }
+
+ private:
+  bool usable() const { return object_ && !PyErr_Occurred(); }
+  PyObject* object_;
+};
+
+void read_options(const Object& options, Plan& p) {
+  p.reduces = !options["reduction"].is("none");
+  p.mean = options["reduction"].is("mean");
+  options["token_stats"].into(p.token_stats);
+  options["entropy"].into(p.entropy);
+  options["argmax"].into(p.argmax);
+  options["ignore_index"].into(p.ignore_index);
+  options["label_smoothing"].into(p.smoothing);
+  options["z_loss"].into(p.z_loss);
+}
+
+void read_fields(const Object& fields, Plan& p) {
+#define OFFSET(part, name) fields[#part][#name].into(p.part.name)
+  fields["header"].into(p.header);
+  OFFSET(entry, start), OFFSET(entry, width), OFFSET(entry, vocab_size);
+  OFFSET(entry, agreed), OFFSET(entry, rounded), OFFSET(entry, size);
+  OFFSET(record, picked), OFFSET(record, digits), OFFSET(record, digits_squared);
+  OFFSET(record, factor), OFFSET(record, factor_squared), OFFSET(record, slots);
+  OFFSET(slot, peak), OFFSET(slot, total), OFFSET(slot, spread), OFFSET(slot, mass);
+  OFFSET(slot, moment), OFFSET(slot, best), OFFSET(slot, winner), OFFSET(slot, size);
+  OFFSET(saved, peak), OFFSET(saved, total), OFFSET(saved, on_softmax);
+  OFFSET(saved, on_target), OFFSET(saved, entropy), OFFSET(saved, size);
+  OFFSET(totals, loss), OFFSET(totals, weight), OFFSET(totals, faults);
+#undef OFFSET
+}
+
+}  // namespace
+
+PyObject* describe(PyObject*, PyObject* arguments) {
+  Plan p{};
+  PyObject *given, *module;
+  if (!PyArg_ParseTuple(arguments, "OOi", &given, &module, &p.dtype)) return nullptr;
+  const Object plan(Py_NewRef(given)), faults(Py_NewRef(module));
+#define NUMBER(name) plan[#name].into(p.name)
+  NUMBER(rank), NUMBER(world), NUMBER(classes), NUMBER(start), NUMBER(width), NUMBER(live);
+  NUMBER(parts), NUMBER(records), NUMBER(record_size), NUMBER(gain), NUMBER(squash);
+#undef NUMBER
+  read_options(plan["options"], p);
+  read_fields(plan["fields"], p);
+  faults["NO_CLASS"].into(p.no_class);
+  faults["ROUNDING"].into(p.rounding);
+  faults["FACTOR_SPREAD"].into(p.factor_spread);
+  faults["SMALLEST_FACTOR"].into(p.smallest_factor);
+  if (p.entry.size > kMostEntryFields) return PyErr_Format(PyExc_ValueError, "too long an entry");
+  for (int i = 0; i < p.entry.size; ++i) plan["entry"].item(i).into(p.own_entry[i]);
+  if (PyErr_Occurred()) return nullptr;
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&p), sizeof p);
+}
+
+}  // namespace shardloss

@@ -1,0 +1,28 @@
+// A Python `Plan`, read by name. Every offset comes from shardloss/_contract/fields.py.
+#pragma once
+
+#include <cstdint>
+
+namespace shardloss {
+
+enum Dtype : int { kFloat32, kBFloat16, kFloat16 };
+constexpr int kMostEntryFields = 32;
+
+struct Plan {
+  int dtype;
+  bool reduces, mean, token_stats, entropy, argmax;
+  int64_t rank, world, classes, start, width, live, parts, records, record_size, ignore_index;
+  double gain, squash, smoothing, z_loss;
+  int64_t no_class;
+  double rounding, factor_spread, smallest_factor;
+  float own_entry[kMostEntryFields];
+
+  int header;
+  struct { int start, width, vocab_size, agreed, rounded, size; } entry;
+  struct { int picked, digits, digits_squared, factor, factor_squared, slots; } record;
+  struct { int peak, total, spread, mass, moment, best, winner, size; } slot;
+  struct { int peak, total, on_softmax, on_target, entropy, size; } saved;
+  struct { int loss, weight, faults; } totals;
+};
+
+}  // namespace shardloss

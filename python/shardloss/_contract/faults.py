@@ -1,0 +1,184 @@
+"""Mistakes that only the all-reduce can reveal: how they are found and reported.
+
+Every verdict but that on a rank's own tokens comes from summed numbers, so all ranks reach it.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from shardloss._contract.fields import ENTRY, NO_CLASS, RECORD, Agreed
+from shardloss._contract.plan import REFUSED_HEAD, REFUSED_SHARD, Plan, Tokens
+
+ROUNDING = 2.0**-21  # between numbers that ranks worked out in different ways
+FACTOR_SPREAD = 0.01  # in log2: passes a temperature or class weight that was rounded to bfloat16
+SMALLEST_FACTOR = 2.0**-100
+
+_SUBJECTS = {
+    "head_tokens": "the number of tokens, and so the head's chunks",
+    "ignored_tokens": "the tokens that they skip: they hold different targets, or skip_ignored",
+    "chunk": "the head's chunks: check chunk_size and vocab_size",
+    "parts": "the number of tokens",
+    "extra_sums": "label_smoothing, entropy or argmax",
+    "classes": "valid_vocab_size",
+    "input_grad": "whether and when the head's input gets a summed gradient (requires_grad, "
+    "no_grad, reduce_input_grad, reduction)",
+    "input_dtype": "the head's dtype",
+    "hidden_size": "the head's hidden size",
+    "squash": "logit_scale or softcap",
+    "gain": "logit_scale, softcap or temperature",
+    "gain_per_token": "logit_scale or softcap",
+    "label_smoothing": "label_smoothing",
+    "z_loss": "z_loss",
+}
+# A device-side assert carries fixed text.
+DISAGREEMENTS = tuple(f"shardloss: the ranks differ in {_SUBJECTS[n]}" for n in Agreed._fields)
+BAD_SHARDS = "shardloss: the shards do not tile the vocabulary; check vocab_size and vocab_start"
+BAD_HEAD = "shardloss: a rank's linear_weight or linear_bias does not fit; its own error says how"
+BAD_TARGET = "shardloss: a target is out of range and is not ignore_index"
+BAD_TEMPERATURE = "shardloss: a temperature is not positive and finite"
+TARGETS_DIFFER = "shardloss: the ranks of the group hold different targets"
+FACTORS_DIFFER = "shardloss: the ranks differ in a token's temperature or class weight"
+
+
+def entries(buffer: Tensor, plan: Plan) -> Tensor:
+    return buffer[plan.fields.header : plan.records].view(-1, ENTRY.size)
+
+
+def records(buffer: Tensor, plan: Plan) -> Tensor:
+    return buffer[plan.records :].view(-1, plan.record_size)
+
+
+def gains(tokens: Tokens, plan: Plan, dtype: torch.dtype) -> Tensor:
+    gain = torch.full_like(tokens.target, plan.gain, dtype=dtype)
+    return (gain if tokens.temperature is None else gain / tokens.temperature).flatten()
+
+
+def target_weights(tokens: Tokens, plan: Plan, dtype: torch.dtype) -> Tensor:
+    target = tokens.target.flatten()
+    if tokens.weight is None or not plan.classes:
+        return torch.ones_like(target, dtype=dtype)
+    return tokens.weight[target.clamp(0, plan.classes - 1)]
+
+
+def _bad_tokens(tokens: Tokens, plan: Plan) -> tuple[Tensor, Tensor]:
+    """Which rows have a bad target, and which a bad temperature."""
+    target, _, temperature = tokens
+    counted = target != plan.options.ignore_index
+    usable = counted if temperature is None else (temperature > 0) & temperature.isfinite()
+    outside = (target < 0) | (target >= plan.classes)
+    return (counted & outside).flatten(), (counted & ~usable).flatten()
+
+
+def new_buffer(tokens: Tokens, plan: Plan, dtype: torch.dtype) -> Tensor:
+    """Zeros, but for this rank's entry and what each record holds for the checks."""
+    target = tokens.target.flatten()
+    buffer = target.new_zeros(plan.buffer_size(target.shape[0]), dtype=dtype)
+    for place, number in zip(entries(buffer, plan)[plan.rank], plan.entry, strict=True):
+        place.fill_(number)  # a copy from the host would wait for the device
+    counted = target != plan.options.ignore_index
+    invalid = torch.logical_or(*_bad_tokens(tokens, plan))
+    code = torch.where(counted, target + 1, 0).masked_fill(invalid, NO_CLASS)
+    digits = torch.stack([(code >> shift & 255) - 128 for shift in (0, 8, 16)], dim=1)
+    factor = gains(tokens, plan, dtype) * target_weights(tokens, plan, dtype)
+    factor = torch.where(counted & ~invalid, factor.abs().clamp(min=SMALLEST_FACTOR).log2(), 0)
+    rows = records(buffer, plan)
+    rows[:, RECORD.digits : RECORD.digits + 3] = digits
+    rows[:, RECORD.digits_squared] = digits.square().sum(1)
+    rows[:, RECORD.factor] = factor
+    rows[:, RECORD.factor_squared] = factor.square()
+    return buffer
+
+
+def _findings(buffer: Tensor, tokens: Tokens, plan: Plan) -> Iterator[tuple[str, Tensor]]:
+    """Each fault's text and flags, causes before their symptoms."""
+    header, rows = entries(buffer, plan), records(buffer, plan)
+    start, width = header[:, ENTRY.start].long(), header[:, ENTRY.width].long()
+    yield BAD_HEAD, header[:, ENTRY.vocab_size] == REFUSED_HEAD
+    end = start + width
+    shared = torch.minimum(end, end[:, None]) - torch.maximum(start, start[:, None])
+    # Each shard meets itself in `width` classes, and must meet no other.
+    overlaps = shared.clamp(min=0).sum(1) != width
+    yield BAD_SHARDS, overlaps | (header[:, ENTRY.vocab_size].long() != width.sum())
+
+    values = header[:, ENTRY.agreed :]
+    most, least = values.nan_to_num(-torch.inf).amax(0), values.nan_to_num(torch.inf).amin(0)
+    slack = most * ROUNDING
+    slack[: ENTRY.rounded - ENTRY.agreed].zero_()
+    yield from zip(DISAGREEMENTS, most - least > slack, strict=True)
+
+    yield from zip((BAD_TARGET, BAD_TEMPERATURE), _bad_tokens(tokens, plan), strict=True)
+    # Exact: the digits have no variance only if all ranks wrote the same.
+    squared_sums = rows[:, RECORD.digits : RECORD.digits + 3].long().square().sum(1)
+    yield TARGETS_DIFFER, squared_sums != plan.world * rows[:, RECORD.digits_squared].long()
+    mean, square = (rows[:, at] / plan.world for at in (RECORD.factor, RECORD.factor_squared))
+    # The slack grows with the roundings in the two sums.
+    slack = FACTOR_SPREAD**2 + square * plan.world * ROUNDING
+    yield FACTORS_DIFFER, square - mean.square() > slack
+
+
+def count_faults(buffer: Tensor, tokens: Tokens, plan: Plan) -> Tensor:
+    """Off the CPU, a fault is also a device-side assert."""
+    found = [(text, flags.any()) for text, flags in _findings(buffer, tokens, plan)]
+    if not buffer.is_cpu:
+        for text, flag in found:
+            torch._assert_async(~flag, text)
+    return torch.stack([flag for _, flag in found]).sum().to(buffer.dtype)
+
+
+def raise_fault(
+    buffer: Tensor, tokens: Tokens, plan: Plan, position: Callable[[int], int] = int
+) -> NoReturn:
+    """Names the cause of a refusal, or of a fault that the merge counted.
+
+    `position` gives a row's place among the caller's tokens.
+    """
+    if plan.refusal:
+        raise ValueError(plan.refusal)
+    found = (each for each in _findings(buffer, tokens, plan) if each[1].any())
+    text, flags = next(found, (FACTORS_DIFFER, None))  # which kernels round in their own way
+    header = entries(buffer, plan)
+    if text == BAD_SHARDS:
+        shards = "; ".join(
+            f"rank {rank} has {width} classes "
+            + ("and refused its arguments" if size == REFUSED_SHARD else f"from {start} of {size}")
+            for rank, (start, width, size) in enumerate(header[:, : ENTRY.agreed].long().tolist())
+        )
+        raise ValueError(
+            f"the shards do not tile the vocabulary ({shards}). Pass vocab_size for uneven "
+            "shards, and vocab_start too if the split is not torch.chunk's"
+        )
+    if text in DISAGREEMENTS:
+        own = [f"{name}={value}" for name, value in plan.options._asdict().items() if name in text]
+        given = f" Rank {plan.rank} has {', '.join(own)}." if own else ""
+        raise ValueError(f"{text}.{given} Make the same call on every rank of the group")
+    if text == BAD_HEAD or flags is None:
+        raise ValueError(text)
+    row = int(flags.nonzero()[0])
+    token, target = position(row), int(tokens.target.flatten()[row])
+    if text == BAD_TARGET:
+        raise IndexError(
+            f"target {target} (token {token}) is out of range: it must be from 0 to "
+            f"{plan.classes - 1}, or ignore_index={plan.options.ignore_index}"
+            + (". If the logits are a shard, pass their group" if plan.world == 1 else "")
+        )
+    if text == BAD_TEMPERATURE and tokens.temperature is not None:
+        got = float(tokens.temperature.flatten()[row])
+        raise ValueError(f"temperature must be positive and finite, got {got} for token {token}")
+    if text == FACTORS_DIFFER:
+        raise ValueError(f"{text}, first at token {token}. Give every rank the same values")
+    also = "" if tokens.temperature is None else " (or one has a bad temperature)"
+    raise ValueError(
+        f"the ranks of the group hold different targets{also}: token {token} has target {target} "
+        f"on rank {plan.rank}, but not on all. Give every rank the same global class indices"
+    )
+
+
+def require(condition: Tensor, text: str) -> None:
+    """Raises on a CPU. Elsewhere the device asserts, so that the host need not wait for it."""
+    if not condition.is_cpu:
+        torch._assert_async(condition, f"shardloss: {text}")
+    elif not condition:
+        raise ValueError(text)

@@ -1,0 +1,107 @@
+"""Where each number lies in the buffers that the kernels share. Triton and C++ are told from here.
+
+With `v = tanh(squash * x)` under a soft cap and `v = x` without, a row's logits are `z = gain * v`.
+The statistics kernel fills one flat buffer, which is summed over the group:
+
+    ticket | an `Entry` per rank | a `Record` per row, which ends in `world * parts` `Slot`s
+
+A rank writes zeros in the other ranks' entries and slots, so the sum carries those unchanged.
+The tuples below hold offsets; -1 marks a field that is off.
+"""
+
+from typing import NamedTuple
+
+NO_CLASS = 2**24 - 1  # in a fingerprint, marks a bad target or temperature
+
+
+class Agreed(NamedTuple):
+    """Values that all ranks must share. NaN agrees with anything."""
+
+    hidden_size: float
+    input_dtype: float
+    head_tokens: float
+    ignored_tokens: float
+    chunk: float
+    input_grad: float
+    parts: float
+    extra_sums: float
+    classes: float
+    # From here on they may differ by rounding.
+    squash: float
+    gain: float
+    gain_per_token: float  # before a temperature per token
+    label_smoothing: float
+    z_loss: float
+
+
+class Entry(NamedTuple):
+    start: int  # the shard's first class
+    width: int
+    vocab_size: int  # negative if the rank refuses its arguments
+    agreed: int
+    rounded: int  # the first agreed value that may differ by rounding
+    size: int
+
+
+class Record(NamedTuple):
+    """From a sum and a sum of squares, every rank can tell whether all wrote the same."""
+
+    picked: int  # the target's v
+    digits: int  # the fingerprint: three centred bytes of the target
+    digits_squared: int
+    factor: int  # log2 of the row's gain times its target's class weight
+    factor_squared: int
+    slots: int
+
+
+class Slot(NamedTuple):
+    """Sums over a part of a rank's columns. A slot of zeros is empty."""
+
+    peak: int  # max v
+    total: int  # sum exp(z - max z)
+    spread: int  # sum w * (v - peak)                with label smoothing
+    mass: int  # sum w                               with label smoothing
+    moment: int  # sum exp(z - max z) * (v - peak)   with entropy
+    best: int  # max x                               with argmax
+    winner: int  # 1 + the first class that holds it   with argmax
+    size: int
+
+
+class Saved(NamedTuple):
+    """What the merge keeps of each row for the gradient."""
+
+    peak: int
+    total: int
+    on_softmax: int
+    on_target: int
+    entropy: int
+    size: int
+
+
+class Totals(NamedTuple):
+    loss: int
+    weight: int
+    faults: int
+    size: int
+
+
+class Fields(NamedTuple):
+    ticket: int  # counts the merge kernel's programs as they finish
+    header: int
+    entry: Entry
+    record: Record
+    slot: Slot
+    saved: Saved
+    totals: Totals
+
+
+ENTRY = Entry(0, 1, 2, 3, 3 + Agreed._fields.index("squash"), 3 + len(Agreed._fields))
+RECORD = Record(0, 1, 4, 5, 6, 7)
+SAVED = Saved(*range(6))
+TOTALS = Totals(*range(4))
+
+
+def make_fields(smoothing: bool, entropy: bool, argmax: bool) -> Fields:
+    present = (True, True, smoothing, smoothing, entropy, argmax, argmax, True)
+    slot = Slot(*(sum(present[:i]) if on else -1 for i, on in enumerate(present)))
+    return Fields(0, 1, ENTRY, RECORD, slot, SAVED, TOTALS)

@@ -1,0 +1,114 @@
+"""What a call asks for. Each option is declared once, here, with its check."""
+
+import math
+import numbers
+from functools import lru_cache
+from typing import Annotated, Any, NamedTuple, cast, get_type_hints
+
+import torch
+
+# Class indices travel as float32, which holds integers up to 2**24.
+MAX_VOCAB_SIZE = 2**24 - 2
+
+
+def _flag(name: str, value: object) -> bool:
+    return bool(value)
+
+
+def _reduction(name: str, value: object) -> object:
+    if value not in ("mean", "sum", "none"):
+        raise ValueError(f"{name} must be 'mean', 'sum' or 'none', got {value!r}")
+    return value
+
+
+def _integer(name: str, value: object) -> int:
+    if isinstance(value, torch.SymInt):
+        return cast(int, value)  # `int` would tie a compiled graph to this value
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not -(2**63) <= int(value) < 2**63:
+        raise ValueError(f"{name} must fit in int64, got {value}")
+    return int(value)
+
+
+def _count(name: str, value: object) -> int:
+    if (number := _integer(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 1, got {number}")
+    return number
+
+
+def _classes(name: str, value: object) -> int:
+    if (number := _count(name, value)) > MAX_VOCAB_SIZE:
+        raise ValueError(f"{name} must be at most {MAX_VOCAB_SIZE}, got {number}")
+    return number
+
+
+def _amount(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
+    number = value if type(value) is float else float(value)
+    if not 0.0 <= number < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, got {number}")
+    return number
+
+
+def _share(name: str, value: object) -> float:
+    if (number := _amount(name, value)) > 1.0:
+        raise ValueError(f"{name} must be from 0 to 1, got {number}")
+    return number
+
+
+def _scale(name: str, value: object) -> float:
+    # Scales reach the kernels as float32, multiplied by one another.
+    if not 1e-12 <= (number := _amount(name, value)) <= 1e12:
+        raise ValueError(f"{name} must be positive, from 1e-12 to 1e12, got {number}")
+    return number
+
+
+class Options(NamedTuple):
+    """The public keywords that are no tensor or group. The custom ops take them by these names."""
+
+    token_stats: Annotated[bool, _flag] = False
+    reduction: Annotated[str, _reduction] = "none"
+    ignore_index: Annotated[int, _integer] = -100
+    vocab_size: Annotated[int | None, _classes] = None
+    vocab_start: Annotated[int | None, _integer] = None
+    valid_vocab_size: Annotated[int | None, _count] = None
+    entropy: Annotated[bool, _flag] = False
+    argmax: Annotated[bool, _flag] = False
+    label_smoothing: Annotated[float, _share] = 0.0
+    z_loss: Annotated[float, _amount] = 0.0
+    logit_scale: Annotated[float, _scale] = 1.0
+    softcap: Annotated[float | None, _scale] = None
+    temperature: Annotated[float, _scale] = 1.0
+    inplace_backward: Annotated[bool, _flag] = False
+    chunk_size: Annotated[int | None, _count] = None
+    reduce_input_grad: Annotated[bool, _flag] = True
+    skip_ignored: Annotated[bool, _flag] = False
+
+
+OPTION_TYPES = get_type_hints(Options)
+_CHECKS = {n: h.__metadata__[0] for n, h in get_type_hints(Options, include_extras=True).items()}
+_OPTIONAL = tuple(name for name, default in Options._field_defaults.items() if default is None)
+
+
+def _checked(**given: Any) -> Options:
+    for name, value in list(given.items()):
+        if value is not None or name not in _OPTIONAL:
+            given[name] = _CHECKS[name](name, value)
+    options = Options(**given)
+    if options.vocab_start is not None and options.vocab_size is None:
+        raise ValueError("vocab_start needs vocab_size, the size of the whole vocabulary")
+    return options
+
+
+_remembered = lru_cache(maxsize=512, typed=True)(_checked)
+
+
+def make_options(**given: Any) -> Options:
+    if not torch.compiler.is_dynamo_compiling():
+        try:
+            return _remembered(**given)
+        except TypeError:
+            pass  # a value that cannot be hashed: the checks know whether it is wrong
+    return _checked(**given)

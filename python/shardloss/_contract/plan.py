@@ -1,0 +1,196 @@
+"""One rank's description of a call, and the tensors that its kernels take and give."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from shardloss._contract.fields import SAVED, TOTALS, Agreed, Fields, make_fields
+from shardloss._contract.options import MAX_VOCAB_SIZE, Options
+
+MAX_WORLD_SIZE = 256  # up to here, summed fingerprints are exact in float32
+MAX_ROWS = 2**31 - 256
+REFUSED_SHARD, REFUSED_HEAD = -1, -2  # in place of the vocabulary's size
+
+# Few rows are split into parts, so that about this many programs share the work.
+_WANTED_PROGRAMS = 1024
+_MAX_PARTS = 32
+
+
+class Tokens(NamedTuple):
+    """Contiguous inputs beside the logits; the floats have the buffer's dtype."""
+
+    target: Tensor  # int64, in the tokens' shape
+    weight: Tensor | None = None  # [vocabulary]
+    temperature: Tensor | None = None  # in the tokens' shape
+
+
+class Merged(NamedTuple):
+    value: Tensor  # the loss, reduced if asked, or the log-probabilities
+    logsumexp: Tensor | None
+    entropy: Tensor | None
+    argmax: Tensor | None
+    saved: Tensor  # [rows, SAVED.size]
+    totals: Tensor | None  # [TOTALS.size]; may be None if nothing is reduced
+
+
+class Upstream(NamedTuple):
+    """Gradients of the results, each one number or `[rows]` with any stride."""
+
+    value: Tensor | None
+    logsumexp: Tensor | None = None
+    entropy: Tensor | None = None
+    totals: Tensor | None = None  # for a mean: `value` is divided by the summed weight
+
+
+class HeadFacts(NamedTuple):
+    """What a head adds to `Agreed`, and why this rank's weight or bias cannot be right."""
+
+    head_tokens: int = 0
+    ignored_tokens: int = 0  # a digest of their places
+    chunk: int = 0
+    input_grad: int = 0  # summed never, in forward, or in backward
+    input_dtype: float = 0
+    hidden_size: int = 0
+    refusal: str | None = None
+
+
+class Plan(NamedTuple):
+    options: Options
+    fields: Fields
+    rank: int
+    world: int
+    classes: int  # of the whole vocabulary, less its padding
+    start: int
+    width: int
+    live: int  # columns of this shard that are not padding
+    parts: int  # slots per rank
+    gain: float
+    squash: float  # 0 without a cap
+    entry: tuple[float, ...]  # this rank's, in the buffer's header
+    records: int  # where the first record lies
+    record_size: int
+    refusal: str | None  # why this rank's arguments cannot be right
+
+    def buffer_size(self, rows: int) -> int:
+        return self.records + rows * self.record_size
+
+
+def parts_for(rows: int) -> int:
+    """It ignores the width, so even ranks with wrong shards agree on the buffer's size."""
+    return 1 if rows > _WANTED_PROGRAMS else min(_MAX_PARTS, _WANTED_PROGRAMS // (rows or 1))
+
+
+def _locate(options: Options, width: int, rank: int, world: int) -> tuple[int, int, str | None]:
+    """Returns the shard's first class, the vocabulary size, and what is wrong with them."""
+    vocab_size, vocab_start = options.vocab_size, options.vocab_start
+    if vocab_size is None:
+        return rank * width, world * width, None
+    if vocab_start is not None:
+        if 0 <= vocab_start <= vocab_size - width:
+            return vocab_start, vocab_size, None
+        refusal = f"{width} classes from vocab_start={vocab_start} do not fit in"
+        return 0, vocab_size, f"{refusal} vocab_size={vocab_size}"
+    chunk = -(-vocab_size // world)
+    start = min(rank * chunk, vocab_size)
+    expected = min(chunk, vocab_size - start)
+    if width == expected:
+        return start, vocab_size, None
+    refusal = (
+        f"vocab_size={vocab_size} over {world} rank(s) gives rank {rank} {expected} classes, but "
+        f"it holds {width}. Pass each rank its own shard, with its group, and vocab_start if the "
+        "split is not torch.chunk's"
+    )
+    return 0, vocab_size, refusal
+
+
+def _size_refusal(vocab_size: int, classes: int, weight_size: int | None) -> str | None:
+    if not 1 <= vocab_size <= MAX_VOCAB_SIZE:
+        return f"the shards give vocab_size={vocab_size}; it must be from 1 to {MAX_VOCAB_SIZE}"
+    if classes > vocab_size:
+        return f"valid_vocab_size={classes} exceeds vocab_size={vocab_size}"
+    if weight_size not in (None, vocab_size, classes):
+        return (
+            f"weight has {weight_size} entries, but must cover the whole vocabulary on every "
+            f"rank (vocab_size={vocab_size})"
+        )
+    return None
+
+
+def make_plan(
+    options: Options,
+    width: int,
+    parts: int,
+    rank: int = 0,
+    world: int = 1,
+    weight_size: int | None = None,
+    has_temperature: bool = False,
+    head: HeadFacts = HeadFacts(),  # noqa: B008
+) -> Plan:
+    """A rank that raised over its own shard would leave the others waiting in the all-reduce.
+
+    So it gets a plan that reads nothing, and whose entry fails on every rank.
+    """
+    if world > MAX_WORLD_SIZE:
+        raise ValueError(f"group may hold at most {MAX_WORLD_SIZE} ranks, got {world}")
+    start, vocab_size, refusal = _locate(options, width, rank, world)
+    classes = options.valid_vocab_size or vocab_size
+    if refusal := head.refusal or refusal or _size_refusal(vocab_size, classes, weight_size):
+        start, classes, vocab_size = 0, 0, REFUSED_HEAD if head.refusal else REFUSED_SHARD
+    gain = (options.softcap or options.logit_scale) / options.temperature
+    squash = options.logit_scale / options.softcap if options.softcap else 0.0
+    smoothing = options.label_smoothing > 0
+    agreed = Agreed(
+        parts=parts,
+        extra_sums=smoothing + 2 * options.entropy + 4 * options.argmax,
+        classes=classes,
+        head_tokens=head.head_tokens % 2**24,
+        ignored_tokens=head.ignored_tokens,
+        chunk=head.chunk % 2**24,
+        input_grad=head.input_grad,
+        input_dtype=head.input_dtype,
+        hidden_size=head.hidden_size,
+        squash=squash,
+        gain=math.nan if has_temperature else gain,
+        gain_per_token=gain if has_temperature else math.nan,
+        label_smoothing=options.label_smoothing,
+        z_loss=options.z_loss,
+    )
+    fields = make_fields(smoothing, options.entropy, options.argmax)
+    return Plan(
+        options=options,
+        fields=fields,
+        rank=rank,
+        world=world,
+        classes=classes,
+        start=start,
+        width=width,
+        live=max(0, min(width, classes - start)),
+        parts=parts,
+        gain=gain,
+        squash=squash,
+        entry=tuple(map(float, (start, width, vocab_size, *agreed))),
+        records=fields.header + world * fields.entry.size,
+        record_size=fields.record.slots + world * parts * fields.slot.size,
+        refusal=refusal,
+    )
+
+
+def new_merged(like: Tensor, target: Tensor, options: Options, with_totals: bool) -> Merged:
+    """Empty results, with the dtype of `like`."""
+    shape = target.shape
+    return Merged(
+        like.new_empty(shape if options.reduction == "none" else ()),
+        like.new_empty(shape) if options.token_stats else None,
+        like.new_empty(shape) if options.entropy else None,
+        target.new_empty(shape) if options.argmax else None,
+        like.new_empty((target.numel(), SAVED.size)),
+        like.new_empty(TOTALS.size) if with_totals else None,
+    )
+
+
+def row_strides(logits: Tensor) -> tuple[int, ...]:
+    """Rows per outer index, and the outer, row and class strides."""
+    if logits.dim() == 2:
+        return (MAX_ROWS, 0, *logits.stride())
+    return (logits.shape[1] or 1, *logits.stride())

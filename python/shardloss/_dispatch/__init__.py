@@ -1,0 +1,1 @@
+"""`loss_parallel()`, and what it does with PyTorch's own functions."""

@@ -1,0 +1,186 @@
+"""What PyTorch's loss functions do with class-sharded DTensors under `loss_parallel()`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardloss import _torch_private
+from shardloss._api import calls, checks
+from shardloss._contract.options import Options, make_options
+from shardloss._contract.plan import Tokens
+from shardloss._dispatch import activation, unfused
+from shardloss._engine.call import Call
+from shardloss._engine.head.operands import Head
+from shardloss._engine.logits_loss import logits_loss
+from shardloss._placement.dtensor import LogitsFrame, Manner, axes_sharding
+
+_REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's numbers
+_library = torch.library.Library("aten", "IMPL")
+
+
+def _has_entered() -> bool:
+    """Autograd's threads, which recompute checkpoints, work for whoever called backward."""
+    return activation.this_thread_inside() or _torch_private.in_backward()
+
+
+def _is_ours(tensor: Tensor) -> bool:
+    """Other threads are served too, but the graphs that they trace stay as they would be."""
+    if not (activation.anyone_inside() and isinstance(tensor, DTensor)):
+        return False
+    return _has_entered() or type(_torch_private.local_of(tensor)) is Tensor
+
+
+def _class_dim(logits: Tensor) -> int:
+    return 1 if logits.dim() > 1 else 0
+
+
+def _is_class_sharded(tensor: DTensor, dim: int) -> bool:
+    return (
+        len(axes_sharding(tensor.placements, tensor.dim(), dim)) == 1
+        and tensor.is_floating_point()
+        and not any(placement.is_partial() for placement in tensor.placements)
+    )
+
+
+def _manner(like: Tensor, dtype: torch.dtype) -> Manner:
+    """Gives the result PyTorch's dtype, and lets a checkpoint recompute after the context."""
+    if checks.autocasts(like):
+        dtype = torch.promote_types(dtype, torch.float32)
+    hooked = not torch.compiler.is_dynamo_compiling() and _torch_private.saved_tensor_hooks_active()
+    return Manner(dtype, activation.inside if hooked else None)
+
+
+def _frame(logits: DTensor, dim: int, reduction: str, dtype: torch.dtype) -> LogitsFrame:
+    checks.check_rows("logits", logits)
+    try:
+        return LogitsFrame(logits, dim, reduction, _manner(logits, dtype))
+    except ValueError as error:
+        raise ValueError(f"under loss_parallel(), {error}") from None
+
+
+def _options(reduction: int, ignore_index: int, label_smoothing: float = 0.0) -> Options:
+    return make_options(
+        reduction=_REDUCTIONS[reduction], ignore_index=ignore_index, label_smoothing=label_smoothing
+    )
+
+
+def _call(
+    frame: LogitsFrame, logits: Tensor, target: Tensor, weight: Tensor | None, options: Options
+) -> Call:
+    if logits.dim() == 1 and target.shape == (1,):  # PyTorch takes that for a single row
+        target = target.squeeze(0)
+    tokens = checks.local_tokens(frame, logits, frame.token_shape, Tokens(target, weight))
+    return frame.call(options, tokens)
+
+
+def _cross_entropy(
+    logits: DTensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Any:
+    if not _is_ours(logits):
+        return NotImplemented
+    dim = _class_dim(logits)
+    if not (activation.this_thread_inside() or _is_class_sharded(logits, dim)):
+        return NotImplemented
+    options = _options(reduction, ignore_index, label_smoothing)
+    soft = target.is_floating_point() and target.shape == logits.shape
+    dtype = torch.promote_types(logits.dtype, target.dtype) if soft else logits.dtype
+    frame = _frame(logits, dim, options.reduction, dtype)
+    if frame.class_axis is None:
+        raise ValueError(
+            f"loss_parallel() needs logits that are sharded on the class dimension ({dim}), got "
+            f"placements {logits.placements}. Shard them so, or call the loss outside the context"
+        )
+    if soft:
+        return unfused.soft_cross_entropy(logits, target, weight, options, frame)
+    return logits_loss(_call(frame, logits, target, weight, options), logits, frame)[0]
+
+
+def _log_softmax(logits: DTensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+    if _is_ours(logits) and -logits.dim() <= dim < logits.dim() and _is_class_sharded(logits, dim):
+        frame = _frame(logits, dim, "none", logits.dtype)
+        return unfused.log_softmax(logits, dtype or logits.dtype, frame)
+    return NotImplemented
+
+
+def _nll_loss(
+    logprobs: DTensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+) -> Any:
+    if not (_is_ours(logprobs) and _is_class_sharded(logprobs, _class_dim(logprobs))):
+        return NotImplemented
+    options = _options(reduction, ignore_index)
+    frame = _frame(logprobs, _class_dim(logprobs), options.reduction, logprobs.dtype)
+    return unfused.nll_loss(logprobs, _call(frame, logprobs, target, weight, options), frame)
+
+
+@functools.cache
+def _fused_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`F.linear_cross_entropy` is Python alone, so there is no op to register for."""
+
+    def linear_cross_entropy(
+        input: Tensor,
+        linear_weight: Tensor,
+        target: Tensor,
+        *,
+        linear_bias: Tensor | None = None,
+        weight: Tensor | None = None,
+        reduction: str = "mean",
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        options: Any = None,
+    ) -> Tensor:
+        sharded = isinstance(linear_weight, DTensor) and bool(
+            axes_sharding(linear_weight.placements, linear_weight.dim(), 0)
+        )
+        if not sharded or linear_weight.dim() != 2 or target.is_floating_point():
+            # Without `options`, that is a product and then the sharded `F.cross_entropy`.
+            return stock(
+                input,
+                linear_weight,
+                target,
+                linear_bias=linear_bias,
+                weight=weight,
+                reduction=reduction,
+                ignore_index=ignore_index,
+                label_smoothing=label_smoothing,
+                options=None if sharded else options,
+            )
+        ours = make_options(
+            reduction=reduction,
+            ignore_index=-100 if ignore_index is None else ignore_index,
+            label_smoothing=label_smoothing,
+            chunk_size=getattr(options, "batch_chunk_size", None),
+        )
+        head, given = Head(input, linear_weight, linear_bias), Tokens(target, weight)
+        return calls.on_head(head, given, ours, None, lambda dtype: _manner(input, dtype))[0]
+
+    return linear_cross_entropy
+
+
+def _swap_head() -> Callable[[], None]:
+    stock = vars(F)["linear_cross_entropy"]
+    vars(F)["linear_cross_entropy"] = _fused_head(stock)
+    return lambda: vars(F).update(linear_cross_entropy=stock)
+
+
+def install() -> None:
+    """Once and for good: taking a kernel back would free it under another thread's call."""
+    aten = torch.ops.aten
+    _torch_private.intercept(_library, aten.cross_entropy_loss.default, _cross_entropy)
+    _torch_private.intercept(_library, aten.log_softmax.int, _log_softmax)
+    _torch_private.intercept(_library, aten.nll_loss_nd.default, _nll_loss)
+    if hasattr(F, "linear_cross_entropy"):
+        activation.on_first_entry.append(_swap_head)

@@ -1,0 +1,1 @@
+"""The passes over local tensors, with their collectives, custom ops and autograd."""

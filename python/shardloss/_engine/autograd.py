@@ -1,0 +1,58 @@
+"""What every autograd function here shares."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardloss._contract.plan import Merged, Tokens, Upstream
+from shardloss._engine.call import Call
+from shardloss._engine.frame import Frame
+
+
+class OnceDifferentiable(torch.autograd.Function):
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError("shardloss does not support forward-mode differentiation")
+
+
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "shardloss does not support double backward: its gradient cannot be differentiated. "
+            "Call backward without create_graph=True"
+        )
+
+
+def saved_tensors(ctx: Any) -> Any:
+    """Starts a backward pass whose `ctx` holds a frame."""
+    refuse_second_derivative()
+    if ctx.frame.resume is None:
+        return ctx.saved_tensors
+    with ctx.frame.resume():
+        return ctx.saved_tensors
+
+
+def keep(
+    ctx: Any, call: Call, frame: Frame, merged: Merged, *inputs: Tensor | None
+) -> tuple[Tensor, ...]:
+    """Saves what `restore` gives back, and returns those results that were asked for."""
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*call.tokens, merged.saved, merged.totals, *inputs)
+    ctx.call, ctx.frame = call, frame
+    if not call.options.token_stats:
+        return (frame.result(merged.value),)
+    results = merged.value, merged.logsumexp, merged.entropy, merged.argmax
+    return tuple(frame.result(result) for result in results if result is not None)
+
+
+def restore(
+    ctx: Any, grads: Sequence[Tensor | None]
+) -> tuple[Call, Tensor, Upstream, list[Tensor]]:
+    """The call, the rows' saved numbers, the local gradients of the results, and the inputs."""
+    frame, (options, _, group, batch_groups, scheduled) = ctx.frame, ctx.call
+    target, weight, temperature, saved, totals, *inputs = saved_tensors(ctx)
+    local = [None if grad is None else frame.upstream(grad) for grad in (*grads, None, None)[:3]]
+    call = Call(options, Tokens(target, weight, temperature), group, batch_groups, scheduled)
+    return call, saved, Upstream(local[0], local[1], local[2], totals), inputs

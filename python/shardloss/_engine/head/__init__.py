@@ -1,0 +1,1 @@
+"""The fused output head: its logits exist one piece at a time."""

@@ -1,0 +1,115 @@
+"""Matrix products that stay aligned, and float32 sums of them that need little memory."""
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 8  # elements: cuBLAS wants 16 bytes of every contiguous extent
+_LONGEST_BLOCK = 512
+
+
+def _body(extent: int, leading_stride: int) -> int:
+    """How much of a contiguous extent to multiply apart from its thin, unaligned tail."""
+    worthwhile = extent > 8 * ALIGNMENT and leading_stride % ALIGNMENT == 0
+    return extent - extent % ALIGNMENT if worthwhile else extent
+
+
+def project(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    width = out.shape[1]
+    if (body := _body(width, out.stride(0))) < width:
+        for part in (slice(body), slice(body, width)):
+            project(out[:, part], input, weight[part], None if bias is None else bias[part])
+    elif bias is None:
+        torch.mm(input, weight.t(), out=out)
+    else:
+        torch.addmm(bias, input, weight.t(), out=out)
+
+
+def multiply_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
+    """`out = a @ b`, or `out += a @ b`. `out` may be float32 where the factors are narrower."""
+    rows, depth = a.shape
+    if depth == 0 or out.numel() == 0:
+        if not accumulate:
+            out.zero_()
+    elif a.stride(0) == 1 and (body := _body(rows, a.stride(1))) < rows:
+        multiply_into(out[:body], a[:body], b, accumulate)
+        multiply_into(out[body:], a[body:], b, accumulate)
+    elif a.stride(1) == 1 and (body := _body(depth, a.stride(0))) < depth:
+        multiply_into(out, a[:, body:], b[body:], accumulate)
+        multiply_into(out, a[:, :body], b[:body], True)
+    elif out.dtype == a.dtype:
+        torch.addmm(out, a, b, out=out) if accumulate else torch.mm(a, b, out=out)
+    elif out.is_cpu or not _multiply_widening(out, a, b, accumulate):
+        _multiply_in_blocks(out, a, b, accumulate)
+
+
+def _multiply_widening(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> bool:
+    """False if the device, its library or a setting of PyTorch's refuses `out_dtype`."""
+    try:
+        if accumulate:
+            torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
+        else:
+            torch.mm(a, b, out_dtype=out.dtype, out=out)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True
+
+
+def _multiply_in_blocks(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
+    """Widens the factors: a product that is rounded before it is added would bias the sum."""
+    rows, depth = (min(max(size // 4, 32), _LONGEST_BLOCK) for size in a.shape)
+    for a_part, b_part in zip(a.split(depth, 1), b.split(depth), strict=True):
+        right = b_part.to(out.dtype)
+        for block, left in zip(out.split(rows), a_part.split(rows), strict=True):
+            torch.addmm(block, left.to(out.dtype), right, beta=int(accumulate), out=block)
+        accumulate = True
+
+
+def scale_into(out: Tensor, source: Tensor, factor: Tensor | None) -> None:
+    """`out = source * factor`, rounded once. It may change `source`."""
+    if factor is not None and not source.is_cpu:
+        # Without a dimension, the factor would itself be rounded to the source's dtype.
+        torch.mul(source, factor.reshape(1), out=out)
+        return
+    # For operands of mixed dtypes, a CPU would make whole float32 temporaries.
+    if factor is not None and (number := factor.item()) != 1:
+        source.mul_(number)
+    if out is not source:
+        out.copy_(source)
+
+
+class Sum:
+    """A sum of products that ends in the contiguous matrix `result`, and is float32 until then.
+
+    Half of the float32 rows lie in a 16-bit result's own memory.
+    """
+
+    def __init__(self, result: Tensor, terms: int) -> None:
+        self.result, self.started = result, False
+        self.pieces = [result]
+        if terms > 1 and result.element_size() == 2:
+            rows, columns = result.shape
+            half = rows // (2 * ALIGNMENT) * ALIGNMENT
+            front = result.view(-1)[: 2 * half * columns].view(torch.float32).view(half, columns)
+            self.pieces = [front, front.new_empty((rows - half, columns))]
+
+    def add(self, a: Tensor, b: Tensor) -> None:
+        parts = a.split([piece.shape[0] for piece in self.pieces])
+        for piece, part in zip(self.pieces, parts, strict=True):
+            multiply_into(piece, part, b, self.started)
+        self.started = True
+
+    def finish(self, factor: Tensor | None = None) -> None:
+        if len(self.pieces) == 1:
+            return scale_into(self.result, self.result, factor)
+        (front, back), self.pieces = self.pieces, []
+        half = front.shape[0]
+        # Rows [n, 2n) are read from where the result's rows [2n, 4n) will lie.
+        done = -(-half // 64)
+        scale_into(self.result[:done], front[:done].clone(), factor)
+        while done < half:
+            rows = slice(done, min(2 * done, half))
+            scale_into(self.result[rows], front[rows], factor)
+            done *= 2
+        scale_into(self.result[half:], back, factor)

@@ -1,0 +1,94 @@
+"""The loss of logits under autograd. Eager and traced calls run the same function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardloss import _torch_private
+from shardloss._contract.plan import Merged, Upstream, new_merged
+from shardloss._engine import overwriting, rows
+from shardloss._engine.autograd import OnceDifferentiable, keep, restore
+from shardloss._engine.call import Call
+from shardloss._engine.frame import LOCAL, Frame
+from shardloss._engine.ops import Differentiable, Op, is_traced
+
+UPSTREAM = (
+    "Tensor saved, Tensor? of_value, Tensor? of_logsumexp, Tensor? of_entropy, Tensor? totals"
+)
+
+
+def fake_merged(call: Call, dtype: torch.dtype) -> Merged:
+    target, reduces = call.tokens.target, call.options.reduction != "none"
+    like = target.new_empty(0, dtype=torch.promote_types(dtype, torch.float32))
+    return new_merged(like, target, call.options, reduces)
+
+
+def _forward(call: Call, logits: Tensor) -> Merged:
+    merged = rows.forward(call, logits)
+    return merged._replace(totals=None) if call.options.reduction == "none" else merged
+
+
+def _backward(call: Call, logits: Tensor, saved: Tensor, *upstream: Tensor | None) -> list[Tensor]:
+    out = torch.empty_like(logits)
+    return [rows.backward(call, logits, saved.contiguous(), Upstream(*upstream), out)]
+
+
+forward_op = Op(
+    "logits_forward",
+    "Tensor logits",
+    len(Merged._fields),
+    _forward,
+    lambda call, logits: fake_merged(call, logits.dtype),
+)
+backward_op = Op(
+    "logits_backward",
+    f"Tensor logits, {UPSTREAM}",
+    1,
+    _backward,
+    lambda call, logits, *rest: [torch.empty_like(logits)],
+    communicates=False,
+)
+
+
+class LogitsLoss(OnceDifferentiable):
+    """Takes DTensors as they are: saving only their local tensor would hide in-place changes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, call: Call, frame: Frame, traced: bool
+    ) -> tuple[Tensor, ...]:
+        local = frame.local(logits)
+        merged = Merged(*forward_op(call, local)) if traced else rows.forward(call, local)
+        wanted = call.options.inplace_backward and not traced
+        ctx.claim = overwriting.claim(ctx, logits) if wanted else None
+        return keep(ctx, call, frame, merged, logits)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, saved, upstream, (logits,) = restore(ctx, grads)
+        local = ctx.frame.local(logits)
+        if is_traced(local, saved, *upstream):
+            grad = backward_op(call, local, saved, *upstream)
+        else:
+            out = local.detach() if ctx.claim is not None and ctx.claim.take(logits) else None
+            grad = rows.backward(call, local, saved, upstream, out)
+        return ctx.frame.like_logits(grad, logits), None, None, None
+
+
+def _apply(call: Call, logits: Tensor) -> Any:
+    return LogitsLoss.apply(logits, call, LOCAL, is_traced(logits, *call.tokens))
+
+
+_traced_loss = Differentiable("logits_loss", "Tensor logits", _apply)
+
+
+def logits_loss(call: Call, logits: Tensor, frame: Frame) -> Sequence[Tensor]:
+    """The value, and those of the log-sum-exp, entropy and argmax that were asked for."""
+    if torch.compiler.is_dynamo_compiling() or is_traced(
+        _torch_private.local_of(logits), *call.tokens
+    ):
+        return [frame.result(each) for each in _traced_loss(call, frame.local(logits))]
+    results: Sequence[Tensor] = LogitsLoss.apply(logits, call, frame, False)
+    return results

@@ -1,0 +1,100 @@
+"""`inplace_backward`: whether anything else will read the logits once the gradient is written.
+
+Autograd's version counter cannot tell, because DTensor's views, compiled graphs and saved-tensor
+hooks go around it. So the graph is asked. A reader is either the logits' producer, which is
+inspected, or was recorded after that producer, and is made to run before the loss's backward.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardloss._engine.strides import overlaps_itself
+from shardloss._torch_private import local_of, saved_tensor_hooks_active
+
+
+def _nodes(names: str) -> frozenset[str]:
+    return frozenset(f"{name}Backward{n}" for name in names.split() for n in ("", 0, 1, 2))
+
+
+# Their result may share their input's memory, and they save neither.
+_VIEWS = _nodes(
+    "Alias AsStrided Expand Permute ReshapeAlias Select Slice Split SplitWithSizes Squeeze T "
+    "Transpose Unbind Unfold UnsafeView Unsqueeze View Redistribute _FromTorchTensor _ToTorchTensor"
+)
+# They do not save their result.
+_FORGETFUL = _nodes("Add Addmm Baddbmm Bmm Cat Clone Div Index Linear MaskedFill Mm Mul Sub ToCopy")
+_KEY = "shardloss: overwritten by"
+
+
+def _shares_memory(other: object, local: Tensor) -> bool:
+    if isinstance(other, (list, tuple)):
+        return any(_shares_memory(each, local) for each in other)
+    return isinstance(other, Tensor) and torch._C._is_alias_of(local_of(other), local)
+
+
+def _may_keep_result(function: Any, local: Tensor) -> bool:
+    """For a Python autograd function, such as a trainer's linear layer or a compiled graph."""
+    saved = [each for each in function._raw_saved_tensors if each is not None]
+    held = [*(each.data for each in saved), *vars(function).values()]
+    return any(each.unpack_hook is not None for each in saved) or _shares_memory(held, local)
+
+
+def _is_sole_owner(local: Tensor, producer: Any) -> bool:
+    """Whether no tensor shares the memory but the logits and those that they are a view of."""
+    leaf = local_of(getattr(producer, "variable", local))
+    bases = [each._base for each in (local, leaf) if each._base is not None]
+    known = [local, leaf, *(base for base in bases if base.grad_fn in (None, producer))]
+    if any(isinstance(each, torch.nn.Parameter) for each in known):
+        return False
+    owners = {each._cdata for each in known if torch._C._is_alias_of(each, local)}
+    storage = local.untyped_storage()  # itself one user
+    return bool(torch._C._storage_Use_Count(storage._cdata) == len(owners) + 1)
+
+
+class Claim:
+    """A loss's right to overwrite its logits. Each producer grants one at a time."""
+
+    def __init__(self, logits: Tensor, producer: Any) -> None:
+        self.logits, self.producer = weakref.ref(logits), producer
+
+    def take(self, logits: Tensor) -> bool:
+        """In backward: whether the gradient may now overwrite `logits`, as they were unpacked."""
+        producer, self.producer, local = self.producer, None, local_of(logits)
+        if producer is None or self.logits() is not logits:
+            return False
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            return False
+        if type(producer).__name__ not in _FORGETFUL:
+            is_function = isinstance(producer, torch.autograd.function.BackwardCFunction)
+            if is_function and _may_keep_result(producer, local):
+                return False
+            if not _is_sole_owner(local, producer):
+                return False
+        # For a reader in some later backward pass.
+        torch.autograd.graph.increment_version([logits, local])
+        return True
+
+
+def claim(ctx: Any, logits: Tensor) -> Claim | None:
+    """In forward. `ctx` is the loss's node."""
+    if not ctx.next_functions or saved_tensor_hooks_active() or overlaps_itself(local_of(logits)):
+        return None
+    producer = ctx.next_functions[0][0]
+    while type(producer).__name__ in _VIEWS:
+        producer = producer.next_functions[0][0]
+    name = type(producer).__name__
+    is_leaf = name == "AccumulateGrad" and not isinstance(producer.variable, torch.nn.Parameter)
+    is_function = isinstance(producer, torch.autograd.function.BackwardCFunction)
+    if not (name in _FORGETFUL or name == "CopySlices" or is_leaf or is_function):
+        return None
+    earlier = producer.metadata.get(_KEY, lambda: None)()
+    if earlier is not None and earlier.producer is not None:
+        return None
+    granted = Claim(logits, producer)
+    producer.metadata[_KEY] = weakref.ref(granted)
+    # Of the nodes that are ready, autograd runs the one with the highest number.
+    ctx._set_sequence_nr(0 if is_leaf else producer._sequence_nr())
+    return granted

@@ -1,0 +1,1 @@
+"""From plain shards and DTensors to local tensors, and back."""

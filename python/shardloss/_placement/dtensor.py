@@ -1,0 +1,226 @@
+"""DTensor placements: which mesh dimension holds the classes, and where results go.
+
+A frame is made for one call and never changed. None is cached, for it holds the mesh.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from shardloss import _torch_private
+from shardloss._contract.options import Options
+from shardloss._contract.plan import Tokens
+from shardloss._engine.call import Call
+from shardloss._engine.ops import is_traced
+from shardloss._placement.plain import Group, Placed
+
+Placements = tuple[Placement, ...]
+_REPLICATE, _PARTIAL = Replicate(), Partial()
+_make_dtensor = _torch_private.dtensor_maker()
+
+
+class Manner(NamedTuple):
+    """How `loss_parallel()` wants its calls served."""
+
+    result_dtype: torch.dtype | None = None
+    resume: Callable[[], AbstractContextManager[Any]] | None = None
+
+
+def _sharded_dim(placement: Placement, ndim: int) -> int | None:
+    # Strided shards, which flattening a sharded batch gives, have a `dim` but are no `Shard`.
+    dim = getattr(placement, "dim", None)
+    return None if dim is None else dim % ndim
+
+
+def axes_sharding(placements: Sequence[Placement], ndim: int, dim: int) -> list[int]:
+    """The mesh dimensions over which dimension `dim` of a tensor is split."""
+    return [i for i, p in enumerate(placements) if ndim and _sharded_dim(p, ndim) == dim % ndim]
+
+
+def _class_axis(name: str, placements: Sequence[Placement], ndim: int, dim: int) -> int | None:
+    found = axes_sharding(placements, ndim, dim)
+    if len(found) > 1 or (found and not isinstance(placements[found[0]], Shard)):
+        raise ValueError(
+            f"{name} must have its classes (dimension {dim}) in a plain Shard on one mesh "
+            f"dimension, got placements {placements}"
+        )
+    return found[0] if found else None
+
+
+def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for i in range(len(shape) - 1, 0, -1):
+        strides[i - 1] = strides[i] * shape[i]
+    return tuple(strides)
+
+
+def _needs_no_node(local: Tensor) -> bool:
+    return not (torch.is_grad_enabled() or is_traced(local))
+
+
+class MeshFrame(Placed):
+    """Tokens laid out over a mesh, with the classes on mesh dimension `class_axis`, if any."""
+
+    def __init__(
+        self,
+        mesh: DeviceMesh,
+        class_axis: int | None,
+        vocab_size: int,
+        token_shape: tuple[int, ...],
+        token_placements: Placements,
+        reduction: str,
+        manner: Manner,
+    ) -> None:
+        self.mesh, self.class_axis, self.vocab_size = mesh, class_axis, vocab_size
+        self.token_shape, self.token_placements = token_shape, token_placements
+        self.reduction, self.result_dtype, self.resume = reduction, *manner
+        self.replicated: Placements = (_REPLICATE,) * len(token_placements)
+        self.summed = tuple([p if p.is_replicate() else _PARTIAL for p in token_placements])
+
+    def call(self, options: Options, tokens: Tokens, group: Group = None) -> Call:
+        if group is not None or options.vocab_size is not None:
+            raise ValueError(
+                "a DTensor carries its own group and sizes: leave out group, vocab_size and "
+                "vocab_start"
+            )
+        mesh, axis = self.mesh, self.class_axis
+        batch_groups = [
+            mesh.get_group(i)
+            for i, placement in enumerate(self.token_placements)
+            if self.reduction == "mean" and not placement.is_replicate() and mesh.size(i) > 1
+        ]
+        options = options._replace(vocab_size=self.vocab_size)
+        group = None if axis is None else mesh.get_group(axis)
+        return Call(options, tokens, group, tuple(batch_groups))
+
+    def _localize(
+        self, name: str, tensor: Tensor, placements: Placements, of_grad: Placements | None = None
+    ) -> Tensor:
+        """This rank's part of `tensor` under `placements`. A plain tensor counts as replicated."""
+        mesh = self.mesh
+        if not isinstance(tensor, DTensor):
+            if placements == self.replicated and of_grad in (None, placements):
+                return tensor
+            tensor = DTensor.from_local(tensor, mesh, self.replicated, run_check=False)
+        elif tensor.device_mesh is not mesh and tensor.device_mesh != mesh:
+            raise ValueError(f"{name} is on the mesh {tensor.device_mesh}, but must be on {mesh}")
+        if tensor.placements != placements:
+            tensor = tensor.redistribute(mesh, placements)
+        return tensor.to_local(grad_placements=of_grad)
+
+    def _wrap(self, local: Tensor, placements: Placements, shape: Any, stride: Any) -> Tensor:
+        if _needs_no_node(local):
+            return _make_dtensor(local, self.mesh, placements, shape, stride)
+        return DTensor.from_local(
+            local, self.mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride
+        )
+
+    def _on_class_axis(self, placements: Placements, placement: Placement) -> Placements:
+        return tuple(placement if i == self.class_axis else p for i, p in enumerate(placements))
+
+    def per_token(self, name: str, tensor: Tensor) -> Tensor:
+        return self._localize(name, tensor, self.token_placements)
+
+    def whole(self, name: str, tensor: Tensor) -> Tensor:
+        return self._localize(name, tensor, self.replicated)
+
+    def per_class(self, name: str, tensor: Tensor, of_grad: Placements | None = None) -> Tensor:
+        return self._localize(name, tensor, self._on_class_axis(self.replicated, Shard(0)), of_grad)
+
+    def result(self, local: Tensor) -> Tensor:
+        if self.result_dtype not in (None, local.dtype):
+            local = local.to(dtype=self.result_dtype)
+        if self.reduction == "none":
+            shape = self.token_shape
+            return self._wrap(local, self.token_placements, shape, _contiguous_strides(shape))
+        return self._wrap(
+            local, self.summed if self.reduction == "sum" else self.replicated, (), ()
+        )
+
+    def upstream(self, grad: Tensor) -> Tensor:
+        return (self.per_token if self.reduction == "none" else self.whole)("gradient", grad)
+
+
+def _moved(placement: Placement, dim: int) -> Placement:
+    if isinstance(placement, Shard):
+        return Shard(dim)
+    return type(placement)(dim, split_factor=cast(Any, placement).split_factor)  # type: ignore[call-arg]
+
+
+class LogitsFrame(MeshFrame):
+    def __init__(self, logits: DTensor, class_dim: int, reduction: str, manner: Manner) -> None:
+        self.placements, self.shape = placements, shape = logits.placements, logits.shape
+        self.class_dim = class_dim = class_dim % len(shape)
+        self.is_last = class_dim == len(shape) - 1
+        of_tokens: list[Placement] = []
+        for placement in placements:
+            dim = _sharded_dim(placement, len(shape))
+            if dim is None and not placement.is_replicate():
+                raise ValueError(
+                    f"logits must be sharded or replicated on every mesh dimension, got placements "
+                    f"{placements}. Redistribute them first"
+                )
+            if dim is None or dim == class_dim:
+                of_tokens.append(_REPLICATE)
+            else:
+                of_tokens.append(placement if dim < class_dim else _moved(placement, dim - 1))
+        super().__init__(
+            logits.device_mesh,
+            _class_axis("logits", placements, len(shape), class_dim),
+            shape[class_dim],
+            (*shape[:class_dim], *shape[class_dim + 1 :]),
+            tuple(of_tokens),
+            reduction,
+            manner,
+        )
+
+    def local(self, logits: Tensor) -> Tensor:
+        local = self._localize("the tensor", logits, self.placements)
+        return local if self.is_last else local.movedim(self.class_dim, -1)
+
+    def like_logits(self, local: Tensor, logits: Tensor | None) -> Tensor:
+        local = local if self.is_last else local.movedim(-1, self.class_dim)
+        if logits is None or local.is_contiguous():
+            local, stride = local.contiguous(), _contiguous_strides(self.shape)
+        else:
+            stride = logits.stride()
+        return self._wrap(local, self.placements, self.shape, stride)
+
+
+class HeadFrame(MeshFrame):
+    """A linear head whose weight has the classes in its rows."""
+
+    def __init__(self, input: Tensor, weight: Tensor, options: Options, manner: Manner) -> None:
+        mesh = cast(DTensor, weight if isinstance(weight, DTensor) else input).device_mesh
+        axis = None
+        if isinstance(weight, DTensor):
+            axis = _class_axis("linear_weight", weight.placements, 2, 0)
+        given = input.placements if isinstance(input, DTensor) else (_REPLICATE,) * mesh.ndim
+        ndim, shape = input.dim(), tuple(input.shape[:-1])
+        # Tokens stay where they are, except along the classes' mesh dimension: there they meet.
+        of_tokens = tuple(
+            _REPLICATE if i == axis or _sharded_dim(p, ndim) in (None, ndim - 1) else p
+            for i, p in enumerate(given)
+        )
+        super().__init__(mesh, axis, weight.shape[0], shape, of_tokens, options.reduction, manner)
+        # A gathered input's gradient stays partial here; autograd then reduce-scatters it.
+        gathered = axis is not None and _sharded_dim(given[axis], ndim) is not None
+        wanted = options.reduce_input_grad or not isinstance(input, DTensor)
+        self.reduce_input_grad = wanted and not gathered
+
+    def call(self, options: Options, tokens: Tokens, group: Group = None) -> Call:
+        options = options._replace(reduce_input_grad=self.reduce_input_grad)
+        return super().call(options, tokens, group)
+
+    def local_input(self, input: Tensor) -> Tensor:
+        grad = _REPLICATE if self.reduce_input_grad else _PARTIAL
+        of_grad = self._on_class_axis(self.token_placements, grad)
+        return self._localize("input", input, self.token_placements, of_grad)
+
+    def local_parameter(self, name: str, parameter: Tensor) -> Tensor:
+        return self.per_class(name, parameter, self._on_class_axis(self.summed, Shard(0)))
