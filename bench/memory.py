@@ -15,6 +15,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "99")  # or each profile announces its
 @dataclass
 class Peak:
     bytes: int = 0
+    held: int = 0  # at the end
 
 
 @contextmanager
@@ -27,6 +28,7 @@ def peak_bytes(device: str = "cpu") -> Iterator[Peak]:
         torch.cuda.reset_peak_memory_stats()
         yield peak
         peak.bytes = torch.cuda.max_memory_allocated() - before
+        peak.held = torch.cuda.memory_allocated() - before
         return
     # The CPU allocator keeps no statistics, but it reports to the profiler.
     with profile(
@@ -34,7 +36,6 @@ def peak_bytes(device: str = "cpu") -> Iterator[Peak]:
     ) as profiler:
         yield peak
     events = profiler.profiler.kineto_results.events()
-    held = 0
     for event in sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns()):
-        held += event.nbytes()
-        peak.bytes = max(peak.bytes, held)
+        peak.held += event.nbytes()
+        peak.bytes = max(peak.bytes, peak.held)

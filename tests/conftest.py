@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ pytest.register_assert_rewrite("oracle")
 
 import backends  # noqa: E402
 from ranks import Pool  # noqa: E402
+from shardloss._engine.head import selection  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -60,6 +62,13 @@ def host_device(request):
 def compiled_device(request):
     """Like `device`, for large sizes."""
     return backends.select(request.param)
+
+
+@pytest.fixture(params=["skipping", "masking"])
+def either_way(request):
+    """A head on a CPU skips ignored tokens. This also gives it a GPU's default, which is not to."""
+    with mock.patch.object(selection, "counts_for_free", lambda _: request.param == "skipping"):
+        yield
 
 
 @pytest.fixture(scope="session")

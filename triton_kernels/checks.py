@@ -23,9 +23,7 @@ FACTORS_DIFFER = tl.constexpr(faults.FACTORS_DIFFER)
 
 
 @triton.jit
-def store_header(
-    buffer: tl.tensor, entry: tl.tuple, numbers: Numbers, V: tl.constexpr
-) -> None:
+def store_header(buffer: tl.tensor, entry: tl.tuple, numbers: Numbers, V: tl.constexpr) -> None:
     """This rank's entry, and zeros in the ticket and the other entries."""
     for block in range(0, numbers.records, 128):
         position = block + tl.arange(0, 128)

@@ -158,10 +158,11 @@ def statistics_kernel(
         checks.store_token(record, batch, token, V)
         # Zeroing the slots that no program of this rank fills saves a launch.
         own_end = own + tl.num_programs(1) * V.fields.slot.size
+        end = tl.where(token.exists, numbers.record_size, 0)
         for block in range(V.fields.record.slots, numbers.record_size, 128):
             position = block + tl.arange(0, 128)[None, :]
-            vacant = (position < own) | ((position >= own_end) & (position < numbers.record_size))
-            tl.store(record + position, 0.0, token.exists & vacant)
+            vacant = (position < own) | (position >= own_end)
+            tl.store(record + position, 0.0, vacant & (position < end))
         if tl.program_id(0) == 0:
             checks.store_header(buffer, entry, numbers, V)
 

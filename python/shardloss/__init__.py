@@ -8,6 +8,7 @@ from shardloss._api.functional import (
     TokenStats,
     cross_entropy,
     linear_cross_entropy,
+    linear_token_loss,
     linear_token_stats,
     token_stats,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "TokenStats",
     "cross_entropy",
     "linear_cross_entropy",
+    "linear_token_loss",
     "linear_token_stats",
     "loss_parallel",
     "token_stats",

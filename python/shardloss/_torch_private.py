@@ -1,6 +1,7 @@
 """PyTorch's private API, where more than one layer needs it or a release may move it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ _OBSERVERS = ("_FlopCounterMode", "CommDebugMode", "MemTracker")
 
 mode_count = torch._C._len_torch_dispatch_stack
 under_transform = torch._C._are_functorch_transforms_active
+_has_key = torch._C._dispatch_tls_is_dispatch_key_included
+# The modes of export and of `make_fx(pre_dispatch=True)` lie on a stack of their own.
+pre_dispatch = partial(_has_key, torch._C.DispatchKey.PreDispatch)
+batches_gradients = partial(_has_key, torch._C._parse_dispatch_key("VmapMode"))
 jit_trace = torch._C._get_tracing_state
 
 

@@ -11,17 +11,16 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import parallel as stock
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import oracle
 import shardloss
 from dtensors import classes_second, spread
-from heads import check_all, head, leaves_on, unfused
+from heads import check_all, fused, head, leaves_on, unfused
 from oracle import ALL_LOSS_OPTIONS, Expected, batch
 from ranks import on_ranks
-from shardloss import _ops, _passes
-from shardloss._options import TOKEN_STATS, Options
-from shardloss._plan import Tokens
-from shardloss._sharding import Sharding
+from shardloss._engine import rows as passes
 
 
 def compiled(function):
@@ -33,7 +32,7 @@ def compiled(function):
 
 @contextmanager
 def fused_passes():
-    with mock.patch.object(_passes, "forward", wraps=_passes.forward) as forward:
+    with mock.patch.object(passes, "forward", wraps=passes.forward) as forward:
         yield forward
 
 
@@ -230,37 +229,41 @@ def test_no_rank_takes_another_ranks_graph_from_the_disk(ranks, route):
         ranks.gather(None)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [Options("mean", label_smoothing=0.1), Options(TOKEN_STATS, entropy=True, argmax=True)],
-    ids=["mean", "stats"],
-)
-def test_opcheck(options):
-    logits, target = batch(2, 3, 10)
-    weight = torch.rand(10) if options.reduces else None
-    call = _ops.pack(Tokens(target.flatten(), weight), options, Sharding())
-    *outputs, saved, totals = _ops.loss_op(logits, *call)
-    grads = [torch.rand_like(out) if out.numel() else None for out in outputs[:3]]
-    torch.library.opcheck(_ops.loss_backward_op, (logits, *call, saved, totals, *grads))
-    torch.library.opcheck(_ops.loss_op, (logits.requires_grad_(), *call))
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
 
-    tensors, _ = head(6, classes=10)
-    settings = (torch.float32, [4, 1, 1, 1, 1])
-    torch.library.opcheck(
-        _ops.head_backward_op, (*tensors, *settings, *call, saved, totals, *grads)
-    )
-    torch.library.opcheck(_ops.head_op, (*leaves_on("cpu", tensors), *settings, *call))
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(kind is DTensor for kind in types):
+            return NotImplemented
+        if op.namespace == "shardloss":
+            self.calls[op] = tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)
+        return op(*args, **(kwargs or {}))
 
 
 @on_ranks(2)
-def test_opcheck_with_a_group(ranks):
-    from shardloss import _unfused
+def test_opcheck(ranks):
+    """On the arguments that real calls give to each op."""
+    (tensors, target), (logits, _) = head(2, 3, classes=10), batch(2, 3, 10)
+    shard, group = spread(logits[0], ranks.mesh(), Shard(1)).requires_grad_(), ranks.group
+    leaves = leaves_on("cpu", tensors)
 
-    values, target = batch(4, 5)
-    values.requires_grad_()
-    call = _ops.pack(Tokens(target), Options("none"), Sharding(ranks.group))
-    torch.library.opcheck(_ops.loss_op, (values, *call))
-    torch.library.opcheck(_unfused.pick_op, (values, *call))
-    torch.library.opcheck(_unfused.summed, (values, ranks.group.group_name))
-    totals = torch.tensor([1.0, 2.0, 0.0], requires_grad=True)
-    torch.library.opcheck(_unfused.batch_totals, (totals, ranks.group.group_name))
+    def in_context():
+        with shardloss.loss_parallel():
+            return F.nll_loss(shard.log_softmax(1), target[0])
+
+    checked = set()
+    for step in [
+        lambda: shardloss.cross_entropy(logits.requires_grad_(), target, group=group),
+        lambda: shardloss.token_stats(logits, target, group=group, entropy=True, argmax=True),
+        lambda: fused("cross_entropy", leaves, target, group=group, weight=torch.ones(20)),
+        lambda: fused("token_stats", leaves, target, group=group, skip_ignored=True),
+        in_context,
+    ]:
+        with Recorder() as recorder:
+            oracle.backward(step())
+        for op, arguments in recorder.calls.items():
+            torch.library.opcheck(op, arguments)
+            checked.add(op.name().removeprefix("shardloss::").removesuffix("_uncaptured"))
+    assert checked >= {"logits_forward", "logits_backward", "head_forward", "head_backward"}

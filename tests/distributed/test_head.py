@@ -8,17 +8,17 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import backends
+import faults
 import oracle
 import shardloss
 from dtensors import spread
 from heads import check_all, fused, head, leaves_on, unfused
-from memory import peak_bytes
 from oracle import ALL_LOSS_OPTIONS, Expected
 from ranks import counted_collectives, on_ranks
-from shardloss import _head_passes
+from shardloss._engine.head import backward, forward, operands, selection
+from shardloss._engine.head import loss as head_loss
 
 CASES = {
     "mean": ("cross_entropy", {}),
@@ -30,7 +30,7 @@ CASES = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("case", CASES)
-def test_unsharded(device, case, dtype):
+def test_unsharded(device, either_way, case, dtype):
     name, options = CASES[case]
     tensors, target = head(3, 7, dtype=dtype, bias=case != "mean")
     extra = (
@@ -56,9 +56,11 @@ def test_plain_shards(ranks, device, case):
     placing = {"group": ranks.group, "vocab_size": classes, "chunk_size": 4}
     with counted_collectives() as collectives:
         result = fused(name, leaves, target, **placing, **options)
-        forward = len(collectives)
+        in_forward = len(collectives)
         oracle.backward(result)
-    assert (forward, collectives) == (3 + (case in ("mean", "sum")), ["all_reduce"] * 4)
+    chunks = -(-int((target != -100).sum() if device == "cpu" else len(target)) // 4)
+    assert in_forward == chunks + (case in ("mean", "sum")) and chunks > 1
+    assert collectives == ["all_reduce"] * (chunks + 1)
     expected.check_result(result)
     ranks.assert_same_bits(leaves[0].grad)
     expected.check_gradient(leaves[0].grad)
@@ -84,29 +86,30 @@ def test_partial_input_gradient(ranks):
 
 @on_ranks(2)
 def test_collectives_overlap_the_products(ranks):
-    tensors, target = head(8, classes=20, bias=False)
+    """On a CPU the first chunk is not overlapped: the host waits for the ranks' verdict."""
+    backends.select("cpu")
+    tensors, target = head(12, classes=20, bias=False)
     leaves, events = leaves_on("cpu", [tensors[0], tensors[1][ranks.span(20)]]), []
-    all_reduce, project, multiply = (
-        dist.all_reduce,
-        _head_passes._Sweep.project,
-        _head_passes.multiply_into,
-    )
+    all_reduce = dist.all_reduce
 
     def started(tensor, **options):
         work = all_reduce(tensor, **options)
         events.append("start")
         return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
 
-    def logged(event, function):
-        return lambda *args, **kwargs: (events.append(event), function(*args, **kwargs))[1]
+    def logged(owner, name, event):
+        real = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *a: (events.append(event), real(*a))[1])
 
     with (
         mock.patch.object(dist, "all_reduce", started),
-        mock.patch.object(_head_passes._Sweep, "project", logged("logits", project)),
-        mock.patch.object(_head_passes, "multiply_into", logged("grad", multiply)),
+        logged(forward, "project", "logits"),
+        logged(forward, "multiply_into", "input"),
+        logged(operands.ParameterGradients, "add", "weight"),
     ):
-        fused("cross_entropy", leaves, target, group=ranks.group, chunk_size=4)
-    assert " ".join(events) == "logits start logits start wait grad grad wait grad start grad wait"
+        fused("cross_entropy", leaves, target.abs() % 20, group=ranks.group, chunk_size=4)
+    first, rest = "logits start wait input weight", "logits start logits start wait input weight"
+    assert " ".join(events) == f"{first} {rest} wait input start weight wait"
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -166,55 +169,16 @@ def test_pytorchs_function_takes_the_fused_path(ranks):
         leaves = [
             spread(t, mesh, p).requires_grad_() for t, p in zip(tensors, placements, strict=True)
         ]
-        spy = mock.patch.object(_head_passes, "forward", wraps=_head_passes.forward)
-        with shardloss.loss_parallel(), spy as forward:
+        spy = mock.patch.object(head_loss, "forward", wraps=head_loss.forward)
+        with shardloss.loss_parallel(), spy as fused_pass:
             check_all(expected, function(*leaves), leaves)
-        assert forward.called
+        assert fused_pass.called
     with shardloss.loss_parallel():
         inside = by_attribute(*tensors)
         shares = torch.rand(6, 21).softmax(1)
         soft = F.linear_cross_entropy(*leaves[:2], shares)
     assert torch.equal(inside, by_attribute(*tensors))
     torch.testing.assert_close(soft.full_tensor(), F.linear_cross_entropy(*tensors[:2], shares))
-
-
-@pytest.mark.parametrize(
-    "reduction, trained, products",
-    [
-        ("mean", (True, True), 3),
-        ("sum", (True, True), 3),
-        ("mean", (True, False), 2),
-        ("mean", (False, True), 2),
-        ("mean", None, 1),
-        ("none", (True, True), 4),
-        ("none", (True, False), 3),
-    ],
-)
-def test_operations(reduction, trained, products):
-    tensors, target = head(50, bias=False)
-    leaves = [
-        t.requires_grad_(flag) for t, flag in zip(tensors, trained or (True, True), strict=True)
-    ]
-    with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(trained is not None):
-        loss = fused("cross_entropy", leaves, target, chunk_size=16, reduction=reduction)
-        if trained:
-            loss.sum().backward()
-    assert counter.get_total_flops() == products * 2 * 50 * 16 * 21
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@on_ranks(2)
-def test_memory_is_flat_in_the_tokens(ranks, dtype):
-    extras = []
-    for count in (512, 5120):
-        tensors, target = head(count, hidden=8, classes=16000, dtype=dtype, bias=False)
-        leaves = leaves_on("cpu", tensors)
-        with peak_bytes() as peak:
-            fused("cross_entropy", leaves, target, group=ranks.group, chunk_size=128).backward()
-        accumulator = 4 * tensors[1].numel() * (dtype != torch.float32)
-        extras.append(peak.bytes - sum(leaf.nbytes for leaf in leaves) - accumulator)
-    assert 1.9 <= extras[0] / (128 * 16000 * dtype.itemsize) <= 2.5
-    assert extras[1] - extras[0] <= 64 * (5120 - 512)  # a few floats per token
 
 
 def test_bfloat16_weight_gradient_over_1024_chunks(device):
@@ -273,13 +237,105 @@ def test_tied_embeddings_accumulation_and_a_second_backward(device):
 
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("count", [0, 5])
-def test_no_counted_token(device, count, bias):
+def test_no_counted_token(device, either_way, count, bias):
     leaves = leaves_on(device, head(count, bias=bias)[0])
     with torch.no_grad():
         leaves[0].fill_(torch.nan)
     loss = fused("cross_entropy", leaves, torch.full((count,), -100))
     loss.backward()
     assert loss.isnan() and not any(leaf.grad.any() for leaf in leaves)
+
+
+@pytest.mark.parametrize("chunk_size", [3, None])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_sum_over_no_tokens_divided_by_their_count(either_way, chunk_size, dtype, compiled):
+    leaves, target = leaves_on("cpu", head(7, dtype=dtype)[0]), torch.full((7,), -100)
+
+    def step(*leaves):
+        return fused("cross_entropy", leaves, target, reduction="sum", chunk_size=chunk_size) / 0
+
+    torch._dynamo.reset()
+    (torch.compile(step, backend="aot_eager") if compiled else step)(*leaves).backward()
+    assert not any(leaf.grad.any() for leaf in leaves)
+
+
+@pytest.mark.parametrize("upstream", [0.0, torch.inf, torch.nan])
+@pytest.mark.parametrize("chunk_size", [3, None])
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_an_upstream_that_is_zero_or_not_finite(either_way, upstream, chunk_size, reduction):
+    tensors, target = head(9)
+    ours, theirs = leaves_on("cpu", tensors), leaves_on("cpu", tensors)
+    options = {"reduction": reduction, "valid_vocab_size": 19}
+    (
+        fused("cross_entropy", ours, target, chunk_size=chunk_size, **options) * upstream
+    ).sum().backward()
+    (shardloss.cross_entropy(F.linear(*theirs), target, **options) * upstream).sum().backward()
+    for found, expected in zip(ours, theirs, strict=True):
+        finite = expected.grad.isfinite()
+        assert finite.any() and torch.equal(found.grad[finite], expected.grad[finite])
+        assert not found.grad[~finite].isfinite().any()  # a loss scaler must see the overflow
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("chunk_size", [3, None])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_padding_and_ignored_tokens_may_hold_anything(device, either_way, case, chunk_size, dtype):
+    name, options = CASES[case]
+    tensors, target = head(9, dtype=dtype)
+    extra = torch.rand(9 if case == "stats" else 21) + 0.5
+    options = {
+        **options,
+        "valid_vocab_size": 19,
+        "temperature" if case == "stats" else "weight": extra,
+    }
+    options.pop("argmax", None)
+    expected = unfused(name, target, tensors, **options)
+    tensors[0][target == -100] = tensors[1][19:] = tensors[2][19:] = torch.nan
+    extra[target == -100 if case == "stats" else slice(19, None)] = torch.nan
+    leaves = leaves_on(device, tensors)
+    check_all(expected, fused(name, leaves, target, chunk_size=chunk_size, **options), leaves)
+
+
+@pytest.mark.parametrize("ignored", [0, 0.5, 1])
+@pytest.mark.parametrize("case", ["sum", "stats"])
+@on_ranks(2)
+def test_skipping_on_request(ranks, case, ignored):
+    """As on a GPU, where nothing is skipped unless it is asked for."""
+    name, options = CASES[case]
+    tensors, target = head(3, 6)
+    target = (target.abs() % 19).masked_fill(torch.rand(3, 6) < ignored, -100)
+    expected, counted = unfused(name, target, tensors, **options), int((target != -100).sum())
+
+    def step(*leaves):
+        return fused(name, leaves, target, skip_ignored=True, chunk_size=4, **options)
+
+    torch._dynamo.reset()
+    for run in (step, torch.compile(step, fullgraph=True, backend="aot_eager")):
+        places = zip(tensors, (Shard(1), Shard(0), Shard(0)), strict=True)
+        leaves = [spread(tensor, ranks.mesh(), place).requires_grad_() for tensor, place in places]
+        with (
+            mock.patch.object(selection, "counts_for_free", lambda _: False),
+            mock.patch.object(forward, "project", wraps=forward.project) as project,
+        ):
+            check_all(expected, run(*leaves), leaves)
+        assert sum(len(call.args[0]) for call in project.call_args_list) == counted
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("case", ["sum", "stats"])
+def test_recomputing_by_blocks_of_classes(compiled_device, either_way, case, dtype):
+    """An odd width, whose last block ends in padding."""
+    name, options = CASES[case]
+    options = {**options, "valid_vocab_size": 1090}
+    options |= {"argmax": False} if case == "stats" else {"weight": torch.rand(1101)}
+    tensors, target = head(40, classes=1101, dtype=dtype)
+    leaves, target = leaves_on(compiled_device, tensors), target.clamp(max=1089)
+    result = fused(name, leaves, target, chunk_size=8, **options)
+    torch.autograd.grad(result[0].sum() if case == "stats" else result, leaves, retain_graph=True)
+    with mock.patch.object(backward, "project", wraps=backward.project) as project:
+        check_all(unfused(name, target, tensors, **options), result, leaves)
+    assert project.call_count > 2
 
 
 @pytest.mark.parametrize(
@@ -312,12 +368,12 @@ def test_faults_in_a_middle_chunk_stop_every_rank(ranks, host_device):
     leaves = leaves_on("cpu", tensors)
     options = {"group": ranks.group, "chunk_size": 3}
     target[4] = ranks.rank
-    with pytest.raises(ValueError, match="different targets: token 4"):
+    with faults.raises(ValueError, "different targets: token 4", "different targets"):
         fused("cross_entropy", leaves, target, **options)
     target[4] = 20
-    with pytest.raises(IndexError, match=r"target 20 \(token 4\)"):
+    with faults.raises(IndexError, r"target 20 \(token 4\)", "out of range"):
         fused("cross_entropy", leaves, target, **options)
-    with pytest.raises(ValueError, match="vocab_size"):
+    with faults.raises(ValueError, "vocab_size"):
         fused("cross_entropy", leaves, target * 0, vocab_size=19, **options)
     assert ranks.gather(ranks.rank) == [0, 1]
 

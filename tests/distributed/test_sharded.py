@@ -157,7 +157,9 @@ def test_ranks_with_different_targets(ranks, host_device):
     # A bad value on one rank alone stops the others too.
     fails_and_recovers(ranks, (IndexError, ValueError), "target", 4, [99 if ranks.rank else 0])
     temperature = torch.tensor([0.0 if ranks.rank == 1 else 1.0])
-    fails_and_recovers(ranks, ValueError, "temperature|different targets", 4, [0], temperature=temperature)
+    fails_and_recovers(
+        ranks, ValueError, "temperature|different targets", 4, [0], temperature=temperature
+    )
 
 
 @on_ranks(3)

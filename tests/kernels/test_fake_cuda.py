@@ -3,7 +3,7 @@
 Fake tensors would take the custom ops and skip the passes, so the passes are called directly.
 """
 
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -14,20 +14,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import backends
-from shardloss import _checks, _head_passes, _passes
-from shardloss._frame import Frame
-from shardloss._options import TOKEN_STATS, Options
-from shardloss._products import scaled
-from shardloss._sharding import Sharding
+from shardloss._api import checks
+from shardloss._contract.options import Options
+from shardloss._contract.plan import Tokens, Upstream
+from shardloss._engine import call as calls
+from shardloss._engine import rows
+from shardloss._engine.head import loss as head_loss
+from shardloss._engine.head.forward import Early, Request
+from shardloss._engine.head.operands import Head, Needs
+from shardloss._engine.head.selection import Selection
+from shardloss._placement.plain import PLAIN
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore:.*data pointer of FakeTensor")
 
-OPTIONS = [
-    Options("mean"),
-    Options("none", label_smoothing=0.1, z_loss=1e-4, softcap=30.0, valid_vocab_size=4000),
-    Options(TOKEN_STATS, entropy=True, argmax=True),
-]
+OPTIONS = {
+    "mean": Options(reduction="mean"),
+    "none": Options(label_smoothing=0.1, z_loss=1e-4, softcap=30.0, valid_vocab_size=4000),
+    "stats": Options(token_stats=True, entropy=True, argmax=True),
+}
 
 
 def _assert_on_cuda(values):
@@ -47,44 +52,39 @@ class OnlyCuda(TorchDispatchMode):
 
 @contextmanager
 def fake_cuda(backend):
-    from shardloss import triton_kernels as kernels
-
-    def launch(kernel, grid, like, *args, **options):
-        _assert_on_cuda(args)
+    from shardloss import triton_kernels
+    from shardloss.triton_kernels.launch import Launcher
 
     def all_reduce(tensor, **options):
         _assert_on_cuda(tensor)
         return mock.Mock()
 
     backends.select(backend)
-    with ExitStack() as stack:
-        for module in (kernels.statistics_kernel, kernels.merge_kernel, kernels.gradient_kernel):
-            stack.enter_context(mock.patch.object(module, "launch", launch))
-        stack.enter_context(mock.patch.object(kernels.merge_kernel, "INTERPRETED", False))
-        stack.enter_context(mock.patch.object(dist, "all_reduce", all_reduce))
-        stack.enter_context(FakeTensorMode())
-        stack.enter_context(OnlyCuda())
+    with (
+        mock.patch.object(triton_kernels, "serves", lambda device: True),
+        mock.patch.object(triton_kernels.Kernels, "asserts", True),
+        mock.patch.object(Launcher, "__call__", lambda self, grid, *args: _assert_on_cuda(args)),
+        mock.patch.object(dist, "all_reduce", all_reduce),
+        FakeTensorMode(),
+        OnlyCuda(),
+    ):
         yield
 
 
 def _call(like, shape, options):
-    group = mock.Mock(rank=lambda: 1, size=lambda: 2)
-    sharding = Sharding(group, batch_groups=(group,) * (options.output == "mean"))
-    stats = options.output == TOKEN_STATS
-    tokens = _checks.make_tokens(
-        Frame(sharding),
-        like,
-        shape,
+    group, stats = mock.Mock(rank=lambda: 1, size=lambda: 2), options.token_stats
+    given = Tokens(
         torch.empty(shape, dtype=torch.int32, device="cuda"),
         None if stats else torch.empty(4002, device="cuda"),
         torch.empty(shape, device="cuda") if stats else None,
     )
-    return tokens, options, sharding
+    tokens = checks.local_tokens(PLAIN, like, shape, given)
+    return calls.Call(options, tokens, group, (group,) * (options.reduction == "mean"))
 
 
-def _upstream(merged, options):
-    grads = tuple(None if out is None else torch.ones_like(out) for out in merged[:3])
-    return _passes.make_upstream(grads, options, merged.totals, torch.float32)
+def _upstream(merged):
+    grads = [None if out is None else torch.ones_like(out) for out in merged[:3]]
+    return Upstream(*grads, merged.totals)
 
 
 def test_the_trap_catches_a_sync_and_a_cpu_tensor():
@@ -96,31 +96,38 @@ def test_the_trap_catches_a_sync_and_a_cpu_tensor():
 
 
 @pytest.mark.parametrize("backend", ["triton", "reference"])
-@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: options.output)
-def test_loss(backend, options):
+@pytest.mark.parametrize("name", OPTIONS)
+def test_loss(backend, name):
     with fake_cuda(backend):
         logits = torch.empty_strided(
             (2, 8, 2001), (9 * 2001, 2001, 1), dtype=torch.bfloat16, device="cuda"
         )
-        call = _call(logits, (2, 8), options)
-        merged = _passes.forward(logits, *call)
-        grad = _passes.backward(logits, *call, merged.saved, _upstream(merged, options))
+        call = _call(logits, (2, 8), OPTIONS[name])
+        merged = rows.forward(call, logits)
+        grad = rows.backward(call, logits, merged.saved, _upstream(merged))
     assert grad.shape == logits.shape and grad.is_cuda and merged.value.is_cuda
     assert grad.stride(0) % 8 == logits.stride(0) % 8  # which keeps the stores 16 bytes wide
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: options.output)
-def test_head(options, dtype):
+@pytest.mark.parametrize("tokens", [500, 50000])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_head(name, tokens, dtype):
+    shapes, needs = [(tokens, 64), (2001, 64), (2001,)], Needs(True, True, True)
     with fake_cuda("triton"):
-        shapes = [(5000, 64), (2001, 64), (2001,)]
-        head = _head_passes.Head(
-            *(torch.empty(shape, dtype=dtype, device="cuda") for shape in shapes)
-        )
-        call = *_call(head.input, (5000,), options), _head_passes.Settings(dtype, 0, *[True] * 4)
-        merged, early, factor = _head_passes.forward(head, *call)
-        late = _head_passes.backward(head, *call, merged.saved, _upstream(merged, options))
-        if options.reduces:
-            assert [scaled(grad, factor, dtype).shape for grad in early] == shapes
-    assert [grad.shape for grad in late] == shapes
-    assert late.weight.dtype == late.bias.dtype == torch.float32
+        head = Head(*(torch.empty(shape, dtype=dtype, device="cuda") for shape in shapes))
+        call = _call(head.input, (tokens,), OPTIONS[name])
+        merged, held, scale = head_loss._forward(call, head, Request(dtype, needs, name == "mean"))
+        late = head_loss._run_backward(call, *head, dtype, needs, merged.saved, *_upstream(merged))
+        if isinstance(held, Early):
+            assert [
+                grad.shape for grad in head_loss.finish_early(call, head, held, scale)
+            ] == shapes
+    assert [(grad.shape, grad.dtype) for grad in late] == [(shape, dtype) for shape in shapes]
+
+
+def test_skipping_is_refused_while_a_graph_is_captured():
+    with fake_cuda("triton"), mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
+        call = _call(torch.empty(8, 4, device="cuda"), (8,), Options(skip_ignored=True))
+        with pytest.raises(RuntimeError, match="skip_ignored=False while capturing"):
+            Selection(call)

@@ -1,4 +1,4 @@
-"""What only a GPU can show. The tests without the `gpu` mark also run under the interpreter."""
+"""What only compiled kernels can show. The tests marked `gpu` need a real card."""
 
 import os
 import subprocess
@@ -19,6 +19,7 @@ from oracle import ALL_LOSS_OPTIONS, Expected, batch
 from ranks import LOOPBACK, counted_collectives
 
 pytest.importorskip("triton")
+compiled_only = pytest.mark.skipif(backends.INTERPRETER, reason="needs compiled kernels")
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def group():
     dist.destroy_process_group()
 
 
-def test_all_reduce_on_the_real_path(device, group):
+def test_a_group_of_one_needs_no_collective(device, group):
     logits, target = batch(8, 5003, dtype=torch.bfloat16)
     expected = Expected(lambda x: F.cross_entropy(x, target), logits)
     leaf = logits.to(device).requires_grad_()
@@ -44,7 +45,7 @@ def test_all_reduce_on_the_real_path(device, group):
         mesh = DeviceMesh.from_group(group, device)
         loss = F.cross_entropy(DTensor.from_local(leaf, mesh, [Shard(1)]), target.to(device))
         oracle.backward(loss)
-    assert collectives == ["all_reduce"]
+    assert collectives == []
     expected.check_result(loss)
     expected.check_gradient(leaf.grad)
 
@@ -95,13 +96,16 @@ def test_offsets_past_2_to_the_31(kernel_device, layout):
     )
 
 
-@pytest.mark.gpu
+@compiled_only
 def test_a_tensor_past_2_to_the_31_elements(device):
-    logits = torch.randn(16385, 131072, dtype=torch.bfloat16, device=device).requires_grad_()
-    target = torch.randint(131072, (16385,), device=device)
-    loss = shardloss.cross_entropy(logits, target, reduction="none")
+    """Only four rows count, so only the gradient's 4 GiB are touched."""
+    logits = torch.empty(16385, 131072, dtype=torch.bfloat16, device=device)
+    target, rows = torch.full((16385,), -100, device=device), [0, 8192, 16383, 16384]
+    values, labels = batch(4, 131072, dtype=logits.dtype, ignored=0)
+    logits[rows], target[rows] = values.to(device), labels.to(device)
+    loss = shardloss.cross_entropy(logits.requires_grad_(), target, reduction="none")
     (grad,) = torch.autograd.grad(loss.sum(), logits)
-    rows = [0, 8192, 16383, 16384]
+    assert not grad[[1, 8191, 16382]].any()
     results = []
     for dtype in (torch.float64, torch.float32):
         part = logits.detach()[rows].to(dtype).requires_grad_()
@@ -125,15 +129,34 @@ def test_extra_memory(inplace):
     assert gradient < peak.bytes <= gradient + 64 * 1024 + (gradient and backends.GPU) * 2**20
 
 
-@pytest.mark.gpu
+def _run(script, **variables):
+    script = f"import torch, shardloss\ndevice = {'cuda' if backends.GPU else 'cpu'!r}\n{script}"
+    environment = {**os.environ, "SHARDLOSS_BACKEND": "triton", **variables}
+    return subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=200, env=environment
+    )
+
+
+@compiled_only
 def test_a_bad_target_is_a_device_side_assert():
-    script = (
-        "import torch, shardloss\n"
-        "logits, target = torch.randn(4, 12).cuda(), torch.tensor([0, 12, 1, 2]).cuda()\n"
-        "print('loss', shardloss.cross_entropy(logits, target).item())"
-    )
-    run = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, timeout=150
-    )
+    run = _run("""
+logits, target = torch.randn(4, 12, device=device), torch.tensor([0, 12, 1, 2], device=device)
+print(shardloss.cross_entropy(logits, target).item())""")
     assert run.returncode != 0
     assert "a target is out of range" in run.stdout + run.stderr
+
+
+@compiled_only
+def test_tritons_debug_mode_finds_no_overflow_at_any_address():
+    """Three rows straddle each multiple of 4 GiB, where an address's low bits wrap."""
+    script = """
+memory = torch.empty(2**32 + 2**14, dtype=torch.bfloat16, device=device)
+first = (-memory.data_ptr() - 4096) % 2**32 // 2
+target = torch.tensor([0, 2047, 5], device=device)
+for start in (first, first + 2**31):
+    logits = memory[start : start + 3 * 2048].view(3, 2048).normal_().requires_grad_()
+    loss = shardloss.cross_entropy(logits, target, inplace_backward=True)
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(logits.float(), target))
+    loss.backward()"""
+    run = _run(script, TRITON_DEBUG="1")
+    assert run.returncode == 0, run.stdout + run.stderr

@@ -12,7 +12,7 @@ import shardloss
 from oracle import ALL_LOSS_OPTIONS, batch
 from ranks import counted_collectives, on_ranks
 
-if backends.GPU or "triton" not in backends.NAMES:
+if not backends.INTERPRETER:
     pytest.skip("needs Triton's interpreter", allow_module_level=True)
 
 from triton.runtime.interpreter import GridExecutor
@@ -83,7 +83,7 @@ def test_ignored_tokens_of_the_fused_head_cost_no_traffic():
 
 
 @on_ranks(2)
-def test_a_mean_takes_four_launches_and_one_collective(ranks):
+def test_a_mean_takes_three_launches_and_one_collective(ranks):
     launches, others = [], []
     launch = GridExecutor.__call__
 
@@ -92,7 +92,7 @@ def test_a_mean_takes_four_launches_and_one_collective(ranks):
         with torch.utils._python_dispatch._disable_current_modes():  # the interpreter's own copies
             return launch(self, *args, **kwargs)
 
-    class AtenKernels(TorchDispatchMode):
+    class MemTracker(TorchDispatchMode):  # by this name, shardloss runs as it does unwatched
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if not op.is_view and "empty" not in op.name() and op.namespace == "aten":
                 others.append(op.name())
@@ -101,10 +101,10 @@ def test_a_mean_takes_four_launches_and_one_collective(ranks):
     logits, target = batch(4, 2000, dtype=torch.bfloat16)
     one = torch.ones(())
     with mock.patch.object(GridExecutor, "__call__", counted), counted_collectives() as collectives:  # noqa: SIM117
-        with AtenKernels():
+        with MemTracker():
             shardloss.cross_entropy(logits.requires_grad_(), target, group=ranks.group).backward(
                 one
             )
-    assert launches == ["statistics_kernel", "merge_kernel", "total_kernel", "gradient_kernel"]
+    assert launches == ["statistics_kernel", "merge_kernel", "gradient_kernel"]
     assert others == []
     assert collectives == ["all_reduce"]

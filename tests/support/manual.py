@@ -6,9 +6,14 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def recipe(name, **names):
-    """Runs the block that follows `<!-- tested: name -->`, and returns its variables."""
+def block(name):
+    """The code that follows `<!-- tested: name -->`."""
     text = "\n".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     (code,) = re.findall(rf"<!-- tested: {name} -->\n```python\n(.*?)```", text, re.DOTALL)
-    exec(code, names)
+    return code
+
+
+def recipe(name, **names):
+    """Runs that block, and returns its variables."""
+    exec(block(name), names)
     return names

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from multiprocessing.connection import wait
 from unittest import mock
 
@@ -54,7 +54,7 @@ class Ranks:
 
 
 @contextmanager
-def counted_collectives():
+def counted_collectives(watch_ops=True):
     """Yields a list that receives the name of each collective that a process group runs."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -65,7 +65,7 @@ def counted_collectives():
         names.append("all_reduce")
         return real(tensor, *args, **kwargs)
 
-    class Counter(TorchDispatchMode):
+    class CommDebugMode(TorchDispatchMode):  # by this name, shardloss runs as it does unwatched
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if any(kind.__name__ == "DTensor" for kind in types):
                 return NotImplemented  # count what DTensor does with it
@@ -76,7 +76,10 @@ def counted_collectives():
             return op(*args, **(kwargs or {}))
 
     # A mode cannot see inside a custom op, so plain all-reduces are counted at the call.
-    with mock.patch.object(dist, "all_reduce", all_reduce), Counter():
+    with (
+        mock.patch.object(dist, "all_reduce", all_reduce),
+        CommDebugMode() if watch_ops else nullcontext(),
+    ):
         yield names
 
 

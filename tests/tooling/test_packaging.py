@@ -12,7 +12,7 @@ import pytest
 from manual import ROOT
 
 USE = """
-import sys, warnings, torch, shardloss
+import os, sys, warnings, torch, shardloss
 assert shardloss.__file__.startswith(sys.argv[1]), shardloss.__file__
 logits, target = torch.randn(4, 9), torch.tensor([0, 8, 3, -100])
 with warnings.catch_warnings(record=True) as caught:
@@ -22,7 +22,7 @@ with warnings.catch_warnings(record=True) as caught:
         expected = torch.nn.functional.cross_entropy(logits.to(dtype).float(), target)
         torch.testing.assert_close(loss, expected)
 ours = [str(each.message) for each in caught if "shardloss" in str(each.message)]
-print(shardloss._backends.choose(logits).__name__, ours)
+print(shardloss._backends.choose(os.environ["SHARDLOSS_BACKEND"], "cpu", logits.dtype).__name__, ours)
 """
 
 
@@ -97,7 +97,6 @@ import sys, torch
 def state():
     return dict(vars(torch.nn.functional)), torch._C._dispatch_dump("aten::cross_entropy_loss")
 before = state()
-sys.modules["shardloss._torch_private"] = None  # importing it now fails
 import shardloss
 logits, target = torch.randn(4, 9, requires_grad=True), torch.zeros(4, dtype=torch.long)
 shardloss.cross_entropy(logits, target).backward()

@@ -1,7 +1,7 @@
 """From a caller's tensors to the engine: checks them, and picks their frame."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,13 +9,17 @@ from torch import Tensor
 from shardloss._api import checks
 from shardloss._contract.options import Options
 from shardloss._contract.plan import Tokens
+from shardloss._engine.call import Call
 from shardloss._engine.head.loss import head_loss
 from shardloss._engine.head.operands import Head
+from shardloss._engine.head.token_loss import TokenLoss, head_token_loss
 from shardloss._engine.logits_loss import logits_loss
 from shardloss._placement.plain import PLAIN, Group, Placed, is_dtensor
 
 if TYPE_CHECKING:
     from shardloss._placement.dtensor import Manner
+
+_MannerFor: TypeAlias = "Callable[[torch.dtype], Manner] | None"
 
 
 def on_logits(logits: Any, given: Tokens, options: Options, group: Group) -> Sequence[Tensor]:
@@ -29,13 +33,9 @@ def on_logits(logits: Any, given: Tokens, options: Options, group: Group) -> Seq
     return logits_loss(frame.call(options, tokens, group), logits, frame)
 
 
-def on_head(
-    head: Head,
-    given: Tokens,
-    options: Options,
-    group: Group,
-    manner_for: "Callable[[torch.dtype], Manner] | None" = None,
-) -> Sequence[Tensor]:
+def _local_head(
+    head: Head, given: Tokens, options: Options, group: Group, manner_for: _MannerFor = None
+) -> tuple[Call, Head, torch.dtype, Placed]:
     input, weight, bias = head
     dtype = checks.check_head(input, weight, bias)
     frame: Placed = PLAIN
@@ -50,4 +50,19 @@ def on_head(
         frame.local_parameter("linear_weight", weight),
         None if bias is None else frame.local_parameter("linear_bias", bias),
     )
-    return head_loss(call, local, dtype, frame)
+    return call, local, dtype, frame
+
+
+def on_head(
+    head: Head, given: Tokens, options: Options, group: Group, manner_for: _MannerFor = None
+) -> Sequence[Tensor]:
+    return head_loss(*_local_head(head, given, options, group, manner_for))
+
+
+def on_head_with_loss(
+    head: Head, given: Tokens, options: Options, group: Group, loss: TokenLoss
+) -> tuple[Tensor, Sequence[Tensor]]:
+    call, local, dtype, frame = _local_head(head, given, options, group)
+    per_token = checks.local_per_token(frame, given.target, loss.per_token)
+    total, *results = head_token_loss(call, local, dtype, TokenLoss(loss.function, per_token))
+    return frame.total(total), [frame.result(each) for each in results]

@@ -50,10 +50,14 @@ def check_rows(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} must have at least one dimension, got a scalar")
 
 
-def _check_constant(name: str, tensor: Tensor, like: Tensor) -> None:
-    check_floats(name, tensor, like)
+def _refuse_gradient(name: str, tensor: Tensor) -> None:
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad, but shardloss gives it none. Detach it")
+
+
+def _check_constant(name: str, tensor: Tensor, like: Tensor) -> None:
+    check_floats(name, tensor, like)
+    _refuse_gradient(name, tensor)
 
 
 def check_class_weights(weight: Tensor, like: Tensor) -> None:
@@ -118,3 +122,19 @@ def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Token
         temperature = temperature.to(dtype).contiguous()
     target = target if target.dtype == torch.int64 else target.long()
     return Tokens(target.contiguous(), weight, temperature)
+
+
+def local_per_token(frame: Placed, target: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """This rank's rows of each tensor, with the tokens in one dimension."""
+    rows = []
+    for index, tensor in enumerate(tensors):
+        name = f"per_token[{index}]"
+        _check_tensor(name, tensor, target)
+        _refuse_gradient(name, tensor)
+        if tensor.shape[: target.dim()] != target.shape:
+            raise ValueError(
+                f"the shape of {name} must start with the target's, {tuple(target.shape)}, got "
+                f"{tuple(tensor.shape)}"
+            )
+        rows.append(frame.per_token(name, tensor)[None].flatten(0, target.dim()))
+    return rows

@@ -1,14 +1,16 @@
 """The public functions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from shardloss._api import calls
 from shardloss._contract.options import Options, make_options
 from shardloss._contract.plan import Tokens
 from shardloss._engine.head.operands import Head
+from shardloss._engine.head.token_loss import TokenLoss
 from shardloss._placement.plain import Group
 
 
@@ -251,3 +253,75 @@ def linear_token_stats(
     )
     head, given = Head(input, linear_weight, linear_bias), Tokens(target, None, per_token)
     return _as_stats(calls.on_head(head, given, options, group), options)
+
+
+def linear_token_loss(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    loss_fn: Callable[..., Tensor],
+    *per_token: Tensor,
+    linear_bias: Tensor | None = None,
+    chunk_size: int | None = None,
+    reduce_input_grad: bool = True,
+    skip_ignored: bool = False,
+    group: Group = None,
+    vocab_size: int | None = None,
+    vocab_start: int | None = None,
+    ignore_index: int = -100,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    valid_vocab_size: int | None = None,
+    temperature: float | Tensor = 1.0,
+    entropy: bool = False,
+    argmax: bool = False,
+) -> tuple[Tensor, TokenStats]:
+    """Your own loss of `linear_token_stats`, with no logits recomputed in the backward pass.
+
+    Args:
+        loss_fn: `loss_fn(stats, *rows)` gets the `TokenStats` of a chunk of tokens, flattened, and
+            the same rows of each `per_token` tensor. It returns one loss per token, which may
+            depend on that token alone. Gradients flow through `stats` only.
+        per_token: tensors whose shapes start with the target's, the same on every rank.
+
+    The other arguments are `linear_token_stats`'s.
+
+    Returns:
+        The sum of the counted tokens' losses, and all tokens' statistics, detached.
+
+    Example:
+        >>> import torch, shardloss
+        >>> hidden, weight = torch.randn(3, 8, requires_grad=True), torch.zeros(4, 8)
+        >>> target, advantage = torch.tensor([0, 3, -100]), torch.tensor([2.0, 1.0, 9.0])
+        >>> def policy_loss(stats, advantage):
+        ...     return -stats.logprob.exp() * advantage
+        >>> total, _ = shardloss.linear_token_loss(hidden, weight, target, policy_loss, advantage)
+        >>> total.backward()
+        >>> round(total.item(), 4)
+        -0.75
+    """
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
+    fixed, of_tokens = _split(temperature)
+    options = make_options(
+        token_stats=True,
+        temperature=fixed,
+        ignore_index=ignore_index,
+        vocab_size=vocab_size,
+        vocab_start=vocab_start,
+        valid_vocab_size=valid_vocab_size,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        entropy=entropy,
+        argmax=argmax,
+        chunk_size=chunk_size,
+        reduce_input_grad=reduce_input_grad,
+        skip_ignored=skip_ignored,
+    )
+    run = calls.on_head_with_loss
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        run = torch.compiler.disable(run)  # in a graph it would have to recompute the logits
+    head, given = Head(input, linear_weight, linear_bias), Tokens(target, None, of_tokens)
+    loss = TokenLoss(lambda results, *rows: loss_fn(_as_stats(results, options), *rows), per_token)
+    total, results = run(head, given, options, group, loss)
+    return total, _as_stats(results, options)

@@ -16,7 +16,7 @@ _MODULES = {
     "cpu": "shardloss._backends.cpu",
     "reference": "shardloss._backends.reference",
 }
-_DEFAULTS = {"cuda": "triton", "cpu": "cpu"}
+_DEFAULTS = {"cuda": "triton", "cpu": "cpu", "meta": "reference"}
 _REMEDIES = {"triton": "install Triton", "cpu": "reinstall shardloss with a C++17 compiler on PATH"}
 
 

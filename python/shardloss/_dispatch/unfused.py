@@ -14,7 +14,7 @@ from shardloss._contract import faults
 from shardloss._contract.fields import RECORD, SAVED, TOTALS
 from shardloss._contract.options import Options
 from shardloss._contract.plan import Merged, Tokens
-from shardloss._engine.autograd import OnceDifferentiable, refuse_second_derivative, saved_tensors
+from shardloss._engine.autograd import OnceDifferentiable, check_backward, saved_tensors
 from shardloss._engine.call import Call, fail, global_mean, kernels_for
 from shardloss._engine.logits_loss import forward_op
 from shardloss._engine.ops import Op
@@ -73,7 +73,7 @@ class _Summed(OnceDifferentiable):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        refuse_second_derivative()
+        check_backward()
         return grad, None, None
 
 
@@ -100,7 +100,7 @@ class _Picked(OnceDifferentiable):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        refuse_second_derivative()
+        check_backward()
         (column,) = ctx.saved_tensors
         hit = torch.arange(ctx.width, device=column.device) == column[:, None]
         return torch.where(hit, grad.to(ctx.dtype)[:, None], 0), None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardloss import _torch_private
 from shardloss._contract.plan import Merged, Tokens, Upstream
 from shardloss._engine.call import Call
 from shardloss._engine.frame import Frame
@@ -17,17 +18,22 @@ class OnceDifferentiable(torch.autograd.Function):
         raise NotImplementedError("shardloss does not support forward-mode differentiation")
 
 
-def refuse_second_derivative() -> None:
+def check_backward() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "shardloss does not support double backward: its gradient cannot be differentiated. "
             "Call backward without create_graph=True"
         )
+    if _torch_private.batches_gradients() or _torch_private.under_transform():
+        raise NotImplementedError(
+            "shardloss does not support batched gradients, as from is_grads_batched, vectorize or "
+            "vmap. Run a backward pass for each"
+        )
 
 
 def saved_tensors(ctx: Any) -> Any:
     """Starts a backward pass whose `ctx` holds a frame."""
-    refuse_second_derivative()
+    check_backward()
     if ctx.frame.resume is None:
         return ctx.saved_tensors
     with ctx.frame.resume():

@@ -7,7 +7,7 @@ the fused head's loop has a length that depends on the token count.
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -41,7 +41,8 @@ def is_traced(*tensors: Tensor | None) -> bool:
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg()):
             return True
-    return bool(_torch_private.mode_count() and _torch_private.tracing_modes())
+    has_modes = _torch_private.mode_count() and _torch_private.tracing_modes()
+    return bool(has_modes or _torch_private.pre_dispatch())
 
 
 def with_schedule(call: Call) -> Call:
@@ -85,6 +86,13 @@ def _runnable(call: Call) -> Call:
     return Call(options, tokens, call.group, call.batch_groups)
 
 
+def _refuse_gradient(ctx: Any, *grads: Tensor) -> NoReturn:
+    raise NotImplementedError(
+        "shardloss does not support a backward pass through a graph that was traced below "
+        "autograd, as make_fx's are. Trace the backward pass too, or pass pre_dispatch=True"
+    )
+
+
 def _signature(arguments: str) -> str:
     return f"({arguments}, {', '.join(_CALL_ARGUMENTS)})"
 
@@ -121,6 +129,7 @@ class Op:
                 f"shardloss::{name}", run, mutates_args=(), schema=schema, tags=tags
             )
             op.register_fake(run_fake)
+            op.register_autograd(_refuse_gradient)
             overload = getattr(torch.ops.shardloss, name).default
             return torch.fx.node.has_side_effect(overload) if communicates else overload
 

@@ -138,9 +138,12 @@ class MeshFrame(Placed):
         if self.reduction == "none":
             shape = self.token_shape
             return self._wrap(local, self.token_placements, shape, _contiguous_strides(shape))
-        return self._wrap(
-            local, self.summed if self.reduction == "sum" else self.replicated, (), ()
-        )
+        if self.reduction == "sum":
+            return self.total(local)
+        return self._wrap(local, self.replicated, (), ())
+
+    def total(self, local: Tensor) -> Tensor:
+        return self._wrap(local, self.summed, (), ())
 
     def upstream(self, grad: Tensor) -> Tensor:
         return (self.per_token if self.reduction == "none" else self.whole)("gradient", grad)

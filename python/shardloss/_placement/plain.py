@@ -56,6 +56,10 @@ class Placed(Frame):
         """This rank's part of a tensor that has a value per token."""
         return self.whole(name, tensor)
 
+    def total(self, local: Tensor) -> Tensor:
+        """From a sum over this rank's tokens to one over all."""
+        return local
+
     def local_input(self, input: Tensor) -> Tensor:
         """The tokens of a head's input that this rank projects."""
         return input

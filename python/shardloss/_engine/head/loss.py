@@ -178,6 +178,16 @@ def finish_early(call: Call, head: Head, early: Early, factor: Tensor) -> Gradie
     return early.gradients._replace(input=result)
 
 
+def finish_late(
+    call: Call, head: Head, request: Request, saved: Tensor, upstream: Upstream, held: object
+) -> Sequence[Tensor | None]:
+    """From logits, which are recomputed unless the forward pass has kept them."""
+    arguments = *head, request.dtype, request.needs, saved, *upstream
+    if is_traced(*head, saved, *upstream):
+        return Gradients(*backward_op(call, *arguments))
+    return _run_backward(call, *arguments, kept=held if isinstance(held, Kept) else None)
+
+
 def _finish_traced(
     call: Call, head: Head, dtype: torch.dtype, early: Gradients, factor: Tensor
 ) -> Gradients:
@@ -219,23 +229,18 @@ class HeadLoss(OnceDifferentiable):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, saved, upstream, tensors = restore(ctx, grads)
-        head, (dtype, needs, _, _) = Head(*tensors), ctx.request
+        head, request = Head(*tensors), ctx.request
         # The first backward gives away what the forward pass left. Any later one recomputes.
         held, ctx.held = ctx.held, None
-        traced = is_traced(*head, saved, *upstream)
         if isinstance(held, (Early, Gradients)) and upstream.value is not None:
             factor = upstream.value / ctx.scale
             if upstream.totals is not None and call.options.reduction == "mean":
                 factor = factor / upstream.totals[TOTALS.weight]
             if isinstance(held, Gradients):
-                return *_finish_traced(call, head, dtype, held, factor), None, None, None
-            if not traced:
+                return *_finish_traced(call, head, request.dtype, held, factor), None, None, None
+            if not is_traced(factor):
                 return *finish_early(call, head, held, factor), None, None, None
-        if traced:
-            return *backward_op(call, *head, dtype, needs, saved, *upstream), None, None, None
-        kept = held if isinstance(held, Kept) else None
-        gradients = _run_backward(call, *head, dtype, needs, saved, *upstream, kept=kept)
-        return *gradients, None, None, None
+        return *finish_late(call, head, request, saved, upstream, held), None, None, None
 
 
 def request_for(head: Head, dtype: torch.dtype, summed: bool, traced: bool) -> Request:

@@ -1,0 +1,106 @@
+"""The shortcut past Triton's dispatch: right for whatever follows a first call."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import backends
+from oracle import batch, check
+
+if not backends.TRITON or backends.INTERPRETER:
+    pytest.skip("needs compiled kernels", allow_module_level=True)
+
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from shardloss._engine import call
+from shardloss.triton_kernels import launch
+
+
+@pytest.fixture
+def device():
+    """As at a process's first call."""
+    call._prepared.cache_clear()
+    launch.launcher.cache_clear()
+    yield backends.select("triton")
+    call._prepared.cache_clear()
+    launch.launcher.cache_clear()
+
+
+def _shifted(tensor, by, device):
+    memory = torch.empty(tensor.numel() + by, dtype=tensor.dtype, device=device)
+    return memory[by:].view(tensor.shape).copy_(tensor)
+
+
+def _check(device, rows=16, width=2048, by=0, dtype=torch.bfloat16, **options):
+    logits, target = (_shifted(each, by, device) for each in batch(rows, width, dtype=dtype))
+    check("cross_entropy", logits, target, device, **options)
+
+
+def test_later_calls_share_nothing_with_the_first_but_its_kernels(device):
+    _check(device)  # every pointer, size and stride is a multiple of 16
+    with mock.patch.object(JITFunction, "run", side_effect=AssertionError("dispatched")):
+        for by in range(1, 9):
+            _check(device, rows=by, width=2048 + by % 3, by=by)
+        _check(device, rows=1, reduction="none", z_loss=0.1, logit_scale=2.0)
+    logits, target = batch(3, 2048, dtype=torch.bfloat16, ignored=0)
+    target[1] = -(2**40)
+    check("cross_entropy", logits, target, device, ignore_index=-(2**40))
+    for dtype in (torch.float16, torch.float32):
+        _check(device, by=1, dtype=dtype)
+
+
+def test_class_weights_at_any_alignment_after_aligned_ones(device):
+    logits, target = batch(4, 2048, dtype=torch.bfloat16)
+    for of_logits, of_weight in [(0, 0), (0, 1), (3, 0), (2, 2), (4, 4), (0, 0)]:
+        weight = _shifted(torch.rand(2048) + 0.5, of_weight, device)
+        shifted = _shifted(logits, of_logits, device)
+        check("cross_entropy", shifted, target, device, weight=weight, label_smoothing=0.1)
+
+
+def test_a_triton_that_is_not_understood_gets_its_own_dispatch(device):
+    with mock.patch.object(launch, "_promises_nothing", lambda compiled: False):
+        _check(device)
+        with mock.patch.object(
+            JITFunction, "run", autospec=True, side_effect=JITFunction.run
+        ) as run:
+            _check(device, by=1)
+    assert run.call_count == 3
+
+
+def test_a_kernel_that_was_specialised_is_noticed(device):
+    with mock.patch.object(launch, "_stand_in", lambda value: value):
+        _check(device)
+        _check(device, rows=3, width=2049, by=1)
+
+
+def test_each_device_has_its_own_launchers_and_becomes_current(device):
+    first, second = (
+        launch.launcher(None, (), torch.float32, torch.device("cuda", index)) for index in (0, 1)
+    )
+    first.run, second.run = mock.Mock(), mock.Mock()
+    with (
+        mock.patch.object(driver.active, "get_current_device", lambda: 0),
+        mock.patch.object(torch.accelerator, "device_index") as switch,
+    ):
+        first((1, 1, 1))
+        second((1, 1, 1))
+    assert first is not second and switch.call_args_list == [mock.call(1)]
+
+
+def test_tritons_launch_hooks_see_each_kernel(device):
+    from triton import knobs
+
+    _check(device)
+    names = []
+
+    def hook(metadata):
+        names.append(metadata.get()["name"])
+
+    knobs.runtime.launch_enter_hook.add(hook)
+    try:
+        _check(device)
+    finally:
+        knobs.runtime.launch_enter_hook.remove(hook)
+    assert names == ["statistics_kernel", "merge_kernel", "gradient_kernel"]
