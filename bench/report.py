@@ -113,13 +113,14 @@ _TARGETS = {
 }
 
 
+def verdict(what: str, measured: float, relation: str, goal: float) -> str:
+    met = measured >= goal if relation == ">=" else measured <= goal
+    word = "unmeasured" if measured != measured else "met" if met else "MISSED"
+    return f"{word:11}{measured:8.2f} {relation} {goal:<5} {what}"
+
+
 def verdicts(suite: str, rows: list[Row]) -> list[str]:
-    lines = []
-    for what, measured, relation, goal in _TARGETS[suite](_Results(rows)):
-        met = measured >= goal if relation == ">=" else measured <= goal
-        verdict = "unmeasured" if measured != measured else "met" if met else "MISSED"
-        lines.append(f"{verdict:11}{measured:8.2f} {relation} {goal:<5} {what}")
-    return lines
+    return [verdict(*target) for target in _TARGETS[suite](_Results(rows))]
 
 
 def plot(rows: list[Row], title: str, path: Path) -> None:

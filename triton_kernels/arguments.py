@@ -8,9 +8,11 @@ from triton.runtime import driver
 
 from shardloss._contract.fields import Fields
 from shardloss._contract.options import MAX_VOCAB_SIZE
-from shardloss._contract.plan import Plan, Tokens
+from shardloss._contract.plan import Plan, Tokens, row_strides
 
 from .launch import INTERPRETED, Int64, Launcher, launcher
+
+make = tuple.__new__  # builds a named tuple without running Python: a step needs a dozen
 
 VECTOR_BYTES = 16
 _LINE_BYTES = 128
@@ -94,14 +96,20 @@ class Strided(NamedTuple):
 
 def batch_of(tokens: Tokens, stand_in: Tensor) -> Batch:
     target, weight, temperature = tokens
+    if weight is None and temperature is None:
+        return make(Batch, (target, stand_in, stand_in, 0, 0, target.numel()))
     return Batch(
-        target,
-        stand_in if weight is None else weight,
-        stand_in if temperature is None else temperature,
-        0 if weight is None else 1,
-        0 if temperature is None else 1,
-        target.numel(),
+        target=target,
+        weight=stand_in if weight is None else weight,
+        temperature=stand_in if temperature is None else temperature,
+        has_weight=int(weight is not None),
+        has_temperature=int(temperature is not None),
+        rows=target.numel(),
     )
+
+
+def rows_of(logits: Tensor) -> Rows:
+    return make(Rows, (logits, *row_strides(logits)))
 
 
 def tile_for(width: int, element_size: int, contiguous: bool) -> Tile:

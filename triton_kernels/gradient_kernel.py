@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.plan import Tokens, Upstream, row_strides
+from shardloss._contract.plan import Tokens, Upstream
 
 from . import tiles
-from .arguments import VECTOR_BYTES, Batch, Numbers, Prepared, Rows, Strided, batch_of, split
+from .arguments import VECTOR_BYTES, Batch, Numbers, Prepared, Rows, Strided, batch_of, make, rows_of, split
 from .formulas import LOG2_E, Token, load_token, squashed
 from .tiles import EDGE, PARTIAL, WHOLE, Span, Step
 
@@ -174,9 +174,10 @@ def gradient_kernel(
 
 def _line_up(a: Rows, b: Rows, rows: int, size: int) -> bool:
     """Whether each row of both is contiguous and starts equally far from a 16-byte boundary."""
-    drift = (a.outer_stride - b.outer_stride) * (rows > a.inner)
-    drift |= (a.row_stride - b.row_stride) * (rows > 1 and a.inner > 1)
-    drift = drift * size | a.pointer.data_ptr() - b.pointer.data_ptr()
+    drift = a.pointer.data_ptr() - b.pointer.data_ptr()
+    if a[1:] != b[1:]:
+        drift |= (a.outer_stride - b.outer_stride) * size * (rows > a.inner)
+        drift |= (a.row_stride - b.row_stride) * size * (rows > 1 and a.inner > 1)
     return bool(a.stride == b.stride == 1 and drift % VECTOR_BYTES == 0)
 
 
@@ -186,16 +187,16 @@ def gradient(
     batch, width = batch_of(tokens, saved), call.plan.width
     if batch.rows == 0 or width == 0:
         return
-    source, destination = Rows(logits, *row_strides(logits)), Rows(out, *row_strides(out))
+    source, destination = rows_of(logits), rows_of(out)
     contiguous = _line_up(source, destination, batch.rows, call.dtype.itemsize)
     launch, tile = call.row_launcher(
         gradient_kernel, source, contiguous, tokens.weight, upstream.entropy is not None
     )
     most = min(-(-_WANTED_PROGRAMS // batch.rows), -(-width // (_MIN_STEPS * tile.columns)))
     length, spans = split(width, tile, most)
-    absent = Strided(saved, -1)
-    grads = Gradients._make(
-        [absent if g is None else Strided(g, g.stride(0) if g.dim() else 0) for g in upstream]
-    )
+    grads = [make(Strided, (saved, -1))] * len(upstream)
+    for index, grad in enumerate(upstream):
+        if grad is not None:
+            grads[index] = make(Strided, (grad, (*grad.stride(), 0)[0]))
     grid = -(-batch.rows // tile.rows), spans, 1
-    launch(grid, source, destination, saved, grads, batch, call.numbers, length)
+    launch.run(grid, source, destination, saved, make(Gradients, grads), batch, call.numbers, length)

@@ -6,6 +6,7 @@ device can call for another. The kernels find each row's alignment for themselve
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
@@ -15,6 +16,8 @@ from torch import Tensor
 from triton.runtime import driver
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+# The shortcut calls what Triton's dispatch ends in, as these releases do.
+_IS_KNOWN = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 Int64: TypeAlias = Annotated[int, "int64"]  # in a named tuple; any other int is an int32
 Grid: TypeAlias = tuple[int, int, int]
 
@@ -63,40 +66,54 @@ class Launcher:
     def __init__(
         self, kernel: Any, variant: NamedTuple, device: torch.device, **options: int
     ) -> None:
-        self.kernel, self.variant, self.device = kernel, variant, device
+        self.kernel, self.variant, self.index = kernel, variant, device.index
         # The short formulas count on fused multiply-adds, for their speed and their last digit.
         self.options = {"enable_fp_fusion": True, **options}
         self.run: Callable[..., None] = self._interpret if INTERPRETED else self._compile
-
-    def __call__(self, grid: Grid, *arguments: Any) -> None:
-        index = self.device.index
-        if index is None or INTERPRETED or index == driver.active.get_current_device():
-            self.run(grid, arguments)
-        else:
-            with torch.accelerator.device_index(index):
-                self.run(grid, arguments)
 
     def compiled_for(self, arguments: tuple[Any, ...]) -> Any:
         stand_ins = map(_stand_in, arguments)
         return self.kernel.warmup(*stand_ins, self.variant, grid=(1,), **self.options)
 
-    def _compile(self, grid: Grid, arguments: tuple[Any, ...]) -> None:
-        self.compiled = self.compiled_for(arguments)
-        self.run = self._direct if _promises_nothing(self.compiled) else self._dispatch
-        self.run(grid, arguments)
+    def _on_own_device(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.index is None else torch.accelerator.device_index(self.index)
 
-    def _direct(self, grid: Grid, arguments: tuple[Any, ...]) -> None:
-        self.compiled[grid](*arguments, self.variant)
+    def _compile(self, grid: Grid, *arguments: Any) -> None:
+        with self._on_own_device():
+            compiled = self.compiled_for(arguments) if _IS_KNOWN else None
+            if _promises_nothing(compiled):
+                self.run = self._shortcut(compiled)
+            else:
+                self.run = self._dispatch
+        self.run(grid, *arguments)
 
-    def _dispatch(self, grid: Grid, arguments: tuple[Any, ...]) -> None:
-        self.kernel[grid](*arguments, self.variant, **self.options)
+    def _shortcut(self, compiled: Any) -> Callable[..., None]:
+        launch = compiled.run  # which loads it onto the current device
+        # No launch metadata and no hooks: whoever adds a hook gets Triton's own launch.
+        fixed = compiled.function, compiled.packed_metadata, None, None, None
+        current, stream = driver.active.get_current_device, driver.active.get_current_stream
+        index, variant, hooks = current(), self.variant, triton.knobs.runtime
 
-    def _interpret(self, grid: Grid, arguments: tuple[Any, ...]) -> None:
+        def run(grid: Grid, *arguments: Any) -> None:
+            hooked = getattr(hooks.launch_enter_hook, "calls", True)
+            if hooked or getattr(hooks.launch_exit_hook, "calls", True) or current() != index:
+                with self._on_own_device():
+                    compiled[grid](*arguments, variant)
+            else:
+                launch(*grid, stream(index), *fixed, *arguments, variant)
+
+        return run
+
+    def _dispatch(self, grid: Grid, *arguments: Any) -> None:
+        with self._on_own_device():
+            self.kernel[grid](*arguments, self.variant, **self.options)
+
+    def _interpret(self, grid: Grid, *arguments: Any) -> None:
         import numpy
 
         # Masked lanes compute with infinities, which NumPy would warn of.
         with numpy.errstate(all="ignore"):
-            self._dispatch(grid, arguments)
+            self._dispatch(grid, *arguments)
 
 
 @cache

@@ -10,7 +10,7 @@ from shardloss._contract.fields import TOTALS
 from shardloss._contract.plan import Merged, Tokens, new_merged
 
 from . import checks
-from .arguments import Batch, Numbers, Prepared, batch_of
+from .arguments import Batch, Numbers, Prepared, batch_of, make
 from .formulas import (
     INFINITY,
     LOWEST,
@@ -159,7 +159,7 @@ def merge(call: Prepared, buffer: Tensor, tokens: Tokens) -> Merged:
     programs = -(-batch.rows // _ROWS) or 1
     with_totals = options.reduction != "none" or not call.asserts
     merged = new_merged(buffer, tokens.target, options, with_totals)
-    out = Outputs(
+    fields = (
         merged.value,
         buffer if merged.logsumexp is None else merged.logsumexp,
         buffer if merged.entropy is None else merged.entropy,
@@ -176,5 +176,5 @@ def merge(call: Prepared, buffer: Tensor, tokens: Tokens) -> Merged:
         call.merge_launcher = launcher(
             merge_kernel, call.variant, buffer.dtype, call.device, sanitize_overflow=False
         )
-    call.merge_launcher((programs, 1, 1), buffer, out, batch, call.numbers)
+    call.merge_launcher.run((programs, 1, 1), buffer, make(Outputs, fields), batch, call.numbers)
     return merged

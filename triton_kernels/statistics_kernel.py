@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.plan import Tokens, row_strides
+from shardloss._contract.plan import Tokens
 
 from . import checks, tiles
-from .arguments import Batch, Numbers, Prepared, Rows, Strided, batch_of, split
+from .arguments import Batch, Numbers, Prepared, Rows, Strided, batch_of, rows_of, split
 from .formulas import (
     INFINITY,
     LOG2_E,
@@ -170,11 +170,11 @@ def statistics_kernel(
 def statistics(call: Prepared, logits: Tensor, tokens: Tokens) -> Tensor:
     plan, rows = call.plan, tokens.target.numel()
     buffer = logits.new_empty(plan.buffer_size(rows), dtype=torch.float32)
-    source = Rows(logits, *row_strides(logits))
+    source = rows_of(logits)
     launch, tile = call.row_launcher(
         statistics_kernel, source, source.stride == 1, tokens.weight, plan.options.entropy
     )
     length, spans = split(plan.live, tile, plan.parts)
     grid = -(-rows // tile.rows) or 1, spans, 1
-    launch(grid, source, buffer, batch_of(tokens, buffer), call.numbers, plan.entry, length)
+    launch.run(grid, source, buffer, batch_of(tokens, buffer), call.numbers, plan.entry, length)
     return buffer

@@ -53,8 +53,19 @@ def dtensor_maker() -> Callable[..., Tensor]:
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
+    # Describing a DTensor takes longer than a small loss. Without their mesh, which must not be
+    # kept alive, descriptions can be remembered.
+    known: dict[Any, dict[str, Any]] = {}
+
     def make(local: Tensor, mesh: Any, placements: Any, shape: Any, stride: Any) -> Tensor:
-        spec = DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), stride, local.dtype))
+        meta = torch.Size(shape), stride, local.dtype
+        if (fields := known.get((placements, meta))) is None:
+            if len(known) >= 256:
+                known.clear()
+            spec = DTensorSpec(mesh, placements, TensorMeta(*meta))
+            known[placements, meta] = fields = vars(spec) | {"mesh": None}
+        spec = object.__new__(DTensorSpec)
+        vars(spec).update(fields, mesh=mesh)
         return DTensor.__new__(DTensor, local, spec, requires_grad=False)
 
     return make

@@ -53,7 +53,9 @@ class OnlyCuda(TorchDispatchMode):
 @contextmanager
 def fake_cuda(backend):
     from shardloss import triton_kernels
-    from shardloss.triton_kernels.launch import Launcher
+    from shardloss.triton_kernels import arguments, merge_kernel
+
+    launcher = mock.Mock(run=lambda grid, *args: _assert_on_cuda(args))
 
     def all_reduce(tensor, **options):
         _assert_on_cuda(tensor)
@@ -63,12 +65,15 @@ def fake_cuda(backend):
     with (
         mock.patch.object(triton_kernels, "serves", lambda device: True),
         mock.patch.object(triton_kernels.Kernels, "asserts", True),
-        mock.patch.object(Launcher, "__call__", lambda self, grid, *args: _assert_on_cuda(args)),
+        mock.patch.object(arguments, "launcher", lambda *args, **options: launcher),
+        mock.patch.object(merge_kernel, "launcher", lambda *args, **options: launcher),
+        mock.patch.object(arguments.Prepared, "_limits_registers", lambda self: True),
         mock.patch.object(dist, "all_reduce", all_reduce),
         FakeTensorMode(),
         OnlyCuda(),
     ):
         yield
+    calls._prepared.cache_clear()
 
 
 def _call(like, shape, options):
@@ -83,7 +88,7 @@ def _call(like, shape, options):
 
 
 def _upstream(merged):
-    grads = [None if out is None else torch.ones_like(out) for out in merged[:3]]
+    grads = [None if out is None else torch.ones_like(out).flatten() for out in merged[:3]]
     return Upstream(*grads, merged.totals)
 
 
@@ -103,8 +108,9 @@ def test_loss(backend, name):
             (2, 8, 2001), (9 * 2001, 2001, 1), dtype=torch.bfloat16, device="cuda"
         )
         call = _call(logits, (2, 8), OPTIONS[name])
-        merged = rows.forward(call, logits)
-        grad = rows.backward(call, logits, merged.saved, _upstream(merged))
+        kernels = calls.kernels_for(call, logits, 2001)
+        merged = rows.forward(call, kernels, logits)
+        grad = rows.backward(kernels, logits, call.tokens, merged.saved, _upstream(merged))
     assert grad.shape == logits.shape and grad.is_cuda and merged.value.is_cuda
     assert grad.stride(0) % 8 == logits.stride(0) % 8  # which keeps the stores 16 bytes wide
 

@@ -125,8 +125,9 @@ def test_extra_memory(inplace):
             shardloss.cross_entropy(logits, target, inplace_backward=inplace), logits
         )
     gradient = 0 if inplace else logits.nbytes
+    small = 64 * target.numel() + 512 * 8  # per token; and the header, totals and loss
     # PyTorch's GPU allocator rounds a large block up by as much as 1 MiB.
-    assert gradient < peak.bytes <= gradient + 64 * 1024 + (gradient and backends.GPU) * 2**20
+    assert gradient < peak.bytes <= gradient + small + (gradient and backends.GPU) * 2**20
 
 
 def _run(script, **variables):

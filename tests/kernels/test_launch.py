@@ -1,5 +1,6 @@
 """The shortcut past Triton's dispatch: right for whatever follows a first call."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -60,7 +61,7 @@ def test_class_weights_at_any_alignment_after_aligned_ones(device):
 
 
 def test_a_triton_that_is_not_understood_gets_its_own_dispatch(device):
-    with mock.patch.object(launch, "_promises_nothing", lambda compiled: False):
+    with mock.patch.object(launch, "_IS_KNOWN", False):
         _check(device)
         with mock.patch.object(
             JITFunction, "run", autospec=True, side_effect=JITFunction.run
@@ -75,18 +76,33 @@ def test_a_kernel_that_was_specialised_is_noticed(device):
         _check(device, rows=3, width=2049, by=1)
 
 
-def test_each_device_has_its_own_launchers_and_becomes_current(device):
-    first, second = (
-        launch.launcher(None, (), torch.float32, torch.device("cuda", index)) for index in (0, 1)
-    )
-    first.run, second.run = mock.Mock(), mock.Mock()
+def test_a_launch_goes_to_its_tensors_device(device):
+    """On two mock cards, whose streams have their numbers."""
+    current, launches = [0], []
+
+    @contextmanager
+    def device_index(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    def compiled_for(self, arguments):
+        loaded_on, compiled = current[-1], mock.MagicMock()
+        compiled.run = lambda x, y, z, stream, *rest: launches.append((loaded_on, current[-1], stream))
+        compiled.__getitem__.return_value = lambda *rest: compiled.run(1, 1, 1, current[-1])
+        return compiled
+
     with (
-        mock.patch.object(driver.active, "get_current_device", lambda: 0),
-        mock.patch.object(torch.accelerator, "device_index") as switch,
+        mock.patch.object(driver.active, "get_current_device", lambda: current[-1]),
+        mock.patch.object(driver.active, "get_current_stream", lambda index: index),
+        mock.patch.object(torch.accelerator, "device_index", device_index),
+        mock.patch.object(launch.Launcher, "compiled_for", compiled_for),
+        mock.patch.object(launch, "_promises_nothing", lambda compiled: True),
     ):
-        first((1, 1, 1))
-        second((1, 1, 1))
-    assert first is not second and switch.call_args_list == [mock.call(1)]
+        order = [(0, 0), (0, 1), (1, 1), (1, 0), (0, 0)]
+        for current[0], index in order:
+            launch.launcher(None, (), torch.float32, torch.device("cuda", index)).run((1, 1, 1))
+    assert launches == [(index,) * 3 for _, index in order]
 
 
 def test_tritons_launch_hooks_see_each_kernel(device):

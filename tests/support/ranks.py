@@ -59,11 +59,11 @@ def counted_collectives(watch_ops=True):
     from torch.utils._python_dispatch import TorchDispatchMode
 
     names = []
-    real = dist.all_reduce
+    real = dist.ProcessGroup.allreduce
 
-    def all_reduce(tensor, *args, **kwargs):
+    def all_reduce(*args, **kwargs):
         names.append("all_reduce")
-        return real(tensor, *args, **kwargs)
+        return real(*args, **kwargs)
 
     class CommDebugMode(TorchDispatchMode):  # by this name, shardloss runs as it does unwatched
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -77,7 +77,7 @@ def counted_collectives(watch_ops=True):
 
     # A mode cannot see inside a custom op, so plain all-reduces are counted at the call.
     with (
-        mock.patch.object(dist, "all_reduce", all_reduce),
+        mock.patch.object(dist.ProcessGroup, "allreduce", all_reduce),
         CommDebugMode() if watch_ops else nullcontext(),
     ):
         yield names

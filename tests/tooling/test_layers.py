@@ -65,4 +65,5 @@ def test_no_cycle():
 
 def test_adapters_use_the_public_functions():
     used = {other for name in MODULES if _depth(name) == 0 for other in _imports(name)}
-    assert {other for other in used if _depth(other) > 0} == {"__init__"}
+    early_checks = {"_contract.options", "_placement.plain"}  # of a chunk size and a group
+    assert {other for other in used if _depth(other) > 0} - early_checks == {"__init__"}

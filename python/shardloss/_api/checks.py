@@ -31,7 +31,7 @@ def _check_tensor(name: str, tensor: object, like: Tensor | None) -> None:
     if not isinstance(tensor, Tensor):
         hint = ". torch.fx.symbolic_trace is not supported" * isinstance(tensor, torch.fx.Proxy)
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}{hint}")
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
     if like is not None and tensor.device != like.device:
         raise ValueError(f"{name} must be on the device {like.device}, got {tensor.device}")
@@ -104,6 +104,8 @@ def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Token
     target = frame.per_token("target", target)
     if target.numel() > MAX_ROWS:
         raise ValueError(f"a call takes at most {MAX_ROWS} tokens, got {target.numel()}")
+    if weight is None and temperature is None and target.dtype is torch.int64:
+        return given if target is given.target and target.is_contiguous() else Tokens(target.contiguous())
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if weight is not None:
         check_class_weights(weight, like)

@@ -57,7 +57,9 @@ def _address(
 
 
 def _upstream(grad: Tensor | None, rows: int) -> tuple[int, int]:
-    count, stride = (1, 0) if grad is None or grad.dim() != 1 else (rows, grad.stride(0))
+    if grad is None:
+        return 0, 0
+    count, stride = (1, 0) if grad.dim() != 1 else (rows, grad.stride(0))
     return _address("the upstream gradient", grad, torch.float32, count, dense=False), stride
 
 
@@ -70,11 +72,12 @@ class Kernels:
 
     def _call(self, tokens: Tokens, rows: int) -> tuple[bytes | int, ...]:
         target, weight, temperature = tokens
+        given = self.described, rows, _address("target", target, torch.int64, rows)
+        if weight is None and temperature is None:
+            return *given, 0, 0
         weights = 0 if weight is None else max(weight.numel(), self.plan.classes)
         return (
-            self.described,
-            rows,
-            _address("target", target, torch.int64, rows),
+            *given,
             _address("weight", weight, torch.float32, weights),
             _address("temperature", temperature, torch.float32, rows),
         )

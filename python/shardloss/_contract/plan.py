@@ -1,7 +1,7 @@
 """One rank's description of a call, and the tensors that its kernels take and give."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -178,13 +178,13 @@ def make_plan(
 
 def new_merged(like: Tensor, target: Tensor, options: Options, with_totals: bool) -> Merged:
     """Empty results, with the dtype of `like`."""
-    shape = target.shape
+    shape: Any = target.shape or ((),)  # PyTorch parses separate sizes faster than a tuple of them
     return Merged(
-        like.new_empty(shape if options.reduction == "none" else ()),
-        like.new_empty(shape) if options.token_stats else None,
-        like.new_empty(shape) if options.entropy else None,
-        target.new_empty(shape) if options.argmax else None,
-        like.new_empty((target.numel(), SAVED.size)),
+        like.new_empty(*shape) if options.reduction == "none" else like.new_empty(()),
+        like.new_empty(*shape) if options.token_stats else None,
+        like.new_empty(*shape) if options.entropy else None,
+        target.new_empty(*shape) if options.argmax else None,
+        like.new_empty(target.numel(), SAVED.size),
         like.new_empty(TOTALS.size) if with_totals else None,
     )
 

@@ -1,8 +1,7 @@
 """Who is inside `loss_parallel()`."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 _lock = threading.Lock()
 _threads: list[int] = []  # once per entry
@@ -20,17 +19,16 @@ def this_thread_inside() -> bool:
     return threading.get_ident() in _threads
 
 
-@contextmanager
-def inside() -> Iterator[None]:
-    thread = threading.get_ident()
-    with _lock:
-        if not _threads:
-            _undo[:] = [change() for change in on_first_entry]
-        _threads.append(thread)
-    try:
-        yield
-    finally:
+class Inside:
+    def __enter__(self) -> None:
+        self.thread = threading.get_ident()
         with _lock:
-            _threads.remove(thread)
+            if not _threads:
+                _undo[:] = [change() for change in on_first_entry]
+            _threads.append(self.thread)
+
+    def __exit__(self, *error: object) -> None:
+        with _lock:
+            _threads.remove(self.thread)
             while _undo and not _threads:
                 _undo.pop()()

@@ -86,7 +86,7 @@ def loss_parallel() -> Iterator[None]:
     """
     with _preparing:
         tags_itself = _prepare()
-    with activation.inside(), _InsideLossParallel():
+    with activation.Inside(), _InsideLossParallel():
         untag = _tag_compile_caches() if tags_itself else None
         try:
             yield

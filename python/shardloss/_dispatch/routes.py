@@ -52,7 +52,7 @@ def _manner(like: Tensor, dtype: torch.dtype) -> Manner:
     if checks.autocasts(like):
         dtype = torch.promote_types(dtype, torch.float32)
     hooked = not torch.compiler.is_dynamo_compiling() and _torch_private.saved_tensor_hooks_active()
-    return Manner(dtype, activation.inside if hooked else None)
+    return Manner(dtype, activation.Inside if hooked else None)
 
 
 def _frame(logits: DTensor, dim: int, reduction: str, dtype: torch.dtype) -> LogitsFrame:

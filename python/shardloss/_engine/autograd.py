@@ -53,12 +53,24 @@ def keep(
     return tuple(frame.result(result) for result in results if result is not None)
 
 
+def _per_row(grad: Tensor | None, frame: Frame, dtype: torch.dtype) -> Tensor | None:
+    if grad is None:
+        return None
+    grad = frame.upstream(grad)
+    grad = grad.reshape(-1) if grad.dim() > 1 else grad
+    return grad if grad.dtype is dtype else grad.to(dtype)
+
+
 def restore(
     ctx: Any, grads: Sequence[Tensor | None]
 ) -> tuple[Call, Tensor, Upstream, list[Tensor]]:
     """The call, the rows' saved numbers, the local gradients of the results, and the inputs."""
-    frame, (options, _, group, batch_groups, scheduled) = ctx.frame, ctx.call
+    frame, call = ctx.frame, ctx.call
     target, weight, temperature, saved, totals, *inputs = saved_tensors(ctx)
-    local = [None if grad is None else frame.upstream(grad) for grad in (*grads, None, None)[:3]]
-    call = Call(options, Tokens(target, weight, temperature), group, batch_groups, scheduled)
-    return call, saved, Upstream(local[0], local[1], local[2], totals), inputs
+    if target is not call.tokens.target:  # saved-tensor hooks give back copies
+        call = call._replace(tokens=Tokens(target, weight, temperature))
+    value, logsumexp, entropy = _per_row(grads[0], frame, saved.dtype), None, None
+    if len(grads) > 1:
+        logsumexp, entropy = (_per_row(grad, frame, saved.dtype) for grad in (*grads, None)[1:3])
+    totals = totals if call.options.reduction == "mean" else None
+    return call, saved, Upstream(value, logsumexp, entropy, totals), inputs

@@ -10,7 +10,7 @@ from shardloss import _torch_private
 from shardloss._contract.plan import Merged, Upstream, new_merged
 from shardloss._engine import overwriting, rows
 from shardloss._engine.autograd import OnceDifferentiable, keep, restore
-from shardloss._engine.call import Call
+from shardloss._engine.call import Call, kernels_for
 from shardloss._engine.frame import LOCAL, Frame
 from shardloss._engine.ops import Differentiable, Op, is_traced
 
@@ -26,13 +26,14 @@ def fake_merged(call: Call, dtype: torch.dtype) -> Merged:
 
 
 def _forward(call: Call, logits: Tensor) -> Merged:
-    merged = rows.forward(call, logits)
+    merged = rows.forward(call, kernels_for(call, logits, logits.shape[-1]), logits)
     return merged._replace(totals=None) if call.options.reduction == "none" else merged
 
 
 def _backward(call: Call, logits: Tensor, saved: Tensor, *upstream: Tensor | None) -> list[Tensor]:
-    out = torch.empty_like(logits)
-    return [rows.backward(call, logits, saved.contiguous(), Upstream(*upstream), out)]
+    kernels, out = kernels_for(call, logits, logits.shape[-1]), torch.empty_like(logits)
+    given = saved.contiguous(), Upstream(*upstream)
+    return [rows.backward(kernels, logits, call.tokens, *given, out)]
 
 
 forward_op = Op(
@@ -60,21 +61,30 @@ class LogitsLoss(OnceDifferentiable):
         ctx: Any, logits: Tensor, call: Call, frame: Frame, traced: bool
     ) -> tuple[Tensor, ...]:
         local = frame.local(logits)
-        merged = Merged(*forward_op(call, local)) if traced else rows.forward(call, local)
-        wanted = call.options.inplace_backward and not traced
-        ctx.claim = overwriting.claim(ctx, logits) if wanted else None
+        if traced:
+            merged, ctx.kernels = Merged(*forward_op(call, local)), None
+        else:
+            ctx.kernels = kernels = kernels_for(call, local, local.shape[-1])
+            merged = rows.forward(call, kernels, local)
+            if call.options.inplace_backward:
+                ctx.claim = overwriting.claim(ctx, logits)
         return keep(ctx, call, frame, merged, logits)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, saved, upstream, (logits,) = restore(ctx, grads)
         local = ctx.frame.local(logits)
-        if is_traced(local, saved, *upstream):
+        if ctx.kernels is None or is_traced(local, *upstream):
             grad = backward_op(call, local, saved, *upstream)
         else:
-            out = local.detach() if ctx.claim is not None and ctx.claim.take(logits) else None
-            grad = rows.backward(call, local, saved, upstream, out)
+            claim = ctx.claim if call.options.inplace_backward else None
+            out = local.detach() if claim is not None and claim.take(logits) else None
+            grad = rows.backward(ctx.kernels, local, call.tokens, saved, upstream, out)
         return ctx.frame.like_logits(grad, logits), None, None, None
+
+
+# `apply` without its Python wrapper, which serves the transforms that have been refused by now.
+_apply_directly = super(torch.autograd.Function, LogitsLoss).apply
 
 
 def _apply(call: Call, logits: Tensor) -> Any:
@@ -86,9 +96,8 @@ _traced_loss = Differentiable("logits_loss", "Tensor logits", _apply)
 
 def logits_loss(call: Call, logits: Tensor, frame: Frame) -> Sequence[Tensor]:
     """The value, and those of the log-sum-exp, entropy and argmax that were asked for."""
-    if torch.compiler.is_dynamo_compiling() or is_traced(
-        _torch_private.local_of(logits), *call.tokens
-    ):
+    as_it_is = type(logits) is Tensor or torch.compiler.is_dynamo_compiling()
+    if is_traced(logits if as_it_is else _torch_private.local_of(logits), *call.tokens):
         return [frame.result(each) for each in _traced_loss(call, frame.local(logits))]
-    results: Sequence[Tensor] = LogitsLoss.apply(logits, call, frame, False)
+    results: Sequence[Tensor] = _apply_directly(logits, call, frame, False)
     return results

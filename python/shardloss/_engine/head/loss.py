@@ -22,7 +22,6 @@ from shardloss._engine.head.products import scale_into
 from shardloss._engine.head.selection import Selection
 from shardloss._engine.logits_loss import UPSTREAM, fake_merged
 from shardloss._engine.ops import Differentiable, Op, is_traced
-from shardloss._engine.rows import as_upstream
 
 # float16 gradients formed before the loss scale is known are raised to the top of their range.
 _FLOAT16_TOP = 2.0**15
@@ -114,7 +113,7 @@ def _run_backward(
     *upstream: Tensor | None,
     kept: Kept | None = None,
 ) -> Gradients:
-    head, flat = Head(input, weight, bias), as_upstream(call, saved, Upstream(*upstream))
+    head, flat = Head(input, weight, bias), Upstream(*upstream)
     gradients = new_gradients(head, Needs(*needs))
     backward(call, head, dtype, gradients, saved.contiguous(), flat, kept)
     return gradients
@@ -234,7 +233,7 @@ class HeadLoss(OnceDifferentiable):
         held, ctx.held = ctx.held, None
         if isinstance(held, (Early, Gradients)) and upstream.value is not None:
             factor = upstream.value / ctx.scale
-            if upstream.totals is not None and call.options.reduction == "mean":
+            if upstream.totals is not None:
                 factor = factor / upstream.totals[TOTALS.weight]
             if isinstance(held, Gradients):
                 return *_finish_traced(call, head, request.dtype, held, factor), None, None, None

@@ -1,0 +1,96 @@
+"""Reading a compiled kernel's listings, and estimating from them what bounds its main loop."""
+
+import re
+import subprocess
+import tempfile
+from typing import Any, NamedTuple
+
+import triton
+
+# Results per clock of one multiprocessor.
+_ISSUED, _SPECIAL = 128, 16
+
+
+class Card(NamedTuple):
+    """SXM cards, at their highest clock."""
+
+    name: str
+    target: str
+    multiprocessors: int
+    gigahertz: float
+    terabytes_per_second: float
+
+
+CARDS = [
+    Card("H100", "sm_90", 132, 1.98, 3.35),
+    Card("H200", "sm_90", 132, 1.98, 4.8),
+    Card("B200", "sm_100", 148, 1.965, 8.0),
+]
+_REACHABLE = 0.9  # of the memory's nominal bandwidth
+
+
+def bound(row: dict[str, Any], card: Card) -> tuple[str, float]:
+    """The slowest of three units that each run at their peak, and its time over the memory's."""
+    clocks = card.multiprocessors * card.gigahertz * 1e9
+    times = {
+        "memory": row["bytes"] / (card.terabytes_per_second * 1e12 * _REACHABLE),
+        "issue": row["instructions"] / (_ISSUED * clocks),
+        "special": row["special"] / (_SPECIAL * clocks),
+    }
+    slowest = max(times, key=times.__getitem__)
+    return slowest, times[slowest] / times["memory"]
+
+
+def _cuobjdump(cubin: bytes, *flags: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, *flags, file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def _main_loop(code: list[tuple[str, str]], exp: str, per_step: int) -> list[str]:
+    """From (place, instruction) pairs, the first loop that holds a whole step."""
+    texts = [text for _, text in code]
+    places = {place: index for index, (place, _) in enumerate(code)}
+    for end, text in enumerate(texts):
+        jump = re.search(r"\bbra\b.*?(?:0x0*|\$)(\w+)", text, re.IGNORECASE)
+        loop = texts[places.get(jump[1], end) : end + 1] if jump else []
+        if sum(exp in each for each in loop) >= per_step:
+            return loop
+    raise ValueError("the kernel has no main loop")
+
+
+def per_element(compiled: Any, per_step: int, exps: int, has_loop: bool = True) -> dict[str, float]:
+    """For a thread that takes `per_step` elements in a step, with `exps` exponentials each."""
+    code = re.findall(r"/\*0*([0-9a-f]+)\*/\s+(.*?);", _cuobjdump(compiled.asm["cubin"], "-sass"))
+    loop = [text for _, text in code if "NOP" not in text]
+    loop = _main_loop(code, "MUFU.EX2", per_step) if has_loop else loop
+    elements = sum("MUFU.EX2" in text for text in loop) // (per_step * exps) * per_step
+    special = sum("MUFU" in text for text in loop)
+    return {"instructions": len(loop) / elements, "special": special / elements}
+
+
+def inspect(compiled: Any, tile: Any) -> dict[str, Any]:
+    """Accesses are read from the PTX, which is much quicker than disassembling."""
+    facts: dict[str, Any] = {"kernel": compiled.name.removesuffix("_kernel"), "hash": compiled.hash}
+    if "cubin" not in compiled.asm:
+        return facts
+    listing, ptx = _cuobjdump(compiled.asm["cubin"], "-res-usage"), compiled.asm["ptx"]
+    usage = {key: int(n) for key, n in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", listing)}
+    facts |= {"registers": usage["REG"], "spill_bytes": usage["STACK"] + usage["LOCAL"]}
+    facts |= {"asserts": "__assertfail" in ptx}
+    if tile is None:
+        return facts
+    if tile.rows == 1:  # rows that share a program have no loop, so all their code counts
+        code = re.findall(r"^(?:\$(\w+):)?(.*)$", ptx, re.MULTILINE)
+        ptx = "\n".join(_main_loop(code, "ex2.approx", tile.columns // tile.lanes))
+    patterns = {
+        "wide_loads": r"ld\.global\S*\.v4\.b32",
+        "narrow_loads": r"ld\.global(?!\S*\.v4\.b32)",
+        "wide_stores": r"st\.global\S*\.v4\.b32",
+        "narrow_stores": r"st\.global(?!\S*\.v4\.b32)",
+        "exchanges": r"\b(bar|shfl|redux)\.|\.shared",
+    }
+    counts = {name: len(re.findall(pattern, ptx)) for name, pattern in patterns.items()}
+    return facts | counts | {"tile": tile._asdict()}
