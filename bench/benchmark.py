@@ -20,18 +20,31 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import checkout  # noqa: F401
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import cases
+import plots
 import report
 import shardloss
-from contenders import CONTENDERS, Inputs, Skipped, Step
+from contenders import CONTENDERS
+from head_contenders import chunk_length
+from inputs import Inputs, Skipped, Step
 from memory import peak_bytes
-from shardloss import _backends, _head_passes
+from shardloss import _backends
 
-_PACKAGES = ("torch", "triton", "liger-kernel", "flash-attn", "quack-kernels", "transformer-engine")
+_PACKAGES = (
+    "torch",
+    "triton",
+    "liger-kernel",
+    "flash-attn",
+    "quack-kernels",
+    "transformer-engine",
+    "trl",
+)
 _L2_BYTES = 256 << 20  # more than any GPU's cache
 
 
@@ -66,7 +79,7 @@ def describe_machine(device: str) -> dict[str, Any]:
         lines = info.read_text().splitlines() if info.exists() else []
         models = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
         name = f"{(models or [platform.machine()])[0]}, {torch.backends.cpu.get_cpu_capability()}"
-    backend: Any = _backends.choose(torch.empty(0, device=device))
+    backend: Any = _backends.choose(os.environ.get("SHARDLOSS_BACKEND"), device, torch.float32)
     return {
         "device": name,
         "ranks": dist.get_world_size(),
@@ -106,6 +119,17 @@ def times_ms(step: Step, inputs: Inputs, repeats: int) -> list[float]:
     return _slowest(times, device)
 
 
+def _captured(step: Step) -> Step:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        step()
+    return graph.replay
+
+
 class Trial:
     """One contender on one case. Its row of results grows more exact with each round."""
 
@@ -117,22 +141,25 @@ class Trial:
 
     def _prepare(self) -> Step:
         inputs = self.inputs
+        if inputs.case.graph:
+            inputs.need_gpu()
         step = CONTENDERS[self.contender](inputs)
-        inputs.restore()
-        if isinstance(loss := step(), torch.Tensor):  # the first step also compiles
-            self.row["loss"] = float(loss.detach())
-        del loss
+        if inputs.case.timed:
+            inputs.restore()
+            step()  # the first step also compiles
         inputs.restore()
         with peak_bytes(inputs.mesh.device_type) as peak:
-            step()
-        self.row |= {
-            "peak_bytes": peak.bytes,
-            **_memory_in_shards(peak.bytes, self.contender, inputs),
-        }
-        return step
+            loss = step()
+        if isinstance(loss, torch.Tensor):
+            self.row["loss"] = float(loss.detach())
+        del loss
+        self.row |= {"peak_bytes": peak.bytes, **_memory_in_shards(peak.bytes, inputs)}
+        return _captured(step) if inputs.case.graph else step
 
     def _time(self, seconds: float) -> None:
         self.step = self.step or self._prepare()
+        if not self.inputs.case.timed:
+            return
         first = times_ms(self.step, self.inputs, 1)
         repeats = min(500, int(1e3 * seconds / first[0]))
         # A turn's first step meets memory that went cold during the others' turns. It counts
@@ -162,16 +189,13 @@ class Trial:
             self.row["error"] = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
 
 
-def _memory_in_shards(peak: int, contender: str, inputs: Inputs) -> dict[str, float]:
-    case, shard = inputs.case, inputs.shard
-    if not case.hidden:
+def _memory_in_shards(peak: int, inputs: Inputs) -> dict[str, float]:
+    shard = inputs.shard
+    if not inputs.case.hidden:
         return {"shards": peak / shard.nbytes}
-    if contender != cases.FUSED:
-        return {}
-    accumulator = 4 * shard.numel() * (case.dtype != torch.float32)
-    rows = _head_passes.cut(case.tokens, 0, shard.is_cpu)[0].stop
-    extra = peak - shard.nbytes - inputs.hidden.nbytes - accumulator
-    return {"extra_chunks": extra / (rows * inputs.width * shard.element_size())}
+    # What the peak holds beyond a float32 weight gradient and the input's gradient.
+    extra = peak - 4 * shard.numel() - inputs.hidden.nbytes
+    return {"chunks": extra / (chunk_length(inputs) * inputs.width * shard.element_size())}
 
 
 def main() -> int:
@@ -217,7 +241,7 @@ def main() -> int:
         if leads:
             print("\n".join(report.line(trial.row) for trial in trials), flush=True)
             if importlib.util.find_spec("matplotlib"):
-                report.plot(rows, title, args.out / f"{args.suite}.png")
+                plots.plot(args.suite, rows, title, args.out / f"{args.suite}.png")
     if leads and not args.small:
         print("\n".join(report.verdicts(args.suite, rows)))
     dist.destroy_process_group()

@@ -10,15 +10,12 @@ COPY, FLOOR = "device copy", "one read and one clone"
 PEERS = ("liger", "liger vocab-parallel", "flash-attn", "quack", "transformer-engine")
 ALL_OPTIONS, ENTROPY = "shardloss, all options", "shardloss token_stats, entropy"
 SOFTCAP, LIGER_SOFTCAP = "shardloss, soft cap", "liger, soft cap"
-FUSED, PRODUCTS = "shardloss fused head", "three bare products"
-HEADS = (
-    FUSED,
-    PRODUCTS,
-    "linear + shardloss",
-    "linear + torch loss_parallel",
-    "F.linear_cross_entropy",
-    "liger fused linear",
-)
+FUSED, FUSED_NONE = "shardloss fused head", "shardloss fused head, none"
+PRODUCTS, UNFUSED = "three bare products", "linear + shardloss"
+TORCH_HEAD, TRL = "F.linear_cross_entropy", "trl chunked head"
+HEAD_PEERS = (UNFUSED, TORCH_HEAD, TRL, "liger fused linear", "liger tensor-parallel head")
+POLICY, STATS_POLICY = "shardloss linear_token_loss, policy", "shardloss linear_token_stats, policy"
+TRL_POLICY = "trl chunked head, policy"
 
 
 @dataclass(frozen=True)
@@ -31,6 +28,8 @@ class Case:
     ignored: bool = False  # every other token
     hidden: int = 0
     threads: int = 1
+    graph: bool = False  # replayed as a CUDA graph, which leaves the host's time out
+    timed: bool = True
     beside_previous: bool = False  # takes turns with the case before, to which it is compared
 
     def shrunk(self) -> "Case":
@@ -38,26 +37,56 @@ class Case:
         return replace(self, tokens=8, classes=64 + self.classes % 2, hidden=min(self.hidden, 16))
 
 
-_GPU = (OURS, INPLACE, CONTEXT, COPY, EAGER, *PEERS, COMPILED)
+_GPU = (OURS, INPLACE, CONTEXT, COPY, EAGER, *PEERS)
+_GRAPH = (OURS, INPLACE, COPY, "flash-attn", "quack")  # the others may wait for the device
 _CPU = (OURS, INPLACE, CONTEXT, FLOOR, EAGER, COMPILED)
 _OPTIONS = (OURS, ALL_OPTIONS, ENTROPY, SOFTCAP, LIGER_SOFTCAP)
+_HEADS = (FUSED, PRODUCTS, *HEAD_PEERS, POLICY, STATS_POLICY, TRL_POLICY)
+_LARGE = [(8192, 131072), (8192, 128256), (8192, 50257)]
+_SMALL = [(4096, 16032), (128, 262144)]
+
+
+def _shapes(shapes: list[tuple[int, int]], contenders: tuple[str, ...]) -> list[Case]:
+    return [
+        Case(f"{tokens} x {classes}", tokens, classes, contenders) for tokens, classes in shapes
+    ]
+
+
+def _head(tokens: int, hidden: int, classes: int, dtype: torch.dtype) -> list[Case]:
+    whole = Case(f"{tokens} x {hidden} x {classes}", tokens, classes, _HEADS, dtype, hidden=hidden)
+    half = replace(whole, name="half ignored", contenders=(FUSED,), ignored=True)
+    return [whole, replace(half, beside_previous=True)]
+
+
+def _sweep(hidden: int, classes: int, dtype: torch.dtype, timed: bool = True) -> list[Case]:
+    name, contenders = str(dtype).removeprefix("torch."), (FUSED, FUSED_NONE, *HEAD_PEERS)
+    return [
+        Case(
+            f"{tokens} tokens, {name}",
+            tokens,
+            classes,
+            contenders,
+            dtype,
+            hidden=hidden,
+            timed=timed,
+        )
+        for tokens in (hidden * halves // 2 for halves in (1, 2, 4, 8, 16, 32))
+    ]
+
 
 SUITES = {
     "loss": [
-        Case("8192 x 131072", 8192, 131072, _GPU),
-        Case("8192 x 128256", 8192, 128256, _GPU),
-        Case("8192 x 50257", 8192, 50257, _GPU),
+        *_shapes(_LARGE, _GPU),
         Case("8192 x 50304", 8192, 50304, (OURS, COPY), beside_previous=True),
-        Case("4096 x 16032", 4096, 16032, _GPU),
-        Case("128 x 262144", 128, 262144, _GPU),
+        *_shapes(_SMALL, _GPU),
         Case("8192 x 128256, half ignored", 8192, 128256, _GPU, ignored=True),
+        *(replace(c, name=f"{c.name}, graph", graph=True) for c in _shapes(_SMALL, _GRAPH)),
     ],
     "options": [Case("8192 x 128256", 8192, 128256, _OPTIONS)],
-    "head": [
-        Case("8192 x 4096 x 128256", 8192, 128256, HEADS, hidden=4096),
-        Case("8192 x 4096 x 16032", 8192, 16032, HEADS, hidden=4096),
-        Case("ten times the tokens", 81920, 16032, (FUSED,), hidden=4096),
-    ],
+    "head": _head(8192, 4096, 128256, torch.bfloat16),
+    "sweep": _sweep(2048, 128256, torch.bfloat16),
+    # Apart, because each shape first costs a compilation.
+    "compiled": _shapes(_LARGE + _SMALL, (OURS, COMPILED)),
     "cpu": [
         Case("bfloat16", 1024, 128256, _CPU),
         Case("ten times the tokens", 10240, 128256, (OURS, INPLACE, FLOOR), beside_previous=True),
@@ -70,10 +99,9 @@ SUITES = {
         Case("two threads", 1024, 128256, (OURS, INPLACE), threads=2, beside_previous=True),
         Case("tiny", 8, 128, (OURS, CONTEXT, EAGER)),
     ],
-    "cpu-head": [
-        Case("4096 x 1024 x 8192", 4096, 8192, HEADS, torch.float32, hidden=1024),
-        Case("ten times the tokens", 40960, 8192, (FUSED,), torch.float32, hidden=1024),
-    ],
+    "cpu-head": _head(4096, 1024, 8192, torch.float32),
+    # Many processors have no fast bfloat16 products.
+    "cpu-sweep": _sweep(256, 8192, torch.float32) + _sweep(256, 8192, torch.bfloat16, timed=False),
 }
 
 

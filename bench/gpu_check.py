@@ -1,6 +1,6 @@
-"""Everything that needs a GPU, in one command that installs nothing and ends within 8 minutes.
+"""Everything that needs a GPU, in one command that installs nothing and ends within 10 minutes.
 
-    python bench/gpu_check.py            # on a machine with one GPU
+    python bench/gpu_check.py            # on a machine with a GPU; two run one part more
     python bench/gpu_check.py --small    # anywhere: tests this command at tiny sizes
 
 Each part is a process of its own, so one that fails or hangs does not stop the rest. The folder
@@ -21,47 +21,43 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import cases
 from checkout import ROOT
 
-TOTAL_SECONDS = 470
+TOTAL_SECONDS = 570
 TEST_SECONDS = 200
-# Shares of the time that is left when each benchmark starts.
-BENCHMARKS = {"options": 0.2, "head": 0.3, "loss": 1.0}
+# Shares of the time that is left when each benchmark starts. The main verdicts come first.
+BENCHMARKS = {"loss": 0.3, "options": 0.15, "host": 0.2, "head": 0.3, "sweep": 0.6, "compiled": 1.0}
 KERNEL_TEST_PARTS = 6
+TWO_CARDS = "NCCL between two cards"
+
+
+def _pytest(files: str, keyword: str, *flags: str) -> list[str]:
+    paths = [f"tests/{name}.py" for name in files.split()]
+    quiet = ["-q", "--tb=short", "-p", "no:cacheprovider"]
+    return ["-m", "pytest", *quiet, "-k", keyword, *flags, *paths]
 
 
 def test_parts(small: bool) -> dict[str, list[str]]:
-    def pytest(*arguments: str, keyword: str = "") -> list[str]:
-        return [
-            "-m",
-            "pytest",
-            "-q",
-            "-rfEs",
-            "--tb=short",
-            "-p",
-            "no:cacheprovider",
-            "-k",
-            keyword,
-            *arguments,
-        ]
-
     parts = {
-        "NCCL, graph capture and asserts": pytest("tests/test_gpu.py", keyword="not past_2"),
-        "past 2^31 elements": pytest("tests/test_gpu.py", keyword="past_2"),
+        "graph capture and asserts": _pytest("kernels/test_gpu", "not past_2"),
+        "past 2^31 elements": _pytest("kernels/test_gpu", "past_2 and not cpu-"),
+        TWO_CARDS: _pytest("distributed/test_two_cards", ""),
     }
     if small:
-        parts["kernels"] = pytest("tests/test_kernels.py", keyword="triton and confident")
-        parts["gloo ranks"] = pytest("tests/test_sharded.py", keyword="triton and masked_column")
+        parts["kernels"] = _pytest("kernels/test_kernels", "triton and confident")
+        parts["gloo ranks"] = _pytest("distributed/test_sharded", "triton and masked_column")
         return parts
-    parts["gloo ranks on one card"] = pytest("tests/test_sharded.py", keyword="triton and 2ranks")
-    parts["DTensors"] = pytest("tests/test_dtensor.py", keyword="triton and 2ranks")
-    parts["fused head"] = pytest(
-        "tests/test_head.py", "tests/test_autograd.py", keyword="triton and not ranks"
-    )
+    heads = "distributed/test_head distributed/test_token_loss"
+    parts |= {
+        "launches": _pytest("kernels/test_launch kernels/test_autograd", "launch or triton"),
+        "gloo ranks on one card": _pytest("distributed/test_sharded", "triton and 2ranks"),
+        "DTensors": _pytest("distributed/test_dtensor", "triton and 2ranks"),
+    }
+    for index in (1, 2, 3):
+        parts[f"fused head {index}/3"] = _pytest(heads, "triton and not ranks", f"--part={index}/3")
     for index in range(KERNEL_TEST_PARTS):
-        part = f"--part={index + 1}/{KERNEL_TEST_PARTS}"
-        parts[f"kernels {part[7:]}"] = pytest("tests/test_kernels.py", part, keyword="triton")
+        part = f"{index + 1}/{KERNEL_TEST_PARTS}"
+        parts[f"kernels {part}"] = _pytest("kernels/test_kernels", "triton", f"--part={part}")
     return parts
 
 
@@ -76,6 +72,15 @@ class Check:
         }
         out.mkdir(parents=True, exist_ok=True)
         (out / "log.txt").write_text("")
+
+    def record(self, name: str, status: str, output: str, seconds: float = 0) -> None:
+        with self.lock, (self.out / "log.txt").open("a") as log_file:
+            last = output.strip().rpartition("\n")[2]
+            self.summary[name] = {"status": status, "seconds": round(seconds), "last": last}
+            (self.out / "summary.json").write_text(json.dumps(self.summary, indent=1) + "\n")
+            log_file.write(f"===== {name}: {status}\n{output}\n")
+            shown = output if name in BENCHMARKS else last if status == "passed" else output[-3000:]
+            print(f"===== {name}: {status}\n{shown}", flush=True)
 
     def run(self, name: str, arguments: list[str], deadline: float) -> None:
         begun = time.monotonic()
@@ -97,18 +102,7 @@ class Check:
                     os.killpg(process.pid, signal.SIGKILL)  # the part and the ranks it started
                 process.wait()
             log.seek(0)
-            output = log.read()
-        with self.lock, (self.out / "log.txt").open("a") as log_file:
-            last = output.strip().rpartition("\n")[2]
-            self.summary[name] = {
-                "status": status,
-                "seconds": round(time.monotonic() - begun),
-                "last": last,
-            }
-            (self.out / "summary.json").write_text(json.dumps(self.summary, indent=1) + "\n")
-            log_file.write(f"===== {name}: {status}\n{output}\n")
-            shown = output if name in BENCHMARKS else last if status == "passed" else output[-3000:]
-            print(f"===== {name}: {status}\n{shown}", flush=True)
+            self.record(name, status, log.read(), time.monotonic() - begun)
 
 
 def main() -> int:
@@ -127,22 +121,27 @@ def main() -> int:
     if not torch.cuda.is_available():
         check.environment["TRITON_INTERPRET"] = "1"
 
+    parts = test_parts(args.small)
+    if torch.cuda.device_count() == 1:
+        del parts[TWO_CARDS]
+        check.record(TWO_CARDS, "skipped", "there is one card")
     # Tests spend their time compiling kernels, so they share the card. Benchmarks have it alone.
     deadline = time.monotonic() + TEST_SECONDS
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        parts = test_parts(args.small).items()
-        for future in [
-            pool.submit(check.run, name, arguments, deadline) for name, arguments in parts
-        ]:
+        for future in [pool.submit(check.run, *part, deadline) for part in parts.items()]:
             future.result()
     for suite, share in BENCHMARKS.items():
-        arguments = ["bench/benchmark.py", suite, "--out", str(check.out)]
-        if args.small:
-            arguments += ["--small", "--without", cases.COMPILED]
-        now = time.monotonic()
+        if args.small and suite in ("host", "compiled"):
+            check.record(suite, "skipped", "it has no small form")
+            continue
+        script = ["bench/host_time.py"] if suite == "host" else ["bench/benchmark.py", suite]
+        arguments, now = (
+            [*script, "--out", str(check.out), *["--small"] * args.small],
+            time.monotonic(),
+        )
         check.run(suite, arguments, now + share * (end - now))
-    failed = [name for name, part in check.summary.items() if part["status"] != "passed"]
-    print(f"failed: {', '.join(failed)}" if failed else "every part passed")
+    failed = [n for n, part in check.summary.items() if part["status"] not in ("passed", "skipped")]
+    print(f"failed: {', '.join(failed)}" if failed else "no part failed")
     return int(bool(failed))
 
 

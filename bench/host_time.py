@@ -123,7 +123,7 @@ def main() -> None:
     if device == "cpu" and "ptxrun" not in sys.modules:
         parser.error("it needs a GPU, or ptxrun")
     with ExitStack() as stack:
-        # A fake group sums nothing, so the merge kernel's asserts would find the other ranks absent.
+        # A fake group sums nothing, so the kernel's asserts would find the other ranks absent.
         stack.enter_context(mock.patch.object(merge_kernel.merge_kernel, "debug", False))
         if device == "cpu":
             stack.enter_context(sys.modules["ptxrun"].launches_only())

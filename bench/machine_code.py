@@ -135,24 +135,22 @@ def report(variants: dict[str, Variant], target: str, count: bool = True) -> lis
 def flash_attn_rows(target: str) -> list[dict[str, Any]]:
     """Its kernels as its own wrapper launches them, for the plain variant's logits."""
     module, rows = peers.flash_attn_loss(), []
+    run = triton.JITFunction.run
 
-    def compile_only(kernel: Any, grid: Any) -> Any:
-        def run(*arguments: Any, **options: Any) -> None:
-            compiled = kernel.warmup(*arguments, grid=(1,), **options)
-            forward = "fwd" in compiled.name
-            per_thread = options["BLOCK_SIZE"] // (32 * options["num_warps"])
-            rows.append(
-                {"variant": "flash-attn, plain", **listings.inspect(compiled, None)}
-                | listings.per_element(compiled, per_thread, 1, has_loop=forward)
-                | {"kernel": "statistics" if forward else "gradient", "bytes": 2 if forward else 4}
-            )
-
-        return run
+    def compile_only(kernel: Any, *arguments: Any, **options: Any) -> None:
+        compiled = run(kernel, *arguments, **options | {"warmup": True})
+        forward = "fwd" in compiled.name
+        per_thread = options["BLOCK_SIZE"] // (32 * options["num_warps"])
+        rows.append(
+            {"variant": "flash-attn, plain", **listings.inspect(compiled, None)}
+            | listings.per_element(compiled, per_thread, 1, has_loop=forward)
+            | {"kernel": "statistics" if forward else "gradient", "bytes": 2 if forward else 4}
+        )
 
     logits = torch.empty(2, 131072, dtype=torch.bfloat16, requires_grad=True)
     with (
         compiling_for(TARGETS[target]),
-        mock.patch.object(triton.JITFunction, "__getitem__", compile_only),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(torch.cuda, "device", nullcontext),
     ):
         module.cross_entropy_loss(logits, torch.zeros(2, dtype=torch.int64))[0].sum().backward()
@@ -197,7 +195,9 @@ def main() -> None:
                 rows += flash_attn_rows(target)
             except ModuleNotFoundError:
                 print("flash-attn is not installed")
-            print("\n".join(table(rows, [card for card in listings.CARDS if card.target == target])))
+            print(
+                "\n".join(table(rows, [card for card in listings.CARDS if card.target == target]))
+            )
     if args.json:
         args.json.write_text(json.dumps(facts))
 

@@ -1,7 +1,7 @@
-"""The benchmark's table, its verdicts on the targets, and its plot."""
+"""The benchmark's table, and its verdicts on the targets."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import cases
@@ -13,13 +13,14 @@ _MISSING = float("nan")
 
 
 def line(row: Row) -> str:
-    start = f"{row['case']:30}{row['contender']:32}"
-    if "ms" not in row:
+    start = f"{row['case']:30}{row['contender']:38}"
+    if "error" in row or "skipped" in row:
         return start + (
-            f"skipped: {row['skipped']}" if "skipped" in row else f"FAILED: {row['error']}"
+            f"FAILED: {row['error']}" if "error" in row else f"skipped: {row['skipped']}"
         )
+    time = f"{row['ms']:11.3f} ms" if "ms" in row else " " * 14
     loss = f"  loss {row['loss']:.4f}" if "loss" in row else ""
-    return f"{start}{row['ms']:11.3f} ms{row['peak_bytes'] / 2**20:11.1f} MiB{loss}"
+    return f"{start}{time}{row['peak_bytes'] / 2**20:11.1f} MiB{loss}"
 
 
 class _Results:
@@ -29,8 +30,13 @@ class _Results:
     def get(self, case: str, contender: str, field: str = "ms") -> float:
         return float(self.rows.get((case, contender), {}).get(field, _MISSING))
 
-    def ratio(self, case: str, contender: str, other: str) -> float:
-        return self.get(case, contender) / self.get(case, other)
+    def ratio(self, case: str, contender: str, other: str, field: str = "ms") -> float:
+        return self.get(case, contender, field) / self.get(case, other, field)
+
+    def lead(self, case: str, peers: tuple[str, ...], ours: str) -> Iterator[Target]:
+        ratios = [self.ratio(case, peer, ours) for peer in peers]
+        best = min((ratio for ratio in ratios if ratio == ratio), default=_MISSING)
+        yield f"{case}: speed-up over the best peer", best, ">=", 1
 
 
 def _loss(results: _Results) -> Iterator[Target]:
@@ -41,15 +47,14 @@ def _loss(results: _Results) -> Iterator[Target]:
         yield f"{name}: speed-up over {EAGER}", results.ratio(name, EAGER, OURS), ">=", 8
         peer = "liger vocab-parallel"
         yield f"{name}: speed-up over {peer}", results.ratio(name, peer, OURS), ">=", 3
-    for name in names:
-        ratios = [results.ratio(name, peer, OURS) for peer in (*cases.PEERS, COMPILED)]
-        if measured := [ratio for ratio in ratios if ratio == ratio]:
-            yield f"{name}: speed-up over the best peer", min(measured), ">=", 1
+    for case in cases.SUITES["loss"]:
+        if not case.beside_previous:
+            yield from results.lead(case.name, cases.PEERS, OURS)
     odd = results.get(names[2], OURS) / results.get(names[3], OURS)
     yield "odd width over aligned", odd * 50304 / 50257, "<=", 1.05
     yield (
         "half ignored: speed-up",
-        results.get(names[1], OURS) / results.get(names[-1], OURS),
+        results.get(names[1], OURS) / results.get(f"{names[1]}, half ignored", OURS),
         ">=",
         1.35,
     )
@@ -63,21 +68,34 @@ def _options(results: _Results) -> Iterator[Target]:
     yield "soft cap: speed-up over liger", ratio, ">=", 1
 
 
-def _head(results: _Results) -> Iterator[Target]:
-    for name, contender in results.rows:
-        if contender == FUSED:
-            if (name, cases.PRODUCTS) in results.rows:
-                yield (
-                    f"{name}: time over products",
-                    results.ratio(name, FUSED, cases.PRODUCTS),
-                    "<=",
-                    1.15,
-                )
-            yield f"{name}: extra chunks", results.get(name, FUSED, "extra_chunks"), "<=", 2.5
+def _compiled(results: _Results) -> Iterator[Target]:
+    for case in cases.SUITES["compiled"]:
+        yield from results.lead(case.name, (COMPILED,), OURS)
+
+
+def _head(suite: str, results: _Results) -> Iterator[Target]:
+    name, half = (case.name for case in cases.SUITES[suite])
+    yield "time over the bare products", results.ratio(name, FUSED, cases.PRODUCTS), "<=", 1.15
+    yield from results.lead(name, cases.HEAD_PEERS, FUSED)
+    yield "half ignored: speed-up", results.get(name, FUSED) / results.get(half, FUSED), ">=", 1.8
+    yield "policy: time over the mean's", results.ratio(name, cases.POLICY, FUSED), "<=", 1.15
+    if suite == "cpu-head":
+        over_trl = results.ratio(name, cases.TRL_POLICY, cases.POLICY)
+        yield "policy: speed-up over TRL", over_trl, ">=", 2.7
+
+
+def _sweep(suite: str, results: _Results) -> Iterator[Target]:
+    for case in cases.SUITES[suite]:
+        if case.dtype.itemsize == 2:
+            for contender in (FUSED, cases.FUSED_NONE):
+                ratio = results.ratio(case.name, contender, cases.UNFUSED, "peak_bytes")
+                yield f"{case.name}: {contender}: peak over unfused", ratio, "<=", 1.05
+            chunks = results.get(case.name, FUSED, "chunks")
+            yield f"{case.name}: chunks beside the gradients", chunks, "<=", 2.5
 
 
 def _tiny(results: _Results) -> Iterator[Target]:
-    yield "tiny: speed-up of the context", results.ratio("tiny", EAGER, CONTEXT), ">=", 3
+    yield "tiny: speed-up of the context", results.ratio("tiny", EAGER, CONTEXT), ">=", 5
 
 
 def _cpu(results: _Results) -> Iterator[Target]:
@@ -103,13 +121,16 @@ def _cpu_alone(results: _Results) -> Iterator[Target]:
     yield from _tiny(results)
 
 
-_TARGETS = {
+_TARGETS: dict[str, Callable[[_Results], Iterator[Target]]] = {
     "loss": _loss,
     "options": _options,
-    "head": _head,
+    "head": partial(_head, "head"),
+    "sweep": partial(_sweep, "sweep"),
+    "compiled": _compiled,
     "cpu": _cpu,
     "cpu-alone": _cpu_alone,
-    "cpu-head": _head,
+    "cpu-head": partial(_head, "cpu-head"),
+    "cpu-sweep": partial(_sweep, "cpu-sweep"),
 }
 
 
@@ -121,33 +142,3 @@ def verdict(what: str, measured: float, relation: str, goal: float) -> str:
 
 def verdicts(suite: str, rows: list[Row]) -> list[str]:
     return [verdict(*target) for target in _TARGETS[suite](_Results(rows))]
-
-
-def plot(rows: list[Row], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    groups: dict[str, list[Row]] = {}
-    for row in rows:
-        if "ms" in row:
-            groups.setdefault(row["case"], []).append(row)
-    if not groups:
-        return
-    heights = [len(group) + 1 for group in groups.values()]
-    figure = Figure(
-        figsize=(10, 0.24 * sum(heights) + 0.45 * len(heights) + 0.7), layout="constrained"
-    )
-    axes = figure.subplots(len(groups), 2, squeeze=False, sharey="row", height_ratios=heights)
-    for pair, (case, group) in zip(axes, groups.items(), strict=True):
-        names = [row["contender"] for row in group]
-        colours = ["tab:blue" if "shardloss" in name else "tab:gray" for name in names]
-        for axis, field, scale, unit in zip(
-            pair, ("ms", "peak_bytes"), (1, 2**20), ("ms", "extra MiB"), strict=True
-        ):
-            bars = axis.barh(names, [row[field] / scale for row in group], color=colours)
-            axis.bar_label(bars, fmt=lambda x: f"{x:.0f}" if x >= 100 else f"{x:.3g}", padding=2)
-            axis.set_title(f"{case}: {unit}", loc="left", fontsize=10)
-            axis.set_xticks([])
-            axis.margins(x=0.12)
-        pair[0].invert_yaxis()
-    figure.suptitle(title, fontsize=11)
-    figure.savefig(path, dpi=100)

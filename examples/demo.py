@@ -85,6 +85,18 @@ def run(
     return launch.train(name, loss_and_backward, optimizer, batches)
 
 
+def emulated_gpu() -> str | None:
+    """The GPU that Triton compiles for, if its active driver runs that code on the CPU."""
+    try:
+        from triton.runtime import driver
+
+        if driver.active.get_active_torch_device().type == "cpu":
+            return f"sm_{driver.active.get_current_target().arch}"
+    except (ImportError, RuntimeError):  # no Triton, or no driver
+        pass
+    return None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--steps", type=int, help="default: 40, or 5 with --interpret")
@@ -94,9 +106,13 @@ def main() -> None:
     args = parser.parse_args()
     if args.steps is not None and args.steps < 1:
         parser.error("--steps must be at least 1")
-    steps, vocab_size, batch, length = (5, 1000, 2, 8) if args.interpret else (40, 20000, 16, 64)
+    steps, vocab_size, batch, length, kernels = 40, 20000, 16, 64, None
     if args.interpret:
         os.environ.update(TRITON_INTERPRET="1", SHARDLOSS_BACKEND="triton")
+        steps, vocab_size, batch, length, kernels = 5, 1000, 2, 8, "interpreted"
+    elif gpu := emulated_gpu():
+        os.environ.update(SHARDLOSS_BACKEND="triton")
+        batch, kernels = 2, f"compiled for {gpu} and emulated"
 
     mesh = launch.start(use_gpus=not args.interpret)
     batches = launch.windows(read_tokens(vocab_size), args.steps or steps, batch, length + 1)
@@ -109,8 +125,8 @@ def main() -> None:
         run("shardloss.loss_parallel", shardloss.loss_parallel, mesh, vocab_size, batches),
         run("torch loss_parallel", parallel.loss_parallel, mesh, vocab_size, batches),
     )
-    if args.interpret:
-        launch.say("The interpreter checks results. Its time says nothing about a GPU's.")
+    if kernels:
+        launch.say(f"These were the Triton kernels, {kernels}. The time says nothing of a GPU's.")
     dist.destroy_process_group()
 
 

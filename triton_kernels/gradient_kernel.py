@@ -14,7 +14,18 @@ from torch import Tensor
 from shardloss._contract.plan import Tokens, Upstream
 
 from . import tiles
-from .arguments import VECTOR_BYTES, Batch, Numbers, Prepared, Rows, Strided, batch_of, make, rows_of, split
+from .arguments import (
+    VECTOR_BYTES,
+    Batch,
+    Numbers,
+    Prepared,
+    Rows,
+    Strided,
+    batch_of,
+    make,
+    rows_of,
+    split,
+)
 from .formulas import LOG2_E, Token, load_token, squashed
 from .tiles import EDGE, PARTIAL, WHOLE, Span, Step
 
@@ -199,4 +210,6 @@ def gradient(
         if grad is not None:
             grads[index] = make(Strided, (grad, (*grad.stride(), 0)[0]))
     grid = -(-batch.rows // tile.rows), spans, 1
-    launch.run(grid, source, destination, saved, make(Gradients, grads), batch, call.numbers, length)
+    launch.run(
+        grid, source, destination, saved, make(Gradients, grads), batch, call.numbers, length
+    )

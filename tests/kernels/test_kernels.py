@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import backends
 import oracle
 import shardloss
 from oracle import ALL_LOSS_OPTIONS, batch, check

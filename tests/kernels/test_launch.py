@@ -88,7 +88,9 @@ def test_a_launch_goes_to_its_tensors_device(device):
 
     def compiled_for(self, arguments):
         loaded_on, compiled = current[-1], mock.MagicMock()
-        compiled.run = lambda x, y, z, stream, *rest: launches.append((loaded_on, current[-1], stream))
+        compiled.run = lambda x, y, z, stream, *rest: launches.append(
+            (loaded_on, current[-1], stream)
+        )
         compiled.__getitem__.return_value = lambda *rest: compiled.run(1, 1, 1, current[-1])
         return compiled
 

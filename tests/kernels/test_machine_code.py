@@ -9,12 +9,13 @@ import pytest
 
 from manual import ROOT
 
-pytest.importorskip("triton")
+listings = pytest.importorskip("listings", reason="Triton is not installed")
 
 
-def compile_kernels(folder, *arguments):
+def compile_kernels(folder, *arguments, target="sm_90"):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     command = [sys.executable, ROOT / "bench/machine_code.py", "--json", folder / "facts.json"]
+    command += ["--target", target]
     subprocess.run([*command, *arguments], env=environment, check=True)
     return json.loads((folder / "facts.json").read_text())
 
@@ -38,16 +39,27 @@ def check_sm_90(kernels):
 def test_main_variants_for_sm_90(tmp_path):
     kernels = compile_kernels(tmp_path)
     check_sm_90(kernels)
-    longer = {each["variant"] for each in kernels if each.get("per_element", 0) > 14}
-    assert longer <= {"all, with class weights", "soft cap, float32", "strided classes"}
+    loops = [each for each in kernels if "instructions" in each]
+    assert len(loops) == 26 and max(each["special"] for each in loops) <= 2.5
+    assert {listings.bound(each, listings.CARDS[0])[0] for each in loops} == {"memory"}
 
     def counts(variant):
         return [
-            each["per_element"] for each in kernels if each["variant"] == variant and "tile" in each
+            each["instructions"]
+            for each in kernels
+            if each["variant"] == variant and "tile" in each
         ]
 
     assert len(counts("plain")) == 2 and max(counts("plain")) < 8  # no trace of the options
     assert counts("plain, odd width") == counts("plain")
+
+
+@pytest.mark.parametrize(
+    "instructions, special, unit", [(7, 1, "memory"), (30, 1, "issue"), (12, 3, "special")]
+)
+def test_the_estimate_names_the_slowest_unit(instructions, special, unit):
+    row = {"bytes": 2, "instructions": instructions, "special": special}
+    assert listings.bound(row, listings.CARDS[1])[0] == unit
 
 
 @pytest.mark.exhaustive
@@ -61,8 +73,8 @@ def test_every_variant_for_sm_90(tmp_path, dtype):
 @pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
 def test_other_gpus(tmp_path, target):
     variants = ["plain", "all, with class weights", "entropy and argmax"]
-    kernels = compile_kernels(tmp_path, "--target", target, "--only", *variants)
-    assert len({each["hash"] for each in kernels}) == 3 * 3 + 1
+    kernels = compile_kernels(tmp_path, "--only", *variants, target=target)
+    assert len({each["hash"] for each in kernels}) == 3 * 3
 
 
 def test_no_recompile_for_other_sizes():
@@ -70,8 +82,8 @@ def test_no_recompile_for_other_sizes():
 from machine_code import *
 with compiling_for(TARGETS["sm_90"]) as launches:
     for rows, width in zip([1, 2, 16, 17, 1000, 2048], [32768, 40001, 50257] * 2):
-        run_launchers(Variant(Options("mean"), width=width, rows=rows))
-assert len(launches) == 24 and len({id(each.compiled) for each in launches}) == 4
+        run_launchers(Variant(Options(), width=width, rows=rows))
+assert len(launches) == 18 and len({id(each.compiled) for each in launches}) == 3
 """
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     subprocess.run([sys.executable, "-c", script], cwd=ROOT / "bench", env=environment, check=True)

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+import backends
 import cases
 import gpu_check
 import report
@@ -41,9 +42,9 @@ def read_results(folder, suite):
 
 def test_the_gpu_check(tmp_path):
     pytest.importorskip("triton")
-    assert "every part passed" in run("bench/gpu_check.py", "--small", "--out", tmp_path)
-    assert len(json.loads((tmp_path / "summary.json").read_text())) == 7
-    for suite in ("options", "head"):
+    assert "no part failed" in run("bench/gpu_check.py", "--small", "--out", tmp_path)
+    assert len(json.loads((tmp_path / "summary.json").read_text())) == 11
+    for suite in ("options", "head", "sweep"):
         read_results(tmp_path, suite)
     rows = [row for row in read_results(tmp_path, "loss") if row["case"] == "8192 x 50257"]
     assert all("ms" in row or "skipped" in row for row in rows) and len(rows) == 10
@@ -73,16 +74,33 @@ def test_verdicts(suite):
 
     assert verdicts(skipped="") == {"unmeasured"}
     # All contenders alike: a target to be faster is missed, and one to be no slower is met.
-    expected = {"cpu-alone": {"MISSED"}, "options": {"met"}}.get(suite, {"met", "MISSED"})
-    assert verdicts(ms=1, peak_bytes=1, shards=1, extra_chunks=3) == expected
+    expected = {"cpu-alone": {"MISSED"}, "options": {"met"}, "compiled": {"met"}}.get(
+        suite, {"met", "MISSED"}
+    )
+    assert verdicts(ms=1, peak_bytes=1, shards=1, chunks=3) == expected
 
 
 def test_the_benchmark_under_torchrun(tmp_path):
     run(*TORCHRUN, "bench/benchmark.py", "cpu-head", "--small", "--out", tmp_path)
-    rows = {row["contender"]: row for row in read_results(tmp_path, "cpu-head")}
-    assert rows["linear + shardloss"]["loss"] == pytest.approx(
-        rows["linear + torch loss_parallel"]["loss"]
-    )
+    rows = {row["contender"]: row for row in read_results(tmp_path, "cpu-head")[:-1]}
+    assert rows[cases.UNFUSED]["loss"] == pytest.approx(rows[cases.FUSED]["loss"])
+    assert rows[cases.POLICY]["loss"] == pytest.approx(rows[cases.STATS_POLICY]["loss"])
+
+
+compiled_only = pytest.mark.skipif(not backends.EMULATOR, reason="needs ptxrun")
+
+
+@compiled_only
+def test_the_host_time_benchmark(tmp_path):
+    run("bench/host_time.py", "--rounds", "2", "--out", tmp_path)
+    results = json.loads((tmp_path / "host.json").read_text())
+    assert results["8 ranks"]["shardloss"] > 0 and len(results["targets"]) == 4
+
+
+@compiled_only
+def test_the_demo_on_compiled_kernels():
+    output = run(*TORCHRUN, "examples/demo.py", "--steps", "3")
+    assert "Triton kernels, compiled for sm_90" in output and largest_difference(output) < 1e-5
 
 
 def largest_difference(output):

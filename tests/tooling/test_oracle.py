@@ -3,8 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.tensor import Replicate, Shard
 
+import oracle
+from dtensors import spread
 from oracle import Expected, batch
+from ranks import on_ranks
 
 
 def with_smallest_zeroed(grad, share):
@@ -34,3 +38,13 @@ def test_a_wrong_16_bit_gradient_fails(dtype, spoil):
     expected.check_gradient(right)
     with pytest.raises(AssertionError):
         expected.check_gradient(spoil(right))
+
+
+@on_ranks(4)
+def test_gathering_on_the_host(ranks):
+    """The way that a GPU's results are joined over gloo."""
+    mesh, tensor = ranks.mesh("cpu", (2, 2)), torch.randn(5, 7)
+    for placements in [(Shard(0), Shard(1)), (Shard(1), Shard(1)), (Replicate(), Shard(0))]:
+        sharded = spread(tensor, mesh, *placements)
+        assert torch.equal(oracle._gathered_on_the_host(sharded), tensor)
+        torch.testing.assert_close(oracle._gathered_on_the_host(sharded.sum(1)), tensor.sum(1))

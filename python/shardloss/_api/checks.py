@@ -105,7 +105,11 @@ def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Token
     if target.numel() > MAX_ROWS:
         raise ValueError(f"a call takes at most {MAX_ROWS} tokens, got {target.numel()}")
     if weight is None and temperature is None and target.dtype is torch.int64:
-        return given if target is given.target and target.is_contiguous() else Tokens(target.contiguous())
+        return (
+            given
+            if target is given.target and target.is_contiguous()
+            else Tokens(target.contiguous())
+        )
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if weight is not None:
         check_class_weights(weight, like)

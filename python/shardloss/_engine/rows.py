@@ -9,7 +9,7 @@ from shardloss._contract.plan import Merged, Tokens, Upstream
 from shardloss._engine import strides
 from shardloss._engine.call import Call, checked_merge, global_mean
 
-# `dist.all_reduce` would build these anew, and look the group up, for a tenth of a step's host time.
+# `dist.all_reduce` would build these anew at each step, and check the group.
 _BLOCKING_SUM = dist.AllreduceOptions()
 _BLOCKING_SUM.asyncOp = False
 

@@ -1,0 +1,156 @@
+"""One forward and backward pass of each head, on the same inputs."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import cases
+import shardloss
+from inputs import Inputs, Skipped, Step
+from shardloss._contract.options import Options
+from shardloss._contract.plan import Tokens
+from shardloss._engine.call import Call
+from shardloss._engine.head import chunks
+
+_TRL_CHUNK = 32768  # classes, as its trainers ask for
+
+
+def chunk_length(inputs: Inputs) -> int:
+    """The tokens in one of shardloss's default chunks."""
+    case = inputs.case
+    call = Call(Options(vocab_size=case.classes), Tokens(inputs.target), inputs.group)
+    return chunks.choose(call, case.hidden, inputs.width, case.dtype).cuts(case.tokens)[0].stop
+
+
+def _fused(inputs: Inputs, reduction: str = "mean") -> Step:
+    options = {"reduction": reduction, "skip_ignored": inputs.case.ignored, **inputs.placing}
+    return inputs.step(
+        lambda w, t: shardloss.linear_cross_entropy(inputs.hidden, w, t, **options).mean()
+    )
+
+
+def _unfused_head(inputs: Inputs) -> Step:
+    return inputs.step(
+        lambda w, t: shardloss.cross_entropy(
+            F.linear(inputs.hidden, w), t, inplace_backward=True, **inputs.placing
+        )
+    )
+
+
+def _products(inputs: Inputs) -> Step:
+    """Into buffers that exist already, so that nothing but the products is timed."""
+    hidden, weight = inputs.hidden.detach(), inputs.original
+    logits = hidden.new_empty((inputs.case.tokens, inputs.width))
+    grads = torch.empty_like(hidden), torch.empty_like(weight)
+
+    def step() -> None:
+        torch.mm(hidden, weight.t(), out=logits)
+        torch.mm(logits, weight, out=grads[0])
+        torch.mm(logits.t(), hidden, out=grads[1])
+
+    return step
+
+
+def _torch_head(inputs: Inputs) -> Step:
+    if not hasattr(F, "linear_cross_entropy"):
+        raise Skipped(f"not in torch {torch.__version__}")
+    inputs.need_one_rank()
+    options = torch.nn.LinearCrossEntropyOptions()
+    return inputs.step(lambda w, t: F.linear_cross_entropy(inputs.hidden, w, t, options=options))
+
+
+def _liger(inputs: Inputs) -> Step:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    inputs.need_gpu()
+    inputs.need_one_rank()
+    # Its chunks hold about `tokens * chunk_mem_const * hidden / classes` tokens.
+    case = inputs.case
+    like_ours = max(1, round(chunk_length(inputs) * case.classes / (case.tokens * case.hidden)))
+    options = {"accum_dtype": torch.float32, "chunk_mem_const": like_ours}
+    return inputs.step(
+        lambda w, t: liger_fused_linear_cross_entropy(inputs.hidden, w, t, **options)
+    )
+
+
+def _liger_parallel(inputs: Inputs) -> Step:
+    """It takes no chunk size."""
+    from liger_kernel.ops import fused_linear_scaled_cross_entropy as liger
+
+    inputs.need_gpu()
+    inputs.need_equal_shards()
+    head = liger.LigerFusedLinearScaledCrossEntropyTPFunction.apply
+    return inputs.step(
+        lambda w, t: head(inputs.hidden, w, t, inputs.group, accum_dtype=torch.float32).mean()
+    )
+
+
+def _ppo(logprob: Tensor, entropy: Tensor | None, old: Tensor, advantage: Tensor) -> Tensor:
+    assert entropy is not None
+    ratio = (logprob - old).exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) - 0.01 * entropy
+
+
+def _rollout(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    spread = torch.linspace(-1, 1, inputs.case.tokens, device=inputs.target.device)
+    return spread - torch.tensor(inputs.case.classes).log(), spread.flip(0)
+
+
+def _policy(inputs: Inputs) -> Step:
+    rollout = _rollout(inputs)
+
+    def loss_fn(stats: shardloss.TokenStats, old: Tensor, advantage: Tensor) -> Tensor:
+        return _ppo(stats.logprob, stats.entropy, old, advantage)
+
+    def loss(weight: Tensor, target: Tensor) -> Tensor:
+        total, _ = shardloss.linear_token_loss(
+            inputs.hidden, weight, target, loss_fn, *rollout, entropy=True, **inputs.placing
+        )
+        return total / len(target)
+
+    return inputs.step(loss)
+
+
+def _stats_policy(inputs: Inputs) -> Step:
+    rollout = _rollout(inputs)
+
+    def loss(weight: Tensor, target: Tensor) -> Tensor:
+        stats = shardloss.linear_token_stats(
+            inputs.hidden, weight, target, entropy=True, **inputs.placing
+        )
+        return _ppo(stats.logprob, stats.entropy, *rollout).mean()
+
+    return inputs.step(loss)
+
+
+def _trl(inputs: Inputs, policy: bool = False) -> Step:
+    from trl.kernels import ChunkedLogProbFunction
+
+    inputs.need_one_rank()
+    rollout, outputs = _rollout(inputs), ("entropy",) if policy else ()
+
+    def loss(weight: Tensor, target: Tensor) -> Tensor:
+        chunk = min(_TRL_CHUNK, inputs.width)
+        logprob, entropy, *_ = ChunkedLogProbFunction.apply(
+            inputs.hidden, weight, None, target, 1.0, chunk, None, 1.0, outputs
+        )
+        return (_ppo(logprob, entropy, *rollout) if policy else -logprob).mean()
+
+    return inputs.step(loss)
+
+
+CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
+    cases.FUSED: _fused,
+    cases.FUSED_NONE: lambda inputs: _fused(inputs, "none"),
+    cases.PRODUCTS: _products,
+    cases.UNFUSED: _unfused_head,
+    cases.TORCH_HEAD: _torch_head,
+    cases.TRL: _trl,
+    "liger fused linear": _liger,
+    "liger tensor-parallel head": _liger_parallel,
+    cases.POLICY: _policy,
+    cases.STATS_POLICY: _stats_policy,
+    cases.TRL_POLICY: lambda inputs: _trl(inputs, policy=True),
+}
