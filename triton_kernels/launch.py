@@ -53,7 +53,7 @@ def _stand_in(value: Any, hint: object = None) -> Any:
 
 def _promises_nothing(compiled: Any) -> bool:
     """Whether this release of Triton took the stand-ins as they were meant."""
-    source = getattr(compiled, "src", None)
+    source: Any = getattr(compiled, "src", None)
     if not (hasattr(source, "attrs") and hasattr(source, "constants")):
         return False
     last = len(source.signature) - 1  # the variant

@@ -11,9 +11,10 @@ from torch.distributed import ProcessGroup, distributed_c10d
 # These only look on, and should see the real products and collectives.
 _OBSERVERS = ("_FlopCounterMode", "CommDebugMode", "MemTracker")
 
+is_alias_of: Callable[[Tensor, Tensor], bool] = vars(torch._C)["_is_alias_of"]
 mode_count = torch._C._len_torch_dispatch_stack
 under_transform = torch._C._are_functorch_transforms_active
-_has_key = torch._C._dispatch_tls_is_dispatch_key_included
+_has_key: Callable[..., bool] = torch._C._dispatch_tls_is_dispatch_key_included
 # The modes of export and of `make_fx(pre_dispatch=True)` lie on a stack of their own.
 pre_dispatch = partial(_has_key, torch._C.DispatchKey.PreDispatch)
 batches_gradients = partial(_has_key, torch._C._parse_dispatch_key("VmapMode"))

@@ -58,7 +58,8 @@ def with_schedule(call: Call) -> Call:
         return call
     one = torch.ones((), dtype=torch.float64, device="cpu")
     scheduled = torch.stack([one * (0.0 if number is None else number) for number in numbers])
-    options = call.options._replace(**dict.fromkeys(varying, -1.0))
+    marks: dict[str, Any] = dict.fromkeys(varying, -1.0)
+    options = call.options._replace(**marks)
     return Call(options, call.tokens, call.group, call.batch_groups, scheduled)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardloss._engine.strides import overlaps_itself
-from shardloss._torch_private import local_of, saved_tensor_hooks_active
+from shardloss._torch_private import is_alias_of, local_of, saved_tensor_hooks_active
 
 
 def _nodes(names: str) -> frozenset[str]:
@@ -32,7 +32,7 @@ _KEY = "shardloss: overwritten by"
 def _shares_memory(other: object, local: Tensor) -> bool:
     if isinstance(other, (list, tuple)):
         return any(_shares_memory(each, local) for each in other)
-    return isinstance(other, Tensor) and torch._C._is_alias_of(local_of(other), local)
+    return isinstance(other, Tensor) and is_alias_of(local_of(other), local)
 
 
 def _may_keep_result(function: Any, local: Tensor) -> bool:
@@ -49,7 +49,7 @@ def _is_sole_owner(local: Tensor, producer: Any) -> bool:
     known = [local, leaf, *(base for base in bases if base.grad_fn in (None, producer))]
     if any(isinstance(each, torch.nn.Parameter) for each in known):
         return False
-    owners = {each._cdata for each in known if torch._C._is_alias_of(each, local)}
+    owners = {each._cdata for each in known if is_alias_of(each, local)}
     storage = local.untyped_storage()  # itself one user
     return bool(torch._C._storage_Use_Count(storage._cdata) == len(owners) + 1)
 
