@@ -15,10 +15,12 @@ struct Row {
   int64_t argmax = -1;
 };
 
-Row merge_slots(const float* slots, const Plan& plan, double gain) {
+// The sums leave the target out, but the peak does not.
+Row merge_slots(const float* slots, float picked, const Plan& plan, double gain) {
   const auto& at = plan.slot;
   const float* const end = slots + plan.world * plan.parts * at.size;
   Row row;
+  row.peak = std::max(row.peak, picked);
   for (const float* slot = slots; slot != end; slot += at.size)
     if (slot[at.total] != 0) row.peak = std::max(row.peak, slot[at.peak]);
   float best = 0;
@@ -84,30 +86,40 @@ bool tokens_differ(const float* record, const Plan& plan) {
 struct Result {
   double value = 0, logsumexp = 0, entropy = 0, weight = 0;
   int64_t argmax = -1;
-  double peak = 0, total = 0, on_softmax = 0, on_target = 0;
+  double peak = 0, total = 0, on_softmax = 0, at_target = 0, excess = 0;
 };
 
 Result merge_row(const MergeCall& call, const float* record, const Token& token) {
   const Plan& plan = call.plan;
+  const float picked = record[plan.record.picked];
   const double gain = token.gain;
-  const Row row = merge_slots(record + plan.record.slots, plan, gain);
-  const double log_total = std::log(row.total), logsumexp = gain * row.peak + log_total;
-  const double weight = call.tokens.weight ? call.tokens.weight[token.target] : 1.0;
+  const Row row = merge_slots(record + plan.record.slots, picked, plan, gain);
+  const double gap = double(picked) - row.peak, own = std::exp(gap * gain), total = own + row.total;
+  const double log_total = gap == 0 ? std::log1p(row.total) : std::log(total);
+  Result result;
+  result.logsumexp = gain * row.peak + log_total;
+  result.weight = call.tokens.weight ? call.tokens.weight[token.target] : 1.0;
   // A log-probability is the loss of a class that weighs -1.
-  const double on_target = plan.token_stats ? -weight : weight * (1 - plan.smoothing);
-  double on_softmax = on_target;
-  double value = on_target * (log_total + gain * (double(row.peak) - record[plan.record.picked]));
+  const double on_target = result.weight * (plan.token_stats ? -1 : 1 - plan.smoothing);
+  double on_all = 0;
+  result.value = on_target * (log_total - gain * gap);
   if (plan.smoothing != 0) {
-    const double share = plan.smoothing / double(plan.classes);
-    value += share * (row.mass * log_total - gain * row.spread);
-    on_softmax += share * row.mass;
+    const double share = plan.smoothing / double(plan.classes), mass = row.mass + result.weight;
+    result.value += share * (mass * log_total - gain * (row.spread + result.weight * gap));
+    on_all = share * mass;
   }
   if (plan.z_loss != 0) {
-    value += plan.z_loss * logsumexp * logsumexp;
-    on_softmax += 2 * plan.z_loss * logsumexp;
+    result.value += plan.z_loss * result.logsumexp * result.logsumexp;
+    on_all += 2 * plan.z_loss * result.logsumexp;
   }
-  const double entropy = plan.entropy ? log_total - gain * row.moment / row.total : 0;
-  return {value, logsumexp, entropy, weight, row.argmax, row.peak, row.total, on_softmax, on_target};
+  if (plan.entropy) result.excess = -gain * (row.moment + (own > 0 ? own * gap : 0)) / total;
+  result.entropy = log_total + result.excess;
+  result.argmax = row.argmax;
+  result.peak = row.peak;
+  result.total = total;
+  result.on_softmax = on_target + on_all;
+  result.at_target = (on_all * own - on_target * row.total) / total;
+  return result;
 }
 
 }  // namespace
@@ -138,8 +150,8 @@ void merge(const MergeCall& call) {
     saved[plan.saved.peak] = float(result.peak);
     saved[plan.saved.total] = float(result.total);
     saved[plan.saved.on_softmax] = float(result.on_softmax);
-    saved[plan.saved.on_target] = float(result.on_target);
-    saved[plan.saved.entropy] = float(result.entropy);
+    saved[plan.saved.at_target] = float(result.at_target);
+    saved[plan.saved.excess] = float(result.excess);
   }
   call.totals[plan.totals.loss] = float(loss);
   call.totals[plan.totals.weight] = float(weight);

@@ -60,7 +60,7 @@ void read_fields(const Object& fields, Plan& p) {
   OFFSET(slot, peak), OFFSET(slot, total), OFFSET(slot, spread), OFFSET(slot, mass);
   OFFSET(slot, moment), OFFSET(slot, best), OFFSET(slot, winner), OFFSET(slot, size);
   OFFSET(saved, peak), OFFSET(saved, total), OFFSET(saved, on_softmax);
-  OFFSET(saved, on_target), OFFSET(saved, entropy), OFFSET(saved, size);
+  OFFSET(saved, at_target), OFFSET(saved, excess), OFFSET(saved, size);
   OFFSET(totals, loss), OFFSET(totals, weight), OFFSET(totals, faults);
 #undef OFFSET
 }

@@ -21,7 +21,7 @@ struct Plan {
   struct { int start, width, vocab_size, agreed, rounded, size; } entry;
   struct { int picked, digits, digits_squared, factor, factor_squared, slots; } record;
   struct { int peak, total, spread, mass, moment, best, winner, size; } slot;
-  struct { int peak, total, on_softmax, on_target, entropy, size; } saved;
+  struct { int peak, total, on_softmax, at_target, excess, size; } saved;
   struct { int loss, weight, faults; } totals;
 };
 

@@ -106,6 +106,14 @@ inline void squash_block(float* values, int64_t count, float squash) {
   for (int64_t i = count; i % kStep; ++i) values[i] = -kInfinity;
 }
 
+// Takes a column out of the block, and returns the maximum of the others.
+inline float leave_out(float* values, int64_t count, int64_t column) {
+  values[column] = -kInfinity;
+  Floats most = splat(-kInfinity);
+  for (int64_t i = 0; i < count; i += kLanes) most = at_least(read<Floats>(values + i), most);
+  return max_of(most);
+}
+
 // The next block is fetched from memory here, behind the arithmetic.
 template <bool kEntropy, class Element>
 void add_exponentials(const float* values, int64_t count, float gain, const Element* source,
@@ -145,8 +153,9 @@ inline void add_spread(const float* values, int64_t count, const float* weight, 
 }
 
 template <class Format>
-Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, float gain) {
+Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, const Token& token) {
   const Plan& plan = call.plan;
+  const float gain = token.gain;
   alignas(64) typename Format::Element spare[kBlock];
   alignas(64) float values[kBlock];
   Sums sums;
@@ -165,13 +174,20 @@ Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, f
       squash_block(values, count, float(plan.squash));
       top = squash_one(top, float(plan.squash));
     }
+    const int64_t target = token.target - first;
+    const bool holds_target = target >= 0 && target < count;
+    if (holds_target) top = leave_out(values, count, target);
     if (top > sums.peak) sums.raise_peak(top, gain);
     if (plan.entropy)
       add_exponentials<true>(values, count, gain, source, sums);
     else
       add_exponentials<false>(values, count, gain, source, sums);
-    if (plan.smoothing != 0)
-      add_spread(values, count, call.tokens.weight ? call.tokens.weight + first : nullptr, sums);
+    if (plan.smoothing != 0) {
+      const float* weight = call.tokens.weight ? call.tokens.weight + first : nullptr;
+      if (holds_target) values[target] = sums.peak;  // which adds its weight, but no spread
+      add_spread(values, count, weight, sums);
+      if (holds_target) sums.mass -= weight ? weight[target] : 1.0f;
+    }
   }
   return sums;
 }
@@ -208,7 +224,7 @@ void row_statistics(const StatisticsCall& call, int64_t row) {
     const float x = Format::load(one)[0];
     record[plan.record.picked] = plan.squash != 0 ? squash_one(x, float(plan.squash)) : x;
   }
-  const Sums sums = scan_row<Format>(logits, call, token.gain);
+  const Sums sums = scan_row<Format>(logits, call, token);
   const auto& at = plan.slot;
   float* slot = record + plan.record.slots + plan.rank * plan.parts * at.size;
   slot[at.peak] = sums.peak;
@@ -218,9 +234,10 @@ void row_statistics(const StatisticsCall& call, int64_t row) {
   if (plan.argmax) slot[at.best] = sums.best, slot[at.winner] = float(sums.index);
 }
 
-// grad = (2^power * (on_exp + on_power * power) - on_class * w - on_target * onehot) * v'
+// grad = (2^power * (on_exp + on_power * power) - on_class * w) * v'
+// The target has an `on_exp` of its own, and `at_target` is added inside the brackets.
 struct Coefficients {
-  float peak, rate, squash, on_exp, on_power, on_class, on_target;
+  float peak, rate, squash, on_exp, on_power, on_class, target_on_exp, at_target;
 };
 
 inline Coefficients coefficients_at(const GradientCall& call, int64_t row, float gain) {
@@ -232,15 +249,15 @@ inline Coefficients coefficients_at(const GradientCall& call, int64_t row, float
   const double divisor = call.totals ? call.totals[plan.totals.weight] : 1.0f;
   const double of_value = upstream(call.of_value) / divisor;
   const double of_entropy = upstream(call.of_entropy);
-  double on_softmax = of_value * saved[at.on_softmax] + upstream(call.of_logsumexp);
-  if (call.of_entropy.data) on_softmax -= of_entropy * (saved[at.entropy] - __builtin_log(total));
+  const double on_all = upstream(call.of_logsumexp) - of_entropy * saved[at.excess];
   return {saved[at.peak],
           gain * kLog2E,
           float(plan.squash),
-          float(on_softmax / total),
+          float((of_value * saved[at.on_softmax] + on_all) / total),
           float(-of_entropy / (total * kLog2E)),
           float(of_value * plan.smoothing / double(plan.classes)),
-          float(of_value * saved[at.on_target])};
+          float(on_all / total),
+          float(of_value * saved[at.at_target])};
 }
 
 // Works in whole vectors. `target` counts from the block's first column, and may lie outside.
@@ -251,10 +268,11 @@ void gradient_block(const typename Format::Element* source, typename Format::Ele
     Floats v = Format::load(source + i);
     if (kSoftcap) v = tanh_of(v * c.squash);
     const Floats power = at_least(splat(kSmallestPower), (v - c.peak) * c.rate);
-    Floats grad = exp2_nonpositive(power);
-    grad *= kEntropy ? c.on_exp + c.on_power * power : splat(c.on_exp);
+    Floats factor = splat(c.on_exp);
+    if (holds_target.on) factor[target - i] = c.target_on_exp;
+    Floats grad = exp2_nonpositive(power) * (kEntropy ? factor + c.on_power * power : factor);
     if (kSmoothing) grad -= weight ? c.on_class * read<Floats>(weight + i) : splat(c.on_class);
-    if (holds_target.on) grad[target - i] -= c.on_target;
+    if (holds_target.on) grad[target - i] += c.at_target;
     if (kSoftcap) grad *= 1.0f - v * v;
     Format::store(destination + i, grad);
   };

@@ -96,6 +96,13 @@ def squashed(x: tl.tensor, squash: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """Dividing by what was really added to 1 cancels that sum's rounding."""
+    whole = 1.0 + x
+    return tl.where(whole == 1.0, x, tl.log(whole) * tl.div_rn(x, whole - 1.0))
+
+
+@triton.jit
 def empty_sums(ROWS: tl.constexpr, LANES: tl.constexpr) -> Sums:
     zero = tl.zeros((ROWS, LANES), tl.float32)
     # A finite first peak keeps `v - peak` from being NaN where v is -inf.

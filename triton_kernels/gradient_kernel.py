@@ -1,7 +1,8 @@
 """One read of the shard and one write of its gradient, rounded once.
 
-    grad = (exp(z - max z) * (on_exp + on_power * power) - on_class * w - on_target * onehot) * v'
+    grad = (exp(z - max z) * (on_exp + on_power * power) - on_class * w) * v'
 
+The target has an `on_exp` of its own, and `at_target` is added inside the brackets.
 Each element is read and written by the same thread, so the gradient may overwrite the logits.
 """
 
@@ -49,7 +50,8 @@ class Coefficients(NamedTuple):
     on_exp: tl.tensor
     on_power: tl.tensor
     on_class: tl.tensor
-    on_target: tl.tensor
+    target_on_exp: tl.tensor
+    at_target: tl.tensor
     target_column: tl.tensor
     squash: tl.tensor
 
@@ -86,18 +88,18 @@ def _coefficients(
         weight = tl.load(upstream.totals.pointer + V.fields.totals.weight)
         of_value = tl.div_rn(of_value, tl.zeros_like(total) + weight)
     on_softmax = of_value * tl.load(saved + V.fields.saved.on_softmax, token.counted, 0.0)
-    on_softmax += _load_upstream(upstream.logsumexp, row, token) * chain
+    on_all = _load_upstream(upstream.logsumexp, row, token) * chain
     of_entropy = _load_upstream(upstream.entropy, row, token) * chain
     if V.entropy:
-        entropy = tl.load(saved + V.fields.saved.entropy, token.counted, 0.0)
-        on_softmax -= of_entropy * (entropy - tl.log(total))
+        on_all -= of_entropy * tl.load(saved + V.fields.saved.excess, token.counted, 0.0)
     return Coefficients(
         peak=tl.load(saved + V.fields.saved.peak, token.counted, 0.0),
         rate=token.gain * LOG2_E,
-        on_exp=tl.div_rn(on_softmax, total),
+        on_exp=tl.div_rn(on_softmax + on_all, total),
         on_power=tl.div_rn(of_entropy, total * -LOG2_E),
         on_class=of_value * numbers.share,
-        on_target=of_value * tl.load(saved + V.fields.saved.on_target, token.counted, 0.0),
+        target_on_exp=tl.div_rn(on_all, total),
+        at_target=of_value * tl.load(saved + V.fields.saved.at_target, token.counted, 0.0),
         target_column=token.target - numbers.start,
         squash=numbers.squash,
     )
@@ -109,7 +111,9 @@ def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> 
     row = work.row
     v = squashed(tiles.load(tiles.pointers(work.source, step, KIND, V), step, KIND), row.squash, V)
     power = (v - row.peak) * row.rate
-    factor = row.on_exp
+    factor, is_target = row.on_exp, tiles.is_column(step, row.target_column)
+    if KIND != WHOLE:
+        factor = tl.where(is_target, row.target_on_exp, factor)
     if V.entropy:
         if not V.softcap:
             power = tl.maximum(power, SMALLEST_POWER)  # 0 * -inf would be NaN
@@ -118,7 +122,7 @@ def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> 
     if V.smoothing:
         grad -= row.on_class * tiles.class_weights(work.weight, step, KIND, V)
     if KIND != WHOLE:
-        grad = tl.where(step.offsets == row.target_column - step.first, grad - row.on_target, grad)
+        grad = tl.where(is_target, grad + row.at_target, grad)
     if V.softcap:
         grad *= 1.0 - v * v
     tiles.store(tiles.pointers(work.destination, step, KIND, V), grad, step, KIND)
@@ -126,20 +130,12 @@ def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> 
 
 @triton.jit
 def _write_span(work: Work, span: Span, V: tl.constexpr) -> None:
-    steps, target_step, partial_steps = 0, 0, 1
+    route = tiles.make_route(span, work.row.target_column, V)
     if V.tile.rows == 1:
-        # The target's step joins the last, partial one, so that the main loop need not look for it.
-        steps = span.length // V.tile.columns
-        offset = work.row.target_column - span.body
-        target_step = tl.where(offset < 0, steps, tl.minimum(offset // V.tile.columns, steps))
-        skipped = (target_step < steps).to(tl.int32)
-        partial_steps = skipped + (span.length > steps * V.tile.columns)
-        for turn in range(steps - skipped):
-            index = turn + (target_step <= turn).to(tl.int32)
-            _write_step(work, tiles.body_step(span, index, V), WHOLE, V)
-    for turn in range(partial_steps):
-        index = target_step + turn * (steps - target_step)
-        _write_step(work, tiles.body_step(span, index, V), PARTIAL, V)
+        for turn in range(route.whole):
+            _write_step(work, tiles.whole_step(span, route, turn, V), WHOLE, V)
+    for turn in range(route.partial):
+        _write_step(work, tiles.partial_step(span, route, turn, V), PARTIAL, V)
     if V.tile.vector > 1:
         _write_step(work, tiles.edge_step(span, V), EDGE, V)
 

@@ -13,6 +13,7 @@ from . import checks
 from .arguments import Batch, Numbers, Prepared, batch_of, make
 from .formulas import (
     INFINITY,
+    LOG2_E,
     LOWEST,
     NO_CLASS,
     Sums,
@@ -21,6 +22,7 @@ from .formulas import (
     added,
     empty_sums,
     load_token,
+    log1p,
     rebased,
     record_of,
     target_weight,
@@ -114,36 +116,41 @@ def merge_kernel(
     faults = checks.judge(buffer, record, token, numbers.world, V)
 
     sums = _merge_slots(record + V.fields.record.slots, numbers.world * numbers.parts, token, V)
-    log_total = tl.log(sums.total)
+    picked = tl.load(record + V.fields.record.picked, token.exists, 0.0)
+    sums = rebased(sums, tl.maximum(sums.peak, picked), token.gain)
+    gap = picked - sums.peak
+    own = tl.exp2(gap * (token.gain * LOG2_E))
+    total = own + sums.total
+    log_total = tl.where(gap == 0, log1p(sums.total), tl.log(total))
     logsumexp = token.gain * sums.peak + log_total
     weight = target_weight(batch, token)
-    on_target = weight * (1.0 - numbers.smoothing)
+    on_target, on_all = weight * (1.0 - numbers.smoothing), tl.zeros_like(total)
     if out.token_stats != 0:
         on_target = -weight  # a log-probability is the loss of a class that weighs -1
         _store_counted(out.logsumexp + row, logsumexp, token)
-    on_softmax = on_target
-    picked = tl.load(record + V.fields.record.picked, token.exists, 0.0)
-    value = on_target * (log_total + token.gain * (sums.peak - picked))
+    value = on_target * (log_total - token.gain * gap)
     if V.smoothing:
-        value += numbers.share * (sums.mass * log_total - token.gain * sums.spread)
-        on_softmax += numbers.share * sums.mass
+        mass, spread = sums.mass + weight, sums.spread + weight * gap
+        value += numbers.share * (mass * log_total - token.gain * spread)
+        on_all += numbers.share * mass
     if numbers.z_loss != 0:
         value += numbers.z_loss * logsumexp * logsumexp
-        on_softmax += 2.0 * numbers.z_loss * logsumexp
-    entropy = tl.zeros_like(value)
+        on_all += 2.0 * numbers.z_loss * logsumexp
+    excess = tl.zeros_like(value)
     if V.entropy:
-        entropy = log_total - token.gain * tl.div_rn(sums.moment, sums.total)
-        _store_counted(out.entropy + row, entropy, token)
+        excess = -token.gain * tl.div_rn(sums.moment + own * tl.maximum(gap, LOWEST), total)
+        _store_counted(out.entropy + row, log_total + excess, token)
     if V.argmax:
         first = tl.where(sums.first == NO_CLASS, 0, sums.first)  # only a row of NaN has none
         tl.store(out.argmax + row, tl.where(token.counted, first, -1).to(tl.int64), token.exists)
 
     saved = out.saved + row.to(tl.int64) * V.fields.saved.size
     _store_counted(saved + V.fields.saved.peak, sums.peak, token)
-    _store_counted(saved + V.fields.saved.total, sums.total, token)
-    _store_counted(saved + V.fields.saved.on_softmax, on_softmax, token)
-    _store_counted(saved + V.fields.saved.on_target, on_target, token)
-    _store_counted(saved + V.fields.saved.entropy, entropy, token)
+    _store_counted(saved + V.fields.saved.total, total, token)
+    _store_counted(saved + V.fields.saved.on_softmax, on_target + on_all, token)
+    at_target = tl.div_rn(on_all * own - on_target * sums.total, total)
+    _store_counted(saved + V.fields.saved.at_target, at_target, token)
+    _store_counted(saved + V.fields.saved.excess, excess, token)
     if out.per_token != 0:
         _store_counted(out.value + row, value, token)
     if out.with_totals != 0:

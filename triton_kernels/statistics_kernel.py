@@ -35,6 +35,7 @@ class Source(NamedTuple):
     weight: tl.tensor
     gain: tl.tensor
     squash: tl.tensor
+    target_column: tl.tensor
 
 
 @triton.jit
@@ -73,15 +74,16 @@ def _absorb(sums: Sums, source: Source, step: Step, KIND: tl.constexpr, V: tl.co
     """Adds one step to each thread's own sums, so the loop needs no shuffle or barrier."""
     x = _by_lane(tiles.load(tiles.pointers(source.row, step, KIND, V), step, KIND), V)
     exists = _by_lane(step.exists, V)
-    v = _masked(squashed(x, source.squash, V), exists, -INFINITY, KIND)
+    others = _by_lane(step.exists & ~tiles.is_column(step, source.target_column), V)
+    v = _masked(squashed(x, source.squash, V), others, -INFINITY, KIND)
     peak = tl.maximum(sums.peak, _lane_max(v))
     gap = v - _per_element(peak)
     exp = tl.exp2(gap * _per_element(source.gain * LOG2_E))
     _, _, spread, mass, moment, best, first = sums
     if V.smoothing:
         weights = _by_lane(tiles.class_weights(source.weight, step, KIND, V), V)
-        spread = _lane_sum(_masked(weights * gap, exists, 0.0, KIND))
-        mass = _lane_sum(_masked(tl.broadcast_to(weights, gap.shape), exists, 0.0, KIND))
+        spread = _lane_sum(_masked(weights * gap, others, 0.0, KIND))
+        mass = _lane_sum(_masked(tl.broadcast_to(weights, gap.shape), others, 0.0, KIND))
     if V.entropy:
         if KIND != WHOLE or not V.softcap:
             gap = tl.maximum(gap, LOWEST)  # 0 * -inf would be NaN
@@ -98,13 +100,13 @@ def _absorb(sums: Sums, source: Source, step: Step, KIND: tl.constexpr, V: tl.co
 
 @triton.jit
 def _scan(source: Source, span: tiles.Span, V: tl.constexpr) -> Sums:
-    sums, steps = empty_sums(V.tile.rows, V.tile.lanes), 0
+    sums = empty_sums(V.tile.rows, V.tile.lanes)
+    route = tiles.make_route(span, source.target_column, V)
     if V.tile.rows == 1:
-        steps = span.length // V.tile.columns
-        for index in range(steps):
-            sums = _absorb(sums, source, tiles.body_step(span, index, V), WHOLE, V)
-    if tiles.most(span.length) > steps * V.tile.columns:
-        sums = _absorb(sums, source, tiles.body_step(span, steps, V), PARTIAL, V)
+        for turn in range(route.whole):
+            sums = _absorb(sums, source, tiles.whole_step(span, route, turn, V), WHOLE, V)
+    for turn in range(route.partial):
+        sums = _absorb(sums, source, tiles.partial_step(span, route, turn, V), PARTIAL, V)
     if V.tile.vector > 1:
         sums = _absorb(sums, source, tiles.edge_step(span, V), EDGE, V)
     return across_lanes(sums, source.gain)
@@ -144,13 +146,13 @@ def statistics_kernel(
     # An ignored row gets an empty span, so it is never read.
     high = tl.where(token.counted, tl.minimum((part + 1) * length, numbers.live), 0)
     span = tiles.make_span(own_row, tl.zeros_like(high) + part * length, high, V)
-    sums = _scan(Source(own_row, batch.weight + numbers.start, token.gain, numbers.squash), span, V)
+    column, weight = token.target - numbers.start, batch.weight + numbers.start
+    sums = _scan(Source(own_row, weight, token.gain, numbers.squash, column), span, V)
 
     record = record_of(buffer, row, numbers)
     own = numbers.rank * numbers.parts * V.fields.slot.size + V.fields.record.slots
     _store_slot(record + own + part * V.fields.slot.size, sums, numbers.start, token.exists, V)
     if part == 0:
-        column = token.target - numbers.start
         owned = (column >= 0) & (column < numbers.live)
         x = tl.load(own_row.pointer + column.to(tl.int64) * own_row.stride, owned, 0.0)
         picked = tl.where(owned, squashed(x.to(tl.float32), numbers.squash, V), 0.0)

@@ -34,6 +34,18 @@ class Step(NamedTuple):
     exists: tl.tensor
 
 
+class Route(NamedTuple):
+    """How many steps of each kind a span's body takes.
+
+    The target's step goes with the last, partial one, so that the main loop need not look for it.
+    """
+
+    whole: tl.tensor
+    partial: tl.tensor
+    target_step: tl.tensor
+    last_step: tl.tensor
+
+
 @triton.jit
 def most(x: tl.tensor) -> tl.tensor:
     """The largest of a value over the program's rows."""
@@ -69,6 +81,34 @@ def make_span(row: Strided, low: tl.tensor, high: tl.tensor, V: tl.constexpr) ->
 def body_step(span: Span, index: tl.tensor, V: tl.constexpr) -> Step:
     offsets = index * V.tile.columns + tl.arange(0, V.tile.columns)[None, :]
     return Step(span.body, offsets, offsets < span.length)
+
+
+@triton.jit
+def make_route(span: Span, target_column: tl.tensor, V: tl.constexpr) -> Route:
+    if V.tile.rows == 1:
+        steps, offset = span.length // V.tile.columns, target_column - span.body
+        target_step = tl.where(offset < 0, steps, tl.minimum(offset // V.tile.columns, steps))
+        aside = (target_step < steps).to(tl.int32)
+        ragged = (span.length > steps * V.tile.columns).to(tl.int32)
+        route = Route(steps - aside, aside + ragged, target_step, steps)
+    else:
+        route = Route(0, 1, 0, 0)
+    return route
+
+
+@triton.jit
+def whole_step(span: Span, route: Route, turn: tl.tensor, V: tl.constexpr) -> Step:
+    return body_step(span, turn + (route.target_step <= turn).to(tl.int32), V)
+
+
+@triton.jit
+def partial_step(span: Span, route: Route, turn: tl.tensor, V: tl.constexpr) -> Step:
+    return body_step(span, route.target_step + turn * (route.last_step - route.target_step), V)
+
+
+@triton.jit
+def is_column(step: Step, column: tl.tensor) -> tl.tensor:
+    return step.offsets == column - step.first
 
 
 @triton.jit

@@ -17,6 +17,9 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core"),
 ]
 
+if not hasattr(torch.jit, "script"):  # Megatron-Core 0.16 names it on import, but does not use it
+    torch.jit.script = lambda function: function
+
 
 def smoothed(logits, target, share):
     """Megatron's definition: the other classes split `share`."""

@@ -60,7 +60,7 @@ def test_the_loss_function(ranks, local):
 def test_the_loss_function_makes_no_float32_copy():
     logits = torch.randn(2, 7, CLASSES).bfloat16().requires_grad_()
     loss = causal_lm_loss()(logits, inputs()["labels"], CLASSES)
-    assert loss.grad_fn.saved_tensors[0] is logits and loss.dtype == torch.float32
+    assert loss.grad_fn.saved_tensors[-1] is logits and loss.dtype == torch.float32
 
 
 def check_fused(kind, group):

@@ -45,10 +45,9 @@ class Kernels:
             return like.new_ones(self.plan.live)
         return tokens.weight[self.plan.start : self.plan.start + self.plan.live]
 
-    def _target_column(self, target: Tensor) -> tuple[Tensor, Tensor]:
-        """A column that is safe to index with, and whether it is the target's."""
-        column = target - self.plan.start
-        return column.clamp(0, self.plan.live - 1), (column >= 0) & (column < self.plan.live)
+    def _is_target(self, target: Tensor) -> Tensor:
+        """From `[rows, 1]` to `[rows, live]`."""
+        return torch.arange(self.plan.live, device=target.device) == target - self.plan.start
 
     def statistics(self, logits: Tensor, tokens: Tokens) -> Tensor:
         plan, options, slot = self.plan, self.plan.options, self.plan.fields.slot
@@ -59,24 +58,23 @@ class Kernels:
         own = RECORD.slots + plan.rank * plan.parts * slot.size
         gain, target = faults.gains(tokens, plan, self.dtype)[:, None], tokens.target.view(-1, 1)
         for rows, block in _blocks(logits):
-            x, v = self._values(block)
-            peak = v.amax(1).clamp(min=self.lowest)
-            gap = v - peak[:, None]
+            (x, v), is_target = self._values(block), self._is_target(target[rows])
+            others = v.masked_fill(is_target, -math.inf)
+            peak = others.amax(1).clamp(min=self.lowest)
+            gap = others - peak[:, None]
             exp = torch.exp(gap * gain[rows])
             sums = {"peak": peak, "total": exp.sum(1)}
             if options.label_smoothing:
-                weights = self._class_weights(tokens, gap)
-                sums.update(spread=(gap * weights).sum(1), mass=weights.sum().expand_as(peak))
+                weights = torch.where(is_target, 0, self._class_weights(tokens, gap))
+                spread = (gap.masked_fill(is_target, 0) * weights).sum(1)
+                sums.update(spread=spread, mass=weights.sum(1))
             if options.entropy:
                 sums.update(moment=(exp * gap.clamp(min=self.lowest)).sum(1))
             if options.argmax:
                 best, column = x.max(1)
                 sums.update(best=best, winner=(column + plan.start + 1).to(self.dtype))
             counted = target[rows] != options.ignore_index
-            column, owned = self._target_column(target[rows])
-            records[rows, RECORD.picked] = torch.where(counted & owned, v.gather(1, column), 0)[
-                :, 0
-            ]
+            records[rows, RECORD.picked] = torch.where(counted & is_target, v, 0).sum(1)
             records[rows, own : own + slot.size] = torch.where(counted, _packed(slot, **sums), 0)
         return buffer
 
@@ -88,31 +86,32 @@ class Kernels:
         gain = faults.gains(tokens, plan, self.dtype)
 
         peaks = torch.where(slots[at.total] == 0, self.lowest, slots[at.peak])
-        peak = peaks.amax(1)
-        drop = (peaks - peak[:, None]).clamp(min=self.lowest)
-        keep = torch.exp(drop * gain[:, None])
-        total = (keep * slots[at.total]).sum(1)
-        log_total = total.log()
+        picked = records[:, RECORD.picked]
+        peak = torch.maximum(peaks.amax(1), picked)
+        drop, gap = (peaks - peak[:, None]).clamp(min=self.lowest), picked - peak
+        keep, own = torch.exp(drop * gain[:, None]), torch.exp(gap * gain)
+        rest = (keep * slots[at.total]).sum(1)
+        total = own + rest
+        log_total = torch.where(gap == 0, rest.log1p(), total.log())
         logsumexp = gain * peak + log_total
 
         weight = faults.target_weights(tokens, plan, self.dtype)
         # A log-probability is the loss of a class that weighs -1.
         on_target = -weight if options.token_stats else weight * (1 - options.label_smoothing)
-        on_softmax = on_target
-        value = on_target * (log_total + gain * (peak - records[:, RECORD.picked]))
+        value, on_all = on_target * (log_total - gain * gap), torch.zeros_like(peak)
         if options.label_smoothing:
             share = options.label_smoothing / max(plan.classes, 1)
-            mass = slots[at.mass].sum(1)
-            spread = (slots[at.spread] + slots[at.mass] * drop).sum(1)
+            mass = slots[at.mass].sum(1) + weight
+            spread = (slots[at.spread] + slots[at.mass] * drop).sum(1) + weight * gap
             value = value + share * (mass * log_total - gain * spread)
-            on_softmax = on_softmax + share * mass
+            on_all = share * mass
         if options.z_loss:
             value = value + options.z_loss * logsumexp.square()
-            on_softmax = on_softmax + 2 * options.z_loss * logsumexp
-        entropy = torch.zeros_like(peak)
+            on_all = on_all + 2 * options.z_loss * logsumexp
+        excess = torch.zeros_like(peak)
         if options.entropy:
             moment = (keep * slots[at.moment] + keep * slots[at.total] * drop).sum(1)
-            entropy = log_total - gain * moment / total
+            excess = -gain * (moment + own * gap.clamp(min=self.lowest)) / total
         argmax = None
         if options.argmax:
             winner = slots[at.winner]
@@ -126,12 +125,15 @@ class Kernels:
 
         value, found = per_token(value), faults.count_faults(buffer, tokens, plan)
         loss, weight = value.sum(), per_token(weight).sum()
-        coefficients = {"on_softmax": on_softmax, "on_target": on_target}
-        saved = _packed(SAVED, peak=peak, total=total, entropy=entropy, **coefficients)
+        coefficients = {
+            "on_softmax": on_target + on_all,
+            "at_target": (on_all * own - on_target * rest) / total,
+        }
+        saved = _packed(SAVED, peak=peak, total=total, excess=excess, **coefficients)
         return Merged(
             value={"none": value, "sum": loss, "mean": loss / weight}[options.reduction],
             logsumexp=per_token(logsumexp) if options.token_stats else None,
-            entropy=per_token(entropy) if options.entropy else None,
+            entropy=per_token(log_total + excess) if options.entropy else None,
             argmax=None if argmax is None else per_token(argmax, -1),
             saved=torch.where(counted[:, None], saved, 0),
             totals=_packed(TOTALS, loss=loss, weight=weight, faults=found),
@@ -155,18 +157,17 @@ class Kernels:
         for (rows, block), (_, destination) in zip(_blocks(logits), _blocks(out), strict=True):
             kept, (_, v) = saved[rows].split(1, dim=1), self._values(block)
             shifted = (v - kept[SAVED.peak]) * gain[rows]
-            factor = of_value[rows] * kept[SAVED.on_softmax] + of_logsumexp[rows]
+            is_target = self._is_target(target[rows])
+            factor = torch.where(is_target, 0, of_value[rows] * kept[SAVED.on_softmax])
+            factor = factor + of_logsumexp[rows]
             if upstream.entropy is not None:
                 # Below the clamp the probability is 0, and 0 * -inf must not become NaN.
-                logprob = shifted.clamp(min=-1e3) - kept[SAVED.total].log()
-                factor = factor - of_entropy[rows] * (logprob + kept[SAVED.entropy])
+                factor = factor - of_entropy[rows] * (shifted.clamp(min=-1e3) + kept[SAVED.excess])
             grad = shifted.exp() * (factor / kept[SAVED.total])
             if options.label_smoothing:
                 share = options.label_smoothing / plan.classes
                 grad -= of_value[rows] * share * self._class_weights(tokens, grad)
-            column, owned = self._target_column(target[rows])
-            on_target = torch.where(owned, -of_value[rows] * kept[SAVED.on_target], 0)
-            grad.scatter_add_(1, column, on_target)
+            grad += torch.where(is_target, of_value[rows] * kept[SAVED.at_target], 0)
             grad *= gain[rows] * plan.squash * (1 - v * v) if plan.squash else gain[rows]
             grad.masked_fill_(target[rows] == options.ignore_index, 0)
             live = destination[..., : plan.live]

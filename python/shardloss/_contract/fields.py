@@ -55,7 +55,10 @@ class Record(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """Sums over a part of a rank's columns. A slot of zeros is empty."""
+    """Sums over a part of a rank's columns. A slot of zeros is empty.
+
+    All but the argmax leave the target out. So `1 - p` is a sum of small terms, not a difference.
+    """
 
     peak: int  # max v
     total: int  # sum exp(z - max z)
@@ -72,9 +75,9 @@ class Saved(NamedTuple):
 
     peak: int
     total: int
-    on_softmax: int
-    on_target: int
-    entropy: int
+    on_softmax: int  # the value's derivative in z, over the class's probability
+    at_target: int  # its derivative in the target's z, but for the smoothing's even share
+    excess: int  # the entropy less log(total)
     size: int
 
 
