@@ -32,7 +32,8 @@ def ninja_file(target: Path) -> str:
         "merge.o": ("merge.cpp", "-ffp-contract=off"),
     }
     for name, flags in {**(X86_SETS if x86 else {}), "portable": ""}.items():
-        objects[f"{name}.o"] = ("row_kernels.cpp", f"{flags} -DSHARDLOSS_KERNELS=kernels_{name}")
+        for kind in ("row", "pair"):
+            objects[f"{kind}_{name}.o"] = (f"{kind}_kernels.cpp", f"{flags} -DSHARDLOSS_SET={name}")
 
     def escaped(path: Path) -> str:
         return str(path.resolve()).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")

@@ -50,6 +50,19 @@ struct GradientCall {
   const float* totals;  // or null
 };
 
+// For a student and a teacher. Each kernel uses some of the last fields.
+struct PairCall {
+  Plan plan;
+  Tokens tokens;
+  Rows logits, teacher;
+  int teacher_dtype;
+  float* result;  // the buffer, or the mixture's sums
+  const float* saved;
+  Rows out;
+  Strided of_loss;
+  const float* totals;  // or null
+};
+
 // Works on rows [begin, end) of a call. This is the signature that torch_parallel_for takes.
 using RowKernel = void (*)(int64_t begin, int64_t end, void* call);
 
@@ -57,9 +70,14 @@ struct Kernels {
   RowKernel statistics, gradient;
 };
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
+struct PairKernels {
+  RowKernel statistics, mixture, gradient;
+};
 
-void write_header(const StatisticsCall& call);
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
+extern const PairKernels pair_kernels_portable, pair_kernels_avx2, pair_kernels_avx512;
+
+void write_header(const Plan& plan, float* buffer);
 void merge(const MergeCall& call);
 
 // Each translation unit has its own compiler flags, so none may lend its copy to another.

@@ -124,10 +124,9 @@ Result merge_row(const MergeCall& call, const float* record, const Token& token)
 
 }  // namespace
 
-void write_header(const StatisticsCall& call) {
-  const Plan& plan = call.plan;
-  std::fill_n(call.buffer, plan.records, 0.0f);
-  float* own = call.buffer + plan.header + plan.rank * plan.entry.size;
+void write_header(const Plan& plan, float* buffer) {
+  std::fill_n(buffer, plan.records, 0.0f);
+  float* own = buffer + plan.header + plan.rank * plan.entry.size;
   std::copy_n(plan.own_entry, plan.entry.size, own);
 }
 

@@ -21,28 +21,30 @@ namespace {
 struct InstructionSet {
   const char* name;
   const Kernels* kernels;
+  const PairKernels* pair_kernels;
   bool (*available)();
 };
 
 // Best first.
 const InstructionSet kInstructionSets[] = {
 #if defined(SHARDLOSS_X86)
-    {"avx512", &kernels_avx512,
+    {"avx512", &kernels_avx512, &pair_kernels_avx512,
      [] {
        return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
      }},
     // Every processor with these two has F16C, for which older compilers have no test.
-    {"avx2", &kernels_avx2,
+    {"avx2", &kernels_avx2, &pair_kernels_avx2,
      [] { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }},
 #endif
-    {"portable", &kernels_portable, [] { return true; }},
+    {"portable", &kernels_portable, &pair_kernels_portable, [] { return true; }},
 };
 
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, RowKernel, void*);
 constexpr int64_t kElementsPerTask = 1 << 16;  // less is done sooner than a thread wakes
 
 const Kernels* kernels = &kernels_portable;
+const PairKernels* pair_kernels = &pair_kernels_portable;
 ParallelFor parallel_for = nullptr;
 
 // Fills fields from a flat tuple of Python numbers; 0 is the null pointer.
@@ -109,7 +111,7 @@ PyObject* statistics(PyObject*, PyObject* arguments) {
   Reader read(arguments);
   read(call.plan, call.tokens, call.logits, call.buffer);
   if (!read.complete()) return nullptr;
-  write_header(call);
+  write_header(call.plan, call.buffer);
   return run_rows(kernels->statistics, call);
 }
 
@@ -131,6 +133,30 @@ PyObject* gradient(PyObject*, PyObject* arguments) {
   read(call.plan, call.tokens, call.logits, call.out, call.saved, call.of_value,
        call.of_logsumexp, call.of_entropy, call.totals);
   return read.complete() ? run_rows(kernels->gradient, call) : nullptr;
+}
+
+PyObject* pair_statistics(PyObject*, PyObject* arguments) {
+  PairCall call{};
+  Reader read(arguments);
+  read(call.plan, call.tokens, call.logits, call.teacher, call.teacher_dtype, call.result);
+  if (!read.complete()) return nullptr;
+  write_header(call.plan, call.result);
+  return run_rows(pair_kernels->statistics, call);
+}
+
+PyObject* mixture(PyObject*, PyObject* arguments) {
+  PairCall call{};
+  Reader read(arguments);
+  read(call.plan, call.tokens, call.logits, call.teacher, call.teacher_dtype, call.saved, call.result);
+  return read.complete() ? run_rows(pair_kernels->mixture, call) : nullptr;
+}
+
+PyObject* pair_gradient(PyObject*, PyObject* arguments) {
+  PairCall call{};
+  Reader read(arguments);
+  read(call.plan, call.tokens, call.logits, call.teacher, call.teacher_dtype, call.saved, call.out,
+       call.of_loss, call.totals);
+  return read.complete() ? run_rows(pair_kernels->gradient, call) : nullptr;
 }
 
 // The first touch of a new buffer in 4 KiB pages costs more than the gradient's arithmetic.
@@ -163,6 +189,7 @@ PyObject* select(PyObject*, PyObject* name) {
   for (const InstructionSet& set : kInstructionSets) {
     if (set.available() && PyUnicode_CompareWithASCIIString(name, set.name) == 0) {
       kernels = set.kernels;
+      pair_kernels = set.pair_kernels;
       Py_RETURN_NONE;
     }
   }
@@ -181,6 +208,9 @@ PyMethodDef methods[] = {
     {"statistics", statistics, METH_VARARGS, nullptr},
     {"merge", merge_buffer, METH_VARARGS, nullptr},
     {"gradient", gradient, METH_VARARGS, nullptr},
+    {"pair_statistics", pair_statistics, METH_VARARGS, nullptr},
+    {"mixture", mixture, METH_VARARGS, nullptr},
+    {"pair_gradient", pair_gradient, METH_VARARGS, nullptr},
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"select", select, METH_O, nullptr},

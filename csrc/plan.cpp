@@ -62,6 +62,11 @@ void read_fields(const Object& fields, Plan& p) {
   OFFSET(saved, peak), OFFSET(saved, total), OFFSET(saved, on_softmax);
   OFFSET(saved, at_target), OFFSET(saved, excess), OFFSET(saved, size);
   OFFSET(totals, loss), OFFSET(totals, weight), OFFSET(totals, faults);
+  OFFSET(slot, soft_total), OFFSET(slot, teacher_peak), OFFSET(slot, teacher_total);
+  OFFSET(slot, cross), OFFSET(pair_saved, peak), OFFSET(pair_saved, teacher_peak);
+  OFFSET(pair_saved, share), OFFSET(pair_saved, teacher_share), OFFSET(pair_saved, hard_share);
+  OFFSET(pair_saved, shift), OFFSET(pair_saved, mean), OFFSET(pair_saved, at_target);
+  OFFSET(pair_saved, size);
 #undef OFFSET
 }
 
@@ -75,7 +80,12 @@ PyObject* describe(PyObject*, PyObject* arguments) {
 #define NUMBER(name) plan[#name].into(p.name)
   NUMBER(rank), NUMBER(world), NUMBER(classes), NUMBER(start), NUMBER(width), NUMBER(live);
   NUMBER(parts), NUMBER(records), NUMBER(record_size), NUMBER(gain), NUMBER(squash);
+  NUMBER(tail), NUMBER(blocks);
 #undef NUMBER
+#define SOFT(name) plan["soft"][#name].into(p.soft.name)
+  SOFT(gain), SOFT(teacher_gain), SOFT(teacher_squash), SOFT(beta), SOFT(soft_weight);
+  SOFT(hard_weight);
+#undef SOFT
   read_options(plan["options"], p);
   read_fields(plan["fields"], p);
   faults["NO_CLASS"].into(p.no_class);

@@ -1,68 +1,9 @@
 // The statistics and gradient kernels. setup.py compiles this file once per instruction set,
-// with SHARDLOSS_KERNELS naming the table that it defines.
-#include "formats.h"
-#include "kernels.h"
+// with SHARDLOSS_SET naming the table that it defines.
+#include "rows.h"
 
 namespace shardloss {
 namespace {
-
-constexpr int64_t kBlock = 1024;  // columns; a block's floats stay in the L1 cache
-constexpr int kUnroll = 4;        // independent sums, which hide the latency of an addition
-constexpr int64_t kStep = kUnroll * kLanes;
-constexpr int64_t kPrefetchBytes = 4096;
-
-inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-
-template <class Element>
-Element* row_at(const Rows& rows, int64_t row) {
-  return static_cast<Element*>(rows.data) + row / rows.inner * rows.outer_stride +
-         row % rows.inner * rows.row_stride;
-}
-
-// Returns `count` contiguous elements and zeros up to a whole step, copied only if need be.
-template <class Element>
-const Element* whole_steps(const Element* source, int64_t stride, int64_t count, Element* spare) {
-  if (stride == 1 && count % kStep == 0) return source;
-  for (int64_t i = 0; i < count; ++i) spare[i] = source[i * stride];
-  for (int64_t i = count; i % kStep; ++i) spare[i] = 0;
-  return spare;
-}
-
-// Cuts the ragged end of a row into a block of its own, so that only it is copied.
-inline int64_t block_length(int64_t left) {
-  return left < kStep ? left : smaller(kBlock, left - left % kStep);
-}
-
-// An integer address, because it may lie past the end of the tensor.
-inline void prefetch(const void* base, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
-}
-
-// Calls `body` with each flag as a type, so that what is off is not compiled into its loop.
-template <bool Value>
-struct Flag {
-  static constexpr bool on = Value;
-};
-
-template <class Body>
-void with_flags(Body body) {
-  body();
-}
-
-template <class Body, class... Rest>
-void with_flags(Body body, bool first, Rest... rest) {
-  if (first)
-    with_flags([&](auto... others) { body(Flag<true>{}, others...); }, rest...);
-  else
-    with_flags([&](auto... others) { body(Flag<false>{}, others...); }, rest...);
-}
-
-template <class Body>
-void with_format(int dtype, Body body) {
-  if (dtype == kFloat32) body(Float32{});
-  if (dtype == kBFloat16) body(BFloat16{});
-  if (dtype == kFloat16) body(Float16{});
-}
 
 // A slot's fields, over the columns seen so far.
 struct Sums {
@@ -78,41 +19,6 @@ struct Sums {
     peak = higher;
   }
 };
-
-// Writes the block's values, with -inf up to a whole step, and returns their maximum.
-template <class Format>
-float widen_block(const typename Format::Element* source, int64_t count, float* values) {
-  Floats most[kUnroll];
-  for (Floats& each : most) each = splat(-kInfinity);
-  for (int64_t i = 0; i < count; i += kStep) {
-    for (int u = 0; u < kUnroll; ++u) {
-      const Floats x = Format::load(source + i + u * kLanes);
-      write(values + i + u * kLanes, x);
-      most[u] = at_least(x, most[u]);
-    }
-  }
-  if (count % kStep == 0) return max_of(at_least(at_least(most[0], most[1]), at_least(most[2], most[3])));
-  float top = -kInfinity;
-  for (int64_t i = 0; i < count; ++i) top = values[i] > top ? values[i] : top;
-  for (int64_t i = count; i % kStep; ++i) values[i] = -kInfinity;
-  return top;
-}
-
-inline float squash_one(float x, float squash) { return tanh_of(splat(x) * squash)[0]; }
-
-inline void squash_block(float* values, int64_t count, float squash) {
-  for (int64_t i = 0; i < count; i += kLanes)
-    write(values + i, tanh_of(read<Floats>(values + i) * squash));
-  for (int64_t i = count; i % kStep; ++i) values[i] = -kInfinity;
-}
-
-// Takes a column out of the block, and returns the maximum of the others.
-inline float leave_out(float* values, int64_t count, int64_t column) {
-  values[column] = -kInfinity;
-  Floats most = splat(-kInfinity);
-  for (int64_t i = 0; i < count; i += kLanes) most = at_least(read<Floats>(values + i), most);
-  return max_of(most);
-}
 
 // The next block is fetched from memory here, behind the arithmetic.
 template <bool kEntropy, class Element>
@@ -152,8 +58,20 @@ inline void add_spread(const float* values, int64_t count, const float* weight, 
   }
 }
 
+constexpr int64_t kMaximaBlock = 64;  // BLOCK in shardloss/_contract/plan.py
+
+inline void write_maxima(const float* values, int64_t count, float* maxima) {
+  for (int64_t first = 0; first + kMaximaBlock <= count; first += kMaximaBlock) {
+    Floats most = read<Floats>(values + first);
+    for (int64_t i = kLanes; i < kMaximaBlock; i += kLanes)
+      most = at_least(read<Floats>(values + first + i), most);
+    *maxima++ = max_of(most);
+  }
+}
+
 template <class Format>
-Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, const Token& token) {
+Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, const Token& token,
+              float* maxima) {
   const Plan& plan = call.plan;
   const float gain = token.gain;
   alignas(64) typename Format::Element spare[kBlock];
@@ -164,6 +82,7 @@ Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, c
     const int64_t first = plan.start + column;
     const auto* source = row + column * call.logits.stride;
     float top = widen_block<Format>(whole_steps(source, call.logits.stride, count, spare), count, values);
+    if (plan.blocks) write_maxima(values, count, maxima + column / kMaximaBlock);
     if (plan.argmax && (top > sums.best || sums.index == 0)) {
       int64_t i = 0;
       while (i + 1 < count && values[i] != top) ++i;
@@ -192,29 +111,12 @@ Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, c
   return sums;
 }
 
-inline void write_checks(float* record, const Token& token, const StatisticsCall& call) {
-  const Plan& plan = call.plan;
-  const int64_t code = token.invalid ? plan.no_class : token.counted ? token.target + 1 : 0;
-  for (int byte = 0; byte < 3; ++byte) {
-    const float digit = float(((code >> 8 * byte) & 255) - 128);
-    record[plan.record.digits + byte] = digit;
-    record[plan.record.digits_squared] += digit * digit;
-  }
-  if (!token.counted || token.invalid) return;
-  const float weight = call.tokens.weight ? call.tokens.weight[token.target] : 1.0f;
-  const float size = __builtin_fabsf(token.gain * weight), least = float(plan.smallest_factor);
-  const float factor = __builtin_log2f(size < least ? least : size);
-  record[plan.record.factor] = factor;
-  record[plan.record.factor_squared] = factor * factor;
-}
-
 template <class Format>
 void row_statistics(const StatisticsCall& call, int64_t row) {
   const Plan& plan = call.plan;
   float* record = call.buffer + plan.records + row * plan.record_size;
-  std::memset(record, 0, plan.record_size * sizeof(float));
   const Token token = token_at(call.tokens, plan, row);
-  write_checks(record, token, call);
+  open_record(record, token, call.tokens, plan);
   if (!token.counted || token.invalid || plan.live == 0) return;
 
   const auto* logits = row_at<const typename Format::Element>(call.logits, row);
@@ -224,7 +126,8 @@ void row_statistics(const StatisticsCall& call, int64_t row) {
     const float x = Format::load(one)[0];
     record[plan.record.picked] = plan.squash != 0 ? squash_one(x, float(plan.squash)) : x;
   }
-  const Sums sums = scan_row<Format>(logits, call, token);
+  float* maxima = call.buffer + plan.records + call.tokens.rows * plan.record_size;
+  const Sums sums = scan_row<Format>(logits, call, token, maxima + row * plan.blocks);
   const auto& at = plan.slot;
   float* slot = record + plan.record.slots + plan.rank * plan.parts * at.size;
   slot[at.peak] = sums.peak;
@@ -297,10 +200,7 @@ void row_gradient(const GradientCall& call, int64_t row) {
   const Element* logits = row_at<const Element>(call.logits, row);
   Element* out = row_at<Element>(call.out, row);
   const int64_t live = token.counted && !token.invalid ? plan.live : 0, stride = call.out.stride;
-  if (stride == 1)
-    std::memset(out + live, 0, (plan.width - live) * sizeof(Element));
-  else
-    for (int64_t column = live; column < plan.width; ++column) out[column * stride] = 0;
+  zero_rest(out, stride, live, plan.width);
   if (live == 0) return;
 
   const Coefficients coefficients = coefficients_at(call, row, token.gain);
@@ -342,6 +242,6 @@ void gradient(int64_t begin, int64_t end, void* context) {
 
 }  // namespace
 
-const Kernels SHARDLOSS_KERNELS = {statistics, gradient};
+const Kernels SHARDLOSS_TABLE(kernels_, SHARDLOSS_SET) = {statistics, gradient};
 
 }  // namespace shardloss

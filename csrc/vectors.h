@@ -91,6 +91,16 @@ inline Floats exp2_nonpositive(Floats x) {
   return exp2m1_reduced(fraction) * scale + scale;
 }
 
+// For x from the smallest normal number to 1: the series of 2 atanh(s), for a mantissa near 1.
+inline Floats log_of(Floats x) {
+  const Words shifted = (Words)x + (0x3F800000u - 0x3F3504F3u);
+  const Floats mantissa = (Floats)((shifted & 0x007FFFFFu) + 0x3F3504F3u);
+  const Floats exponent = (Floats)(shifted >> 23 | 0x4B000000u) - (8388608.0f + 127.0f);
+  const Floats s = (mantissa - 1.0f) / (mantissa + 1.0f), q = s * s;
+  const Floats series = 2.0f + q * (2.0f / 3 + q * (2.0f / 5 + q * (2.0f / 7 + q * (2.0f / 9))));
+  return s * series + exponent * (1 / kLog2E);
+}
+
 // tanh(y) = -m / (m + 2) with m = exp(-2 |y|) - 1, which keeps its digits near 0.
 inline Floats tanh_of(Floats y) {
   const Words sign = (Words)y & 0x80000000u;

@@ -18,6 +18,8 @@ VECTOR_BYTES = 16
 _LINE_BYTES = 128
 _ELEMENTS_PER_THREAD = 32
 _LONGEST_SHARED_ROW = 1024
+_WANTED_PROGRAMS = 16384  # some 30 waves on an H100, which keeps the last, partial one short
+_MIN_STEPS = 2  # per program of a gradient, to pay for loading the row's coefficients
 # The short tanh is off by about 1e-7 whatever its argument, and the cap multiplies that.
 _LARGEST_CAP_FOR_SHORT_TANH = 64.0
 
@@ -46,6 +48,13 @@ class Variant(NamedTuple):
     exact_tanh: bool = False
     class_weights: bool = False  # of every class, which only smoothing needs
     weights_aligned: bool = False
+    maxima: bool = False
+    teacher_dtype: str = ""
+    teacher_softcap: bool = False
+    reverse: bool = False  # the reverse KL
+    mixture: bool = False  # the JSD; with neither, the forward KL
+    hard: bool = False  # a cross-entropy beside the divergence
+    second_gain: bool = False  # at another temperature
 
 
 class Numbers(NamedTuple):
@@ -112,14 +121,31 @@ def rows_of(logits: Tensor) -> Rows:
     return make(Rows, (logits, *row_strides(logits)))
 
 
-def tile_for(width: int, element_size: int, contiguous: bool) -> Tile:
+def line_up(a: Rows, b: Rows, rows: int) -> bool:
+    """Whether all rows are contiguous, and where `a`'s vectors are aligned, `b`'s are too."""
+    size = b.pointer.element_size()
+    drift = a.pointer.data_ptr() // a.pointer.element_size() - b.pointer.data_ptr() // size
+    if a[1:] != b[1:]:
+        if a.inner != b.inner and rows > min(a.inner, b.inner):
+            return False
+        drift |= (a.outer_stride - b.outer_stride) * (rows > a.inner)
+        drift |= (a.row_stride - b.row_stride) * (rows > 1 and a.inner > 1)
+    return bool(a.stride == b.stride == 1 and drift * size % VECTOR_BYTES == 0)
+
+
+def strided(grad: Tensor | None, stand_in: Tensor) -> Strided:
+    """An upstream gradient. A stride of -1 marks an absent one."""
+    return make(Strided, (stand_in, -1) if grad is None else (grad, (*grad.stride(), 0)[0]))
+
+
+def tile_for(width: int, element_size: int, contiguous: bool, tensors: int = 1) -> Tile:
     """Rows that fit in one step share a program; wider rows get one or more each."""
     vector = VECTOR_BYTES // element_size if contiguous else 1
-    per_thread = _ELEMENTS_PER_THREAD if contiguous else 8
+    per_thread = _ELEMENTS_PER_THREAD // tensors if contiguous else 8
     if width <= 4 * per_thread:
         return Tile(32, 4 * per_thread, 1, vector, vector, edge=16, warps=4)
-    if width <= _LONGEST_SHARED_ROW and contiguous:
-        return Tile(4, _LONGEST_SHARED_ROW, 1, vector, vector, edge=32, warps=4)
+    if width <= _LONGEST_SHARED_ROW // tensors and contiguous:
+        return Tile(4, _LONGEST_SHARED_ROW // tensors, 1, vector, vector, edge=32, warps=4)
     lanes = 256 if width >= 32768 and contiguous else 128
     align = _LINE_BYTES // element_size if contiguous else 1
     return Tile(1, lanes * per_thread, lanes, vector, align, edge=lanes, warps=lanes // 32)
@@ -130,6 +156,11 @@ def split(columns: int, tile: Tile, most: int) -> tuple[int, int]:
     steps = -(-columns // tile.columns) or 1
     steps_per_span = -(-steps // most)
     return steps_per_span * tile.columns, -(-steps // steps_per_span)
+
+
+def split_gradient(width: int, rows: int, tile: Tile) -> tuple[int, int]:
+    most = min(-(-_WANTED_PROGRAMS // rows), -(-width // (_MIN_STEPS * tile.columns)))
+    return split(width, tile, most)
 
 
 class Prepared:
@@ -158,10 +189,16 @@ class Prepared:
             z_loss=options.z_loss,
         )
         self.variant = Variant(
-            plan.fields, options.label_smoothing > 0, options.entropy, options.argmax
+            plan.fields,
+            smoothing=options.label_smoothing > 0,
+            entropy=options.entropy,
+            argmax=options.argmax,
+            reverse=plan.soft.beta == 1,
+            mixture=0 < plan.soft.beta < 1,
+            hard=plan.soft.hard_weight > 0,
         )
         self.merge_launcher: Launcher | None = None
-        self._row_launchers: dict[tuple[int | bool, ...], tuple[Launcher, Tile]] = {}
+        self._row_launchers: dict[tuple[object, ...], tuple[Launcher, Tile]] = {}
 
     def row_launcher(
         self, kernel: Any, logits: Rows, contiguous: bool, weight: Tensor | None, entropy: bool
@@ -178,28 +215,57 @@ class Prepared:
             found = self._row_launchers[key] = self._new_row_launcher(kernel, *key[1:])
         return found
 
+    def pair_launcher(
+        self, kernel: Any, teacher: torch.dtype, lined_up: bool
+    ) -> tuple[Launcher, Tile]:
+        """For a kernel that walks a student's and a teacher's rows side by side."""
+        if (found := self._row_launchers.get(key := (id(kernel), teacher, lined_up))) is None:
+            plan, sizes = self.plan, (self.dtype.itemsize, teacher.itemsize)
+            capped = plan.squash > 0 or plan.soft.teacher_squash > 0
+            gain = max(plan.gain, plan.soft.gain, plan.soft.teacher_gain)
+            variant = self.variant._replace(
+                tile=(tile := tile_for(plan.width, min(sizes), lined_up, tensors=2)),
+                softcap=plan.squash > 0,
+                exact_tanh=capped and not self._takes_short_tanh(max(sizes), gain),
+                teacher_dtype=str(teacher),
+                teacher_softcap=plan.soft.teacher_squash > 0,
+                second_gain=plan.gain != plan.soft.gain,
+            )
+            # Unfused, equal rows get equal sums, and so a divergence and a gradient of exactly 0.
+            options = self._options(tile, heavy=True) | {"enable_fp_fusion": False}
+            found = launcher(kernel, variant, self.dtype, self.device, **options), tile
+            self._row_launchers[key] = found
+        return found
+
     def _new_row_launcher(
         self, kernel: Any, contiguous: bool, weighted: bool, aligned: bool, entropy: bool
     ) -> tuple[Launcher, Tile]:
         plan, size = self.plan, self.dtype.itemsize
         tile = tile_for(plan.width, size, contiguous)
-        # Only long rows of 16-bit logits are short of instructions per byte.
-        long_rows = size == 2 and plan.width > _LONGEST_SHARED_ROW
-        short_tanh = long_rows and plan.gain <= _LARGEST_CAP_FOR_SHORT_TANH
+        if plan.blocks:  # which must start at the row's first column
+            tile = tile._replace(align=tile.vector)
         variant = self.variant._replace(
             entropy=entropy,
             tile=tile,
             softcap=plan.squash > 0,
-            exact_tanh=plan.squash > 0 and not short_tanh,
+            exact_tanh=plan.squash > 0 and not self._takes_short_tanh(size, plan.gain),
             class_weights=weighted,
             weights_aligned=aligned and tile.vector > 1 and tile.rows == 1,
+            maxima=plan.blocks > 0,
         )
-        options = {"num_warps": tile.warps}
-        if tile.rows == 1 and (variant.softcap or weighted) and self._limits_registers():
-            # Left alone, ptxas spills a few registers of these heavier kernels to fit one more
-            # program on a multiprocessor. Given a limit, it uses what the limit allows.
-            options["maxnreg"] = 128
+        options = self._options(tile, heavy=variant.softcap or weighted)
         return launcher(kernel, variant, self.dtype, self.device, **options), tile
+
+    def _takes_short_tanh(self, element_size: int, gain: float) -> bool:
+        # Only long rows of 16-bit logits are short of instructions per byte.
+        long_rows = element_size == 2 and self.plan.width > _LONGEST_SHARED_ROW
+        return long_rows and gain <= _LARGEST_CAP_FOR_SHORT_TANH
+
+    def _options(self, tile: Tile, heavy: bool) -> dict[str, int]:
+        # Left alone, ptxas spills a few registers of the heavier kernels to fit one more program
+        # on a multiprocessor. Given a limit, it uses what the limit allows.
+        limited = tile.rows == 1 and heavy and self._limits_registers()
+        return {"num_warps": tile.warps} | ({"maxnreg": 128} if limited else {})
 
     @staticmethod
     def _limits_registers() -> bool:

@@ -10,11 +10,13 @@ from .formulas import INFINITY, NO_CLASS, Token, target_weight
 
 RANKS = tl.constexpr(plan.MAX_WORLD_SIZE)
 REFUSED_HEAD = tl.constexpr(plan.REFUSED_HEAD)
+REFUSED_TEACHER = tl.constexpr(plan.REFUSED_TEACHER)
 ROUNDING = tl.constexpr(faults.ROUNDING)
 FACTOR_SPREAD = tl.constexpr(faults.FACTOR_SPREAD)
 SMALLEST_FACTOR = tl.constexpr(faults.SMALLEST_FACTOR)
 DISAGREEMENTS = tl.constexpr(faults.DISAGREEMENTS)
 BAD_HEAD = tl.constexpr(faults.BAD_HEAD)
+BAD_TEACHER = tl.constexpr(faults.BAD_TEACHER)
 BAD_SHARDS = tl.constexpr(faults.BAD_SHARDS)
 BAD_TARGET = tl.constexpr(faults.BAD_TARGET)
 BAD_TEMPERATURE = tl.constexpr(faults.BAD_TEMPERATURE)
@@ -51,6 +53,29 @@ def store_token(record: tl.tensor, batch: Batch, token: Token, V: tl.constexpr) 
 
 
 @triton.jit
+def own_slot(numbers: Numbers, part: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return V.fields.record.slots + (numbers.rank * numbers.parts + part) * V.fields.slot.size
+
+
+@triton.jit
+def open_record(
+    record: tl.tensor,
+    size: tl.tensor,
+    batch: Batch,
+    token: Token,
+    numbers: Numbers,
+    V: tl.constexpr,
+) -> None:
+    """The checks, and zeros up to `size` where no program of this rank has its slot."""
+    store_token(record, batch, token, V)
+    low, high = own_slot(numbers, 0, V), own_slot(numbers, tl.num_programs(1), V)
+    end = tl.where(token.exists, size, 0)
+    for block in range(V.fields.record.slots, size, 128):
+        position = block + tl.arange(0, 128)[None, :]
+        tl.store(record + position, 0.0, ((position < low) | (position >= high)) & (position < end))
+
+
+@triton.jit
 def _refuse(flags: tl.tensor, TEXT: tl.constexpr) -> tl.tensor:
     found = tl.max(flags.to(tl.int32))
     tl.device_assert(found == 0, TEXT)
@@ -71,13 +96,14 @@ def _judge_header(header: tl.tensor, world: tl.tensor, V: tl.constexpr) -> tl.te
         high = low + tl.load(entry + V.fields.entry.width).to(tl.int64)
         shared += tl.maximum(tl.minimum(start + width, high) - tl.maximum(start, low), 0)
     found = _refuse(vocab_size == REFUSED_HEAD, BAD_HEAD)
+    found += _refuse(vocab_size == REFUSED_TEACHER, BAD_TEACHER)
     # Each shard meets itself in `width` classes, and must meet no other.
     found += _refuse(exists & ((shared != width) | (vocab_size != tl.sum(width))), BAD_SHARDS)
 
     # All agreed values at once, as `[ranks, fields]`: one reduction serves them.
-    field = V.fields.entry.agreed + tl.arange(0, 16)
-    tl.static_assert(V.fields.entry.size <= V.fields.entry.agreed + 16)
-    most, least = tl.full((8, 16), -INFINITY, tl.float32), tl.full((8, 16), INFINITY, tl.float32)
+    field = V.fields.entry.agreed + tl.arange(0, 32)
+    tl.static_assert(V.fields.entry.size <= V.fields.entry.agreed + 32)
+    most, least = tl.full((8, 32), -INFINITY, tl.float32), tl.full((8, 32), INFINITY, tl.float32)
     for block in range(0, world, 8):
         some = block + tl.arange(0, 8)[:, None]
         mask = (some < world) & (field[None, :] < V.fields.entry.size)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from shardloss._contract import fields
 
-from .arguments import Batch, Numbers
+from .arguments import Batch, Numbers, Strided
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -66,6 +66,23 @@ def target_weight(batch: Batch, token: Token) -> tl.tensor:
 
 
 @triton.jit
+def load_upstream(grad: Strided, row: tl.tensor, token: Token) -> tl.tensor:
+    values = tl.zeros(row.shape, tl.float32)
+    if grad.stride >= 0:
+        values = tl.load(grad.pointer + row.to(tl.int64) * grad.stride, token.counted, 0.0)
+    return values
+
+
+@triton.jit
+def averaged(grad: tl.tensor, totals: Strided, V: tl.constexpr) -> tl.tensor:
+    """Over the summed weight, if the loss is a mean."""
+    if totals.stride >= 0:
+        weight = tl.load(totals.pointer + V.fields.totals.weight)
+        grad = tl.div_rn(grad, tl.zeros_like(grad) + weight)
+    return grad
+
+
+@triton.jit
 def _tanh(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """`tanh(scale * x)` to 1.3e-7, with one special-function instruction.
 
@@ -81,10 +98,10 @@ def _tanh(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def squashed(x: tl.tensor, squash: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def squashed(x: tl.tensor, squash: tl.tensor, CAPPED: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     """`tanh(squash * x)` under a soft cap, else `x`."""
     v = x
-    if V.softcap:
+    if CAPPED:
         v = _tanh(x, squash)
         if V.exact_tanh:
             # Near 0 that difference cancels. There a minimax correction keeps y's own digits.

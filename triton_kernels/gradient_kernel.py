@@ -16,27 +16,26 @@ from shardloss._contract.plan import Tokens, Upstream
 
 from . import tiles
 from .arguments import (
-    VECTOR_BYTES,
     Batch,
     Numbers,
     Prepared,
     Rows,
     Strided,
     batch_of,
+    line_up,
     make,
     rows_of,
-    split,
+    split_gradient,
+    strided,
 )
-from .formulas import LOG2_E, Token, load_token, squashed
+from .formulas import LOG2_E, Token, averaged, load_token, load_upstream, squashed
 from .tiles import EDGE, PARTIAL, WHOLE, Span, Step
 
-_WANTED_PROGRAMS = 16384  # some 30 waves on an H100, which keeps the last, partial one short
-_MIN_STEPS = 2  # per program, to pay for loading the row's coefficients
 SMALLEST_POWER = tl.constexpr(-200.0)  # exp2 of it is 0 in float32
 
 
 class Gradients(NamedTuple):
-    """`Upstream`. A stride of -1 marks what is absent."""
+    """`Upstream`."""
 
     value: Strided
     logsumexp: Strided
@@ -64,14 +63,6 @@ class Work(NamedTuple):
 
 
 @triton.jit
-def _load_upstream(grad: Strided, row: tl.tensor, token: Token) -> tl.tensor:
-    values = tl.zeros(row.shape, tl.float32)
-    if grad.stride >= 0:
-        values = tl.load(grad.pointer + row.to(tl.int64) * grad.stride, token.counted, 0.0)
-    return values
-
-
-@triton.jit
 def _coefficients(
     saved: tl.tensor,
     upstream: Gradients,
@@ -83,13 +74,10 @@ def _coefficients(
     saved += row.to(tl.int64) * V.fields.saved.size
     total = tl.load(saved + V.fields.saved.total, token.counted, 1.0)
     chain = token.gain * numbers.squash if V.softcap else token.gain
-    of_value = _load_upstream(upstream.value, row, token) * chain
-    if upstream.totals.stride >= 0:
-        weight = tl.load(upstream.totals.pointer + V.fields.totals.weight)
-        of_value = tl.div_rn(of_value, tl.zeros_like(total) + weight)
+    of_value = averaged(load_upstream(upstream.value, row, token) * chain, upstream.totals, V)
     on_softmax = of_value * tl.load(saved + V.fields.saved.on_softmax, token.counted, 0.0)
-    on_all = _load_upstream(upstream.logsumexp, row, token) * chain
-    of_entropy = _load_upstream(upstream.entropy, row, token) * chain
+    on_all = load_upstream(upstream.logsumexp, row, token) * chain
+    of_entropy = load_upstream(upstream.entropy, row, token) * chain
     if V.entropy:
         on_all -= of_entropy * tl.load(saved + V.fields.saved.excess, token.counted, 0.0)
     return Coefficients(
@@ -109,7 +97,9 @@ def _coefficients(
 def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> None:
     """A whole step must not hold the target."""
     row = work.row
-    v = squashed(tiles.load(tiles.pointers(work.source, step, KIND, V), step, KIND), row.squash, V)
+    v = squashed(
+        tiles.load(tiles.pointers(work.source, step, KIND, V), step, KIND), row.squash, V.softcap, V
+    )
     power = (v - row.peak) * row.rate
     factor, is_target = row.on_exp, tiles.is_column(step, row.target_column)
     if KIND != WHOLE:
@@ -141,16 +131,6 @@ def _write_span(work: Work, span: Span, V: tl.constexpr) -> None:
 
 
 @triton.jit
-def _zero_span(destination: Strided, span: Span, V: tl.constexpr) -> None:
-    for index in range(tl.cdiv(span.length, V.tile.columns) if V.tile.rows == 1 else 1):
-        step = tiles.body_step(span, index, V)
-        tl.store(tiles.pointers(destination, step, PARTIAL, V), 0.0, step.exists)
-    if V.tile.vector > 1:
-        edge = tiles.edge_step(span, V)
-        tl.store(tiles.pointers(destination, edge, EDGE, V), 0.0, edge.exists)
-
-
-@triton.jit
 def gradient_kernel(
     logits: Rows,
     out: Rows,
@@ -170,22 +150,7 @@ def gradient_kernel(
         tiles.row_at(logits, nearest), destination, batch.weight + numbers.start, coefficients
     )
 
-    # The program's columns are computed up to `live`, and zero from there on.
-    low = tl.zeros_like(row) + tl.program_id(1) * length
-    high = tl.where(token.exists, tl.minimum(low + length, numbers.width), low)
-    live = tl.where(token.counted, tl.minimum(tl.maximum(numbers.live, low), high), low)
-    _write_span(work, tiles.make_span(destination, low, live, V), V)
-    if tiles.most(high - live) > 0:
-        _zero_span(destination, tiles.make_span(destination, live, high, V), V)
-
-
-def _line_up(a: Rows, b: Rows, rows: int, size: int) -> bool:
-    """Whether each row of both is contiguous and starts equally far from a 16-byte boundary."""
-    drift = a.pointer.data_ptr() - b.pointer.data_ptr()
-    if a[1:] != b[1:]:
-        drift |= (a.outer_stride - b.outer_stride) * size * (rows > a.inner)
-        drift |= (a.row_stride - b.row_stride) * size * (rows > 1 and a.inner > 1)
-    return bool(a.stride == b.stride == 1 and drift % VECTOR_BYTES == 0)
+    _write_span(work, tiles.gradient_span(destination, token, numbers, length, V), V)
 
 
 def gradient(
@@ -195,17 +160,11 @@ def gradient(
     if batch.rows == 0 or width == 0:
         return
     source, destination = rows_of(logits), rows_of(out)
-    contiguous = _line_up(source, destination, batch.rows, call.dtype.itemsize)
+    contiguous = line_up(destination, source, batch.rows)
     launch, tile = call.row_launcher(
         gradient_kernel, source, contiguous, tokens.weight, upstream.entropy is not None
     )
-    most = min(-(-_WANTED_PROGRAMS // batch.rows), -(-width // (_MIN_STEPS * tile.columns)))
-    length, spans = split(width, tile, most)
-    grads = [make(Strided, (saved, -1))] * len(upstream)
-    for index, grad in enumerate(upstream):
-        if grad is not None:
-            grads[index] = make(Strided, (grad, (*grad.stride(), 0)[0]))
+    length, spans = split_gradient(width, batch.rows, tile)
+    grads = make(Gradients, [strided(grad, saved) for grad in upstream])
     grid = -(-batch.rows // tile.rows), spans, 1
-    launch.run(
-        grid, source, destination, saved, make(Gradients, grads), batch, call.numbers, length
-    )
+    launch.run(grid, source, destination, saved, grads, batch, call.numbers, length)

@@ -180,8 +180,9 @@ def merge(call: Prepared, buffer: Tensor, tokens: Tokens) -> Merged:
         +with_totals,
     )
     if call.merge_launcher is None:
+        variant = call.variant._replace(reverse=False, mixture=False, hard=False)
         call.merge_launcher = launcher(
-            merge_kernel, call.variant, buffer.dtype, call.device, sanitize_overflow=False
+            merge_kernel, variant, buffer.dtype, call.device, sanitize_overflow=False
         )
     call.merge_launcher.run((programs, 1, 1), buffer, make(Outputs, fields), batch, call.numbers)
     return merged

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arguments import Rows, Strided
+from .arguments import Numbers, Rows, Strided
+from .formulas import Token, squashed
 from .launch import INTERPRETED
 
 # Kinds of step.
@@ -32,6 +33,7 @@ class Step(NamedTuple):
     first: tl.tensor
     offsets: tl.tensor
     exists: tl.tensor
+    start: tl.tensor  # the least of them
 
 
 class Route(NamedTuple):
@@ -80,7 +82,7 @@ def make_span(row: Strided, low: tl.tensor, high: tl.tensor, V: tl.constexpr) ->
 @triton.jit
 def body_step(span: Span, index: tl.tensor, V: tl.constexpr) -> Step:
     offsets = index * V.tile.columns + tl.arange(0, V.tile.columns)[None, :]
-    return Step(span.body, offsets, offsets < span.length)
+    return Step(span.body, offsets, offsets < span.length, span.body + index * V.tile.columns)
 
 
 @triton.jit
@@ -115,7 +117,7 @@ def is_column(step: Step, column: tl.tensor) -> tl.tensor:
 def edge_step(span: Span, V: tl.constexpr) -> Step:
     column = span.low + tl.arange(0, V.tile.edge)[None, :]
     column += tl.where(column < span.body, 0, span.length)
-    return Step(tl.zeros_like(span.low), column, column < span.high)
+    return Step(tl.zeros_like(span.low), column, column < span.high, span.low)
 
 
 @triton.jit
@@ -176,3 +178,51 @@ def class_weights(weight: tl.tensor, step: Step, KIND: tl.constexpr, V: tl.const
     else:
         weights = load(weight + step.first + step.offsets, step, KIND)
     return weights
+
+
+@triton.jit
+def _zero_span(destination: Strided, span: Span, V: tl.constexpr) -> None:
+    for index in range(tl.cdiv(span.length, V.tile.columns) if V.tile.rows == 1 else 1):
+        step = body_step(span, index, V)
+        tl.store(pointers(destination, step, PARTIAL, V), 0.0, step.exists)
+    if V.tile.vector > 1:
+        edge = edge_step(span, V)
+        tl.store(pointers(destination, edge, EDGE, V), 0.0, edge.exists)
+
+
+@triton.jit
+def statistics_span(
+    row: Strided, token: Token, numbers: Numbers, length: tl.tensor, V: tl.constexpr
+) -> Span:
+    """This program's live columns. An ignored row has none, so it is never read."""
+    low = tl.program_id(1) * length
+    high = tl.where(token.counted, tl.minimum(low + length, numbers.live), 0)
+    return make_span(row, tl.zeros_like(high) + low, high, V)
+
+
+@triton.jit
+def gradient_span(
+    destination: Strided, token: Token, numbers: Numbers, length: tl.tensor, V: tl.constexpr
+) -> Span:
+    """The same. It zeros this program's other columns."""
+    low = tl.zeros_like(token.target) + tl.program_id(1) * length
+    high = tl.where(token.exists, tl.minimum(low + length, numbers.width), low)
+    live = tl.where(token.counted, tl.minimum(tl.maximum(numbers.live, low), high), low)
+    if most(high - live) > 0:
+        _zero_span(destination, make_span(destination, live, high, V), V)
+    return make_span(destination, low, live, V)
+
+
+@triton.jit
+def pick(
+    row: Strided,
+    column: tl.tensor,
+    squash: tl.tensor,
+    numbers: Numbers,
+    CAPPED: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """The `v` of a column, or 0 if another rank holds it."""
+    owned = (column >= 0) & (column < numbers.live)
+    x = tl.load(row.pointer + column.to(tl.int64) * row.stride, owned, 0.0)
+    return tl.where(owned, squashed(x.to(tl.float32), squash, CAPPED, V), 0.0)

@@ -4,6 +4,7 @@ import sys
 
 from shardloss._api import functional as _functional
 from shardloss._api import module as _module
+from shardloss._api.distillation import Distillation, distillation_loss, linear_distillation_loss
 from shardloss._api.functional import (
     TokenStats,
     cross_entropy,
@@ -13,6 +14,7 @@ from shardloss._api.functional import (
     token_stats,
 )
 from shardloss._api.module import CrossEntropyLoss
+from shardloss._api.top import TopLogprobs, linear_top_logprobs, top_logprobs
 from shardloss._dispatch import context as _context
 from shardloss._dispatch.context import loss_parallel
 
@@ -22,16 +24,23 @@ sys.modules["shardloss._module"] = _module
 sys.modules["shardloss._context"] = _context
 TokenStats.__module__ = "shardloss._functional"
 CrossEntropyLoss.__module__ = "shardloss._module"
+Distillation.__module__ = TopLogprobs.__module__ = "shardloss"
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CrossEntropyLoss",
+    "Distillation",
     "TokenStats",
+    "TopLogprobs",
     "cross_entropy",
+    "distillation_loss",
     "linear_cross_entropy",
+    "linear_distillation_loss",
     "linear_token_loss",
     "linear_token_stats",
+    "linear_top_logprobs",
     "loss_parallel",
     "token_stats",
+    "top_logprobs",
 ]

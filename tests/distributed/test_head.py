@@ -17,7 +17,7 @@ from dtensors import spread
 from heads import check_all, fused, head, leaves_on, unfused
 from oracle import ALL_LOSS_OPTIONS, Expected
 from ranks import counted_collectives, on_ranks
-from shardloss._engine.head import backward, forward, operands, selection
+from shardloss._engine.head import forward, operands, selection
 from shardloss._engine.head import loss as head_loss
 
 CASES = {
@@ -103,7 +103,7 @@ def test_collectives_overlap_the_products(ranks):
 
     with (
         mock.patch.object(dist, "all_reduce", started),
-        logged(forward, "project", "logits"),
+        logged(operands, "project", "logits"),
         logged(forward, "multiply_into", "input"),
         logged(operands.ParameterGradients, "add", "weight"),
     ):
@@ -316,10 +316,11 @@ def test_skipping_on_request(ranks, case, ignored):
         leaves = [spread(tensor, ranks.mesh(), place).requires_grad_() for tensor, place in places]
         with (
             mock.patch.object(selection, "counts_for_free", lambda _: False),
-            mock.patch.object(forward, "project", wraps=forward.project) as project,
+            mock.patch.object(operands, "project", wraps=operands.project) as project,
         ):
             check_all(expected, run(*leaves), leaves)
-        assert sum(len(call.args[0]) for call in project.call_args_list) == counted
+        rows = sum(len(call.args[0]) for call in project.call_args_list)
+        assert rows == counted * (2 if case == "stats" else 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -333,7 +334,7 @@ def test_recomputing_by_blocks_of_classes(compiled_device, either_way, case, dty
     leaves, target = leaves_on(compiled_device, tensors), target.clamp(max=1089)
     result = fused(name, leaves, target, chunk_size=8, **options)
     torch.autograd.grad(result[0].sum() if case == "stats" else result, leaves, retain_graph=True)
-    with mock.patch.object(backward, "project", wraps=backward.project) as project:
+    with mock.patch.object(operands, "project", wraps=operands.project) as project:
         check_all(unfused(name, target, tensors, **options), result, leaves)
     assert project.call_count > 2
 

@@ -5,8 +5,11 @@ import random
 import pytest
 import torch
 
+import oracle
+import shardloss
 from oracle import batch, check_sharded
 from ranks import on_ranks
+from teachers import ALL_OPTIONS, BETAS, check_distillation, random_ids
 
 
 def with_random_strides(logits, rng):
@@ -62,3 +65,30 @@ def test_random_cases(ranks, kernel_device, block):
             check_sharded(ranks, name, logits, target, kernel_device, spans[ranks.rank], **options)
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {name} {logits.shape} {options}") from error
+
+
+@on_ranks(3)
+def test_random_teachers_ids_and_top_k(ranks, device):
+    for seed in range(900, 906):
+        _, logits, target, spans, options = random_case(seed, ranks.world)
+        rng, span, classes = random.Random(seed), spans[ranks.rank], options["valid_vocab_size"]
+        logits, target = (
+            logits[None].expand(3, *logits.shape),
+            target[None].expand(3, *target.shape),
+        )
+        teacher = with_random_strides(2 * torch.randn(logits.shape), rng)
+        soft = {name: value for name, value in ALL_OPTIONS.items() if rng.random() < 0.4}
+        soft |= {"beta": BETAS[seed % 3], "reduction": "none", "valid_vocab_size": classes}
+        ids, k = random_ids(*target.shape, rng.randint(1, 9), classes=classes), rng.randint(1, 3)
+        placing = {"group": ranks.group, "vocab_size": logits.shape[-1], "vocab_start": span.start}
+        try:
+            check_distillation(logits, teacher, target, device, ranks, span, **soft)
+            check_sharded(ranks, "token_stats", logits, ids, device, span, valid_vocab_size=classes)
+            top = shardloss.top_logprobs(
+                logits.to(device)[..., span], k, valid_vocab_size=classes, **placing
+            )
+            assert torch.equal(
+                top.ids.cpu(), oracle.top_logprobs(logits, k, valid_vocab_size=classes).ids
+            )
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}: {logits.shape} {soft}") from error

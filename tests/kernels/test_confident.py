@@ -6,6 +6,7 @@ import torch
 import oracle
 import shardloss
 from ranks import on_ranks
+from teachers import BETAS
 
 DOUBTS = torch.tensor([1e-2, 1e-4, 2e-7, 1e-8, 1e-9], dtype=torch.float64)
 
@@ -52,3 +53,25 @@ def test_values_and_every_gradient(kernel_device, name, width):
 def test_on_shards(ranks, device):
     for name in FUNCTIONS:
         _check(name, 40, device, ranks.span(40), group=ranks.group, vocab_size=40)
+
+
+@pytest.mark.parametrize("beta", BETAS)
+@pytest.mark.parametrize("width", [2, 4099])
+def test_a_confident_student_and_teacher(kernel_device, beta, width):
+    """Their doubts differ, and so do their guesses among the other classes."""
+    logits, target = confident(width)
+    teacher = sure_of(target, logits + 0.2 * torch.randn_like(logits), DOUBTS * 9)
+    exact, leaf = logits.double().requires_grad_(), logits.to(kernel_device).requires_grad_()
+    expected = oracle.distillation_loss(exact, teacher, target, beta, reduction="none").loss
+    given = teacher.to(kernel_device), target.to(kernel_device)
+    found = shardloss.distillation_loss(leaf, *given, beta=beta, reduction="none").loss
+    torch.autograd.backward([expected.sum(), found.sum()])
+    assert_digits(found, expected)
+    assert_digits(leaf.grad, exact.grad)
+
+
+def test_the_first_of_several_ids(device):
+    logits, target = confident(300)
+    ids = torch.stack([target, (target + 1) % 300], 1)
+    found = shardloss.token_stats(logits.to(device), ids.to(device)).logprob
+    assert_digits(found, oracle.token_stats(logits.double(), ids).logprob)

@@ -110,7 +110,7 @@ def test_loss(backend, name):
         call = _call(logits, (2, 8), OPTIONS[name])
         kernels = calls.kernels_for(call, logits, 2001)
         merged = rows.forward(call, kernels, logits)
-        grad = rows.backward(kernels, logits, call.tokens, merged.saved, _upstream(merged))
+        grad = rows.backward(call, kernels, logits, merged.saved, _upstream(merged))
     assert grad.shape == logits.shape and grad.is_cuda and merged.value.is_cuda
     assert grad.stride(0) % 8 == logits.stride(0) % 8  # which keeps the stores 16 bytes wide
 
@@ -137,3 +137,26 @@ def test_skipping_is_refused_while_a_graph_is_captured():
         call = _call(torch.empty(8, 4, device="cuda"), (8,), Options(skip_ignored=True))
         with pytest.raises(RuntimeError, match="skip_ignored=False while capturing"):
             Selection(call)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        Options(reduction="mean", beta=0.5, hard_weight=1.0, cross_entropy=True),
+        Options(token_stats=True, entropy=True, ids=5),
+        Options(k=5),
+    ],
+    ids=["distillation", "several ids", "top"],
+)
+def test_the_other_kinds(options):
+    with fake_cuda("triton"), mock.patch.object(dist, "all_gather"):
+        logits = torch.empty(16, 2001, dtype=torch.bfloat16, device="cuda")
+        ids = torch.empty(16, 5, dtype=torch.int64, device="cuda")
+        others = calls.Others(ids if options.ids else None, logits if options.beta else None)
+        call = _call(logits, (16,), options)._replace(others=others)
+        call = call._replace(tokens=call.tokens._replace(weight=None))
+        merged = rows.forward(call, kernels := calls.kernels_for(call, logits, 2001), logits)
+        if not options.k:
+            upstream = _upstream(merged)._replace(value=torch.ones_like(merged.value))
+            assert rows.backward(call, kernels, logits, merged.saved, upstream).is_cuda
+    assert merged.value.shape == (() if options.beta else (16, 5))

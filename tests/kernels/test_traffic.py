@@ -5,12 +5,14 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import backends
 import oracle
 import shardloss
 from oracle import ALL_LOSS_OPTIONS, batch
 from ranks import counted_collectives, on_ranks
+from teachers import pair
 
 if not backends.INTERPRETER:
     pytest.skip("needs Triton's interpreter", allow_module_level=True)
@@ -42,6 +44,46 @@ def test_six_bytes_per_bfloat16_logit(width, name, options):
     per_logit = (seen.bytes("load") + seen.bytes("store")) / logits.numel()
     print(f"{per_logit:.3f} bytes per logit")
     assert 5.99 <= per_logit <= 6.1
+
+
+@pytest.mark.parametrize("beta, most", [(0.0, 10.2), (1.0, 10.2), (0.5, 14.2)])
+def test_bytes_per_pair_of_bfloat16_logits(beta, most):
+    logits, teacher, target = pair(3, 128256, dtype=torch.bfloat16, ignored=0)
+    target[1], options = -100, {"beta": beta, "temperature": 2.0, "hard_weight": 0.5}
+    with traffic() as seen:
+        oracle.backward(
+            shardloss.distillation_loss(logits.requires_grad_(), teacher, target, **options)
+        )
+    assert seen.bytes("load", logits[1]) == seen.bytes("load", teacher[1]) == 0
+    per_pair = (seen.bytes("load") + seen.bytes("store") - logits[1].nbytes) / logits[::2].numel()
+    print(f"{per_pair:.3f} bytes per pair")
+    assert most - 0.21 <= per_pair <= most
+
+
+@pytest.mark.parametrize("width", [16032, 128256])
+def test_the_top_64_read_little_more_than_the_shard(width):
+    logits, again = batch(2, width, dtype=torch.bfloat16)[0], []
+
+    class MemTracker(TorchDispatchMode):  # by this name, shardloss runs as it does unwatched
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            ours = [
+                t
+                for t in tree_leaves(args)
+                if torch.is_tensor(t) and torch._C._is_alias_of(t, logits)
+            ]
+            if ours and not op.is_view and "new_" not in op.name() and "set_" not in op.name():
+                again.append(result.nbytes if "gather" in op.name() else ours[0].nbytes)
+            return result
+
+    with traffic() as seen:
+        shardloss.top_logprobs(logits, 64)
+    backends.select("cpu")  # the interpreter's own copies would count
+    with MemTracker():
+        shardloss.top_logprobs(logits, 64)
+    reads = (seen.bytes("load", logits) + sum(again)) / logits.nbytes
+    print(f"{reads:.3f} reads")
+    assert 1.01 < reads <= 1.5
 
 
 @pytest.mark.parametrize("width", [50, 1000, 9001])

@@ -1,5 +1,7 @@
 """The right values: PyTorch in float64 on whole logits, with its float32 error as the yardstick."""
 
+import math
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -38,6 +40,12 @@ def cross_entropy(
 
 
 def token_stats(x, target, ignore_index=-100, entropy=False, argmax=False, **transform):
+    if target.dim() == x.dim():
+        any_counted = torch.where((target != ignore_index).any(-1), ignore_index + 1, ignore_index)
+        stats = token_stats(x, any_counted - ignore_index - 1, -1, entropy, argmax, **transform)
+        z = _transformed(torch.where(any_counted[..., None] != ignore_index, x, 0), **transform)
+        chosen = z.log_softmax(-1).gather(-1, target * (target != ignore_index))
+        return stats._replace(logprob=torch.where(target != ignore_index, chosen, 0))
     counted = target != ignore_index
     x = torch.where(counted[..., None], x, 0)
     z = _transformed(x, **transform)
@@ -49,6 +57,44 @@ def token_stats(x, target, ignore_index=-100, entropy=False, argmax=False, **tra
         -(logprobs.exp() * finite).sum(-1) * counted if entropy else None,
         torch.where(counted, x[..., : z.shape[-1]].argmax(-1), -1) if argmax else None,
     )
+
+
+def _kl(logp, logq):
+    """A class that the first rules out adds nothing."""
+    present = logp > -1e3
+    return (logp.exp() * (logp.masked_fill(~present, 0) - logq.masked_fill(~present, 0))).sum(-1)
+
+
+def distillation_loss(
+    x, teacher, target=None, beta=0.0, temperature=1.0, soft_weight=1.0, hard_weight=0.0,
+    reduction="mean", teacher_logit_scale=1.0, teacher_softcap=None, **transform,
+):  # fmt: skip
+    target = torch.zeros(x.shape[:-1], dtype=torch.long) if target is None else target
+    counted, classes = target != -100, transform.get("valid_vocab_size")
+    x, teacher = (torch.where(counted[..., None], each, 0) for each in (x, teacher.to(x)))
+    logq = _transformed(x, temperature=temperature, **transform).log_softmax(-1)
+    logp = _transformed(teacher, teacher_logit_scale, teacher_softcap, classes, temperature)
+    logp = logp.log_softmax(-1)
+    if beta in (0, 1):
+        divergence = _kl(logq, logp) if beta else _kl(logp, logq)
+    else:
+        weighted = [logp + math.log(beta), logq + math.log(1 - beta)]
+        logm = torch.stack(weighted).clamp(min=-1e4).logsumexp(0)
+        divergence = beta * _kl(logp, logm) + (1 - beta) * _kl(logq, logm)
+    divergence = divergence * counted
+    if reduction != "none":
+        divergence = divergence.sum() / (counted.sum() if reduction == "mean" else 1)
+    if not hard_weight:
+        return shardloss.Distillation(soft_weight * divergence, divergence.detach(), None)
+    hard = cross_entropy(x, target, reduction=reduction, **transform)
+    loss = soft_weight * divergence + hard_weight * hard
+    return shardloss.Distillation(loss, divergence.detach(), hard.detach())
+
+
+def top_logprobs(x, k, **transform):
+    z = _transformed(x, **transform)
+    ids = x[..., : z.shape[-1]].sort(descending=True, stable=True).indices[..., :k]
+    return shardloss.TopLogprobs(z.log_softmax(-1).gather(-1, ids).detach(), ids)
 
 
 def error(actual, exact):
@@ -77,10 +123,11 @@ def element_bounds(exact, stock, dtype):
     return 1.02 * half_step + arithmetic + torch.finfo(torch.float32).tiny
 
 
-def assert_accurate(actual, exact, stock, what="result"):
+def assert_accurate(actual, exact, stock, what="result", terms=None):
     """In norm, at most twice the error of `stock`, PyTorch's own result, rounded to the same dtype.
 
-    Each element must also keep its own bound.
+    Each element must also keep its own bound. Where elements are differences, `terms` has the size
+    of what cancels in each, whose four roundings count too.
     """
     if not exact.is_floating_point():
         assert torch.equal(actual.cpu(), exact), what
@@ -89,7 +136,8 @@ def assert_accurate(actual, exact, stock, what="result"):
     assert ours <= 2 * theirs + FLOOR, f"{what}: error {ours:.3g}, PyTorch's is {theirs:.3g}"
     finite = exact.detach().cpu().isfinite()
     found, exact, stock = (each.detach().cpu().double()[finite] for each in (actual, exact, stock))
-    excess = (found - exact).abs() / element_bounds(exact, stock, actual.dtype)
+    bounds = element_bounds(exact, stock, actual.dtype)
+    excess = (found - exact).abs() / (bounds if terms is None else bounds + FLOOR * terms[finite])
     if (excess > 1).any():
         worst = excess.argmax()
         raise AssertionError(
@@ -155,9 +203,9 @@ class Expected:
         for index, three in enumerate(zip(_listed(result), exact, stock, strict=True)):
             assert_accurate(whole(three[0].detach()), *three[1:], f"output {index}")
 
-    def check_gradient(self, grad, index=0):
+    def check_gradient(self, grad, index=0, terms=None):
         (_, exact), (_, stock) = self.runs
-        assert_accurate(whole(grad), exact[index], stock[index], f"gradient {index}")
+        assert_accurate(whole(grad), exact[index], stock[index], f"gradient {index}", terms)
 
 
 def on(device, options):

@@ -70,32 +70,60 @@ def autocasts(tensor: Tensor) -> bool:
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
-def check_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
+def check_head(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    names: str = "input linear_weight linear_bias",
+) -> torch.dtype:
     """Returns the dtype of the logits. Whether the shards' shapes fit, the engine finds out."""
-    check_rows("input", input)
-    check_floats("linear_weight", weight, input)
+    of_input, of_weight, of_bias = names.split()
+    check_rows(of_input, input)
+    check_floats(of_weight, weight, input)
     if weight.dim() != 2:
-        raise ValueError(f"linear_weight must be (classes, hidden), got {tuple(weight.shape)}")
+        raise ValueError(f"{of_weight} must be (classes, hidden), got {tuple(weight.shape)}")
     dtypes = [input.dtype, weight.dtype]
     if bias is not None:
-        check_floats("linear_bias", bias, input)
+        check_floats(of_bias, bias, input)
         dtypes.append(bias.dtype)
     if autocasts(input) and torch.float64 not in dtypes:
         return torch.get_autocast_dtype(input.device.type)
     if any(dtype != input.dtype for dtype in dtypes):
         raise TypeError(
-            "input, linear_weight and linear_bias must have one dtype outside autocast, got "
+            f"{of_input}, {of_weight} and {of_bias} must have one dtype outside autocast, got "
             f"{dtypes}"
         )
     return input.dtype
 
 
-def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Tokens) -> Tokens:
-    """Checks what goes with logits `like` of token shape `shape`, and takes this rank's part."""
-    target, weight, temperature = given
+def _check_target(target: Tensor, like: Tensor) -> None:
     _check_tensor("target", target, like)
     if target.dtype not in _INTEGERS:
         raise TypeError(f"target must hold integer class indices, got {target.dtype}")
+
+
+def has_several_ids(target: Tensor, like: Tensor) -> bool:
+    """Whether `target` is `[..., K]` for logits or hidden states `like`."""
+    _check_target(target, like)
+    several = target.dim() == like.dim() and target.shape[:-1] == like.shape[:-1]
+    if several and target.shape[-1] == 0:
+        raise ValueError(f"target must hold at least one id per token, got {tuple(target.shape)}")
+    return several
+
+
+def check_teacher(name: str, teacher: Tensor, student: Tensor) -> None:
+    check_floats(name, teacher, student)
+    if teacher.dim() != student.dim() or teacher.shape[:-1] != student.shape[:-1]:
+        raise ValueError(
+            f"{name} must have the student's tokens, {tuple(student.shape[:-1])}, before its last "
+            f"dimension, got shape {tuple(teacher.shape)}"
+        )
+
+
+def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Tokens) -> Tokens:
+    """Checks what goes with logits `like` of token shape `shape`, and takes this rank's part."""
+    target, weight, temperature = given
+    _check_target(target, like)
     if target.shape != shape:
         raise ValueError(
             f"target must have shape {tuple(shape)}, one class index per token, got "
@@ -122,7 +150,7 @@ def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Token
             temperature = frame.per_token("temperature", temperature)
         else:
             raise ValueError(
-                f"temperature must be a number or have the target's shape {tuple(shape)}, got "
+                f"temperature must be a number or have the tokens' shape {tuple(shape)}, got "
                 f"{tuple(temperature.shape)}"
             )
         temperature = temperature.to(dtype).contiguous()
@@ -130,17 +158,17 @@ def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Token
     return Tokens(target.contiguous(), weight, temperature)
 
 
-def local_per_token(frame: Placed, target: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+def local_per_token(frame: Placed, input: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """This rank's rows of each tensor, with the tokens in one dimension."""
-    rows = []
+    rows, shape = [], input.shape[:-1]
     for index, tensor in enumerate(tensors):
         name = f"per_token[{index}]"
-        _check_tensor(name, tensor, target)
+        _check_tensor(name, tensor, input)
         _refuse_gradient(name, tensor)
-        if tensor.shape[: target.dim()] != target.shape:
+        if tensor.shape[: len(shape)] != shape:
             raise ValueError(
-                f"the shape of {name} must start with the target's, {tuple(target.shape)}, got "
+                f"the shape of {name} must start with the tokens', {tuple(shape)}, got "
                 f"{tuple(tensor.shape)}"
             )
-        rows.append(frame.per_token(name, tensor)[None].flatten(0, target.dim()))
+        rows.append(frame.per_token(name, tensor)[None].flatten(0, len(shape)))
     return rows

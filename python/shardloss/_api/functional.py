@@ -1,4 +1,4 @@
-"""The public functions."""
+"""The public functions that take a target."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from shardloss._placement.plain import Group
 
 
 class TokenStats(NamedTuple):
-    """Each field has the target's shape. Ignored tokens hold 0, and -1 in `argmax`.
+    """`logprob` has the target's shape, the others the tokens'. What is ignored is 0, or argmax -1.
 
     Example:
         >>> import torch, shardloss
@@ -30,7 +30,7 @@ class TokenStats(NamedTuple):
     argmax: Tensor | None
 
 
-def _split(temperature: float | Tensor) -> tuple[float, Tensor | None]:
+def split_temperature(temperature: float | Tensor) -> tuple[float, Tensor | None]:
     return (1.0, temperature) if isinstance(temperature, Tensor) else (temperature, None)
 
 
@@ -120,7 +120,8 @@ def token_stats(
     """Each token's log-probability and log-sum-exp, and on request its entropy and argmax.
 
     The first three are differentiable in the logits. `temperature`, a number or one value per
-    token, divides the logits after the cap. The other arguments are `cross_entropy`'s.
+    token, divides the logits after the cap. `target` may be `[..., K]`, for the log-probabilities
+    of K ids per token. The other arguments are `cross_entropy`'s.
 
     Example:
         >>> import torch, shardloss
@@ -129,7 +130,7 @@ def token_stats(
         >>> stats.logprob.exp(), stats.entropy, stats.argmax
         (tensor([0.2500]), tensor([0.5623]), tensor([1]))
     """
-    fixed, per_token = _split(temperature)
+    fixed, per_token = split_temperature(temperature)
     options = make_options(
         token_stats=True,
         temperature=fixed,
@@ -235,7 +236,7 @@ def linear_token_stats(
         >>> torch.allclose(stats.logsumexp, (hidden @ weight.T / 2).logsumexp(-1))
         True
     """
-    fixed, per_token = _split(temperature)
+    fixed, per_token = split_temperature(temperature)
     options = make_options(
         token_stats=True,
         temperature=fixed,
@@ -282,7 +283,7 @@ def linear_token_loss(
         loss_fn: `loss_fn(stats, *rows)` gets the `TokenStats` of a chunk of tokens, flattened, and
             the same rows of each `per_token` tensor. It returns one loss per token, which may
             depend on that token alone. Gradients flow through `stats` only.
-        per_token: tensors whose shapes start with the target's, the same on every rank.
+        per_token: tensors whose shapes start with the tokens', the same on every rank.
 
     The other arguments are `linear_token_stats`'s.
 
@@ -302,7 +303,7 @@ def linear_token_loss(
     """
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
-    fixed, of_tokens = _split(temperature)
+    fixed, of_tokens = split_temperature(temperature)
     options = make_options(
         token_stats=True,
         temperature=fixed,

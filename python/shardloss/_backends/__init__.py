@@ -30,13 +30,40 @@ class Kernels(Protocol):
     asserts: bool  # on the device; otherwise the host must read the count of faults
 
     def statistics(self, logits: Tensor, tokens: Tokens) -> Tensor:
-        """Returns this rank's share of the buffer."""
+        """Returns this rank's share of the buffer, followed by the maxima of `plan.blocks`."""
 
     def merge(self, buffer: Tensor, tokens: Tokens) -> Merged:
         """Reads the summed buffer, once."""
 
     def gradient(
         self, logits: Tensor, out: Tensor, tokens: Tokens, saved: Tensor, upstream: Upstream
+    ) -> None:
+        """Fills `out`, which may be `logits`."""
+
+    # The rest is for a teacher, whose logits have the student's rows and at least its live columns.
+
+    def pair_statistics(self, logits: Tensor, teacher: Tensor, tokens: Tokens) -> Tensor:
+        """Returns this rank's share of the buffer. `merge` finds the cross-entropy in it."""
+
+    def pair_merge(
+        self, buffer: Tensor, tokens: Tokens, hard: Merged, mixture: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns each row's terms, `[PAIR_TOTALS.size, rows]`, and `[rows, PAIR_SAVED.size]`.
+
+        For a JSD it runs twice: first for the normalisers alone, then with the summed `mixture`.
+        """
+
+    def mixture(self, logits: Tensor, teacher: Tensor, tokens: Tokens, saved: Tensor) -> Tensor:
+        """This rank's share of KL(Q, M) and KL(P, M), less the target's terms: `[2, rows]`."""
+
+    def pair_gradient(
+        self,
+        logits: Tensor,
+        teacher: Tensor,
+        out: Tensor,
+        tokens: Tokens,
+        saved: Tensor,
+        upstream: Upstream,
     ) -> None:
         """Fills `out`, which may be `logits`."""
 

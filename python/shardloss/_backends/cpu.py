@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 import shardloss._cpu_kernels as compiled
+from shardloss._backends.reference_pairs import merge_pair
 from shardloss._contract import faults
-from shardloss._contract.fields import SAVED, TOTALS
+from shardloss._contract.fields import PAIR_SAVED, PAIR_TOTALS, SAVED, TOTALS
 from shardloss._contract.plan import Merged, Plan, Tokens, Upstream, new_merged, row_strides
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of `Dtype` in kernels.h
@@ -63,6 +64,13 @@ def _upstream(grad: Tensor | None, rows: int) -> tuple[int, int]:
     return _address("the upstream gradient", grad, torch.float32, count, dense=False), stride
 
 
+def _prepare_pages(out: Tensor, logits: Tensor) -> bool:
+    """Returns whether there is a gradient to write."""
+    if out.nbytes >= _HUGE_PAGE_BYTES and out.data_ptr() != logits.data_ptr():
+        compiled.prefer_huge_pages(out.data_ptr(), out.nbytes)
+    return out.numel() > 0
+
+
 class Kernels:
     asserts = False
 
@@ -90,7 +98,9 @@ class Kernels:
 
     def statistics(self, logits: Tensor, tokens: Tokens) -> Tensor:
         rows = tokens.target.numel()
-        buffer = logits.new_empty(self.plan.buffer_size(rows), dtype=torch.float32)
+        buffer = logits.new_empty(
+            self.plan.buffer_size(rows) + rows * self.plan.blocks, dtype=torch.float32
+        )
         source = self._rows("logits", logits, rows)
         compiled.statistics(*self._call(tokens, rows), *source, buffer.data_ptr())
         return buffer
@@ -99,7 +109,7 @@ class Kernels:
         rows = tokens.target.numel()
         address = _address("the buffer", buffer, torch.float32, self.plan.buffer_size(rows))
         merged = new_merged(buffer, tokens.target, self.plan.options, with_totals=True)
-        outputs = [0 if tensor is None else tensor.data_ptr() for tensor in merged]
+        outputs = [0 if tensor is None else tensor.data_ptr() for tensor in merged[:-2]]
         compiled.merge(*self._call(tokens, rows), address, *outputs)
         return merged
 
@@ -117,7 +127,54 @@ class Kernels:
             *_upstream(upstream.entropy, rows),
             _address("the totals", upstream.totals, torch.float32, TOTALS.size),
         )
-        if out.nbytes >= _HUGE_PAGE_BYTES and out.data_ptr() != logits.data_ptr():
-            compiled.prefer_huge_pages(out.data_ptr(), out.nbytes)
-        if out.numel():
+        if _prepare_pages(out, logits):
             compiled.gradient(*arguments)
+
+    def _pair(self, logits: Tensor, teacher: Tensor, tokens: Tokens) -> tuple[bytes | int, ...]:
+        rows, width = tokens.target.numel(), max(teacher.shape[-1], self.plan.live)
+        address = _address(
+            "the teacher's logits", teacher, teacher.dtype, rows * width, dense=False
+        )
+        student = *self._call(tokens, rows), *self._rows("logits", logits, rows)
+        return *student, address, *row_strides(teacher), _DTYPES.index(teacher.dtype)
+
+    def _pair_saved(self, saved: Tensor, tokens: Tokens) -> int:
+        count = tokens.target.numel() * PAIR_SAVED.size
+        return _address("the saved statistics", saved, torch.float32, count)
+
+    def pair_statistics(self, logits: Tensor, teacher: Tensor, tokens: Tokens) -> Tensor:
+        buffer = logits.new_empty(self.plan.buffer_size(tokens.target.numel()), dtype=torch.float32)
+        compiled.pair_statistics(*self._pair(logits, teacher, tokens), buffer.data_ptr())
+        return buffer
+
+    def pair_merge(
+        self, buffer: Tensor, tokens: Tokens, hard: Merged, mixture: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """A few numbers per row, for which the reference is fast enough."""
+        terms, saved = merge_pair(self.plan, buffer.double(), tokens, hard, mixture)
+        return terms.float(), saved.float()
+
+    def mixture(self, logits: Tensor, teacher: Tensor, tokens: Tokens, saved: Tensor) -> Tensor:
+        sums, pair = saved.new_empty((2, len(saved))), self._pair(logits, teacher, tokens)
+        compiled.mixture(*pair, self._pair_saved(saved, tokens), sums.data_ptr())
+        return sums
+
+    def pair_gradient(
+        self,
+        logits: Tensor,
+        teacher: Tensor,
+        out: Tensor,
+        tokens: Tokens,
+        saved: Tensor,
+        upstream: Upstream,
+    ) -> None:
+        rows = tokens.target.numel()
+        arguments = (
+            *self._pair(logits, teacher, tokens),
+            self._pair_saved(saved, tokens),
+            *self._rows("the gradient", out, rows),
+            *_upstream(upstream.value, rows),
+            _address("the totals", upstream.totals, torch.float32, PAIR_TOTALS.size),
+        )
+        if _prepare_pages(out, logits):
+            compiled.pair_gradient(*arguments)

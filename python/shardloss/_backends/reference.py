@@ -1,64 +1,28 @@
 """The kernels in plain PyTorch: the readable specification, for any device and for float64."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from shardloss._backends.reference_pairs import PairKernels
+from shardloss._backends.reference_rows import packed, pieces
 from shardloss._contract import faults
 from shardloss._contract.fields import RECORD, SAVED, TOTALS
-from shardloss._contract.plan import Merged, Plan, Tokens, Upstream
-
-_BLOCK_ELEMENTS = 1 << 21  # bounds the float32 temporaries
+from shardloss._contract.plan import BLOCK, Merged, Tokens, Upstream
 
 
-def _blocks(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Yields runs of rows, each with a view of them."""
-    first, step = 0, max(1, _BLOCK_ELEMENTS // max(logits.shape[-1], 1))
-    grid = logits if logits.dim() == 3 else logits[None]
-    for slab in grid.split(max(1, step // max(grid.shape[1], 1))):
-        for block in slab.split(step, dim=1):
-            count = block.shape[0] * block.shape[1]
-            yield slice(first, first + count), block
-            first += count
-
-
-def _packed(offsets: tuple[int, ...], **columns: Tensor) -> Tensor:
-    """The columns side by side, each at the offset of its name."""
-    return torch.stack([columns[n] for n in sorted(columns, key=lambda n: getattr(offsets, n))], -1)
-
-
-class Kernels:
-    def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
-        self.plan, self.asserts = plan, device.type != "cpu"
-        self.dtype = torch.promote_types(dtype, torch.float32)
-        self.lowest = torch.finfo(self.dtype).min
-
-    def _values(self, block: Tensor) -> tuple[Tensor, Tensor]:
-        """The live columns as `x` and as `v`."""
-        x = block[..., : self.plan.live].flatten(0, 1).to(self.dtype)
-        return x, torch.tanh(x * self.plan.squash) if self.plan.squash else x
-
-    def _class_weights(self, tokens: Tokens, like: Tensor) -> Tensor:
-        if tokens.weight is None:
-            return like.new_ones(self.plan.live)
-        return tokens.weight[self.plan.start : self.plan.start + self.plan.live]
-
-    def _is_target(self, target: Tensor) -> Tensor:
-        """From `[rows, 1]` to `[rows, live]`."""
-        return torch.arange(self.plan.live, device=target.device) == target - self.plan.start
-
+class Kernels(PairKernels):
     def statistics(self, logits: Tensor, tokens: Tokens) -> Tensor:
         plan, options, slot = self.plan, self.plan.options, self.plan.fields.slot
         buffer = faults.new_buffer(tokens, plan, self.dtype)
         if plan.live == 0:
             return buffer
-        records = faults.records(buffer, plan)
+        records, maxima = faults.records(buffer, plan), []
         own = RECORD.slots + plan.rank * plan.parts * slot.size
         gain, target = faults.gains(tokens, plan, self.dtype)[:, None], tokens.target.view(-1, 1)
-        for rows, block in _blocks(logits):
-            (x, v), is_target = self._values(block), self._is_target(target[rows])
+        for rows, block in pieces(logits):
+            (x, v), is_target = self._values(block, plan.squash), self._is_target(target[rows])
             others = v.masked_fill(is_target, -math.inf)
             peak = others.amax(1).clamp(min=self.lowest)
             gap = others - peak[:, None]
@@ -75,13 +39,15 @@ class Kernels:
                 sums.update(best=best, winner=(column + plan.start + 1).to(self.dtype))
             counted = target[rows] != options.ignore_index
             records[rows, RECORD.picked] = torch.where(counted & is_target, v, 0).sum(1)
-            records[rows, own : own + slot.size] = torch.where(counted, _packed(slot, **sums), 0)
-        return buffer
+            records[rows, own : own + slot.size] = torch.where(counted, packed(slot, **sums), 0)
+            if plan.blocks:
+                maxima.append(x[:, : plan.blocks * BLOCK].reshape(-1, BLOCK).amax(1))
+        return torch.cat([buffer, *maxima]) if maxima else buffer
 
     def merge(self, buffer: Tensor, tokens: Tokens) -> Merged:
         plan, options, at = self.plan, self.plan.options, self.plan.fields.slot
         records = faults.records(buffer, plan)
-        slots = records[:, RECORD.slots :].unflatten(1, (-1, at.size)).unbind(2)
+        slots = records[:, RECORD.slots : plan.tail].unflatten(1, (-1, at.size)).unbind(2)
         counted = tokens.target.flatten() != options.ignore_index
         gain = faults.gains(tokens, plan, self.dtype)
 
@@ -129,14 +95,14 @@ class Kernels:
             "on_softmax": on_target + on_all,
             "at_target": (on_all * own - on_target * rest) / total,
         }
-        saved = _packed(SAVED, peak=peak, total=total, excess=excess, **coefficients)
+        saved = packed(SAVED, peak=peak, total=total, excess=excess, **coefficients)
         return Merged(
             value={"none": value, "sum": loss, "mean": loss / weight}[options.reduction],
             logsumexp=per_token(logsumexp) if options.token_stats else None,
             entropy=per_token(log_total + excess) if options.entropy else None,
             argmax=None if argmax is None else per_token(argmax, -1),
             saved=torch.where(counted[:, None], saved, 0),
-            totals=_packed(TOTALS, loss=loss, weight=weight, faults=found),
+            totals=packed(TOTALS, loss=loss, weight=weight, faults=found),
         )
 
     def gradient(
@@ -154,8 +120,8 @@ class Kernels:
         if upstream.totals is not None:
             of_value = of_value / upstream.totals[TOTALS.weight]
 
-        for (rows, block), (_, destination) in zip(_blocks(logits), _blocks(out), strict=True):
-            kept, (_, v) = saved[rows].split(1, dim=1), self._values(block)
+        for (rows, block), (_, destination) in zip(pieces(logits), pieces(out), strict=True):
+            kept, (_, v) = saved[rows].split(1, dim=1), self._values(block, plan.squash)
             shifted = (v - kept[SAVED.peak]) * gain[rows]
             is_target = self._is_target(target[rows])
             factor = torch.where(is_target, 0, of_value[rows] * kept[SAVED.on_softmax])

@@ -3,6 +3,7 @@
 Every verdict but that on a rank's own tokens comes from summed numbers, so all ranks reach it.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardloss._contract.fields import ENTRY, NO_CLASS, RECORD, Agreed
-from shardloss._contract.plan import REFUSED_HEAD, REFUSED_SHARD, Plan, Tokens
+from shardloss._contract.plan import REFUSED_HEAD, REFUSED_SHARD, REFUSED_TEACHER, Plan, Tokens
 
 ROUNDING = 2.0**-21  # between numbers that ranks worked out in different ways
 FACTOR_SPREAD = 0.01  # in log2: passes a temperature or class weight that was rounded to bfloat16
@@ -28,15 +29,23 @@ _SUBJECTS = {
     "input_dtype": "the head's dtype",
     "hidden_size": "the head's hidden size",
     "squash": "logit_scale or softcap",
-    "gain": "logit_scale, softcap or temperature",
+    "gain": "logit_scale, softcap, temperature or hard_weight",
     "gain_per_token": "logit_scale or softcap",
     "label_smoothing": "label_smoothing",
     "z_loss": "z_loss",
+    "ids": "k, or the number of ids per token",
+    "soft_gain": "temperature, logit_scale or softcap",
+    "teacher_gain": "teacher_logit_scale or teacher_softcap",
+    "teacher_squash": "teacher_logit_scale or teacher_softcap",
+    "beta": "beta",
+    "soft_weight": "soft_weight",
+    "hard_weight": "hard_weight",
 }
 # A device-side assert carries fixed text.
 DISAGREEMENTS = tuple(f"shardloss: the ranks differ in {_SUBJECTS[n]}" for n in Agreed._fields)
 BAD_SHARDS = "shardloss: the shards do not tile the vocabulary; check vocab_size and vocab_start"
-BAD_HEAD = "shardloss: a rank's linear_weight or linear_bias does not fit; its own error says how"
+BAD_HEAD = "shardloss: a rank's linear_weight or linear_bias, or the teacher's, does not fit"
+BAD_TEACHER = "shardloss: on a rank, the teacher's shard does not line up with the student's"
 BAD_TARGET = "shardloss: a target is out of range and is not ignore_index"
 BAD_TEMPERATURE = "shardloss: a temperature is not positive and finite"
 TARGETS_DIFFER = "shardloss: the ranks of the group hold different targets"
@@ -97,6 +106,7 @@ def _findings(buffer: Tensor, tokens: Tokens, plan: Plan) -> Iterator[tuple[str,
     header, rows = entries(buffer, plan), records(buffer, plan)
     start, width = header[:, ENTRY.start].long(), header[:, ENTRY.width].long()
     yield BAD_HEAD, header[:, ENTRY.vocab_size] == REFUSED_HEAD
+    yield BAD_TEACHER, header[:, ENTRY.vocab_size] == REFUSED_TEACHER
     end = start + width
     shared = torch.minimum(end, end[:, None]) - torch.maximum(start, start[:, None])
     # Each shard meets itself in `width` classes, and must meet no other.
@@ -151,10 +161,11 @@ def raise_fault(
             "shards, and vocab_start too if the split is not torch.chunk's"
         )
     if text in DISAGREEMENTS:
-        own = [f"{name}={value}" for name, value in plan.options._asdict().items() if name in text]
+        named = set(re.findall(r"\w+", text)) - {"reduction", "ids"}
+        own = [f"{name}={value}" for name, value in plan.options._asdict().items() if name in named]
         given = f" Rank {plan.rank} has {', '.join(own)}." if own else ""
         raise ValueError(f"{text}.{given} Make the same call on every rank of the group")
-    if text == BAD_HEAD or flags is None:
+    if text in (BAD_HEAD, BAD_TEACHER) or flags is None:
         raise ValueError(text)
     row = int(flags.nonzero()[0])
     token, target = position(row), int(tokens.target.flatten()[row])

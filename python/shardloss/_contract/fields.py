@@ -3,8 +3,10 @@
 With `v = tanh(squash * x)` under a soft cap and `v = x` without, a row's logits are `z = gain * v`.
 The statistics kernel fills one flat buffer, which is summed over the group:
 
-    ticket | an `Entry` per rank | a `Record` per row, which ends in `world * parts` `Slot`s
+    ticket | an `Entry` per rank | a `Record` per row
 
+A record goes on with `world * parts` `Slot`s, and then a tail: the teacher's `v` at the target, or
+what `_engine.kinds.several_ids` puts there.
 A rank writes zeros in the other ranks' entries and slots, so the sum carries those unchanged.
 The tuples below hold offsets; -1 marks a field that is off.
 """
@@ -12,6 +14,7 @@ The tuples below hold offsets; -1 marks a field that is off.
 from typing import NamedTuple
 
 NO_CLASS = 2**24 - 1  # in a fingerprint, marks a bad target or temperature
+FARTHEST = -1e20  # below a peak: its exponential is 0, and its differences are finite
 
 
 class Agreed(NamedTuple):
@@ -26,12 +29,19 @@ class Agreed(NamedTuple):
     parts: float
     extra_sums: float
     classes: float
+    ids: float
     # From here on they may differ by rounding.
     squash: float
     gain: float
     gain_per_token: float  # before a temperature per token
     label_smoothing: float
     z_loss: float
+    soft_gain: float
+    teacher_gain: float
+    teacher_squash: float
+    beta: float
+    soft_weight: float
+    hard_weight: float
 
 
 class Entry(NamedTuple):
@@ -67,6 +77,13 @@ class Slot(NamedTuple):
     moment: int  # sum exp(z - max z) * (v - peak)   with entropy
     best: int  # max x                               with argmax
     winner: int  # 1 + the first class that holds it   with argmax
+    # With a teacher, whose `v` is called `u`, and at the divergence's temperature:
+    soft_total: int
+    teacher_peak: int
+    teacher_total: int
+    # sum e * ((v - peak) - (u - teacher_peak) * teacher_gain / gain), where `e` are the terms of
+    # the teacher's total in the forward KL, and of the student's in the reverse KL
+    cross: int
     size: int
 
 
@@ -88,6 +105,31 @@ class Totals(NamedTuple):
     size: int
 
 
+class PairSaved(NamedTuple):
+    """The same for a student Q and a teacher P. A share is 1 over a total."""
+
+    peak: int
+    teacher_peak: int
+    share: int
+    teacher_share: int
+    hard_share: int  # at temperature 1
+    shift: int  # log(teacher's total / student's)
+    mean: int  # KL(Q, P) in the reverse KL, and KL(Q, mixture) in the JSD
+    at_target: int  # the loss's derivative in the target's v
+    size: int
+
+
+class PairTotals(NamedTuple):
+    """It starts like `Totals`."""
+
+    loss: int
+    weight: int
+    faults: int
+    divergence: int
+    cross_entropy: int
+    size: int
+
+
 class Fields(NamedTuple):
     ticket: int  # counts the merge kernel's programs as they finish
     header: int
@@ -96,15 +138,19 @@ class Fields(NamedTuple):
     slot: Slot
     saved: Saved
     totals: Totals
+    pair_saved: PairSaved
+    pair_totals: PairTotals
 
 
 ENTRY = Entry(0, 1, 2, 3, 3 + Agreed._fields.index("squash"), 3 + len(Agreed._fields))
 RECORD = Record(0, 1, 4, 5, 6, 7)
 SAVED = Saved(*range(6))
 TOTALS = Totals(*range(4))
+PAIR_SAVED = PairSaved(*range(9))
+PAIR_TOTALS = PairTotals(*range(6))
 
 
-def make_fields(smoothing: bool, entropy: bool, argmax: bool) -> Fields:
-    present = (True, True, smoothing, smoothing, entropy, argmax, argmax, True)
+def make_fields(smoothing: bool, entropy: bool, argmax: bool, teacher: bool) -> Fields:
+    present = (True, True, smoothing, smoothing, entropy, argmax, argmax, *[teacher] * 4, True)
     slot = Slot(*(sum(present[:i]) if on else -1 for i, on in enumerate(present)))
-    return Fields(0, 1, ENTRY, RECORD, slot, SAVED, TOTALS)
+    return Fields(0, 1, ENTRY, RECORD, slot, SAVED, TOTALS, PAIR_SAVED, PAIR_TOTALS)

@@ -85,6 +85,14 @@ class Options(NamedTuple):
     chunk_size: Annotated[int | None, _count] = None
     reduce_input_grad: Annotated[bool, _flag] = True
     skip_ignored: Annotated[bool, _flag] = False
+    ids: Annotated[int | None, _count] = None  # per token, in a target that has several
+    k: Annotated[int | None, _count] = None  # most probable classes
+    beta: Annotated[float | None, _share] = None  # None without a teacher
+    cross_entropy: Annotated[bool, _flag] = False  # beside a divergence
+    soft_weight: Annotated[float, _amount] = 1.0
+    hard_weight: Annotated[float, _amount] = 0.0
+    teacher_logit_scale: Annotated[float, _scale] = 1.0
+    teacher_softcap: Annotated[float | None, _scale] = None
 
 
 OPTION_TYPES = get_type_hints(Options)

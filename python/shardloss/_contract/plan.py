@@ -10,7 +10,9 @@ from shardloss._contract.options import MAX_VOCAB_SIZE, Options
 
 MAX_WORLD_SIZE = 256  # up to here, summed fingerprints are exact in float32
 MAX_ROWS = 2**31 - 256
-REFUSED_SHARD, REFUSED_HEAD = -1, -2  # in place of the vocabulary's size
+REFUSED_SHARD, REFUSED_HEAD, REFUSED_TEACHER = -1, -2, -3  # in place of the vocabulary's size
+BLOCK = 64  # columns that share a maximum, on the way to the most probable classes
+ID_CHECKS = 4  # floats in a record's tail, before the values of its ids
 
 # Few rows are split into parts, so that about this many programs share the work.
 _WANTED_PROGRAMS = 1024
@@ -32,6 +34,8 @@ class Merged(NamedTuple):
     argmax: Tensor | None
     saved: Tensor  # [rows, SAVED.size]
     totals: Tensor | None  # [TOTALS.size]; may be None if nothing is reduced
+    divergence: Tensor | None = None
+    cross_entropy: Tensor | None = None
 
 
 class Upstream(NamedTuple):
@@ -55,6 +59,17 @@ class HeadFacts(NamedTuple):
     refusal: str | None = None
 
 
+class Soft(NamedTuple):
+    """A distillation's numbers. The plan's own gain is the cross-entropy's, if there is one."""
+
+    gain: float = 0.0
+    teacher_gain: float = 0.0
+    teacher_squash: float = 0.0
+    beta: float = 0.0
+    soft_weight: float = 0.0
+    hard_weight: float = 0.0
+
+
 class Plan(NamedTuple):
     options: Options
     fields: Fields
@@ -67,8 +82,11 @@ class Plan(NamedTuple):
     parts: int  # slots per rank
     gain: float
     squash: float  # 0 without a cap
+    soft: Soft
+    blocks: int  # whose maxima follow the buffer, as `[rows, blocks]`, and stay on this rank
     entry: tuple[float, ...]  # this rank's, in the buffer's header
     records: int  # where the first record lies
+    tail: int  # where a record's slots end
     record_size: int
     refusal: str | None  # why this rank's arguments cannot be right
 
@@ -117,6 +135,21 @@ def _size_refusal(vocab_size: int, classes: int, weight_size: int | None) -> str
     return None
 
 
+def _teacher_refusal(options: Options, start: int, width: int, teacher_width: int) -> str | None:
+    valid = options.valid_vocab_size
+    if teacher_width == width or (valid is not None and start + min(width, teacher_width) >= valid):
+        return None
+    return (
+        f"the teacher's shard does not line up with the student's: from class {start}, it has "
+        f"{teacher_width} classes and the student's has {width}. They may differ only in padding "
+        "past valid_vocab_size"
+    )
+
+
+def _gain_and_squash(scale: float, cap: float | None, temperature: float) -> tuple[float, float]:
+    return (cap or scale) / temperature, scale / cap if cap else 0.0
+
+
 def make_plan(
     options: Options,
     width: int,
@@ -126,6 +159,7 @@ def make_plan(
     weight_size: int | None = None,
     has_temperature: bool = False,
     head: HeadFacts = HeadFacts(),  # noqa: B008
+    teacher_width: int | None = None,
 ) -> Plan:
     """A rank that raised over its own shard would leave the others waiting in the all-reduce.
 
@@ -135,15 +169,29 @@ def make_plan(
         raise ValueError(f"group may hold at most {MAX_WORLD_SIZE} ranks, got {world}")
     start, vocab_size, refusal = _locate(options, width, rank, world)
     classes = options.valid_vocab_size or vocab_size
-    if refusal := head.refusal or refusal or _size_refusal(vocab_size, classes, weight_size):
-        start, classes, vocab_size = 0, 0, REFUSED_HEAD if head.refusal else REFUSED_SHARD
-    gain = (options.softcap or options.logit_scale) / options.temperature
-    squash = options.logit_scale / options.softcap if options.softcap else 0.0
+    refusal, code = refusal or _size_refusal(vocab_size, classes, weight_size), REFUSED_SHARD
+    if head.refusal:
+        refusal, code = head.refusal, REFUSED_HEAD
+    if not refusal and teacher_width is not None:
+        refusal, code = _teacher_refusal(options, start, width, teacher_width), REFUSED_TEACHER
+    if not refusal and (options.k or 0) > classes:
+        refusal, code = f"k={options.k} exceeds the {classes} valid classes", REFUSED_SHARD
+    if refusal:
+        start, classes, vocab_size = 0, 0, code
+    scale, cap, temperature = options.logit_scale, options.softcap, options.temperature
+    (gain, squash), soft = _gain_and_squash(scale, cap, temperature), Soft()
+    if options.beta is not None:
+        teacher = options.teacher_logit_scale, options.teacher_softcap, temperature
+        weights = options.soft_weight, options.hard_weight
+        soft = Soft(gain, *_gain_and_squash(*teacher), options.beta, *weights)
+        gain = (cap or scale) if options.cross_entropy else gain
+        options = options._replace(reduction="none")  # the engine reduces a distillation
     smoothing = options.label_smoothing > 0
     agreed = Agreed(
         parts=parts,
         extra_sums=smoothing + 2 * options.entropy + 4 * options.argmax,
         classes=classes,
+        ids=options.ids or -(options.k or 0),
         head_tokens=head.head_tokens % 2**24,
         ignored_tokens=head.ignored_tokens,
         chunk=head.chunk % 2**24,
@@ -155,8 +203,16 @@ def make_plan(
         gain_per_token=gain if has_temperature else math.nan,
         label_smoothing=options.label_smoothing,
         z_loss=options.z_loss,
+        soft_gain=soft.gain,
+        teacher_gain=soft.teacher_gain,
+        teacher_squash=soft.teacher_squash,
+        beta=soft.beta,
+        soft_weight=soft.soft_weight,
+        hard_weight=soft.hard_weight,
     )
-    fields = make_fields(smoothing, options.entropy, options.argmax)
+    fields = make_fields(smoothing, options.entropy, options.argmax, options.beta is not None)
+    live = max(0, min(width, classes - start))
+    tail = fields.record.slots + world * parts * fields.slot.size
     return Plan(
         options=options,
         fields=fields,
@@ -165,13 +221,17 @@ def make_plan(
         classes=classes,
         start=start,
         width=width,
-        live=max(0, min(width, classes - start)),
+        live=live,
         parts=parts,
         gain=gain,
         squash=squash,
+        soft=soft,
+        # Maxima are worth writing only if they rule most of the shard out.
+        blocks=live // BLOCK if options.k and 2 * options.k * BLOCK <= live > 1024 else 0,
         entry=tuple(map(float, (start, width, vocab_size, *agreed))),
         records=fields.header + world * fields.entry.size,
-        record_size=fields.record.slots + world * parts * fields.slot.size,
+        tail=tail,
+        record_size=tail + (ID_CHECKS + options.ids if options.ids else options.beta is not None),
         refusal=refusal,
     )
 

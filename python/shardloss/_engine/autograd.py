@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardloss import _torch_private
 from shardloss._contract.plan import Merged, Tokens, Upstream
-from shardloss._engine.call import Call
+from shardloss._engine.call import NO_OTHERS, Call, Others
 from shardloss._engine.frame import Frame
 
 
@@ -45,19 +45,23 @@ def keep(
 ) -> tuple[Tensor, ...]:
     """Saves what `restore` gives back, and returns those results that were asked for."""
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*call.tokens, merged.saved, merged.totals, *inputs)
-    ctx.call, ctx.frame = call, frame
-    if not call.options.token_stats:
+    others = () if call.others is NO_OTHERS else call.others
+    ctx.save_for_backward(*call.tokens, merged.saved, merged.totals, *others, *inputs)
+    # The node outlives its backward pass, and must not keep a teacher's logits alive.
+    ctx.call, ctx.frame = call._replace(others=Others()) if others else call, frame
+    if not (others or call.options.token_stats or call.options.k):
         return (frame.result(merged.value),)
-    results = merged.value, merged.logsumexp, merged.entropy, merged.argmax
+    results = *merged[:4], merged.divergence, merged.cross_entropy
     return tuple(frame.result(result) for result in results if result is not None)
 
 
-def _per_row(grad: Tensor | None, frame: Frame, dtype: torch.dtype) -> Tensor | None:
+def _per_row(
+    grad: Tensor | None, frame: Frame, dtype: torch.dtype, ids: int | None = None
+) -> Tensor | None:
     if grad is None:
         return None
     grad = frame.upstream(grad)
-    grad = grad.reshape(-1) if grad.dim() > 1 else grad
+    grad = grad.reshape(-1, ids) if ids else grad.reshape(-1) if grad.dim() > 1 else grad
     return grad if grad.dtype is dtype else grad.to(dtype)
 
 
@@ -69,8 +73,11 @@ def restore(
     target, weight, temperature, saved, totals, *inputs = saved_tensors(ctx)
     if target is not call.tokens.target:  # saved-tensor hooks give back copies
         call = call._replace(tokens=Tokens(target, weight, temperature))
-    value, logsumexp, entropy = _per_row(grads[0], frame, saved.dtype), None, None
-    if len(grads) > 1:
+    if call.others is not NO_OTHERS:
+        count = len(Others._fields)
+        call, inputs = call._replace(others=Others(*inputs[:count])), inputs[count:]
+    value, logsumexp, entropy = _per_row(grads[0], frame, saved.dtype, call.options.ids), None, None
+    if call.options.token_stats:
         logsumexp, entropy = (_per_row(grad, frame, saved.dtype) for grad in (*grads, None)[1:3])
     totals = totals if call.options.reduction == "mean" else None
     return call, saved, Upstream(value, logsumexp, entropy, totals), inputs

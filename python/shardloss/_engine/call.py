@@ -13,11 +13,28 @@ from torch.distributed import ProcessGroup
 from shardloss import _backends
 from shardloss._backends import Kernels
 from shardloss._contract import faults
-from shardloss._contract.fields import TOTALS
+from shardloss._contract.fields import PAIR_TOTALS, TOTALS
 from shardloss._contract.options import Options
 from shardloss._contract.plan import HeadFacts, Merged, Plan, Tokens, make_plan, parts_for
 
 _NO_HEAD = HeadFacts()
+
+
+class Others(NamedTuple):
+    """Inputs without a gradient that only some kinds of call have."""
+
+    ids: Tensor | None = None  # [..., K]; the target is then the first that is not ignored
+    teacher: Tensor | None = None  # its logits, or its hidden states beside its head
+    teacher_weight: Tensor | None = None
+    teacher_bias: Tensor | None = None
+
+    def teacher_width(self) -> int | None:
+        if self.teacher_weight is not None:
+            return self.teacher_weight.shape[0]
+        return None if self.teacher is None else self.teacher.shape[-1]
+
+
+NO_OTHERS = Others()
 
 
 class Call(NamedTuple):
@@ -26,6 +43,7 @@ class Call(NamedTuple):
     group: ProcessGroup | None = None  # holds the other classes
     batch_groups: tuple[ProcessGroup, ...] = ()  # hold other tokens of the same mean
     scheduled: Tensor | None = None  # while traced, the numbers that may change; see `ops`
+    others: Others = NO_OTHERS
 
 
 @lru_cache(maxsize=1024)
@@ -53,7 +71,7 @@ def kernels_for(
     columns: tuple[int, int] | None = None,
 ) -> Kernels:
     """For a shard with the dtype and device of `like`, or for the gradient of some `columns`."""
-    options, (target, weight, temperature), group, _, _ = call
+    options, (target, weight, temperature), group, _, _, others = call
     return _prepared(
         os.environ.get("SHARDLOSS_BACKEND"),
         like.dtype,
@@ -67,6 +85,7 @@ def kernels_for(
         None if weight is None else weight.shape[0],
         temperature is not None,
         head,
+        None if others is NO_OTHERS else others.teacher_width(),
     )
 
 
@@ -77,7 +96,7 @@ def sum_over_batch(totals: Tensor, call: Call) -> None:
 
 def release_batch(like: Tensor, call: Call) -> None:
     """Before raising: ranks with other tokens of the mean are waiting for our totals."""
-    totals = like.new_zeros(TOTALS.size)
+    totals = like.new_zeros((TOTALS if call.options.beta is None else PAIR_TOTALS).size)
     totals[TOTALS.faults].fill_(1)
     sum_over_batch(totals, call)
 
@@ -105,3 +124,21 @@ def global_mean(totals: Tensor, call: Call) -> Tensor:
         text = "ranks that hold another part of the batch made a mistake; their error names it"
         faults.require(totals[TOTALS.faults] == 0, text)
     return totals[TOTALS.loss] / totals[TOTALS.weight]
+
+
+def reduced(merged: Merged, call: Call) -> Merged:
+    """With the mean or the sums that follow from its totals, if the call asks for one."""
+    totals, mean = merged.totals, call.options.reduction == "mean"
+    if totals is None or call.options.reduction == "none":
+        return merged
+    merged = merged._replace(
+        value=global_mean(totals, call) if mean else totals[TOTALS.loss].clone()
+    )
+    if call.options.beta is None:
+        return merged
+    divergence, cross_entropy = (
+        totals[at] / totals[TOTALS.weight] if mean else totals[at].clone()
+        for at in (PAIR_TOTALS.divergence, PAIR_TOTALS.cross_entropy)
+    )
+    hard = cross_entropy if call.options.cross_entropy else None
+    return merged._replace(divergence=divergence, cross_entropy=hard)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from shardloss import _torch_private
-from shardloss._contract.plan import Merged, Upstream, new_merged
+from shardloss._contract.plan import Merged, Upstream
 from shardloss._engine import overwriting, rows
 from shardloss._engine.autograd import OnceDifferentiable, keep, restore
 from shardloss._engine.call import Call, kernels_for
 from shardloss._engine.frame import LOCAL, Frame
+from shardloss._engine.kinds import kind_of
 from shardloss._engine.ops import Differentiable, Op, is_traced
 
 UPSTREAM = (
@@ -20,9 +21,8 @@ UPSTREAM = (
 
 
 def fake_merged(call: Call, dtype: torch.dtype) -> Merged:
-    target, reduces = call.tokens.target, call.options.reduction != "none"
-    like = target.new_empty(0, dtype=torch.promote_types(dtype, torch.float32))
-    return new_merged(like, target, call.options, reduces)
+    like = call.tokens.target.new_empty(0, dtype=torch.promote_types(dtype, torch.float32))
+    return kind_of(call.options).fake(call, like)
 
 
 def _forward(call: Call, logits: Tensor) -> Merged:
@@ -32,8 +32,7 @@ def _forward(call: Call, logits: Tensor) -> Merged:
 
 def _backward(call: Call, logits: Tensor, saved: Tensor, *upstream: Tensor | None) -> list[Tensor]:
     kernels, out = kernels_for(call, logits, logits.shape[-1]), torch.empty_like(logits)
-    given = saved.contiguous(), Upstream(*upstream)
-    return [rows.backward(kernels, logits, call.tokens, *given, out)]
+    return [rows.backward(call, kernels, logits, saved.contiguous(), Upstream(*upstream), out)]
 
 
 forward_op = Op(
@@ -67,7 +66,7 @@ class LogitsLoss(OnceDifferentiable):
             ctx.kernels = kernels = kernels_for(call, local, local.shape[-1])
             merged = rows.forward(call, kernels, local)
             if call.options.inplace_backward:
-                ctx.claim = overwriting.claim(ctx, logits)
+                ctx.claim = overwriting.claim(ctx, logits, call.others.teacher)
         return keep(ctx, call, frame, merged, logits)
 
     @staticmethod
@@ -79,7 +78,7 @@ class LogitsLoss(OnceDifferentiable):
         else:
             claim = ctx.claim if call.options.inplace_backward else None
             out = local.detach() if claim is not None and claim.take(logits) else None
-            grad = rows.backward(ctx.kernels, local, call.tokens, saved, upstream, out)
+            grad = rows.backward(call, ctx.kernels, local, saved, upstream, out)
         return ctx.frame.like_logits(grad, logits), None, None, None
 
 
@@ -88,16 +87,18 @@ _apply_directly = super(torch.autograd.Function, LogitsLoss).apply
 
 
 def _apply(call: Call, logits: Tensor) -> Any:
-    return LogitsLoss.apply(logits, call, LOCAL, is_traced(logits, *call.tokens))
+    return LogitsLoss.apply(logits, call, LOCAL, is_traced(logits, *call.tokens, *call.others))
 
 
 _traced_loss = Differentiable("logits_loss", "Tensor logits", _apply)
 
 
 def logits_loss(call: Call, logits: Tensor, frame: Frame) -> Sequence[Tensor]:
-    """The value, and those of the log-sum-exp, entropy and argmax that were asked for."""
+    """The value, and then the other results that were asked for, in `Merged`'s order."""
     as_it_is = type(logits) is Tensor or torch.compiler.is_dynamo_compiling()
-    if is_traced(logits if as_it_is else _torch_private.local_of(logits), *call.tokens):
+    if is_traced(
+        logits if as_it_is else _torch_private.local_of(logits), *call.tokens, *call.others
+    ):
         return [frame.result(each) for each in _traced_loss(call, frame.local(logits))]
     results: Sequence[Tensor] = _apply_directly(logits, call, frame, False)
     return results

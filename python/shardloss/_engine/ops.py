@@ -6,6 +6,7 @@ the fused head's loop has a length that depends on the token count.
 
 import zlib
 from collections.abc import Callable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from shardloss import _torch_private
 from shardloss._contract.options import OPTION_TYPES, Options
 from shardloss._contract.plan import Tokens
-from shardloss._engine.call import Call
+from shardloss._engine.call import NO_OTHERS, Call, Others
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES = {bool: "bool", str: "str", int: "SymInt", float: "float"}
@@ -25,13 +26,14 @@ _CALL_ARGUMENTS = (
     "Tensor target",
     "Tensor? weight",
     "Tensor? token_temperature",
+    *(f"Tensor? {name}" for name in ("token_ids", *Others._fields[1:])),
     "Tensor? scheduled",
     "str groups",
     "int revision",
     *(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in OPTION_TYPES.items()),
 )
 # Compile caches know an op by its name and arguments alone, whatever code stands behind it.
-_REVISION = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+_REVISION = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))))
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
@@ -60,21 +62,25 @@ def with_schedule(call: Call) -> Call:
     scheduled = torch.stack([one * (0.0 if number is None else number) for number in numbers])
     marks: dict[str, Any] = dict.fromkeys(varying, -1.0)
     options = call.options._replace(**marks)
-    return Call(options, call.tokens, call.group, call.batch_groups, scheduled)
+    return Call(options, call.tokens, call.group, call.batch_groups, scheduled, call.others)
 
 
 def _flatten(call: Call) -> tuple[Any, ...]:
     names = ["" if each is None else each.group_name for each in (call.group, *call.batch_groups)]
-    return *call.tokens, call.scheduled, " ".join(names), _REVISION, *call.options
+    return *call.tokens, *call.others, call.scheduled, " ".join(names), _REVISION, *call.options
 
 
 def _unflatten(arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     """Returns the call, and the op's own arguments."""
     count = len(arguments) - len(_CALL_ARGUMENTS)
-    target, weight, temperature, scheduled, names, _, *options = arguments[count:]
+    given = iter(arguments[count:])
+    tokens, others = (kind._make(islice(given, len(kind._fields))) for kind in (Tokens, Others))
+    scheduled, names, _, *options = given
     group, *batch = (_torch_private.group_named(n) if n else None for n in names.split(" "))
-    tokens = Tokens(target, weight, temperature)
-    return Call(Options(*options), tokens, group, tuple(batch), scheduled), arguments[:count]  # type: ignore[arg-type]
+    others = others if any(each is not None for each in others) else NO_OTHERS
+    return Call(Options(*options), tokens, group, tuple(batch), scheduled, others), arguments[
+        :count
+    ]  # type: ignore[arg-type]
 
 
 def _runnable(call: Call) -> Call:
@@ -84,7 +90,7 @@ def _runnable(call: Call) -> Call:
         options = options._replace(**{n: x for n, x in numbers if getattr(options, n) == -1.0})
     # A compiler may drop a `contiguous()` that it takes for a mere matter of layout.
     tokens = Tokens._make(None if tensor is None else tensor.contiguous() for tensor in call.tokens)
-    return Call(options, tokens, call.group, call.batch_groups)
+    return Call(options, tokens, call.group, call.batch_groups, None, call.others)
 
 
 def _refuse_gradient(ctx: Any, *grads: Tensor) -> NoReturn:

@@ -78,9 +78,11 @@ class Claim:
         return True
 
 
-def claim(ctx: Any, logits: Tensor) -> Claim | None:
+def claim(ctx: Any, logits: Tensor, teacher: Tensor | None) -> Claim | None:
     """In forward. `ctx` is the loss's node."""
     if not ctx.next_functions or saved_tensor_hooks_active() or overlaps_itself(local_of(logits)):
+        return None
+    if _shares_memory(teacher, local_of(logits)):
         return None
     producer = ctx.next_functions[0][0]
     while type(producer).__name__ in _VIEWS:

@@ -136,7 +136,7 @@ class MeshFrame(Placed):
         if self.result_dtype not in (None, local.dtype):
             local = local.to(dtype=self.result_dtype)
         if self.reduction == "none":
-            shape = self.token_shape
+            shape = (*self.token_shape, *local.shape[len(self.token_shape) :])
             return self._wrap(local, self.token_placements, shape, _contiguous_strides(shape))
         if self.reduction == "sum":
             return self.total(local)
@@ -185,6 +185,9 @@ class LogitsFrame(MeshFrame):
     def local(self, logits: Tensor) -> Tensor:
         local = self._localize("the tensor", logits, self.placements)
         return local if self.is_last else local.movedim(self.class_dim, -1)
+
+    def local_teacher(self, teacher: Tensor) -> Tensor:
+        return self._localize("teacher_logits", teacher, self.placements)
 
     def like_logits(self, local: Tensor, logits: Tensor | None) -> Tensor:
         local = local if self.is_last else local.movedim(-1, self.class_dim)

@@ -56,6 +56,10 @@ class Placed(Frame):
         """This rank's part of a tensor that has a value per token."""
         return self.whole(name, tensor)
 
+    def local_teacher(self, teacher: Tensor) -> Tensor:
+        """This rank's part of a teacher's logits, cut like the student's."""
+        return self.whole("teacher_logits", teacher)
+
     def total(self, local: Tensor) -> Tensor:
         """From a sum over this rank's tokens to one over all."""
         return local

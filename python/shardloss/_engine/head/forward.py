@@ -27,9 +27,12 @@ from shardloss._engine.head.operands import (
     new_gradients,
     new_logits,
     sums_input_grad,
+    teacher_of,
+    with_teacher_logits,
 )
-from shardloss._engine.head.products import multiply_into, project
+from shardloss._engine.head.products import multiply_into
 from shardloss._engine.head.selection import Selection
+from shardloss._engine.kinds import kind_of
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -65,6 +68,7 @@ class _Chunk(NamedTuple):
     input: Tensor
     logits: Tensor
     buffer: Tensor
+    kept: Tensor | None
     message: Tensor  # holds the buffer
     work: Any
 
@@ -87,7 +91,9 @@ class _Loop:
         self.sums_early = early and not chunking.short
         # Without a weight's gradient there is no float32 sum to avoid.
         self.whole = early and chunking.short and (needs.weight or len(self.cuts) == 1)
-        self.facts = HeadFacts(refusal=head.misfit())
+        self.kind, self.teacher = kind_of(call.options), teacher_of(call)
+        refusal = self.teacher and self.teacher.misfit("teacher_input teacher_weight teacher_bias")
+        self.facts = HeadFacts(refusal=head.misfit() or refusal or None)
         if call.group is not None and call.group.size() > 1:
             summed = needs.input and sums_input_grad(call)
             dtypes = 4 * _DTYPES.index(dtype) + _DTYPES.index(head.input.dtype)
@@ -106,6 +112,9 @@ class _Loop:
         self.logits = new_logits(
             like, self.cuts[-1].stop if self.whole else self.depth * size, width
         )
+        self.teacher_logits = None
+        if self.teacher is not None:
+            self.teacher_logits = new_logits(self.teacher.weight, len(self.logits), self.live)
         self.copies = None
         if self.selection.copies(self.head.input, dtype):
             self.copies = like.new_empty((self.depth, size, hidden))
@@ -118,25 +127,33 @@ class _Loop:
         self.streams = any(grad is not None for grad in self.gradients)
 
     def _start(self, index: int) -> _Chunk:
-        rows, turn, (input, weight, bias) = self.cuts[index], index % self.depth, self.head
-        call = self.call._replace(tokens=self.selection.tokens(self.call.tokens, rows))
+        rows, turn, (input, weight, _) = self.cuts[index], index % self.depth, self.head
+        call = self.selection.call(self.call, rows)
         kernels = kernels_for(call, weight, self.width, HeadFacts() if index else self.facts)
         first = rows.start if self.whole else turn * self.cuts[0].stop
-        logits = self.logits[first : first + rows.stop - rows.start]
+        place, refused = slice(first, first + rows.stop - rows.start), kernels.plan.refusal
+        logits, sampled = self.logits[place], [input]
         inputs = self.selection.inputs(
             input, rows, None if self.copies is None else self.copies[turn]
         )
-        if not kernels.plan.refusal:
-            project(logits, inputs, weight, bias)
-        message = buffer = kernels.statistics(logits, call.tokens)
-        work = None
+        if not refused:
+            self.head.project(logits, inputs, slice(None))
+        if self.teacher is not None and self.teacher_logits is not None:
+            call = with_teacher_logits(call, out := self.teacher_logits[place])
+            sampled.append(self.teacher.input)
+            if not refused:
+                self.teacher.project(
+                    out, self.selection.take(self.teacher.input, rows), slice(self.live)
+                )
+        buffer, kept = self.kind.statistics(call, kernels, logits)
+        message, work = buffer, None
         if kernels.plan.world > 1:
             if index == 0:
                 ignored = self.selection.ignored
-                message = agreement.with_sample(buffer, kernels.plan, self.call, input, ignored)
+                message = agreement.with_samples(buffer, kernels.plan, self.call, sampled, ignored)
                 buffer = message[: buffer.shape[0]]
             work = dist.all_reduce(message, group=call.group, async_op=True)
-        return _Chunk(rows, call, kernels, inputs, logits, buffer, message, work)
+        return _Chunk(rows, call, kernels, inputs, logits, buffer, kept, message, work)
 
     def _finish(self, chunk: _Chunk) -> Merged:
         rows, call, kernels = chunk.rows, chunk.call, chunk.kernels
@@ -146,10 +163,11 @@ class _Loop:
             kernels, chunk.buffer, call, lambda row: self.selection.position(rows.start + row)
         )
         if chunk.message is not chunk.buffer:
-            agreement.judge_sample(chunk.message, call, kernels.plan.world)
+            agreement.judge_samples(chunk.message, call, kernels.plan.world)
+        merged = self.kind.finish(call, kernels, chunk.logits, chunk.buffer, merged, chunk.kept)
         upstream = self.objective.upstream(merged, self.selection, rows)
         if self.streams:
-            kernels.gradient(chunk.logits, chunk.logits, call.tokens, merged.saved, upstream)
+            self.kind.gradient(call, kernels, chunk.logits, chunk.logits, merged.saved, upstream)
             grad = chunk.logits[:, : self.live]
             if self.of_input is not None:
                 multiply_into(self.of_input.rows[rows], grad, self.head.weight[: self.live], False)
@@ -181,21 +199,23 @@ class _Loop:
 
 
 def _joined(parts: list[Merged], selection: Selection, call: Call) -> Merged:
-    """A mean's or sum's `value` is left to the caller."""
+    """A mean's or sum's results are left to the caller."""
 
     def per_token(field: str, ignored: int = 0) -> Any:
         tensors = [getattr(part, field) for part in parts]
-        if tensors[0] is None or (field == "value" and call.options.reduction != "none"):
+        if tensors[0] is None or (field != "saved" and call.options.reduction != "none"):
             return None
         whole = selection.spread(torch.cat(tensors), ignored)
         # Detached, because autograd forbids changing a view that a custom function returned.
-        return whole if field == "saved" else whole.view(selection.shape).detach()
+        return (
+            whole if field == "saved" else whole.view((*selection.shape, *whole.shape[1:])).detach()
+        )
 
     totals = None
     if call.options.reduction != "none":
         totals = torch.stack([part.totals for part in parts if part.totals is not None]).sum(0)
-    value, logsumexp, entropy, saved = map(per_token, ("value", "logsumexp", "entropy", "saved"))
-    return Merged(value, logsumexp, entropy, per_token("argmax", -1), saved, totals)
+    fields = [field for field in Merged._fields if field != "totals"]
+    return Merged(totals=totals, **{f: per_token(f, -1 if f == "argmax" else 0) for f in fields})
 
 
 def forward(
@@ -208,11 +228,15 @@ def forward(
         if loop.of_input is not None:
             loop.of_input.finish()
         return merged, Early(loop.gradients, loop.parameters, loop.sums_early, selection)
-    kept = Kept(selection, loop.logits if loop.whole else None)
+    kept = Kept(
+        selection, [t for t in (loop.logits, loop.teacher_logits) if loop.whole and t is not None]
+    )
+    del loop
     if request.may_keep or not request.early:
         return merged, kept
-    gradients = new_gradients(head, request.needs, early_dtype(request.dtype))
     partial = call._replace(options=call.options._replace(reduce_input_grad=False))
-    upstream = objective.whole_upstream(selection)
-    backward(partial, head, request.dtype, gradients, merged.saved, upstream, kept)
+    upstream, dtype = objective.whole_upstream(selection), request.dtype
+    gradients = backward(
+        partial, head, dtype, request.needs, merged.saved, upstream, kept, early_dtype(dtype)
+    )
     return merged, Early(gradients, None, False, selection)

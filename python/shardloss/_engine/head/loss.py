@@ -1,4 +1,4 @@
-"""The cross-entropy and the token statistics of a head, under autograd."""
+"""Any kind of call on a head, under autograd."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from shardloss import _torch_private
 from shardloss._contract.fields import TOTALS
 from shardloss._contract.plan import Merged, Upstream
 from shardloss._engine.autograd import OnceDifferentiable, keep, restore
-from shardloss._engine.call import Call, global_mean
+from shardloss._engine.call import Call, reduced
 from shardloss._engine.frame import Frame
 from shardloss._engine.head import chunks
 from shardloss._engine.head.backward import Kept, backward
@@ -61,11 +61,7 @@ class _Summed:
 def _forward(call: Call, head: Head, request: Request) -> tuple[Merged, Early | Kept, Tensor]:
     objective = _Summed(call, request.dtype if request.early else torch.float32)
     merged, held = forward(call, head, request, objective)
-    if merged.totals is not None and call.options.reduction == "mean":
-        merged = merged._replace(value=global_mean(merged.totals, call))
-    elif merged.totals is not None:
-        merged = merged._replace(value=merged.totals[TOTALS.loss].clone())
-    return merged, held, objective.scale
+    return reduced(merged, call), held, objective.scale
 
 
 def _run_forward(
@@ -114,9 +110,7 @@ def _run_backward(
     kept: Kept | None = None,
 ) -> Gradients:
     head, flat = Head(input, weight, bias), Upstream(*upstream)
-    gradients = new_gradients(head, Needs(*needs))
-    backward(call, head, dtype, gradients, saved.contiguous(), flat, kept)
-    return gradients
+    return backward(call, head, dtype, Needs(*needs), saved.contiguous(), flat, kept)
 
 
 def _sum_if_late(call: Call, grad: Tensor, width: int, dtype: torch.dtype) -> list[Tensor]:
@@ -258,8 +252,13 @@ def _apply(
     resume: Callable[[], Any] | None = None,
 ) -> Any:
     head = Head(input, weight, bias)
-    bounded = dtype != torch.float16 or _z_loss_bound(call) <= _MOST_HEADROOM
-    summed, traced = call.options.reduction != "none" and bounded, is_traced(*head, *call.tokens)
+    bounded = dtype != torch.float16 or (
+        call.options.beta is None and _z_loss_bound(call) <= _MOST_HEADROOM
+    )
+    summed, traced = (
+        call.options.reduction != "none" and bounded,
+        is_traced(*head, *call.tokens, *call.others),
+    )
     return HeadLoss.apply(*head, call, request_for(head, dtype, summed, traced), Frame(resume))
 
 
@@ -269,7 +268,7 @@ _traced_loss = Differentiable("head_loss", _HEAD, _apply)
 def head_loss(call: Call, head: Head, dtype: torch.dtype, frame: Frame) -> Sequence[Tensor]:
     """Like `logits_loss`, for local tensors."""
     if torch.compiler.is_dynamo_compiling() or (
-        frame.resume is None and is_traced(*head, *call.tokens)
+        frame.resume is None and is_traced(*head, *call.tokens, *call.others)
     ):
         results = _traced_loss(call, *head, dtype)
     else:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardloss._engine.call import Call
-from shardloss._engine.head.products import ALIGNMENT, Sum
+from shardloss._engine.head.products import ALIGNMENT, Sum, project
 from shardloss._engine.head.selection import Selection
 
 
@@ -16,19 +16,35 @@ class Head(NamedTuple):
     weight: Tensor  # [width, hidden]
     bias: Tensor | None  # [width]
 
-    def misfit(self) -> str | None:
+    def misfit(self, names: str = "input linear_weight linear_bias") -> str | None:
         """It may concern this rank alone, so it must not be raised before the all-reduce."""
         (width, hidden), wanted = self.weight.shape, self.input.shape[-1]
+        input, weight, bias = names.split()
         if hidden != wanted:
-            return f"linear_weight must be (classes, {wanted}) to match input, got {width, hidden}"
+            return f"{weight} must be (classes, {wanted}) to match {input}, got {width, hidden}"
         if self.bias is not None and self.bias.shape != (width,):
             got = tuple(self.bias.shape)
-            return f"linear_bias must have one entry per row of linear_weight ({width}), got {got}"
+            return f"{bias} must have one entry per row of {weight} ({width}), got {got}"
         return None
+
+    def project(self, out: Tensor, input: Tensor, classes: slice) -> None:
+        project(out, input, self.weight[classes], None if self.bias is None else self.bias[classes])
 
     def for_products(self, tokens: int, dtype: torch.dtype) -> "Head":
         bias = None if self.bias is None else self.bias.to(dtype)
         return Head(self.input.reshape(tokens, self.input.shape[-1]), self.weight.to(dtype), bias)
+
+
+def teacher_of(call: Call) -> Head | None:
+    """With its tokens in one dimension."""
+    _, input, weight, bias = call.others
+    if input is None or weight is None:
+        return None
+    return Head(input, weight, bias).for_products(call.tokens.target.numel(), weight.dtype)
+
+
+def with_teacher_logits(call: Call, logits: Tensor) -> Call:
+    return call._replace(others=call.others._replace(teacher=logits))
 
 
 class Needs(NamedTuple):

@@ -47,10 +47,17 @@ class Selection:
         """Of a tensor whose first dimension counts all tokens."""
         return tensor[rows] if self.index is None else tensor[self.index[rows]]
 
-    def tokens(self, tokens: Tokens, rows: slice = slice(None)) -> Tokens:
-        target, weight, temperature = tokens
+    def call(self, call: Call, rows: slice = slice(None)) -> Call:
+        """For those selected tokens alone. A teacher's hidden states are left as they are."""
+        (target, weight, temperature), others = call.tokens, call.others
         temperature = None if temperature is None else self.take(temperature.flatten(), rows)
-        return Tokens(self.take(target.flatten(), rows), weight, temperature)
+        if others.ids is not None:
+            others = others._replace(
+                ids=self.take(others.ids.reshape(-1, others.ids.shape[-1]), rows)
+            )
+        return call._replace(
+            tokens=Tokens(self.take(target.flatten(), rows), weight, temperature), others=others
+        )
 
     def copies(self, input: Tensor, dtype: torch.dtype) -> bool:
         return self.masks or self.index is not None or input.dtype != dtype

@@ -100,7 +100,12 @@ class _Objective:
                 return None
             pairs = zip(grads, self.sizes, strict=True)
             return selection.spread(
-                torch.cat([like.new_zeros(size) if grad is None else grad for grad, size in pairs])
+                torch.cat(
+                    [
+                        like.new_zeros((size, *like.shape[1:])) if grad is None else grad
+                        for grad, size in pairs
+                    ]
+                )
             )
 
         return Upstream._make(map(joined, zip(*self.chunks, strict=True)))
@@ -150,5 +155,7 @@ def head_token_loss(
             return outputs
     results = head_loss(call, head, dtype, LOCAL)
     ignored = call.tokens.target.flatten() == call.options.ignore_index
-    total = _total(loss, [each.flatten() for each in results], ignored)
+    total = _total(
+        loss, [each[None].flatten(0, call.tokens.target.dim()) for each in results], ignored
+    )
     return total, *(each.detach() for each in results)

@@ -1,0 +1,169 @@
+"""Distillation from a teacher."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from shardloss._api import calls
+from shardloss._contract.options import Options, make_options
+from shardloss._contract.plan import Tokens
+from shardloss._engine.head.operands import Head
+from shardloss._placement.plain import Group
+
+
+class Distillation(NamedTuple):
+    """`loss = soft_weight * divergence + hard_weight * cross_entropy`. Only `loss` has a gradient.
+
+    Example:
+        >>> import torch, shardloss
+        >>> logits = torch.randn(2, 4)
+        >>> shardloss.distillation_loss(logits, logits)
+        Distillation(loss=tensor(0.), divergence=tensor(0.), cross_entropy=None)
+    """
+
+    loss: Tensor
+    divergence: Tensor
+    cross_entropy: Tensor | None  # None if its weight is 0
+
+
+def _options(target: Any, **given: Any) -> tuple[Tokens, Options]:
+    if given["beta"] is None:
+        raise TypeError("beta must be a Python number, got None")
+    hard = not isinstance(given["hard_weight"], Tensor) and bool(given["hard_weight"] != 0)
+    options = make_options(cross_entropy=hard, **given)
+    if hard and target is None:
+        raise ValueError("hard_weight needs a target")
+    return Tokens(target), options
+
+
+def _result(results: Sequence[Tensor]) -> Distillation:
+    loss, divergence, *hard = results
+    return Distillation(loss, divergence.detach(), hard[0].detach() if hard else None)
+
+
+def distillation_loss(
+    logits: Tensor,
+    teacher_logits: Tensor,
+    target: Tensor | None = None,
+    *,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    soft_weight: float = 1.0,
+    hard_weight: float = 0.0,
+    reduction: str = "mean",
+    teacher_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    ignore_index: int = -100,
+    group: Group = None,
+    vocab_size: int | None = None,
+    vocab_start: int | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    valid_vocab_size: int | None = None,
+    inplace_backward: bool = False,
+) -> Distillation:
+    """A divergence between a teacher P and a student Q, and the student's cross-entropy.
+
+    Args:
+        teacher_logits: the same classes as `logits` on each rank, in any dtype, with any padding
+            past `valid_vocab_size`. They get no gradient.
+        target: marks the ignored tokens, and is needed for a `hard_weight`.
+        beta: 0 is KL(P || Q), and 1 is KL(Q || P). In between it is the generalised JSD,
+            `beta KL(P || M) + (1 - beta) KL(Q || M)` with `M = beta P + (1 - beta) Q`.
+        temperature: divides both logits in the divergence, which gets no factor of its square.
+        soft_weight, hard_weight: of the divergence, and of the cross-entropy at temperature 1.
+        teacher_logit_scale, teacher_softcap: the teacher's `logit_scale` and `softcap`.
+
+    The other arguments are `cross_entropy`'s.
+
+    Example:
+        >>> import torch, shardloss
+        >>> student, teacher = torch.zeros(1, 2), torch.tensor([[0.9, 0.1]]).log()
+        >>> out = shardloss.distillation_loss(student, teacher, torch.tensor([0]), hard_weight=0.5)
+        >>> [round(each.item(), 4) for each in out]
+        [0.7146, 0.3681, 0.6931]
+    """
+    given, options = _options(
+        target,
+        beta=beta,
+        temperature=temperature,
+        soft_weight=soft_weight,
+        hard_weight=hard_weight,
+        reduction=reduction,
+        teacher_logit_scale=teacher_logit_scale,
+        teacher_softcap=teacher_softcap,
+        ignore_index=ignore_index,
+        vocab_size=vocab_size,
+        vocab_start=vocab_start,
+        valid_vocab_size=valid_vocab_size,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        inplace_backward=inplace_backward,
+    )
+    return _result(calls.on_logits(logits, given, options, group, teacher_logits))
+
+
+def linear_distillation_loss(
+    input: Tensor,
+    linear_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    target: Tensor | None = None,
+    *,
+    linear_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    chunk_size: int | None = None,
+    reduce_input_grad: bool = True,
+    skip_ignored: bool = False,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    soft_weight: float = 1.0,
+    hard_weight: float = 0.0,
+    reduction: str = "mean",
+    teacher_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    ignore_index: int = -100,
+    group: Group = None,
+    vocab_size: int | None = None,
+    vocab_start: int | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    valid_vocab_size: int | None = None,
+) -> Distillation:
+    """`distillation_loss` of two linear heads, in chunks of tokens; see `linear_cross_entropy`.
+
+    The teacher may have another hidden size and dtype.
+
+    Example:
+        >>> import torch, shardloss
+        >>> x, w, teacher_x, teacher_w = map(torch.randn, [(6, 8), (50, 8), (6, 16), (50, 16)])
+        >>> fused = shardloss.linear_distillation_loss(x, w, teacher_x, teacher_w, beta=0.5)
+        >>> unfused = shardloss.distillation_loss(x @ w.T, teacher_x @ teacher_w.T, beta=0.5)
+        >>> torch.allclose(fused.loss, unfused.loss)
+        True
+    """
+    given, options = _options(
+        target,
+        beta=beta,
+        temperature=temperature,
+        soft_weight=soft_weight,
+        hard_weight=hard_weight,
+        reduction=reduction,
+        teacher_logit_scale=teacher_logit_scale,
+        teacher_softcap=teacher_softcap,
+        ignore_index=ignore_index,
+        vocab_size=vocab_size,
+        vocab_start=vocab_start,
+        valid_vocab_size=valid_vocab_size,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        chunk_size=chunk_size,
+        reduce_input_grad=reduce_input_grad,
+        skip_ignored=skip_ignored,
+    )
+    heads = (
+        Head(input, linear_weight, linear_bias),
+        Head(teacher_input, teacher_weight, teacher_bias),
+    )
+    return _result(calls.on_two_heads(*heads, given, options, group))

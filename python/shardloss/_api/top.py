@@ -1,0 +1,112 @@
+"""The most probable classes."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardloss._api import calls
+from shardloss._api.functional import split_temperature
+from shardloss._contract.options import make_options
+from shardloss._contract.plan import Tokens
+from shardloss._engine.head.operands import Head
+from shardloss._placement.plain import Group
+
+_NO_TARGET: Any = None
+
+
+class TopLogprobs(NamedTuple):
+    """Both are `[..., k]`: the most probable first, and the lower id first on a tie.
+
+    Example:
+        >>> import torch, shardloss
+        >>> top = shardloss.top_logprobs(torch.zeros(4), 2)
+        >>> top.logprobs.exp(), top.ids
+        (tensor([0.2500, 0.2500]), tensor([0, 1]))
+    """
+
+    logprobs: Tensor
+    ids: Tensor
+
+
+def _checked(k: int) -> int:
+    if k is None:
+        raise TypeError("k must be an int, got None")
+    return k
+
+
+def top_logprobs(
+    logits: Tensor,
+    k: int,
+    *,
+    temperature: float | Tensor = 1.0,
+    group: Group = None,
+    vocab_size: int | None = None,
+    vocab_start: int | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    valid_vocab_size: int | None = None,
+) -> TopLogprobs:
+    """The `k` most probable valid classes over all shards, exactly.
+
+    There is no gradient: pass the ids to `token_stats` for one. The keywords are that function's.
+
+    Example:
+        >>> import torch, shardloss
+        >>> top = shardloss.top_logprobs(torch.tensor([[1.0, 5.0, 4.0]]).log(), 2)
+        >>> top.logprobs.exp(), top.ids
+        (tensor([[0.5000, 0.4000]]), tensor([[1, 2]]))
+    """
+    fixed, per_token = split_temperature(temperature)
+    options = make_options(
+        k=_checked(k),
+        temperature=fixed,
+        vocab_size=vocab_size,
+        vocab_start=vocab_start,
+        valid_vocab_size=valid_vocab_size,
+        logit_scale=logit_scale,
+        softcap=softcap,
+    )
+    return TopLogprobs(
+        *calls.on_logits(logits, Tokens(_NO_TARGET, None, per_token), options, group)
+    )
+
+
+def linear_top_logprobs(
+    input: Tensor,
+    linear_weight: Tensor,
+    k: int,
+    *,
+    linear_bias: Tensor | None = None,
+    chunk_size: int | None = None,
+    temperature: float | Tensor = 1.0,
+    group: Group = None,
+    vocab_size: int | None = None,
+    vocab_start: int | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    valid_vocab_size: int | None = None,
+) -> TopLogprobs:
+    """`top_logprobs` of a linear head, in chunks of tokens; see `linear_cross_entropy`.
+
+    Example:
+        >>> import torch, shardloss
+        >>> hidden, weight = torch.randn(6, 8), torch.randn(50, 8)
+        >>> top = shardloss.linear_top_logprobs(hidden, weight, 3)
+        >>> torch.equal(top.ids, (hidden @ weight.T).topk(3).indices)
+        True
+    """
+    fixed, per_token = split_temperature(temperature)
+    options = make_options(
+        k=_checked(k),
+        temperature=fixed,
+        chunk_size=chunk_size,
+        vocab_size=vocab_size,
+        vocab_start=vocab_start,
+        valid_vocab_size=valid_vocab_size,
+        logit_scale=logit_scale,
+        softcap=softcap,
+    )
+    head, given = Head(input, linear_weight, linear_bias), Tokens(_NO_TARGET, None, per_token)
+    with torch.no_grad():
+        return TopLogprobs(*calls.on_head(head, given, options, group))

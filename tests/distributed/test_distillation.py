@@ -1,0 +1,210 @@
+"""Distillation on shards, on DTensors, from two heads and under `torch.compile`."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.distributed.tensor import Replicate, Shard
+from torch.utils.flop_counter import FlopCounterMode
+
+import faults
+import oracle
+import shardloss
+from dtensors import spread
+from heads import check_all, head, leaves_on
+from memory import peak_bytes
+from oracle import Expected
+from ranks import counted_collectives, on_ranks
+from shardloss._engine.head import chunks
+from teachers import ALL_OPTIONS, BETAS, check_distillation, pair
+
+each_beta = pytest.mark.parametrize("beta", BETAS)
+
+
+@each_beta
+@on_ranks(2, 4)
+def test_uneven_and_empty_shards(ranks, device, beta):
+    check_distillation(*pair(2, 9, 9), device, ranks, beta=beta, reduction="none")
+    logits, teacher, target = pair(12, 45, classes=40)
+    check_distillation(logits, teacher, target, device, ranks, beta=beta, valid_vocab_size=40)
+
+
+@each_beta
+@on_ranks(2)
+def test_collectives(ranks, beta):
+    logits, teacher, target = pair(5, 12)
+    leaf = logits.requires_grad_()
+    with counted_collectives() as collectives:
+        out = shardloss.distillation_loss(
+            leaf, teacher, target, beta=beta, hard_weight=1, group=ranks.group
+        )
+        in_forward = len(collectives)
+        out.loss.backward()
+    assert in_forward == len(collectives) == (1 if beta in (0, 1) else 2)
+
+
+@on_ranks(2)
+def test_ranks_that_differ(ranks, host_device):
+    logits, teacher, target = pair(5, 12)
+    given = {"teacher_logits": teacher, "target": target, "hard_weight": 1.0, "group": ranks.group}
+    for text, change in [
+        ("beta", {"beta": 0.5}),
+        ("temperature", {"temperature": 2.0}),
+        ("soft_weight", {"soft_weight": 2.0}),
+        ("hard_weight", {"hard_weight": 0.0}),
+        ("teacher_logit_scale", {"teacher_logit_scale": 2.0}),
+        ("different targets", {"target": None, "hard_weight": 0.0}),
+        ("does not line up", {"teacher_logits": teacher[:, 1:]}),
+    ]:
+        shared = {"hard_weight": 0.0} if text == "different targets" else {}
+        with faults.raises(ValueError, text), counted_collectives() as collectives:
+            shardloss.distillation_loss(logits, **given | shared | (change if ranks.rank else {}))
+        assert collectives == ["all_reduce"]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@on_ranks(4)
+def test_dtensors(ranks, reduction):
+    (logits, teacher, target), grid = pair(3, 5, 13), ranks.mesh("cpu", (2, 2))
+    options = {"beta": 0.3, "reduction": reduction, **ALL_OPTIONS}
+    expected = Expected(lambda x: oracle.distillation_loss(x, teacher, target, **options), logits)
+    for theirs in (spread(teacher, grid, Shard(0), Shard(2)), teacher):
+        leaf = spread(logits, grid, Shard(0), Shard(2)).requires_grad_()
+        check_all(expected, shardloss.distillation_loss(leaf, theirs, target, **options), [leaf])
+    wider = spread(F.pad(teacher, (0, 3)), grid, Shard(0), Shard(2))
+    with pytest.raises(ValueError, match="does not line up"):
+        shardloss.distillation_loss(leaf, wider, valid_vocab_size=13, reduction=reduction)
+
+
+def two_heads(*tokens, classes=21, dtype=torch.float32):
+    tensors, target = head(*tokens, classes=classes, dtype=dtype)
+    teacher = head(*tokens, hidden=24, classes=classes + 3)[0]
+    teacher[0][target == -100] = teacher[1][classes:] = torch.nan
+    return tensors, teacher, target
+
+
+def unfused(tensors, teacher, target, **options):
+    def function(*leaves):
+        logits = F.linear(*leaves)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        theirs = F.linear(*(each.to(logits.dtype) for each in teacher))
+        return oracle.distillation_loss(logits, theirs, target, **options)
+
+    return Expected(function, *tensors, stock_dtype=tensors[0].dtype)
+
+
+def fused(leaves, teacher, target, **options):
+    teacher = [each.to(leaves[0].device) for each in teacher]
+    biases = {"linear_bias": leaves[2], "teacher_bias": teacher[2]} if len(leaves) > 2 else {}
+    return shardloss.linear_distillation_loss(
+        *leaves[:2], *teacher[:2], target.to(leaves[0].device), **biases, **options
+    )
+
+
+@pytest.mark.parametrize(
+    "beta, reduction, chunk_size, dtype",
+    [
+        (0.0, "mean", 8, torch.float32),
+        (1.0, "sum", None, torch.float32),
+        (0.3, "none", 8, torch.float32),
+        (0.0, "mean", 8, torch.bfloat16),
+        (0.0, "mean", 8, torch.float16),
+    ],
+    ids=str,
+)
+def test_two_heads(device, either_way, beta, reduction, chunk_size, dtype):
+    tensors, teacher, target = two_heads(3, 9, dtype=dtype)
+    options = {"beta": beta, "reduction": reduction, "valid_vocab_size": 21, "hard_weight": 0.5}
+    leaves, expected = leaves_on(device, tensors), unfused(tensors, teacher, target, **options)
+    check_all(expected, fused(leaves, teacher, target, chunk_size=chunk_size, **options), leaves)
+
+
+def test_two_heads_recomputed_by_blocks_of_classes():
+    tensors, teacher, target = two_heads(40, classes=1101)
+    options = {"reduction": "none", "valid_vocab_size": 1101, **ALL_OPTIONS}
+    leaves, expected = leaves_on("cpu", tensors), unfused(tensors, teacher, target, **options)
+    check_all(expected, fused(leaves, teacher, target, chunk_size=8, **options), leaves)
+
+
+@each_beta
+@on_ranks(4)
+def test_two_heads_as_dtensors(ranks, beta):
+    tensors, teacher, target = two_heads(4, 5)
+    teacher, grid = [teacher[0], teacher[1][:21], teacher[2][:21]], ranks.mesh("cpu", (2, 2))
+    options = {"beta": beta, **ALL_OPTIONS}
+    places = [(Shard(0), Shard(1)), (Replicate(), Shard(0)), (Replicate(), Shard(0))]
+    for chunk_size in (3, None):
+        leaves, theirs = (
+            [
+                spread(t, grid, *place).requires_grad_()
+                for t, place in zip(each, places, strict=True)
+            ]
+            for each in (tensors, teacher)
+        )
+        result = fused(leaves, theirs, target, chunk_size=chunk_size, **options)
+        check_all(unfused(tensors, teacher, target, **options), result, leaves)
+        assert all(each.grad is None for each in theirs)
+
+
+@on_ranks(2)
+def test_teachers_heads_that_differ(ranks):
+    (tensors, target), (x, w, b) = head(12), head(12, hidden=24)[0]
+    for text, own in [
+        ("hidden states", [x.flip(0), w, b]),
+        ("teacher", [x, w, b[1:]]),
+        ("line up", [x, w[1:], b[1:]]),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            fused(
+                tensors, own if ranks.rank else [x, w, b], target, group=ranks.group, chunk_size=4
+            )
+
+
+@pytest.mark.parametrize("chunk_size", [16, None])
+def test_operations(chunk_size):
+    (tensors, target), teacher = head(50, bias=False), head(50, hidden=24, bias=False)[0]
+    with FlopCounterMode(display=False) as counter:
+        fused(leaves_on("cpu", tensors), teacher, target, chunk_size=chunk_size).loss.backward()
+    assert counter.get_total_flops() == (6 * 16 + 2 * 24) * (target != -100).sum() * 21
+
+
+@pytest.mark.parametrize("count", [64, 192, 1024])
+def test_memory(count):
+    (x, w), target = head(count, hidden=128, classes=4000, dtype=torch.bfloat16, bias=False)
+    leaves, teacher, target = leaves_on("cpu", [x, w]), [x.flip(0), w], target.abs()
+    sizes = chunks._Sizes(elements=1 << 17, usual=64, shortest=64, block=256)
+    with peak_bytes() as ours, mock.patch.object(chunks, "_ON_CPU", sizes):
+        torch.autograd.grad(fused(leaves, teacher, target).loss, leaves)
+    with peak_bytes() as whole:
+        out = shardloss.distillation_loss(
+            F.linear(*leaves), F.linear(*teacher), target, inplace_backward=True
+        )
+        torch.autograd.grad(out.loss, leaves)
+    assert whole.bytes < 1.1 * (2 * count * 4000 + max(2 * count * 4000, w.nbytes) + x.nbytes)
+    assert ours.bytes <= min(1.05 * whole.bytes, 2 * w.nbytes + x.nbytes + 2 * 2.5 * 2 * 64 * 4000)
+
+
+@on_ranks(2)
+def test_compiled_with_scheduled_numbers(ranks):
+    tensors, target = head(9, classes=12)
+    teacher, span, group = head(9, hidden=24, classes=12)[0], ranks.span(12), ranks.group
+    theirs = [teacher[0], teacher[1][span], teacher[2][span]]
+
+    def step(x, w, b, beta, weight):
+        options = {"beta": beta, "hard_weight": weight, "temperature": 2.0, "group": group}
+        on_logits = shardloss.distillation_loss(
+            F.linear(x, w, b), F.linear(*theirs), target, **options
+        )
+        return *on_logits, *fused([x, w, b], theirs, target, chunk_size=4, **options)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(step, fullgraph=True)
+    for turn, numbers in enumerate([(0.2, 0.5), (0.3, 0.6), (0.4, 0.7), (0.9, 0.1)]):
+        runs = []
+        for run in (compiled, step):
+            leaves = leaves_on("cpu", [tensors[0], tensors[1][span], tensors[2][span]])
+            with torch._dynamo.config.patch(error_on_recompile=turn > 1):
+                result = run(*leaves, *numbers)
+            runs.append([result, torch.autograd.grad(result[0] + 2 * result[3], leaves)])
+        torch.testing.assert_close(*runs)

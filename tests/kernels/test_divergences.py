@@ -1,0 +1,175 @@
+"""`distillation_loss` on one rank, on every back end."""
+
+import math
+
+import pytest
+import torch
+
+import oracle
+import shardloss
+from teachers import ALL_OPTIONS, BETAS, check_distillation, pair
+
+each_beta = pytest.mark.parametrize("beta", BETAS)
+
+
+@each_beta
+@pytest.mark.parametrize(
+    "rows, width, dtype, teacher_dtype",
+    [
+        (37, 5, torch.float32, torch.float32),  # many rows to a program
+        (9, 301, torch.float16, torch.float32),  # a few
+        (5, 4099, torch.float32, torch.float32),  # rows over several programs, at any alignment
+        (3, 33001, torch.bfloat16, torch.bfloat16),  # the widest launch shape
+    ],
+    ids=str,
+)
+def test_widths(kernel_device, beta, rows, width, dtype, teacher_dtype):
+    tensors = pair(rows, width, dtype=dtype, teacher_dtype=teacher_dtype)
+    check_distillation(*tensors, kernel_device, beta=beta, reduction="none")
+
+
+@each_beta
+def test_all_options_in_place_with_other_padding(kernel_device, beta):
+    logits, teacher, target = pair(2, 5, 1104, teacher_dtype=torch.bfloat16, classes=1090)
+    logits[..., 1090:] = teacher[..., 1090:] = logits[target == -100] = math.nan
+    teacher[target == -100] = math.nan
+    options = {"valid_vocab_size": 1090, "inplace_backward": True, **ALL_OPTIONS}
+    check_distillation(logits, teacher[..., :1096], target, kernel_device, beta=beta, **options)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_without_a_target_and_with_a_cross_entropy_at_one_temperature(device, reduction):
+    logits, teacher, target = pair(20, 40)
+    result, _ = check_distillation(logits, teacher, None, device, reduction=reduction)
+    assert result.cross_entropy is None and not result.divergence.requires_grad
+    check_distillation(logits, teacher, target, device, reduction=reduction, hard_weight=2.0)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [lambda x: x[:, :-1], lambda x: x.transpose(0, 1), lambda x: x[..., 1:], lambda x: x[..., ::2]],
+    ids=["shifted", "swapped", "offset", "class stride"],
+)
+def test_either_may_have_any_strides(device, layout):
+    logits, teacher, _ = pair(4, 5, 48)
+    logits, teacher = layout(logits), layout(teacher)
+    for both in [(logits, teacher), (logits.contiguous(), teacher), (logits, teacher.contiguous())]:
+        check_distillation(*both, None, device, reduction="none")
+
+
+def test_peaks_that_rise_along_the_row(device):
+    logits, teacher, target = pair(1, 140_001, dtype=torch.bfloat16)
+    ramp = torch.linspace(0, 9, logits.shape[1]).bfloat16()
+    for beta in (0.0, 1.0):
+        check_distillation(logits + ramp, teacher + ramp / 2, target, device, beta=beta)
+
+
+@each_beta
+@pytest.mark.parametrize("width", [40, 4099])
+def test_an_equal_teacher_gives_exactly_zero(kernel_device, beta, width):
+    logits, _, target = (each.to(kernel_device) for each in pair(5, width, scale=5))
+    logits[:, 7::5] = -math.inf
+    leaf = logits.clone().requires_grad_()
+    result = shardloss.distillation_loss(leaf, logits, target, beta=beta, temperature=0.7)
+    result.loss.backward()
+    assert result.loss == 0 and not leaf.grad.any()
+
+
+@each_beta
+def test_no_divergence_is_negative(device, beta):
+    logits = torch.randn(200, 40, device=device)
+    teacher = logits + 1e-6 * torch.randn_like(logits)
+    divergence = shardloss.distillation_loss(
+        logits, teacher, beta=beta, reduction="none"
+    ).divergence
+    assert (divergence >= 0).all() and (divergence < 1e-6).all()
+
+
+@each_beta
+@pytest.mark.parametrize("mask", [-math.inf, torch.finfo(torch.float32).min], ids=["inf", "least"])
+@pytest.mark.parametrize("width", [40, 4099])
+def test_masked_classes(kernel_device, beta, mask, width):
+    """In both; and in the teacher alone, where the reverse KL has no finite limit."""
+    logits, teacher, _ = pair(9, width)
+    logits[:3, : width - 9] = teacher[:3, : width - 9] = mask
+    logits[3:6, 9:] = teacher[3:6, 9:] = logits[6:, ::2] = teacher[6:, ::2] = mask
+    _, grad = check_distillation(logits, teacher, None, kernel_device, beta=beta, reduction="none")
+    assert not grad.cpu()[logits == mask].any()
+    logits = torch.randn(9, width)
+    if beta != 1:
+        check_distillation(logits, teacher, None, kernel_device, beta=beta, reduction="none")
+    elif mask == -math.inf:
+        both = logits.to(kernel_device), teacher.to(kernel_device)
+        assert (shardloss.distillation_loss(*both, beta=1, reduction="none").loss == math.inf).all()
+
+
+@each_beta
+def test_nan_in_either_shows(device, beta):
+    logits, teacher, _ = (each.to(device) for each in pair(5, 40))
+    logits[0, 0] = logits[1, 9] = teacher[2, 0] = teacher[3, 9] = math.nan
+    loss = shardloss.distillation_loss(logits, teacher, beta=beta, reduction="none").loss
+    assert loss.isnan().tolist() == [True] * 4 + [False]
+
+
+@pytest.mark.parametrize("shape", [(0,), (3,)])
+def test_no_counted_token(device, shape):
+    logits = torch.randn(*shape, 5, device=device, requires_grad=True)
+    target = torch.full(shape, -100, device=device)
+    loss = shardloss.distillation_loss(logits, logits * 2, target, beta=0.3).loss
+    loss.backward()
+    assert loss.isnan() and not logits.grad.any()
+
+
+def test_float64_by_finite_differences():
+    logits, teacher, target = pair(3, 7, dtype=torch.float64)
+    for beta in BETAS:
+        torch.autograd.gradcheck(
+            lambda x, b=beta: (
+                shardloss.distillation_loss(x, teacher, target, beta=b, **ALL_OPTIONS).loss
+            ),
+            logits.requires_grad_(),
+        )
+
+
+def test_a_teacher_that_shares_the_students_memory_is_not_overwritten():
+    base = torch.randn(6, 40)
+    expected = oracle.Expected(lambda x: oracle.distillation_loss(x[1:], x[:-1].detach()), base)
+    logits = base.requires_grad_() * 1
+    oracle.backward(shardloss.distillation_loss(logits[1:], logits[:-1], inplace_backward=True))
+    expected.check_gradient(base.grad)
+
+
+def test_a_teacher_changed_before_backward_is_an_error():
+    logits, teacher, _ = pair(3, 9)
+    loss = shardloss.distillation_loss(logits.requires_grad_(), teacher).loss
+    teacher.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    "error, text, given",
+    [
+        (ValueError, "does not line up", {"teacher_logits": torch.ones(4, 10)}),
+        (
+            ValueError,
+            "does not line up",
+            {"teacher_logits": torch.ones(4, 7), "valid_vocab_size": 8},
+        ),
+        (ValueError, "teacher_logits must have", {"teacher_logits": torch.ones(5, 9)}),
+        (TypeError, "teacher_logits", {"teacher_logits": None}),
+        (TypeError, "teacher_logits", {"teacher_logits": torch.ones(4, 9, dtype=torch.long)}),
+        (ValueError, "beta", {"beta": 1.5}),
+        (TypeError, "beta", {"beta": None}),
+        (TypeError, "temperature", {"temperature": torch.ones(4)}),
+        (TypeError, "hard_weight", {"hard_weight": torch.ones(4)}),
+        (ValueError, "hard_weight needs a target", {"hard_weight": 1.0}),
+        (ValueError, "teacher_softcap", {"teacher_softcap": 0.0}),
+        (IndexError, "target 9", {"target": torch.tensor([0, 1, 9, 2])}),
+    ],
+)
+def test_mistakes(error, text, given):
+    with pytest.raises(error, match=text):
+        shardloss.distillation_loss(
+            torch.ones(4, 9), **{"teacher_logits": torch.ones(4, 9), **given}
+        )

@@ -1,0 +1,114 @@
+"""Several ids per token, and the most probable classes, on one rank."""
+
+import math
+
+import pytest
+import torch
+
+import oracle
+import shardloss
+from oracle import batch, check
+from teachers import random_ids
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width, count", [(12, 1), (12, 30), (4099, 1024)])
+def test_several_ids(device, dtype, width, count):
+    logits, ids = batch(2, 3, width, dtype=dtype)[0], random_ids(2, 3, count, classes=width - 1)
+    stats, grad = check("token_stats", logits, ids, device)
+    assert stats.logprob.shape == ids.shape and stats.logsumexp.shape == (2, 3)
+    assert torch.equal(grad, check("token_stats", logits, ids, device)[1])
+    options = {"temperature": torch.rand(2, 3) + 0.5, "valid_vocab_size": width - 1, "softcap": 9.0}
+    check("token_stats", logits, ids, device, True, entropy=True, argmax=True, **options)
+
+
+def test_ids_on_shifted_logits_with_another_ignore_index(device):
+    logits, ids = batch(2, 4, 12)[0][:, :-1], torch.randint(12, (2, 3, 5), dtype=torch.int32)
+    ids[0, 0] = 3
+    expected = oracle.Expected(lambda x: oracle.token_stats(x, ids.long(), ignore_index=3), logits)
+    leaf = logits.to(device).requires_grad_()
+    oracle.backward(stats := shardloss.token_stats(leaf, ids.to(device), ignore_index=3))
+    expected.check_result(stats)
+    expected.check_gradient(leaf.grad)
+
+
+def test_an_ignored_ids_upstream_may_hold_anything(device):
+    logits = torch.randn(2, 9, device=device, requires_grad=True)
+    ids = torch.tensor([[-100, 4, 2], [-100, -100, -100]], device=device)
+    shardloss.token_stats(logits, ids).logprob.backward(torch.where(ids < 0, math.nan, 1.0))
+    assert logits.grad.isfinite().all() and not logits.grad[1].any()
+
+
+@pytest.mark.parametrize(
+    "error, text, ids",
+    [
+        (IndexError, "target 9", [[0, 1], [2, 9]]),
+        (IndexError, "target -1", [[-1, 1], [2, 3]]),
+        (ValueError, "at least one id", [[], []]),
+        (ValueError, "target must have shape", [[0, 1]]),
+    ],
+)
+def test_bad_ids(error, text, ids):
+    with pytest.raises(error, match=text):
+        shardloss.token_stats(torch.ones(2, 9), torch.tensor(ids, dtype=torch.long))
+
+
+def check_top(logits, k, device, **options):
+    top = shardloss.top_logprobs(
+        logits.to(device).requires_grad_(), k, **oracle.on(device, options)
+    )
+    exact, stock = (
+        oracle.top_logprobs(logits.to(d), k, **options) for d in (torch.double, torch.float)
+    )
+    assert not top.logprobs.requires_grad and top.ids.dtype == torch.int64
+    for three in zip(top, exact, stock, strict=True):
+        oracle.assert_accurate(*three)
+
+
+@pytest.mark.parametrize(
+    "width, k, dtype",
+    [
+        (7, 7, torch.float32),
+        (300, 20, torch.float16),
+        (9000, 64, torch.bfloat16),  # by blocks, with a ragged end and many ties
+        (9001, 5, torch.bfloat16),  # rows that are not aligned
+        (9000, 1024, torch.bfloat16),  # too many for blocks
+    ],
+    ids=str,
+)
+def test_top(kernel_device, width, k, dtype):
+    logits = batch(2, 3, width, dtype=dtype)[0]
+    logits[0, 0, -1] = 30
+    check_top(logits, k, kernel_device)
+
+
+def test_top_1024_by_blocks(compiled_device):
+    check_top(batch(3, 140_000, dtype=torch.bfloat16)[0], 1024, compiled_device)
+
+
+def test_top_with_ties_masks_padding_and_options(kernel_device):
+    logits = torch.zeros(2, 4, 2048)
+    logits[0, 1, 40:] = logits[0, 2, :-12] = -math.inf
+    logits[1, 0, ::3], logits[1, 1, ::2] = 1.0, -0.0
+    logits[1, 2] = torch.randn(2048)
+    logits[..., 2040:] = math.nan
+    check_top(logits[:, :-1], 9, kernel_device, valid_vocab_size=2040)
+    options = {"softcap": 5.0, "logit_scale": 2.0, "temperature": torch.rand(2, 4) + 0.5}
+    check_top(logits, 9, kernel_device, valid_vocab_size=2040, **options)
+
+
+def test_top_of_no_rows_one_row_and_nan(device):
+    assert shardloss.top_logprobs(torch.ones(0, 2048, device=device), 3).ids.shape == (0, 3)
+    check_top(torch.randn(2048), 3, device)
+    logits = torch.randn(2, 2048, device=device)
+    logits[0, 77] = math.nan
+    top = shardloss.top_logprobs(logits, 3)
+    assert top.logprobs.isnan().sum(1).tolist() == [3, 0] and top.ids.max() < 2048
+
+
+@pytest.mark.parametrize(
+    "error, k", [(ValueError, 0), (ValueError, 9), (TypeError, 2.0), (TypeError, None)]
+)
+def test_a_bad_k(error, k):
+    with pytest.raises(error, match=r"\bk\b"):
+        shardloss.top_logprobs(torch.ones(2, 9), k, valid_vocab_size=8)

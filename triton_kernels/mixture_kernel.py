@@ -1,0 +1,75 @@
+"""The JSD's second read, once both normalisers are known: KL(Q, M) and KL(P, M) of a shard."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardloss._contract.plan import Soft, Tokens
+
+from . import pairs, tiles
+from .arguments import Batch, Numbers, Prepared, Rows, batch_of, line_up, rows_of, split
+from .formulas import load_token
+from .lanes import by_lane, lane_sum, masked, row_sum
+from .pairs import Normalisers, Pair
+from .tiles import EDGE, PARTIAL, WHOLE, Step
+
+
+@triton.jit
+def _absorb(
+    sums: tl.tuple, pair: Pair, row: Normalisers, step: Step, KIND: tl.constexpr, V: tl.constexpr
+) -> tl.tuple:
+    v, u = pairs.load_pair(pair, step, KIND, V)
+    q, p, ratio = pairs.normalised(v, u, pair, row)
+    of_q, of_p = pairs.over_mixture(ratio, pair.soft.beta)
+    others = step.exists & ~tiles.is_column(step, pair.target_column)
+    return (
+        sums[0] + lane_sum(by_lane(masked(q * of_q, others, 0.0, KIND), V)),
+        sums[1] + lane_sum(by_lane(masked(p * of_p, others, 0.0, KIND), V)),
+    )
+
+
+@triton.jit
+def mixture_kernel(
+    logits: Rows,
+    teacher: Rows,
+    saved: tl.tensor,
+    out: tl.tensor,  # [programs per row, 2, rows]
+    batch: Batch,
+    numbers: Numbers,
+    soft: Soft,
+    length: tl.tensor,  # columns per program
+    V: tl.constexpr,
+) -> None:
+    row = tiles.program_rows(V)
+    token = load_token(batch, row, numbers)
+    nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
+    student = tiles.row_at(logits, nearest)
+    pair = pairs.make_pair(student, tiles.row_at(teacher, nearest), token, numbers, soft)
+    both = pairs.load_normalisers(saved + row.to(tl.int64) * V.fields.pair_saved.size, token, V)
+
+    span = tiles.statistics_span(student, token, numbers, length, V)
+    route = tiles.make_route(span, pair.target_column, V)
+    zero = tl.zeros((V.tile.rows, V.tile.lanes), tl.float32)
+    sums = zero, zero
+    if V.tile.rows == 1:
+        for turn in range(route.whole):
+            sums = _absorb(sums, pair, both, tiles.whole_step(span, route, turn, V), WHOLE, V)
+    for turn in range(route.partial):
+        sums = _absorb(sums, pair, both, tiles.partial_step(span, route, turn, V), PARTIAL, V)
+    if V.tile.vector > 1:
+        sums = _absorb(sums, pair, both, tiles.edge_step(span, V), EDGE, V)
+    out += tl.program_id(1).to(tl.int64) * 2 * batch.rows
+    tl.store(out + row, row_sum(sums[0]), token.exists)
+    tl.store(out + batch.rows + row, row_sum(sums[1]), token.exists)
+
+
+def mixture(
+    call: Prepared, logits: Tensor, teacher: Tensor, tokens: Tokens, saved: Tensor
+) -> Tensor:
+    plan, batch, both = call.plan, batch_of(tokens, saved), (rows_of(logits), rows_of(teacher))
+    launch, tile = call.pair_launcher(mixture_kernel, teacher.dtype, line_up(*both, batch.rows))
+    length, spans = split(plan.live, tile, plan.parts)
+    out = saved.new_empty(spans, 2, batch.rows)
+    grid = -(-batch.rows // tile.rows) or 1, spans, 1
+    launch.run(grid, *both, saved, out, batch, call.numbers, plan.soft, length)
+    return out.sum(0) if spans > 1 else out.squeeze(0)

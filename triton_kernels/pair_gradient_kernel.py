@@ -1,0 +1,124 @@
+"""One read of both shards and one write of the student's gradient, which may replace its logits.
+
+    forward KL: Q - P        reverse KL: Q * (log(Q / P) - mean)        JSD: Q * (log(Q / M) - mean)
+
+The merge has worked the target's out already.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardloss._contract.plan import Soft, Tokens, Upstream
+
+from . import pairs, tiles
+from .arguments import (
+    Batch,
+    Numbers,
+    Prepared,
+    Rows,
+    Strided,
+    batch_of,
+    line_up,
+    rows_of,
+    split_gradient,
+    strided,
+)
+from .formulas import averaged, load_token, load_upstream
+from .pairs import Normalisers, Pair
+from .tiles import EDGE, PARTIAL, WHOLE, Step
+
+
+class Work(NamedTuple):
+    pair: Pair
+    destination: Strided
+    row: Normalisers
+    mean: tl.tensor
+    on_soft: tl.tensor
+    on_hard: tl.tensor
+    at_target: tl.tensor
+
+
+@triton.jit
+def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> None:
+    pair = work.pair
+    v, u = pairs.load_pair(pair, step, KIND, V)
+    q, p, ratio = pairs.normalised(v, u, pair, work.row)
+    if V.mixture:
+        ratio, _ = pairs.over_mixture(ratio, pair.soft.beta)
+    grad = work.on_soft * (q * (ratio - work.mean) if V.mixture or V.reverse else q - p)
+    if V.hard:
+        gain = pair.hard_gain if V.second_gain else pair.soft.gain  # then it is Q's exponential
+        grad = tl.fma(work.on_hard, pairs.exp_of(v - work.row.peak, gain), grad)
+    if KIND != WHOLE:
+        grad = tl.where(tiles.is_column(step, pair.target_column), work.at_target, grad)
+    if V.softcap:
+        grad *= tl.fma(-v, v, 1.0)
+    tiles.store(tiles.pointers(work.destination, step, KIND, V), grad, step, KIND)
+
+
+@triton.jit
+def pair_gradient_kernel(
+    logits: Rows,
+    teacher: Rows,
+    out: Rows,
+    saved: tl.tensor,
+    upstream: Strided,
+    totals: Strided,
+    batch: Batch,
+    numbers: Numbers,
+    soft: Soft,
+    length: tl.tensor,  # columns per program
+    V: tl.constexpr,
+) -> None:
+    row = tiles.program_rows(V)
+    token = load_token(batch, row, numbers)
+    nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
+    student, theirs = tiles.row_at(logits, nearest), tiles.row_at(teacher, nearest)
+    of_loss = averaged(load_upstream(upstream, row, token), totals, V)
+    if V.softcap:
+        of_loss *= numbers.squash
+    kept = saved + row.to(tl.int64) * V.fields.pair_saved.size
+    hard_share = tl.load(kept + V.fields.pair_saved.hard_share, token.counted, 0.0)
+    work = Work(
+        pair=pairs.make_pair(student, theirs, token, numbers, soft),
+        destination=tiles.row_at(out, nearest),
+        row=pairs.load_normalisers(kept, token, V),
+        mean=tl.load(kept + V.fields.pair_saved.mean, token.counted, 0.0),
+        on_soft=of_loss * soft.soft_weight * soft.gain * (1.0 - soft.beta if V.mixture else 1.0),
+        on_hard=of_loss * soft.hard_weight * numbers.gain * hard_share,
+        at_target=of_loss * tl.load(kept + V.fields.pair_saved.at_target, token.counted, 0.0),
+    )
+
+    span = tiles.gradient_span(work.destination, token, numbers, length, V)
+    route = tiles.make_route(span, work.pair.target_column, V)
+    if V.tile.rows == 1:
+        for turn in range(route.whole):
+            _write_step(work, tiles.whole_step(span, route, turn, V), WHOLE, V)
+    for turn in range(route.partial):
+        _write_step(work, tiles.partial_step(span, route, turn, V), PARTIAL, V)
+    if V.tile.vector > 1:
+        _write_step(work, tiles.edge_step(span, V), EDGE, V)
+
+
+def pair_gradient(
+    call: Prepared,
+    logits: Tensor,
+    teacher: Tensor,
+    out: Tensor,
+    tokens: Tokens,
+    saved: Tensor,
+    upstream: Upstream,
+) -> None:
+    plan, batch = call.plan, batch_of(tokens, saved)
+    if batch.rows == 0 or plan.width == 0:
+        return
+    *sources, destination = tensors = rows_of(logits), rows_of(teacher), rows_of(out)
+    lined_up = all(line_up(destination, source, batch.rows) for source in sources)
+    launch, tile = call.pair_launcher(pair_gradient_kernel, teacher.dtype, lined_up)
+    length, spans = split_gradient(plan.width, batch.rows, tile)
+    grads = strided(upstream.value, saved), strided(upstream.totals, saved)
+    grid = -(-batch.rows // tile.rows), spans, 1
+    launch.run(grid, *tensors, saved, *grads, batch, call.numbers, plan.soft, length)
