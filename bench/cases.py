@@ -16,6 +16,10 @@ TORCH_HEAD, TRL = "F.linear_cross_entropy", "trl chunked head"
 HEAD_PEERS = (UNFUSED, TORCH_HEAD, TRL, "liger fused linear", "liger tensor-parallel head")
 POLICY, STATS_POLICY = "shardloss linear_token_loss, policy", "shardloss linear_token_stats, policy"
 TRL_POLICY = "trl chunked head, policy"
+KL, REVERSE_KL, JSD = "shardloss, forward KL", "shardloss, reverse KL", "shardloss, JSD"
+KL_BY_HAND, IDS, TOP = "KL from DTensor log_softmax", "shardloss, 64 ids", "shardloss, top 64"
+KL_HEAD, JSD_HEAD = "shardloss two heads, KL", "shardloss two heads, JSD"
+TRL_KL, TRL_JSD = "trl chunked KL", "trl chunked JSD"
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ _GRAPH = (OURS, INPLACE, COPY, "flash-attn", "quack")  # the others may wait for
 _CPU = (OURS, INPLACE, CONTEXT, FLOOR, EAGER, COMPILED)
 _OPTIONS = (OURS, ALL_OPTIONS, ENTROPY, SOFTCAP, LIGER_SOFTCAP)
 _HEADS = (FUSED, PRODUCTS, *HEAD_PEERS, POLICY, STATS_POLICY, TRL_POLICY)
+_DISTIL = (OURS, KL, REVERSE_KL, JSD, IDS, TOP, KL_BY_HAND, "liger KL", "liger JSD")
+_TWO_HEADS = (KL_HEAD, TRL_KL, JSD_HEAD, TRL_JSD, "liger fused linear JSD")
 _LARGE = [(8192, 131072), (8192, 128256), (8192, 50257)]
 _SMALL = [(4096, 16032), (128, 262144)]
 
@@ -85,6 +91,10 @@ SUITES = {
     "options": [Case("8192 x 128256", 8192, 128256, _OPTIONS)],
     "head": _head(8192, 4096, 128256, torch.bfloat16),
     "sweep": _sweep(2048, 128256, torch.bfloat16),
+    "distil": [
+        Case("logits", 4096, 128256, _DISTIL),
+        Case("heads", 4096, 128256, _TWO_HEADS, hidden=4096),
+    ],
     # Apart, because each shape first costs a compilation.
     "compiled": _shapes(_LARGE + _SMALL, (OURS, COMPILED)),
     "cpu": [
@@ -100,6 +110,10 @@ SUITES = {
         Case("tiny", 8, 128, (OURS, CONTEXT, EAGER)),
     ],
     "cpu-head": _head(4096, 1024, 8192, torch.float32),
+    "cpu-distil": [
+        Case("logits", 512, 128256, _DISTIL),
+        Case("heads", 2048, 8192, _TWO_HEADS, torch.float32, hidden=512),
+    ],
     # Many processors have no fast bfloat16 products.
     "cpu-sweep": _sweep(256, 8192, torch.float32) + _sweep(256, 8192, torch.bfloat16, timed=False),
 }

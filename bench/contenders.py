@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor.parallel import loss_parallel
 
 import cases
+import distil_contenders
 import head_contenders
 import peers
 import shardloss
@@ -133,4 +134,5 @@ CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
     cases.SOFTCAP: lambda inputs: _ours(inputs, softcap=30.0),
     cases.LIGER_SOFTCAP: lambda inputs: _liger(inputs, softcap=30.0),
     **head_contenders.CONTENDERS,
+    **distil_contenders.CONTENDERS,
 }

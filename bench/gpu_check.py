@@ -26,7 +26,15 @@ from checkout import ROOT
 TOTAL_SECONDS = 570
 TEST_SECONDS = 200
 # Shares of the time that is left when each benchmark starts. The main verdicts come first.
-BENCHMARKS = {"loss": 0.3, "options": 0.15, "host": 0.2, "head": 0.3, "sweep": 0.6, "compiled": 1.0}
+BENCHMARKS = {
+    "loss": 0.25,
+    "options": 0.1,
+    "host": 0.15,
+    "head": 0.25,
+    "distil": 0.35,
+    "sweep": 0.6,
+    "compiled": 1.0,
+}
 KERNEL_TEST_PARTS = 6
 TWO_CARDS = "NCCL between two cards"
 
@@ -53,7 +61,9 @@ def test_parts(small: bool) -> dict[str, list[str]]:
         "gloo ranks on one card": _pytest("distributed/test_sharded", "triton and 2ranks"),
         "DTensors": _pytest("distributed/test_dtensor", "triton and 2ranks"),
     }
+    distil = "kernels/test_divergences kernels/test_several_classes kernels/test_confident"
     for index in (1, 2, 3):
+        parts[f"distillation {index}/3"] = _pytest(distil, "triton", f"--part={index}/3")
         parts[f"fused head {index}/3"] = _pytest(heads, "triton and not ranks", f"--part={index}/3")
     for index in range(KERNEL_TEST_PARTS):
         part = f"{index + 1}/{KERNEL_TEST_PARTS}"

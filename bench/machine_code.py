@@ -52,6 +52,7 @@ class Variant(NamedTuple):
 
 
 _EVERYTHING = Options(label_smoothing=0.1, z_loss=1e-4, logit_scale=0.5, softcap=30.0)
+_HARD: dict[str, Any] = {"temperature": 2.0, "hard_weight": 0.5, "cross_entropy": True}
 MAIN = {
     "plain": Variant(Options()),
     "plain, odd width": Variant(Options(), width=50257),
@@ -67,6 +68,12 @@ MAIN = {
     "strided classes": Variant(Options(), stride=2),
     "entropy": Variant(Options(token_stats=True, entropy=True)),
     "entropy and argmax": Variant(Options(token_stats=True, entropy=True, argmax=True)),
+    "top-k": Variant(Options(k=64)),
+    "forward KL": Variant(Options(beta=0.0)),
+    "reverse KL": Variant(Options(beta=1.0)),
+    "JSD": Variant(Options(beta=0.5)),
+    "KL and cross-entropy": Variant(Options(beta=0.0, **_HARD)),
+    "KL with both soft caps": Variant(Options(beta=0.0, softcap=30.0, teacher_softcap=30.0)),
 }
 
 
@@ -80,6 +87,9 @@ def all_variants(dtype: torch.dtype) -> Iterator[Variant]:
         for entropy, argmax in itertools.product(flags, flags):
             options = Options(token_stats=True, entropy=entropy, argmax=argmax, softcap=cap)
             yield Variant(options, dtype, width, stride)
+    # With a teacher: each divergence on each tile, at its heaviest.
+    for width, beta in itertools.product(WIDTHS, (0.0, 0.5, 1.0)):
+        yield Variant(Options(beta=beta, softcap=30.0, teacher_softcap=30.0, **_HARD), dtype, width)
 
 
 class Launch(NamedTuple):
@@ -109,8 +119,27 @@ def run_launchers(variant: Variant) -> None:
     tokens = Tokens(torch.empty(rows, dtype=torch.int64), torch.empty(width) if weighted else None)
     plan = make_plan(options, width, parts_for(rows), rank=0, world=8)
     kernels = triton_kernels.Kernels(plan, dtype, logits.device)
-    merged = kernels.merge(kernels.statistics(logits, tokens), tokens)
-    kernels.gradient(logits, logits, tokens, merged.saved, Upstream(*merged[:3]))
+    if options.beta is None:
+        merged = kernels.merge(kernels.statistics(logits, tokens), tokens)
+        if not options.k:
+            kernels.gradient(logits, logits, tokens, merged.saved, Upstream(*merged[:3]))
+        return
+    buffer = kernels.pair_statistics(logits, logits, tokens)
+    terms, saved = kernels.pair_merge(buffer, tokens, kernels.merge(buffer, tokens), None)
+    if 0 < options.beta < 1:
+        kernels.mixture(logits, logits, tokens, saved)
+    kernels.pair_gradient(logits, logits, logits, tokens, saved, Upstream(terms[0]))
+
+
+def _exps(kernel: str, options: Options) -> int:
+    """A kernel's exponentials per element, which tell how far its loop was unrolled."""
+    count = 1 + bool(options.softcap) + bool(options.teacher_softcap)
+    if options.beta is None:
+        return count
+    if kernel == "mixture":
+        return count + 2
+    without_teacher = kernel == "pair_gradient" and options.beta == 1
+    return count + (not without_teacher) + options.cross_entropy
 
 
 def report(variants: dict[str, Variant], target: str, count: bool = True) -> list[dict[str, Any]]:
@@ -125,10 +154,11 @@ def report(variants: dict[str, Variant], target: str, count: bool = True) -> lis
                     seen.add(compiled.hash)
                     rows.append({"variant": name, **listings.inspect(compiled, tile)})
                 if count and target in COUNTED and tile is not None and tile.rows == 1:
-                    exps = 2 if variant.options.softcap else 1
-                    passes = 2 if rows[-1]["kernel"] == "gradient" else 1
-                    rows[-1] |= listings.per_element(compiled, tile.columns // tile.lanes, exps)
-                    rows[-1]["bytes"] = passes * variant.dtype.itemsize
+                    kernel = rows[-1]["kernel"]
+                    tensors = 1 + (variant.options.beta is not None) + ("gradient" in kernel)
+                    per_step, exps = tile.columns // tile.lanes, _exps(kernel, variant.options)
+                    rows[-1] |= listings.per_element(compiled, per_step, exps)
+                    rows[-1]["bytes"] = tensors * variant.dtype.itemsize
     return rows
 
 
@@ -159,16 +189,16 @@ def flash_attn_rows(target: str) -> list[dict[str, Any]]:
 
 def table(rows: list[dict[str, Any]], cards: list[listings.Card]) -> Iterator[str]:
     yield (
-        "Per element: instructions, and special-function ones. For each card, an ESTIMATE from its "
+        "Per element or pair: instructions, and special-function ones. For each card, an ESTIMATE from its "
         "data sheet:\nwhat bounds the main loop, and that time over the time for its bytes."
     )
     names = "".join(f"{card.name:>18}" for card in cards)
-    yield f"{'':38}{'registers':>10}{'all':>6}{'special':>8}{names}"
+    yield f"{'':42}{'registers':>10}{'all':>6}{'special':>8}{names}"
     for row in rows:
         if "instructions" in row:
             bounds = (listings.bound(row, card) for card in cards)
             yield (
-                f"{row['variant']:26}{row['kernel']:12}{row['registers']:10}"
+                f"{row['variant']:26}{row['kernel']:16}{row['registers']:10}"
                 f"{row['instructions']:6.1f}{row['special']:8.2f}"
                 + "".join(f"{name:>13} {ratio:.2f}" for name, ratio in bounds)
             )

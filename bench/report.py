@@ -94,6 +94,35 @@ def _sweep(suite: str, results: _Results) -> Iterator[Target]:
             yield f"{case.name}: chunks beside the gradients", chunks, "<=", 2.5
 
 
+def _distil(results: _Results) -> Iterator[Target]:
+    for contender in (cases.KL, cases.REVERSE_KL, cases.JSD):
+        yield (
+            f"{contender}: time over the plain loss",
+            results.ratio("logits", contender, OURS),
+            "<=",
+            2.5,
+        )
+    yield (
+        "KL: speed-up over log_softmax",
+        results.ratio("logits", cases.KL_BY_HAND, cases.KL),
+        ">=",
+        10,
+    )
+    yield "64 ids: time over the plain loss", results.ratio("logits", cases.IDS, OURS), "<=", 1.2
+    yield (
+        "two heads, KL: speed-up over TRL",
+        results.ratio("heads", cases.TRL_KL, cases.KL_HEAD),
+        ">=",
+        1,
+    )
+    yield (
+        "two heads, JSD: speed-up over TRL",
+        results.ratio("heads", cases.TRL_JSD, cases.JSD_HEAD),
+        ">=",
+        1,
+    )
+
+
 def _tiny(results: _Results) -> Iterator[Target]:
     yield "tiny: speed-up of the context", results.ratio("tiny", EAGER, CONTEXT), ">=", 5
 
@@ -127,6 +156,8 @@ _TARGETS: dict[str, Callable[[_Results], Iterator[Target]]] = {
     "head": partial(_head, "head"),
     "sweep": partial(_sweep, "sweep"),
     "compiled": _compiled,
+    "distil": _distil,
+    "cpu-distil": _distil,
     "cpu": _cpu,
     "cpu-alone": _cpu_alone,
     "cpu-head": partial(_head, "cpu-head"),

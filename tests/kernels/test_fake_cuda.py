@@ -53,7 +53,7 @@ class OnlyCuda(TorchDispatchMode):
 @contextmanager
 def fake_cuda(backend):
     from shardloss import triton_kernels
-    from shardloss.triton_kernels import arguments, merge_kernel
+    from shardloss.triton_kernels import arguments, merge_kernel, pair_merge_kernel
 
     launcher = mock.Mock(run=lambda grid, *args: _assert_on_cuda(args))
 
@@ -66,6 +66,7 @@ def fake_cuda(backend):
         mock.patch.object(triton_kernels, "serves", lambda device: True),
         mock.patch.object(triton_kernels.Kernels, "asserts", True),
         mock.patch.object(arguments, "launcher", lambda *args, **options: launcher),
+        mock.patch.object(pair_merge_kernel, "launcher", lambda *args, **options: launcher),
         mock.patch.object(merge_kernel, "launcher", lambda *args, **options: launcher),
         mock.patch.object(arguments.Prepared, "_limits_registers", lambda self: True),
         mock.patch.object(dist, "all_reduce", all_reduce),

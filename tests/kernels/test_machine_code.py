@@ -29,9 +29,10 @@ def check_sm_90(kernels):
             continue
         vectors = tile["rows"] * tile["columns"] // (32 * tile["warps"] * tile["vector"])
         assert tile["vector"] > 1 and kernel["wide_loads"] >= vectors, kernel
-        assert kernel["kernel"] != "gradient" or kernel["wide_stores"] >= vectors, kernel
+        assert "gradient" not in kernel["kernel"] or kernel["wide_stores"] >= vectors, kernel
         if tile["rows"] == 1:  # the others have no loop, so their counts include the edges
-            assert kernel["narrow_stores"] == kernel["exchanges"] == 0, kernel
+            has_maxima = kernel["variant"] == "top-k"  # which threads find together
+            assert has_maxima or kernel["narrow_stores"] == kernel["exchanges"] == 0, kernel
             # Class weights are read singly where they are not aligned like the logits.
             assert kernel["narrow_loads"] == 0 or "weighted=True" in kernel["variant"], kernel
 
@@ -40,8 +41,10 @@ def test_main_variants_for_sm_90(tmp_path):
     kernels = compile_kernels(tmp_path)
     check_sm_90(kernels)
     loops = [each for each in kernels if "instructions" in each]
-    assert len(loops) == 26 and max(each["special"] for each in loops) <= 2.5
-    assert {listings.bound(each, listings.CARDS[0])[0] for each in loops} == {"memory"}
+    alone = [each for each in loops if each["kernel"] in ("statistics", "gradient")]
+    assert (len(alone), len(loops)) == (27, 38) and max(each["special"] for each in alone) <= 2.5
+    either_kl = [each for each in loops if each["variant"].endswith(" KL")]
+    assert {listings.bound(each, listings.CARDS[0])[0] for each in alone + either_kl} == {"memory"}
 
     def counts(variant):
         return [
@@ -66,15 +69,15 @@ def test_the_estimate_names_the_slowest_unit(instructions, special, unit):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_every_variant_for_sm_90(tmp_path, dtype):
     kernels = compile_kernels(tmp_path, "--all", dtype)
-    assert len({json.dumps(each["tile"]) for each in kernels if "tile" in each}) == 6
+    assert len({json.dumps(each["tile"]) for each in kernels if "tile" in each}) >= 10
     check_sm_90(kernels)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
 def test_other_gpus(tmp_path, target):
-    variants = ["plain", "all, with class weights", "entropy and argmax"]
+    variants = ["plain", "all, with class weights", "entropy and argmax", "top-k", "JSD"]
     kernels = compile_kernels(tmp_path, "--only", *variants, target=target)
-    assert len({each["hash"] for each in kernels}) == 3 * 3
+    assert len({each["hash"] for each in kernels}) == 3 * 3 + 1 + 5
 
 
 def test_no_recompile_for_other_sizes():

@@ -43,8 +43,8 @@ def read_results(folder, suite):
 def test_the_gpu_check(tmp_path):
     pytest.importorskip("triton")
     assert "no part failed" in run("bench/gpu_check.py", "--small", "--out", tmp_path)
-    assert len(json.loads((tmp_path / "summary.json").read_text())) == 11
-    for suite in ("options", "head", "sweep"):
+    assert len(json.loads((tmp_path / "summary.json").read_text())) == 12
+    for suite in ("options", "head", "sweep", "distil"):
         read_results(tmp_path, suite)
     rows = [row for row in read_results(tmp_path, "loss") if row["case"] == "8192 x 50257"]
     assert all("ms" in row or "skipped" in row for row in rows) and len(rows) == 10
@@ -115,7 +115,8 @@ def test_the_demo_on_the_interpreter():
 
 
 @pytest.mark.trainers
-def test_fine_tuning_a_model_in_a_folder(tmp_path):
+@pytest.mark.parametrize("example", ["finetune", "distil"])
+def test_an_example_on_a_model_in_a_folder(tmp_path, example):
     transformers = pytest.importorskip("transformers")
     tiny("llama", vocab_size=385, tie_word_embeddings=True).save_pretrained(tmp_path)
     import tokenizers
@@ -127,5 +128,8 @@ def test_fine_tuning_a_model_in_a_folder(tmp_path):
         tokenizer_file=str(tmp_path / "tokenizer.json")
     ).save_pretrained(tmp_path)
     options = ["--model", tmp_path, "--text", ROOT / "README.md", "--plot", tmp_path / "loss.png"]
-    output = run(*TORCHRUN, "examples/finetune.py", *options, "--steps", "4", "--length", "16")
+    if example == "distil":
+        tiny("llama", vocab_size=385).save_pretrained(tmp_path / "teacher")
+        options += ["--teacher", tmp_path / "teacher"]
+    output = run(*TORCHRUN, f"examples/{example}.py", *options, "--steps", "4", "--length", "16")
     assert largest_difference(output) < 1e-5 and (tmp_path / "loss.png").exists()
