@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,14 +27,9 @@ def _ours(beta: float, inputs: Inputs) -> Step:
 
 def _by_hand(inputs: Inputs) -> Step:
     """DTensor gathers the classes for `log_softmax`."""
-    leaf = inputs.dtensor()
-    teacher = DTensor.from_local(
-        _teacher(inputs),
-        inputs.mesh,
-        leaf.placements,
-        shape=leaf.shape,
-        stride=leaf.stride(),  # type: ignore[attr-defined]
-    )
+    leaf: Any = inputs.dtensor()
+    layout = {"shape": leaf.shape, "stride": leaf.stride()}
+    teacher = DTensor.from_local(_teacher(inputs), inputs.mesh, leaf.placements, **layout)
 
     def step() -> Tensor:
         p, q = (each.log_softmax(-1, dtype=torch.float32) for each in (teacher, leaf))
@@ -69,7 +65,7 @@ def _liger(name: str, inputs: Inputs) -> Step:
 
 def _two_heads(beta: float, inputs: Inputs) -> Step:
     teacher = inputs.hidden.detach(), _teacher(inputs)
-    loss = partial(shardloss.linear_distillation_loss, beta=beta, **inputs.placing)
+    loss: Any = partial(shardloss.linear_distillation_loss, beta=beta, **inputs.placing)
     return inputs.step(lambda w, t: loss(inputs.hidden, w, *teacher, t).loss)
 
 

@@ -125,7 +125,7 @@ def pair_merge_kernel(
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token, record = load_token(batch, row, numbers), record_of(buffer, row, numbers)
-    row, rows = row.to(tl.int64), batch.rows.to(tl.int64)
+    row, rows = row.to(tl.int64), tl.cast(batch.rows, tl.int64)
     pair = pairs.make_pair(mixture, mixture, token, numbers, soft)  # no row is read
     sums = _merge_slots(
         record + V.fields.record.slots, numbers.world * numbers.parts, pair, token, V

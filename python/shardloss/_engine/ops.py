@@ -74,13 +74,16 @@ def _unflatten(arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     """Returns the call, and the op's own arguments."""
     count = len(arguments) - len(_CALL_ARGUMENTS)
     given = iter(arguments[count:])
-    tokens, others = (kind._make(islice(given, len(kind._fields))) for kind in (Tokens, Others))
-    scheduled, names, _, *options = given
-    group, *batch = (_torch_private.group_named(n) if n else None for n in names.split(" "))
+    tokens = Tokens._make(islice(given, len(Tokens._fields)))
+    others = Others._make(islice(given, len(Others._fields)))
     others = others if any(each is not None for each in others) else NO_OTHERS
-    return Call(Options(*options), tokens, group, tuple(batch), scheduled, others), arguments[
+    scheduled, names, _, *options = given
+    own, *batch = names.split(" ")
+    group = _torch_private.group_named(own) if own else None
+    batch_groups = tuple(map(_torch_private.group_named, batch))
+    return Call(Options(*options), tokens, group, batch_groups, scheduled, others), arguments[
         :count
-    ]  # type: ignore[arg-type]
+    ]
 
 
 def _runnable(call: Call) -> Call:
