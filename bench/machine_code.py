@@ -190,7 +190,8 @@ def flash_attn_rows(target: str) -> list[dict[str, Any]]:
 def table(rows: list[dict[str, Any]], cards: list[listings.Card]) -> Iterator[str]:
     yield (
         "Per element or pair: instructions, and special-function ones. For each card, an "
-        "ESTIMATE from its data sheet:\nwhat bounds the main loop, and that time over the time for its bytes."
+        "ESTIMATE from its data sheet:\nwhat bounds the main loop, and that time over the time "
+        "for its bytes."
     )
     names = "".join(f"{card.name:>18}" for card in cards)
     yield f"{'':42}{'registers':>10}{'all':>6}{'special':>8}{names}"

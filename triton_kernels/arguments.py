@@ -198,6 +198,7 @@ class Prepared:
             hard=plan.soft.hard_weight > 0,
         )
         self.merge_launcher: Launcher | None = None
+        self.pair_merge_launcher: Launcher | None = None
         self._row_launchers: dict[tuple[object, ...], tuple[Launcher, Tile]] = {}
 
     def row_launcher(
@@ -241,7 +242,8 @@ class Prepared:
         self, kernel: Any, contiguous: bool, weighted: bool, aligned: bool, entropy: bool
     ) -> tuple[Launcher, Tile]:
         plan, size = self.plan, self.dtype.itemsize
-        tile = tile_for(plan.width, size, contiguous)
+        # An argmax keeps a column beside each element, so it has registers for half as many.
+        tile = tile_for(plan.width, size, contiguous, tensors=1 + plan.options.argmax)
         if plan.blocks:  # which must start at the row's first column
             tile = tile._replace(align=tile.vector)
         variant = self.variant._replace(
@@ -262,10 +264,14 @@ class Prepared:
         return long_rows and gain <= _LARGEST_CAP_FOR_SHORT_TANH
 
     def _options(self, tile: Tile, heavy: bool) -> dict[str, int]:
-        # Left alone, ptxas spills a few registers of the heavier kernels to fit one more program
-        # on a multiprocessor. Given a limit, it uses what the limit allows.
-        limited = tile.rows == 1 and heavy and self._limits_registers()
-        return {"num_warps": tile.warps} | ({"maxnreg": 128} if limited else {})
+        return {"num_warps": tile.warps} | (
+            self.register_limit() if heavy and tile.rows == 1 else {}
+        )
+
+    def register_limit(self) -> dict[str, int]:
+        """Left alone, ptxas spills a few registers of a heavy kernel to fit one more program on a
+        multiprocessor. Given a limit, it uses what the limit allows."""
+        return {"maxnreg": 128} if self._limits_registers() else {}
 
     @staticmethod
     def _limits_registers() -> bool:

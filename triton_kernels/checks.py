@@ -3,12 +3,14 @@
 import triton
 import triton.language as tl
 
-from shardloss._contract import faults, plan
+from shardloss._contract import faults, fields, plan
 
 from .arguments import Batch, Numbers
 from .formulas import INFINITY, NO_CLASS, Token, target_weight
 
 RANKS = tl.constexpr(plan.MAX_WORLD_SIZE)
+ENTRY_SIZE = tl.constexpr(fields.ENTRY.size)
+AGREED = tl.constexpr(len(fields.Agreed._fields))
 REFUSED_HEAD = tl.constexpr(plan.REFUSED_HEAD)
 REFUSED_TEACHER = tl.constexpr(plan.REFUSED_TEACHER)
 ROUNDING = tl.constexpr(faults.ROUNDING)
@@ -31,7 +33,7 @@ def store_header(buffer: tl.tensor, entry: tl.tuple, numbers: Numbers, V: tl.con
         position = block + tl.arange(0, 128)
         field = position - V.fields.header - numbers.rank * V.fields.entry.size
         values = tl.zeros(position.shape, tl.float32)
-        for index in tl.static_range(V.fields.entry.size):
+        for index in tl.static_range(ENTRY_SIZE):
             values = tl.where(field == index, entry[index], values)
         tl.store(buffer + position, values, position < numbers.records)
 
@@ -113,7 +115,7 @@ def _judge_header(header: tl.tensor, world: tl.tensor, V: tl.constexpr) -> tl.te
     highest = tl.max(most, 0)
     slack = tl.where(field < V.fields.entry.rounded, 0.0, highest * ROUNDING)
     differs = highest - tl.min(least, 0) > slack
-    for index in tl.static_range(V.fields.entry.size - V.fields.entry.agreed):
+    for index in tl.static_range(AGREED):
         tl.device_assert(~differs | (field != V.fields.entry.agreed + index), DISAGREEMENTS[index])
     return found + tl.max(differs.to(tl.int32))
 

@@ -49,7 +49,7 @@ def mixture_kernel(
 
     span = tiles.statistics_span(student, token, numbers, length, V)
     route = tiles.make_route(span, pair.target_column, V)
-    zero = tl.zeros((V.tile.rows, V.tile.lanes), tl.float32)
+    zero = pairs.empty_sums(V.tile.rows, V.tile.lanes).total
     sums = zero, zero
     if V.tile.rows == 1:
         for turn in range(route.whole):

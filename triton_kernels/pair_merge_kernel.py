@@ -180,9 +180,12 @@ def pair_merge(
     batch = batch_of(tokens, buffer)
     terms = buffer.new_empty(PAIR_TOTALS.size, batch.rows)
     saved = buffer.new_empty(batch.rows, PAIR_SAVED.size)
-    launch = launcher(
-        pair_merge_kernel, call.variant, buffer.dtype, call.device, enable_fp_fusion=False
-    )
+    if call.pair_merge_launcher is None:
+        options = {"enable_fp_fusion": False, **call.register_limit()}
+        call.pair_merge_launcher = launcher(
+            pair_merge_kernel, call.variant, buffer.dtype, call.device, **options
+        )
+    launch = call.pair_merge_launcher
     grid, tensors = (
         (-(-batch.rows // _ROWS) or 1, 1, 1),
         Tensors(hard.value, hard.saved, terms, saved),

@@ -84,9 +84,10 @@ def _absorb(sums: Sums, source: Source, step: Step, KIND: tl.constexpr, V: tl.co
     if V.argmax:
         x = masked(x, exists, -INFINITY, KIND)
         best = lane_max(x)
-        hits = tl.where(x == per_element(best), by_lane(step.offsets, V), NO_CLASS)
-        offset = tl.min(tl.min(masked(hits, exists, NO_CLASS, KIND), 3), 1)
-        first = tl.minimum(step.first + offset, NO_CLASS)
+        # Columns count from the step's start, which leaves fewer of them in registers.
+        within = by_lane(step.offsets + (step.first - step.start), V)
+        hits = masked(tl.where(x == per_element(best), within, NO_CLASS), exists, NO_CLASS, KIND)
+        first = tl.minimum(step.start + tl.min(tl.min(hits, 3), 1), NO_CLASS)
     more = Sums(peak, lane_sum(exp), spread, mass, moment, best, first)
     return added(rebased(sums, peak, source.gain), more)
 
