@@ -205,6 +205,10 @@ class Expected:
 
     def check_gradient(self, grad, index=0, terms=None):
         (_, exact), (_, stock) = self.runs
+        if terms is None and len(exact) > 1:
+            # A matrix product's small elements are sums of terms as large as its typical ones.
+            typical = exact[index][exact[index].isfinite()].square().mean().sqrt()
+            terms = typical.nan_to_num() * (exact[index] != 0)
         assert_accurate(whole(grad), exact[index], stock[index], f"gradient {index}", terms)
 
 
