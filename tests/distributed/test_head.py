@@ -86,7 +86,7 @@ def test_partial_input_gradient(ranks):
 
 @on_ranks(2)
 def test_collectives_overlap_the_products(ranks):
-    """On a CPU the first chunk is not overlapped: the host waits for the ranks' verdict."""
+    """But for the first chunk's, which brings the ranks' verdict."""
     backends.select("cpu")
     tensors, target = head(12, classes=20, bias=False)
     leaves, events = leaves_on("cpu", [tensors[0], tensors[1][ranks.span(20)]]), []

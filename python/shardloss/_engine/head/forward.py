@@ -181,11 +181,10 @@ class _Loop:
         in_flight: deque[_Chunk] = deque()
         try:
             for index in range(len(self.cuts)):
-                in_flight.append(chunk := self._start(index))
-                # Ranks that disagree may have no second chunk in common, so a host that can
-                # learn of it waits for the first verdict.
-                learns = index == 0 and (chunk.kernels.plan.refusal or not chunk.kernels.asserts)
-                if len(in_flight) == self.depth or learns:
+                in_flight.append(self._start(index))
+                # Ranks that disagree may have no second chunk in common, so the first one's
+                # verdict comes before it.
+                if len(in_flight) == self.depth or index == 0:
                     parts.append(self._finish(in_flight.popleft()))
             while in_flight:
                 parts.append(self._finish(in_flight.popleft()))
