@@ -151,15 +151,14 @@ def test_code_outside_compiles_as_before():
     counter = CompileCounter()
     run = torch.compile(lambda x: F.cross_entropy(x, target), backend=counter, fullgraph=True)
 
-    def elsewhere():
-        return run(logits), torch.compiler.config.cache_key_tag
-
+    # The other thread enters: torch 2.11 crashes once a thread that compiled first has ended.
     torch._dynamo.reset()
+    first, context = run(logits), shardloss.loss_parallel()
     with ThreadPoolExecutor(1) as pool:
-        first, _ = pool.submit(elsewhere).result()
-        with shardloss.loss_parallel():
-            during, _ = pool.submit(elsewhere).result()
-        after, tag = pool.submit(elsewhere).result()
+        pool.submit(context.__enter__).result()
+        during = run(logits)
+        pool.submit(context.__exit__, None, None, None).result()
+    after, tag = run(logits), torch.compiler.config.cache_key_tag
     assert first == during == after and "shardloss" not in tag
     assert counter.frame_count == 1
 
