@@ -67,7 +67,7 @@ class Top(OneTarget):
         plan, k, saved = kernels.plan, call.options.k, merged.saved
         assert k is not None and kept is not None
         best = saved.new_full((len(saved), 2, k), NO_CLASS)  # logits, and ids
-        best[:, 0] = -torch.inf
+        best.select(1, 0).fill_(-torch.inf)
         if (own := min(k, plan.live)) and len(saved):
             candidates = plan.blocks + (k + 1) * BLOCK if plan.blocks else plan.live
             at_once = _AT_ONCE_ON_CPU if logits.is_cpu else _AT_ONCE_ON_GPU
