@@ -7,6 +7,7 @@ import torch
 
 import oracle
 import shardloss
+from memory import peak_bytes
 from oracle import batch, check
 from teachers import random_ids
 
@@ -51,6 +52,15 @@ def test_an_ignored_ids_upstream_may_hold_anything(device):
 def test_bad_ids(error, text, ids):
     with pytest.raises(error, match=text):
         shardloss.token_stats(torch.ones(2, 9), torch.tensor(ids, dtype=torch.long))
+
+
+def test_no_copy_of_the_shard():
+    logits, ids = batch(64, 40_000, dtype=torch.bfloat16)[0], random_ids(64, 8, classes=40_000)
+    with peak_bytes() as peak:
+        shardloss.top_logprobs(logits.requires_grad_(), 8)
+        stats = shardloss.token_stats(logits, ids, inplace_backward=True)
+        torch.autograd.grad(stats.logprob.sum(), logits)
+    assert peak.bytes < logits.nbytes / 4
 
 
 def check_top(logits, k, device, **options):

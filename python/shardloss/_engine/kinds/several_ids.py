@@ -144,6 +144,8 @@ class SeveralIds(OneTarget):
         spare = torch.where(column[:, -1:] >= 0, grad[:, -1:], out.narrow(-1, 0, 1).reshape(-1, 1))
         grad = torch.where(column >= 0, grad, spare)
         column = torch.where(column >= 0, column, column[:, -1:].clamp(min=0))
+        if out.element_size() == 2:  # a CPU would scatter these floats through a float32 copy
+            out, grad = out.view(torch.int16), grad.view(torch.int16)
         out.scatter_(-1, _like_rows(column, out), _like_rows(grad, out))
 
     def fake(self, call: Call, like: Tensor) -> Merged:
