@@ -58,6 +58,11 @@ def load_token(batch: Batch, row: tl.tensor, numbers: Numbers) -> Token:
 
 
 @triton.jit
+def store_counted(pointers: tl.tensor, x: tl.tensor, token: Token) -> None:
+    tl.store(pointers, tl.where(token.counted, x, 0.0), token.exists)
+
+
+@triton.jit
 def target_weight(batch: Batch, token: Token) -> tl.tensor:
     weight = token.counted.to(tl.float32)
     if batch.has_weight != 0:

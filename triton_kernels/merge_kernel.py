@@ -25,6 +25,7 @@ from .formulas import (
     log1p,
     rebased,
     record_of,
+    store_counted,
     target_weight,
 )
 from .launch import launcher
@@ -79,11 +80,6 @@ def _merge_slots(slots: tl.tensor, count: tl.tensor, token: Token, V: tl.constex
 
 
 @triton.jit
-def _store_counted(pointers: tl.tensor, x: tl.tensor, token: Token) -> None:
-    tl.store(pointers, tl.where(token.counted, x, 0.0), token.exists)
-
-
-@triton.jit
 def _add_up(out: Outputs, ticket: tl.tensor, V: tl.constexpr) -> None:
     """The last program to finish adds all subtotals. Atomic sums would vary from run to run."""
     count = tl.num_programs(0)
@@ -127,7 +123,7 @@ def merge_kernel(
     on_target, on_all = weight * (1.0 - numbers.smoothing), tl.zeros_like(total)
     if out.token_stats != 0:
         on_target = -weight  # a log-probability is the loss of a class that weighs -1
-        _store_counted(out.logsumexp + row, logsumexp, token)
+        store_counted(out.logsumexp + row, logsumexp, token)
     value = on_target * (log_total - token.gain * gap)
     if V.smoothing:
         mass, spread = sums.mass + weight, sums.spread + weight * gap
@@ -139,20 +135,20 @@ def merge_kernel(
     excess = tl.zeros_like(value)
     if V.entropy:
         excess = -token.gain * tl.div_rn(sums.moment + own * tl.maximum(gap, LOWEST), total)
-        _store_counted(out.entropy + row, log_total + excess, token)
+        store_counted(out.entropy + row, log_total + excess, token)
     if V.argmax:
         first = tl.where(sums.first == NO_CLASS, 0, sums.first)  # only a row of NaN has none
         tl.store(out.argmax + row, tl.where(token.counted, first, -1).to(tl.int64), token.exists)
 
     saved = out.saved + row.to(tl.int64) * V.fields.saved.size
-    _store_counted(saved + V.fields.saved.peak, sums.peak, token)
-    _store_counted(saved + V.fields.saved.total, total, token)
-    _store_counted(saved + V.fields.saved.on_softmax, on_target + on_all, token)
+    store_counted(saved + V.fields.saved.peak, sums.peak, token)
+    store_counted(saved + V.fields.saved.total, total, token)
+    store_counted(saved + V.fields.saved.on_softmax, on_target + on_all, token)
     at_target = tl.div_rn(on_all * own - on_target * sums.total, total)
-    _store_counted(saved + V.fields.saved.at_target, at_target, token)
-    _store_counted(saved + V.fields.saved.excess, excess, token)
+    store_counted(saved + V.fields.saved.at_target, at_target, token)
+    store_counted(saved + V.fields.saved.excess, excess, token)
     if out.per_token != 0:
-        _store_counted(out.value + row, value, token)
+        store_counted(out.value + row, value, token)
     if out.with_totals != 0:
         subtotals = out.subtotals + tl.program_id(0) * V.fields.totals.size
         tl.store(subtotals + V.fields.totals.loss, tl.sum(tl.where(token.counted, value, 0.0)))

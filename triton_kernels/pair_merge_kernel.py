@@ -11,7 +11,7 @@ from shardloss._contract.plan import Merged, Soft, Tokens
 
 from . import pairs
 from .arguments import Batch, Numbers, Prepared, Strided, batch_of, strided
-from .formulas import LOWEST, Token, load_token, log1p, record_of
+from .formulas import LOWEST, Token, load_token, log1p, record_of, store_counted
 from .lanes import row_max, row_sum
 from .launch import launcher
 from .pairs import FARTHEST, Pair, PairSums, exp_of
@@ -109,11 +109,6 @@ def _jsd(q: Softmax, p: Softmax, others: tl.tuple, shift: tl.tensor, pair: Pair)
 
 
 @triton.jit
-def _store(pointers: tl.tensor, x: tl.tensor, token: Token) -> None:
-    tl.store(pointers, tl.where(token.counted, x, 0.0), token.exists)
-
-
-@triton.jit
 def pair_merge_kernel(
     buffer: tl.tensor,
     mixture: Strided,
@@ -157,21 +152,21 @@ def pair_merge_kernel(
         of_hard = tl.load(hard + V.fields.saved.at_target, token.counted, 0.0)
         at_target += soft.hard_weight * numbers.gain * of_hard
     terms, one = at.terms + row, tl.zeros_like(loss) + 1.0
-    _store(terms + V.fields.pair_totals.loss * rows, loss, token)
-    _store(terms + V.fields.pair_totals.weight * rows, one, token)
-    _store(terms + V.fields.pair_totals.faults * rows, tl.zeros_like(loss), token)
-    _store(terms + V.fields.pair_totals.divergence * rows, divergence, token)
-    _store(terms + V.fields.pair_totals.cross_entropy * rows, cross_entropy, token)
+    store_counted(terms + V.fields.pair_totals.loss * rows, loss, token)
+    store_counted(terms + V.fields.pair_totals.weight * rows, one, token)
+    store_counted(terms + V.fields.pair_totals.faults * rows, tl.zeros_like(loss), token)
+    store_counted(terms + V.fields.pair_totals.divergence * rows, divergence, token)
+    store_counted(terms + V.fields.pair_totals.cross_entropy * rows, cross_entropy, token)
     saved = at.saved + row * V.fields.pair_saved.size
     hard_total = tl.load(hard + V.fields.saved.total, token.counted, 1.0)
-    _store(saved + V.fields.pair_saved.peak, peak, token)
-    _store(saved + V.fields.pair_saved.teacher_peak, teacher_peak, token)
-    _store(saved + V.fields.pair_saved.share, tl.div_rn(one, q.total), token)
-    _store(saved + V.fields.pair_saved.teacher_share, tl.div_rn(one, p.total), token)
-    _store(saved + V.fields.pair_saved.hard_share, tl.div_rn(one, hard_total), token)
-    _store(saved + V.fields.pair_saved.shift, shift, token)
-    _store(saved + V.fields.pair_saved.mean, mean, token)
-    _store(saved + V.fields.pair_saved.at_target, at_target, token)
+    store_counted(saved + V.fields.pair_saved.peak, peak, token)
+    store_counted(saved + V.fields.pair_saved.teacher_peak, teacher_peak, token)
+    store_counted(saved + V.fields.pair_saved.share, tl.div_rn(one, q.total), token)
+    store_counted(saved + V.fields.pair_saved.teacher_share, tl.div_rn(one, p.total), token)
+    store_counted(saved + V.fields.pair_saved.hard_share, tl.div_rn(one, hard_total), token)
+    store_counted(saved + V.fields.pair_saved.shift, shift, token)
+    store_counted(saved + V.fields.pair_saved.mean, mean, token)
+    store_counted(saved + V.fields.pair_saved.at_target, at_target, token)
 
 
 def pair_merge(
