@@ -1,20 +1,22 @@
 """An output head and an embedding whose weights may be DTensors sharded by vocabulary."""
 
-from typing import Any, cast
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-import shardloss
-from shardloss.integrations._deferred import DeferredLogits
+
+def _rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Every rank has loaded the same values, so each keeps its rows and nothing is sent."""
+    return distribute_tensor(whole.detach(), mesh, [Shard(0)], src_data_rank=None).clone()
 
 
 def sharded(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
-    """Every rank has loaded the same values, so each keeps its rows and nothing is sent."""
-    shard = distribute_tensor(parameter.detach(), mesh, [Shard(0)], src_data_rank=None)
-    return nn.Parameter(shard.clone(), parameter.requires_grad)
+    return nn.Parameter(_rows(parameter, mesh), parameter.requires_grad)
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -25,41 +27,70 @@ def plain(tensor: Tensor) -> Tensor:
     return whole.clone() if whole.requires_grad else whole
 
 
-class FusedHead(nn.Linear):
-    """Gives whole logits on every rank, unless it is told to defer them or is given a target."""
+def _on_own_mesh(tensor: Tensor) -> Tensor:
+    """`Module.to` moves a DTensor's shard, but not its mesh."""
+    if not isinstance(tensor, DTensor) or tensor.device_mesh.ndim > 1:
+        return tensor
+    mesh, device = tensor.device_mesh, tensor.device.type
+    if mesh.device_type != "cpu" or device in ("cpu", "meta"):
+        return tensor
+    mesh = DeviceMesh.from_group(mesh.get_group(), device, mesh_dim_names=mesh.mesh_dim_names)
+    layout: dict[str, Any] = {"shape": tensor.shape, "stride": tensor.stride()}
+    return DTensor.from_local(tensor.to_local(), mesh, tensor.placements, **layout)
 
-    def __init__(self, head: nn.Linear, chunk_size: int | None) -> None:
-        super().__init__(head.in_features, head.out_features, head.bias is not None, device="meta")
-        self.weight, self.bias = head.weight, head.bias
-        self.chunk_size, self.defers = chunk_size, False
-        self.train(head.training)
 
-    def forward(self, input: Tensor, target: Tensor | None = None, **options: Any) -> Any:
-        if target is not None:
-            # Computed in here, where FSDP has gathered the weight.
-            return shardloss.linear_cross_entropy(
-                input,
-                self.weight,
-                target,
-                linear_bias=self.bias,
-                chunk_size=self.chunk_size,
-                **options,
-            )
-        if self.defers:
-            return DeferredLogits(input)
+class _ShardedRows(nn.Module):
+    """Moves, loads whole state dicts and pickles as the unsharded module does."""
+
+    unpickled = False
+    _mixed: tuple[type, type] | None = None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return super()._apply(lambda tensor: _on_own_mesh(fn(tensor)), recurse)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name, own in self._parameters.items():
+            given = state.get(prefix + name)
+            fits = isinstance(given, Tensor) and own is not None and given.shape == own.shape
+            if fits and isinstance(own, DTensor) and not isinstance(given, DTensor):
+                state[prefix + name] = (
+                    _rows(given, own.device_mesh) if own.device_mesh.ndim == 1 else given  # type: ignore[arg-type]
+                )
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        reduced = super().__reduce_ex__(protocol)
+        if vars(type(self)).get("_mixed") is None:
+            return reduced
+        return _new_mixed, self._mixed, *reduced[2:]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        weight = self._parameters.get("weight")
+        if isinstance(weight, DTensor):
+            self.unpickled = True
+
+
+class ShardedHead(_ShardedRows, nn.Linear):
+    """Gives whole logits on every rank: from its shard alone, each would generate other tokens."""
+
+    def forward(self, input: Tensor) -> Tensor:
         if not isinstance(self.weight, DTensor):
             return super().forward(input)
         mesh = self.weight.device_mesh
         if not isinstance(input, DTensor):
             input = DTensor.from_local(input, mesh, [Replicate()] * mesh.ndim, run_check=False)
-        # From its own shard alone, each rank would generate different tokens.
         return plain(super().forward(input))
 
 
-class ShardedEmbedding(nn.Embedding):
+FusedHead = ShardedHead  # its name in pickles of format 1
+
+
+class ShardedEmbedding(_ShardedRows, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
-        weight = cast(DTensor, self.weight)
-        mesh, local = weight.device_mesh, weight.to_local()
+        if not isinstance(self.weight, DTensor):
+            return super().forward(input)
+        mesh, local = self.weight.device_mesh, self.weight.to_local()
         start = mesh.get_local_rank() * -(-self.num_embeddings // mesh.size())
         rows = local.shape[0]
         # An id outside the vocabulary stays out of range, so that the lookup still fails.
@@ -72,8 +103,18 @@ class ShardedEmbedding(nn.Embedding):
         return plain(DTensor.from_local(part, mesh, [Partial()], run_check=False))
 
 
-def shard_lookups(embedding: nn.Embedding) -> None:
-    """Puts the sharded lookup under the module's own class, whose `forward` may scale it."""
-    kind = type(embedding)
-    bases = (ShardedEmbedding,) if kind is nn.Embedding else (kind, ShardedEmbedding)
-    embedding.__class__ = type(kind.__name__, bases, {})
+@functools.cache
+def _mixed(kind: type, base: type) -> type:
+    if issubclass(base, kind):
+        return base
+    return type(kind.__name__, (kind, base), {"_mixed": (kind, base)})
+
+
+def _new_mixed(kind: type, base: type) -> object:
+    return object.__new__(_mixed(kind, base))
+
+
+def mix_in(module: nn.Module, base: type[_ShardedRows]) -> None:
+    """Puts `base` under the module's own class, whose `forward` may scale the result."""
+    if not isinstance(module, base):
+        module.__class__ = _mixed(type(module), base)

@@ -1,70 +1,25 @@
-"""Hugging Face transformers: a loss function, and the fused head for a loaded causal LM."""
+"""Hugging Face transformers: the fused head for a causal LM, its per-token results, and a loss."""
 
-import copy
-import functools
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import MethodType
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 import shardloss
 from shardloss._contract.options import make_options
 from shardloss._placement.plain import Group, process_group
-from shardloss.integrations._deferred import DeferredLogits
-from shardloss.integrations._sharded_modules import FusedHead, plain, shard_lookups, sharded
+from shardloss.integrations._sharded_modules import plain
+from shardloss.integrations._transformers.deferred import Unsupported
+from shardloss.integrations._transformers.head import Obstacle, uncast
+from shardloss.integrations._transformers.loss import CausalLMLoss, StatsRequest
+from shardloss.integrations._transformers.sharding import shard_head
+from shardloss.integrations._transformers.switch import FusedForward, obstacle, refusal, switched
+from shardloss.integrations._transformers.trial import try_model
 
-__all__ = ["causal_lm_loss", "use_fused_head"]
+__all__ = ["causal_lm_loss", "clip_grad_norm_", "token_stats", "use_fused_head"]
 
-
-class _CausalLMLoss:
-    def __init__(self, group: Group = None, head: nn.Module | None = None) -> None:
-        self.group, self.head = process_group(group), head
-
-    def __call__(
-        self,
-        logits: Any,
-        labels: Tensor | None,
-        vocab_size: int | None = None,
-        num_items_in_batch: Tensor | int | None = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **model_arguments: Any,
-    ) -> Tensor:
-        if shift_labels is None:
-            if labels is None:
-                raise ValueError("the loss needs labels or shift_labels, got neither")
-            shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        tokens = logits.hidden if isinstance(logits, DeferredLogits) else logits
-        target = shift_labels.to(tokens.device)
-        if target.numel() == tokens.shape[:-1].numel():
-            target = target.reshape(tokens.shape[:-1])
-        options: dict[str, Any] = {
-            "ignore_index": ignore_index,
-            "reduction": "mean" if num_items_in_batch is None else "sum",
-        }
-        if isinstance(logits, DeferredLogits) and self.head is not None:
-            loss = self.head(tokens, target, **logits.options(), **options)
-        elif isinstance(logits, DTensor):
-            loss = shardloss.cross_entropy(logits, target, **options)
-        else:
-            loss = shardloss.cross_entropy(
-                logits, target, group=self.group, vocab_size=vocab_size, **options
-            )
-        # Models add plain auxiliary losses to it, and trainers gather it.
-        loss = plain(loss)
-        if isinstance(num_items_in_batch, Tensor):
-            num_items_in_batch = num_items_in_batch.to(loss.device)
-        return loss if num_items_in_batch is None else loss / num_items_in_batch
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_CausalLMLoss":
-        return _CausalLMLoss(self.group, copy.deepcopy(self.head, memo))  # groups cannot be copied
+_CausalLMLoss = CausalLMLoss  # its name in pickles of format 1
 
 
 def causal_lm_loss(group: Group = None) -> Callable[..., Tensor]:
@@ -72,147 +27,124 @@ def causal_lm_loss(group: Group = None) -> Callable[..., Tensor]:
 
     Plain shards are `torch.chunk`'s, as `ColwiseParallel` gives them. The loss is a plain tensor.
     """
-    return _CausalLMLoss(group)
+    return CausalLMLoss(process_group(group))
 
 
-def _without_logits(output: Any) -> Any:
-    if isinstance(output, tuple):
-        return tuple(None if isinstance(item, DeferredLogits) else item for item in output)
-    return type(output)(**{k: v for k, v in output.items() if not isinstance(v, DeferredLogits)})
+def _causal_lm(wrapped: nn.Module) -> tuple[Any, str]:
+    """The model inside PEFT's, FSDP's, DDP's or a compiler's wrappers, and its head's path."""
+    from transformers import PreTrainedModel
+
+    if not isinstance(wrapped, nn.Module):
+        raise TypeError(f"use_fused_head needs a model, got {type(wrapped).__name__}")
+    models = [each for each in wrapped.modules() if isinstance(each, PreTrainedModel)]
+    if not models or not set(models) <= set(models[0].modules()):
+        raise refusal(wrapped, "it does not hold exactly one transformers model")
+    model: Any = models[0]
+    head = model.get_output_embeddings()
+    path = next((name for name, module in model.named_modules() if module is head), None)
+    if not path or model.config.is_encoder_decoder:
+        raise refusal(model, "it is no causal LM whose output head is a plain nn.Linear")
+    return model, path
 
 
-def _deferring(forward: Callable[..., Any]) -> Callable[..., Any]:
-    names = list(inspect.signature(forward).parameters)[1:]
-
-    @functools.wraps(forward)
-    def deferring_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-        labels = dict(zip(names, args, strict=False), **kwargs).get("labels")
-        if labels is None or not model.training:
-            return forward(model, *args, **kwargs)
-        head = model.get_output_embeddings()
-        head.defers = True
-        try:
-            return _without_logits(forward(model, *args, **kwargs))
-        finally:
-            head.defers = False
-
-    return deferring_forward
-
-
-def _refusal(model: nn.Module, reason: str) -> ValueError:
-    return ValueError(f"use_fused_head cannot handle {type(model).__name__}: {reason}")
-
-
-def _holders(model: nn.Module, wanted: nn.Module | Tensor) -> list[tuple[nn.Module, str]]:
-    """The modules that hold `wanted` directly, each with its name there."""
-    return [
-        (module, name)
-        for module in model.modules()
-        for name, held in (*module.named_children(), *module.named_parameters(recurse=False))
-        if held is wanted
-    ]
-
-
-def _checked_head(model: Any) -> nn.Linear:
-    from transformers.loss.loss_utils import ForCausalLMLoss
-
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    if isinstance(head, FusedHead):
-        raise _refusal(model, "it has the fused head already")
-    if type(head) is not nn.Linear or model.config.is_encoder_decoder:
-        raise _refusal(model, "it is no causal LM whose output head is a plain nn.Linear")
-    if not (
-        model.loss_function is ForCausalLMLoss or isinstance(model.loss_function, _CausalLMLoss)
-    ):
-        raise _refusal(model, "its loss_function is not the standard causal one")
-    hooked = "forward" in vars(head) or head._forward_hooks or head._forward_pre_hooks
-    if "forward" in vars(model) or (hooked and not isinstance(head.weight, DTensor)):
-        raise _refusal(model, "hooks or wrappers would be lost; switch it before adding them")
-    return head
-
-
-@contextmanager
-def _in_evaluation(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-def _probe(model: Any, head: nn.Linear) -> None:
-    """Runs two tokens through the model, to see that it only scales and caps its logits."""
-    seen: list[Any] = []
-
-    def record(logits: Any, *args: Any, **kwargs: Any) -> Tensor:
-        seen.append(logits)
-        return torch.zeros((), device=head.weight.device)
-
-    ids = torch.zeros((1, 2), dtype=torch.long, device=model.device)
-    hook = head.register_forward_hook(lambda module, args, output: DeferredLogits(args[0]))
-    loss_function, model.loss_function = model.loss_function, record
-    try:
-        with _in_evaluation(model):
-            model(input_ids=ids, labels=ids)
-    except Exception as error:
-        raise _refusal(model, f"a trial pass without real logits failed ({error})") from error
-    finally:
-        model.loss_function = loss_function
-        hook.remove()
-    if len(seen) != 1 or not isinstance(seen[0], DeferredLogits):
-        raise _refusal(model, "it does not pass its head's logits to loss_function once")
-
-
-def _shard(model: nn.Module, head: nn.Linear, group: Group) -> None:
-    mesh = group
-    if not isinstance(mesh, DeviceMesh):
-        mesh = DeviceMesh.from_group(process_group(group), head.weight.device.type)  # type: ignore[arg-type]
-    tied = [module for module, _ in _holders(model, head.weight) if module is not head]
-    for module in tied:
-        if (
-            not isinstance(module, nn.Embedding)
-            or module.max_norm
-            or module.scale_grad_by_freq
-            or module.sparse
-        ):
-            raise _refusal(
-                model, f"its head is tied to a {type(module).__name__} that cannot be sharded"
-            )
-    if -(-head.out_features // mesh.size()) * (mesh.size() - 1) >= head.out_features:
-        raise _refusal(model, f"{head.out_features} classes would leave a rank with none")
-    for parameter in list(head.parameters()):
-        shard = sharded(parameter, mesh)
-        for module, name in _holders(model, parameter):
-            setattr(module, name, shard)
-    for module in tied:
-        shard_lookups(module)  # type: ignore[arg-type]
-
-
-def use_fused_head(model: nn.Module, group: Group = None, *, chunk_size: int | None = None) -> None:
-    """Switches a loaded causal LM to `linear_cross_entropy`, in place.
+def use_fused_head(
+    model: nn.Module,
+    group: Group = None,
+    *,
+    chunk_size: int | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    skip_ignored: bool = True,
+    eval_logits: bool = True,
+) -> None:
+    """Switches a causal LM, bare or wrapped, to `linear_cross_entropy`, in place.
 
     In training mode with `labels`, the model then returns the loss and no logits. Otherwise it
-    returns whole logits on every rank, so `generate()` gives the unsharded model's tokens. With
-    a `group`, the head's weight, and an embedding tied to it, become one row-sharded DTensor.
-    Call this before making the optimizer and before FSDP.
+    returns whole logits on every rank, so `generate()` gives the unsharded model's tokens. If a
+    later change to the model needs whole logits in training, it builds them and warns once.
+
+    Args:
+        group: the head's weight, and an embedding tied to it, become one row-sharded DTensor.
+            With a group, call this before making the optimizer and before FSDP.
+        skip_ignored: as in `linear_cross_entropy`. It is off while a graph is compiled or captured.
+        eval_logits: False leaves the logits out in evaluation mode too, if there are `labels`.
+
+    `chunk_size`, `label_smoothing` and `z_loss` are `linear_cross_entropy`'s.
 
     Raises:
-        ValueError: naming the model, if it does more to its logits than scale and cap them.
+        ValueError: naming the model and the cause, if its head cannot be fused. Nothing is changed.
     """
     process_group(group)
-    make_options(chunk_size=chunk_size)
-    head = _checked_head(model)
-    if not head.weight.is_meta:
-        _probe(model, head)
-    if group is not None and not isinstance(head.weight, DTensor):
-        _shard(model, head, group)
-    fused = FusedHead(head, chunk_size)
-    for parent, name in _holders(model, head):
-        setattr(parent, name, fused)
-    # A bound method, unlike a closure, follows the model through `copy.deepcopy`.
-    changes = {"forward": MethodType(_deferring(type(model).forward), model)}
-    for name, value in {**changes, "loss_function": _CausalLMLoss(head=fused)}.items():
-        setattr(model, name, value)
+    make_options(
+        chunk_size=chunk_size,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        skip_ignored=skip_ignored,
+    )
+    model, path = _causal_lm(model)
+    if switched(model):
+        raise refusal(model, "it has the fused head already")
+    if cause := obstacle(model, path, tensor_parallel=True):
+        raise refusal(model, cause)
+    try:
+        try_model(model, path)
+        shard_head(model, group)
+    except (Unsupported, Obstacle) as error:
+        raise refusal(model, error) from error
+    FusedForward(model, path, chunk_size, skip_ignored, eval_logits).install()
+    model.loss_function = CausalLMLoss(None, label_smoothing, z_loss)  # type: ignore[assignment]
+
+
+def token_stats(
+    model: nn.Module,
+    *,
+    labels: Tensor,
+    temperature: float | Tensor = 1.0,
+    entropy: bool = False,
+    argmax: bool = False,
+    **inputs: Any,
+) -> shardloss.TokenStats:
+    """`shardloss.token_stats` of a switched model's logits, which are never built.
+
+    Pass the model as you would call it, inside its wrappers. The results have the labels' shape
+    and are shifted as for the loss: position `t` scores `labels[..., t + 1]`, and the last is
+    ignored. A `temperature` per token is indexed like the results.
+    """
+    if not switched(model):
+        raise ValueError(
+            f"token_stats needs use_fused_head(model) first: {type(model).__name__} has no fused head"
+        )
+    if not isinstance(labels, Tensor):
+        raise TypeError(f"labels must be a tensor, got {type(labels).__name__}")
+    request = StatsRequest({"temperature": temperature, "entropy": entropy, "argmax": argmax})
+    returned = model(**inputs, labels=labels, shardloss_stats=request)
+    if not request.made:
+        raise RuntimeError(
+            f"token_stats did not reach the fused head: another forward has replaced that of "
+            f"{type(model).__name__}"
+        )
+    results = [uncast(*pair) for pair in zip(returned, request.made, strict=True)]
+    if results[0].shape[-1] > labels.shape[-1]:  # PEFT has put a learned prompt in front
+        results = [each[..., -labels.shape[-1] :] for each in results]
+    logprob, logsumexp, *extras = results
+    return shardloss.TokenStats(
+        logprob, logsumexp, extras[0] if entropy else None, extras[-1] if argmax else None
+    )
+
+
+def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
+    """PyTorch's function, for parameters that are a mix of tensors and DTensors on any meshes.
+
+    Returns the 2-norm of all gradients before clipping, as a plain tensor.
+    """
+    by_mesh = defaultdict(list)
+    for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
+        if parameter.grad is not None:
+            by_mesh[getattr(parameter.grad, "device_mesh", None)].append(parameter)
+    norms = [
+        plain(nn.utils.get_total_norm([each.grad for each in alike])) for alike in by_mesh.values()
+    ]
+    total = nn.utils.get_total_norm(norms)
+    for alike in by_mesh.values():
+        nn.utils.clip_grads_with_norm_(alike, max_norm, total)
+    return total

@@ -1,0 +1,163 @@
+"""Shards a model's head, and an embedding that is tied to it, over a group."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from shardloss._placement.plain import Group
+from shardloss.integrations._sharded_modules import (
+    ShardedEmbedding,
+    ShardedHead,
+    mix_in,
+    sharded,
+)
+from shardloss.integrations._transformers.head import (
+    Obstacle,
+    is_fsdp_unit,
+    tensor_parallel_hooks,
+)
+
+
+def _holders(model: nn.Module, wanted: Tensor) -> list[tuple[nn.Module, str]]:
+    """The modules that hold `wanted` directly, each with its name there."""
+    return [
+        (module, name)
+        for module in model.modules()
+        for name, held in module._parameters.items()
+        if held is wanted
+    ]
+
+
+def _replace_parameters(model: nn.Module, head: nn.Module, change: Any) -> None:
+    for parameter in list(head.parameters()):
+        changed = change(parameter)
+        for module, name in _holders(model, parameter):
+            setattr(module, name, changed)
+
+
+def _check_classes(classes: int, mesh: DeviceMesh) -> None:
+    if -(-classes // mesh.size()) * (mesh.size() - 1) >= classes:
+        raise Obstacle(f"{classes} classes would leave a rank with none")
+
+
+def _check_tied(model: nn.Module, tied: list[nn.Module]) -> None:
+    for module in tied:
+        if (
+            not isinstance(module, nn.Embedding)
+            or module.max_norm
+            or module.scale_grad_by_freq
+            or module.sparse
+        ):
+            raise Obstacle(f"its head is tied to a {type(module).__name__} that cannot be sharded")
+    if any(getattr(module, "base_layer", None) in tied for module in model.modules()):
+        raise Obstacle(
+            "a PEFT adapter wraps the embedding that its head is tied to. Take the embedding out "
+            "of target_modules, or pass no group"
+        )
+
+
+def _shard(model: nn.Module, head: Any, mesh: DeviceMesh) -> None:
+    tied = [module for module, _ in _holders(model, head.weight) if module is not head]
+    _check_tied(model, tied)
+    _check_classes(head.out_features, mesh)
+    _replace_parameters(model, head, lambda parameter: sharded(parameter, mesh))
+    mix_in(head, ShardedHead)
+    for module in tied:
+        mix_in(module, ShardedEmbedding)
+
+
+class _Resize:
+    """`resize_token_embeddings`, on whole weights."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def __call__(
+        self,
+        new_num_tokens: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        model, step = self.model, pad_to_multiple_of or 1
+        head = model.get_output_embeddings()
+        classes = -(-(new_num_tokens or len(head.weight)) // step) * step
+        resize = type(model).resize_token_embeddings
+        if classes == len(head.weight):
+            return resize(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+        mesh = head.weight.device_mesh
+        try:
+            _check_unwrapped(model, head)
+            _check_classes(classes, mesh)
+        except Obstacle as error:
+            raise ValueError(f"a sharded head cannot be resized: {error}") from None
+        _replace_parameters(model, head, lambda p: nn.Parameter(p.full_tensor(), p.requires_grad))
+        try:
+            return resize(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+        finally:
+            _shard(model, model.get_output_embeddings(), mesh)
+
+
+class _NoTrainer:
+    """Raises when `Trainer` asks whether the model looks after its own parallelism."""
+
+    def __bool__(self) -> bool:
+        raise ValueError(
+            "Trainer cannot run a model whose head use_fused_head sharded over a group: it would "
+            "give the group's ranks different batches. Load the model with "
+            "distributed_config=DistributedConfig(tp_size=...), and call use_fused_head(model) "
+            "without a group. Or keep the group, and write the loop yourself"
+        )
+
+
+def _check_unwrapped(model: nn.Module, head: nn.Module) -> None:
+    if any(is_fsdp_unit(module) for module in model.modules()):
+        raise Obstacle("FSDP holds its parameters already. Do this before FSDP")
+    if not isinstance(head, nn.Linear):
+        raise Obstacle(f"its head is inside a {type(head).__name__}. Do this before wrapping it")
+
+
+def shard_head(model: Any, group: Group) -> None:
+    """A head that PyTorch's or transformers' tensor parallelism has sharded keeps its mesh."""
+    head = model.get_output_embeddings()
+    if hooks := tensor_parallel_hooks(head):
+        for table, key in hooks:
+            del table[key]
+        mix_in(head, ShardedHead)
+        return
+    if group is None or (model.tp_size and isinstance(head.weight, DTensor)):
+        return
+    _check_unwrapped(model, head)
+    if isinstance(head.weight, DTensor):
+        return
+    mesh = group
+    if not isinstance(mesh, DeviceMesh):
+        # The mesh follows the weight when that moves; see `ShardedHead`.
+        mesh = DeviceMesh.from_group(
+            mesh, "cpu" if head.weight.is_meta else head.weight.device.type
+        )
+    _shard(model, head, mesh)
+    model.resize_token_embeddings = _Resize(model)
+    if mesh.size() > 1:
+        model._is_distributed_loading_by_transformers = _NoTrainer()
+
+
+def check_shards(model: Any) -> None:
+    """A pickle holds one rank's rows. After loading one, the ranks compare whose they have."""
+    head = model.get_output_embeddings()
+    if not (isinstance(head, ShardedHead) and head.unpickled and isinstance(head.weight, DTensor)):
+        return
+    mesh = head.weight.device_mesh
+    if mesh.ndim == 1:
+        owners: list[Any] = [None] * dist.get_world_size(mesh.get_group())
+        dist.all_gather_object(owners, mesh.get_coordinate(), mesh.get_group())
+        if [list(owner) for owner in owners] != [[rank] for rank in range(mesh.size())]:
+            raise ValueError(
+                f"the ranks hold the head's shards {[owner[0] for owner in owners]}, of "
+                f"{mesh.size()}: a pickle has one rank's rows alone. Load each rank's own pickle, "
+                "or save a whole state dict, as docs/trainers.md shows"
+            )
+    head.unpickled = False

@@ -1,0 +1,153 @@
+"""The `forward` of a switched model. It decides at each call whether the head can be fused."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardloss.integrations._transformers.deferred import Unsupported, without_logits
+from shardloss.integrations._transformers.head import (
+    Obstacle,
+    PostponedHead,
+    check_head,
+    overridden,
+)
+from shardloss.integrations._transformers.loss import StatsRecorder, has_standard_loss
+from shardloss.integrations._transformers.sharding import check_shards
+
+_NO_LABELS = (
+    "it trains without labels. If Trainer's label_smoothing_factor or compute_loss_func takes "
+    "them away, drop that, and pass label_smoothing or z_loss to use_fused_head. For a loss of "
+    "your own, use token_stats(model, labels=...)"
+)
+_BYPASSED = (
+    "another forward has replaced the fused one, as TRL's trainers and Liger's patch do. "
+    "use_fused_head and its options have no effect there"
+)
+
+
+def refusal(model: nn.Module, reason: object) -> ValueError:
+    return ValueError(f"use_fused_head cannot handle {type(model).__name__}: {reason}")
+
+
+@torch.compiler.assume_constant_result  # so that it warns while a graph is traced
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+@torch.compiler.assume_constant_result
+def obstacle(model: Any, path: str, tensor_parallel: bool = False) -> str:
+    """What keeps the head from being fused now, or an empty string."""
+    if not has_standard_loss(model):
+        return "its loss_function is not the standard causal one"
+    try:
+        check_head(model, path, tensor_parallel)
+    except Obstacle as error:
+        return str(error)
+    return ""
+
+
+class FusedForward:
+    """An object, because a bound method would not survive pickling."""
+
+    def __init__(
+        self, model: nn.Module, path: str, chunk_size: int | None, skip: bool, eval_logits: bool
+    ) -> None:
+        self.model, self.path = model, path
+        self.chunk_size, self.skip_ignored, self.eval_logits = chunk_size, skip, eval_logits
+        self.inner = vars(model).get("forward")  # such as accelerate's wrappers
+        if self.inner == MethodType(type(model).forward, model):
+            self.inner = None
+        self.labels_at = [*inspect.signature(type(model).forward).parameters, "labels"].index(
+            "labels"
+        )
+        self.warned: list[str] = []
+        self.__name__ = "forward"
+
+    def install(self) -> None:
+        model = self.model
+        model.forward = self
+        vars(model)["_shardloss_forward"] = self  # wrappers may hide `forward`
+        model.register_forward_pre_hook(self.before, with_kwargs=True)
+        model.register_forward_hook(self.after, with_kwargs=True)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Trainers and `generate()` read the model's arguments off its signature."""
+        return self.inner or MethodType(type(self.model).forward, self.model)
+
+    def _stock(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.inner is None:
+            return type(model).forward(model, *args, **kwargs)
+        return self.inner(*args, **kwargs)
+
+    def _warn_once(self, cause: str) -> None:
+        if cause not in self.warned:
+            self.warned.append(cause)
+            name = type(self.model).__name__
+            _warn(f"shardloss: {name} runs without the fused head, because {cause}")
+
+    def before(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A shallow copy, such as a replica of `nn.DataParallel`, shares this object."""
+        if not torch.compiler.is_compiling():
+            vars(model)["_shardloss_entered"] = False
+        return None if model is self.model else (args, {**kwargs, "shardloss_model": model})
+
+    def after(self, model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        if torch.compiler.is_compiling() or kwargs.get("labels") is None:
+            return
+        if not vars(model).get("_shardloss_entered", True):
+            self._warn_once(_BYPASSED)
+
+    def __call__(
+        self, *args: Any, shardloss_model: Any = None, shardloss_stats: Any = None, **kwargs: Any
+    ) -> Any:
+        model = self.model if shardloss_model is None else shardloss_model
+        model.__dict__["_shardloss_entered"] = True
+        if not torch.compiler.is_compiling():
+            check_shards(model)
+        labels = args[self.labels_at - 1] if len(args) >= self.labels_at else kwargs.get("labels")
+        if shardloss_stats is not None:
+            recorder, loss_function = StatsRecorder(shardloss_stats.options), model.loss_function
+            cause = obstacle(model, self.path)
+            model.loss_function = recorder
+            try:
+                self._run(model, cause, args, kwargs)
+            finally:
+                model.loss_function = loss_function
+            if not recorder.results:
+                raise refusal(model, "it does not call its loss_function")
+            shardloss_stats.made = recorder.results
+            return tuple(recorder.results)
+        if labels is not None and (model.training or not self.eval_logits):
+            return self._run(model, obstacle(model, self.path), args, kwargs)
+        if model.training and torch.is_grad_enabled():
+            self._warn_once(_NO_LABELS)
+        return self._stock(model, args, kwargs)
+
+    def _run(self, model: Any, obstacle: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if obstacle:
+            self._warn_once(obstacle)
+            return self._stock(model, args, kwargs)
+        above, _, name = self.path.rpartition(".")
+        head = PostponedHead(model.get_output_embeddings(), self.chunk_size, self.skip_ignored)
+        try:
+            with overridden([model.get_submodule(above)], [name], [head]):
+                output = self._stock(model, args, kwargs)
+        except Unsupported as error:
+            raise refusal(model, error) from error
+        if not head.asked:
+            self._warn_once("its forward does not call the module that get_output_embeddings gives")
+        elif not head.scored:
+            raise refusal(model, "it does not pass its head's logits to loss_function once")
+        return without_logits(output)
+
+
+def switched(model: nn.Module) -> FusedForward | None:
+    """That of `model`, or of the model that it wraps."""
+    found = (vars(module).get("_shardloss_forward") for module in model.modules())
+    return next(filter(None, found), None)
