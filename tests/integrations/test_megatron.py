@@ -1,24 +1,21 @@
 """The Megatron-Core drop-in, beside the real function."""
 
-import importlib.util
 import inspect
+from unittest import mock
 
 import pytest
 import torch
 
 import oracle
-from manual import recipe
+from megatron_on_cpu import MEGATRON
 from oracle import Expected, batch
 from ranks import on_ranks
 from shardloss.integrations.megatron import vocab_parallel_cross_entropy
 
 pytestmark = [
     pytest.mark.trainers,
-    pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core"),
+    pytest.mark.skipif(not MEGATRON, reason="needs megatron-core"),
 ]
-
-if not hasattr(torch.jit, "script"):  # Megatron-Core 0.16 names it on import, but does not use it
-    torch.jit.script = lambda function: function
 
 
 def smoothed(logits, target, share):
@@ -36,7 +33,9 @@ def run(function, logits, *arguments, **options):
 
 @on_ranks(4)
 def test_against_megatron(ranks):
-    from megatron.core import parallel_state, tensor_parallel
+    # Importing 0.21 would stop tensors from being unpickled, which the ranks' `gather` needs.
+    with mock.patch.object(torch.storage, "_load_from_bytes", torch.storage._load_from_bytes):
+        from megatron.core import parallel_state, tensor_parallel
 
     theirs = tensor_parallel.vocab_parallel_cross_entropy
     logits, target = batch(5, 2, 16, ignored=0)
@@ -62,29 +61,6 @@ def test_against_megatron(ranks):
         vocab_parallel_cross_entropy, logits[..., ranks.span(16)], target, tp_group=ranks.group
     )
     Expected(lambda x: smoothed(x, target, 0), logits).check_result(loss)
-
-
-@on_ranks(4)
-def test_inside_megatrons_language_model(ranks):
-    from types import SimpleNamespace
-    from unittest import mock
-
-    from megatron.core import parallel_state, tensor_parallel
-    from megatron.core.models.common.language_module.language_module import LanguageModule
-
-    logits, target = batch(5, 2, 16, dtype=torch.bfloat16, ignored=0)
-    module = SimpleNamespace(config=SimpleNamespace(cross_entropy_loss_fusion=False))
-    arguments = module, target.t(), logits[..., ranks.span(16)].requires_grad_()
-    parallel_state.initialize_model_parallel(tensor_model_parallel_size=4)
-    try:
-        stock = LanguageModule.compute_language_model_loss(*arguments)
-        with mock.patch.dict(vars(tensor_parallel)):  # undoes the recipe
-            recipe("megatron")
-            ours = LanguageModule.compute_language_model_loss(*arguments)
-    finally:
-        parallel_state.destroy_model_parallel()
-    assert "LogitsLoss" in str(ours.grad_fn.next_functions[0][0].next_functions)
-    torch.testing.assert_close(ours, stock)
 
 
 def test_it_takes_only_the_keywords_that_it_honours():

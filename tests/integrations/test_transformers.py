@@ -1,39 +1,34 @@
 """The transformers adapter, on real model classes with tiny random configs."""
 
-import copy
-import tempfile
+import inspect
+from unittest import mock
 
 import pytest
 import torch
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+import torch.nn.functional as F
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-import oracle
+import shardloss
 from manual import recipe
-from models import CLASSES, DECODER, HYBRID, MODELS, inputs, tiny
-from oracle import whole
-from ranks import counted_collectives, on_ranks
+from models import (
+    CLASSES,
+    DECODER,
+    HYBRID,
+    MODELS,
+    check_gradients,
+    check_same_step,
+    fused,
+    inputs,
+    switch,
+    tiny,
+    twins,
+)
+from ranks import on_ranks
 from shardloss.integrations.transformers import causal_lm_loss, use_fused_head
+from watching import falls_back, quiet
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.trainers
-
-
-def check_same_step(model, stock, **arguments):
-    """Stock transformers computes its loss in float32 at best, so both sides carry that error."""
-    losses = [each(**arguments).loss for each in (model, stock)]
-    assert type(losses[0]) is torch.Tensor and oracle.error(*losses) < 2e-6
-    for each, loss in zip((model, stock), losses, strict=True):
-        each.zero_grad()
-        loss.backward()
-    theirs = dict(stock.named_parameters())
-    assert [name for name, _ in model.named_parameters()] == list(theirs)
-    for name, parameter in model.named_parameters():
-        torch.testing.assert_close(whole(parameter.grad), theirs[name].grad, rtol=1e-4, atol=2e-6)
-        if isinstance(parameter, DTensor):
-            assert parameter.grad.placements == parameter.placements
 
 
 def loss_variants():
@@ -46,15 +41,14 @@ def loss_variants():
 @pytest.mark.parametrize("local", [True, False], ids=["local", "DTensor"])
 @on_ranks(2)
 def test_the_loss_function(ranks, local):
-    stock = tiny("llama")
-    model = copy.deepcopy(stock)
+    model, stock = twins()
     if local:
         recipe("transformers loss", model=model, tp_mesh=ranks.mesh())
     else:
         parallelize_module(model.lm_head, ranks.mesh(), ColwiseParallel(use_local_output=False))
         model.loss_function = causal_lm_loss(ranks.group)
     for arguments in loss_variants():
-        check_same_step(model, stock, **arguments)
+        check_same_step(model, stock, quiet(), **arguments)
 
 
 def test_the_loss_function_makes_no_float32_copy():
@@ -63,18 +57,17 @@ def test_the_loss_function_makes_no_float32_copy():
     assert loss.grad_fn.saved_tensors[-1] is logits and loss.dtype == torch.float32
 
 
-def check_fused(kind, group):
-    stock = tiny(kind)
-    model = copy.deepcopy(stock)
-    recipe("transformers head", model=model, tp_group=group)
+def check_fused(kind, group, ranks):
+    model, stock = twins(kind)
+    switch(model, group)
     tied = stock.get_input_embeddings().weight is stock.get_output_embeddings().weight
     assert (model.get_input_embeddings().weight is model.get_output_embeddings().weight) == tied
     for arguments in loss_variants():
-        check_same_step(model, stock, **arguments)
+        check_same_step(model, stock, fused(ranks), **arguments)
     assert model(**arguments).logits is None
 
     model.eval(), stock.eval()
-    check_same_step(model, stock, **arguments)
+    check_same_step(model, stock, quiet(), **arguments)
     torch.testing.assert_close(model(**arguments).logits, stock(**arguments).logits)
     prompt = {"input_ids": arguments["input_ids"][1:], "max_new_tokens": 6, "min_new_tokens": 6}
     if kind == "mixtral":
@@ -84,71 +77,125 @@ def check_fused(kind, group):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_fused_head_on_one_device(kind):
-    check_fused(kind, None)
+    check_fused(kind, None, 1)
 
 
 @pytest.mark.parametrize("kind", MODELS)
 @on_ranks(2)
 def test_the_fused_head_sharded(ranks, kind):
-    check_fused(kind, ranks.group)
+    check_fused(kind, ranks.group, 2)
 
 
-@on_ranks(2)
-def test_training_gathers_nothing_and_the_saved_model_is_whole(ranks):
-    stock = tiny("gemma2")
-    model = copy.deepcopy(stock)
-    use_fused_head(model, ranks.mesh())
-    model.gradient_checkpointing_enable()
-    with counted_collectives() as collectives:
-        model(**inputs()).loss.backward()
-    assert collectives == ["all_reduce"] * 3  # the embedding, the statistics, the input's gradient
-    with pytest.raises(IndexError):
-        model(torch.tensor([[CLASSES]]))
-    state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
-    torch.testing.assert_close(state, stock.state_dict(), rtol=0, atol=0)
-    with tempfile.TemporaryDirectory() as own_folder:
-        folder = ranks.gather(own_folder)[0]
-        recipe("transformers save", model=model, folder=folder)
-        ranks.gather(None)
-        loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        ranks.gather(None)
-    torch.testing.assert_close(loaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
+def test_a_head_inside_another_module():
+    model, stock = twins("bert", is_decoder=True, intermediate_size=32)
+    switch(model.eval(), eval_logits=False)
+    check_same_step(model, stock.eval(), fused())
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-@on_ranks(4)
-def test_the_fused_head_under_fsdp2(ranks, kind):
-    mesh, stock = ranks.mesh("cpu", (2, 2)), tiny(kind)
-    model = copy.deepcopy(stock)
-    use_fused_head(model, mesh["b"])
-    if kind == "llama":
-        fully_shard(model.lm_head, mesh=mesh["a"])
-    fully_shard(model, mesh=mesh["a"])
-    check_same_step(model, stock, **inputs())
-
-
-@on_ranks(2)
-def test_a_head_that_is_sharded_already(ranks):
-    stock = tiny("llama")
-    model = copy.deepcopy(stock)
-    parallelize_module(model.lm_head, ranks.mesh(), ColwiseParallel())
-    use_fused_head(model)
-    check_same_step(model, stock, **inputs())
-
-
-def test_a_copy_of_a_switched_model_is_its_own():
-    stock = tiny("llama")
-    model = copy.deepcopy(stock)
-    use_fused_head(model)
-    twin = copy.deepcopy(model)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.zero_()
-    check_same_step(twin, stock, **inputs())
+def test_the_model_keeps_its_class_and_its_arguments():
+    model, stock = twins()
+    switch(model)
+    assert type(model) is type(stock) and type(model.lm_head) is torch.nn.Linear
+    assert inspect.signature(model.forward) == inspect.signature(stock.forward)
     batch = inputs()
-    assert torch.equal(twin(**batch, return_dict=False)[0], twin(**batch).loss)
+    with fused():
+        as_tuple = model(**batch, return_dict=False)
+        positional = model.forward(batch["input_ids"], None, None, None, None, batch["labels"])
+    assert as_tuple[1] is None and torch.equal(as_tuple[0], positional.loss)
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_smoothing_and_z_loss(training):
+    model, stock = twins("gemma2")
+    switch(model.train(training), label_smoothing=0.1, z_loss=0.01)
+    batch = inputs()
+    with fused() if training else quiet():
+        loss = model(**batch).loss
+        loss.backward()
+    logits, target = stock(batch["input_ids"]).logits[:, :-1], batch["labels"][:, 1:]
+    expected = F.cross_entropy(logits.transpose(1, 2), target, label_smoothing=0.1)
+    expected = expected + 0.01 * logits.logsumexp(-1)[target != -100].square().mean()
+    expected.backward()
+    torch.testing.assert_close(loss, expected)
+    check_gradients(model, stock)
+
+
+def test_evaluation_without_logits():
+    model, stock = twins()
+    switch(model, eval_logits=False).eval(), stock.eval()
+    batch = inputs()
+    with fused(), torch.no_grad():
+        output = model(**batch)
+    assert output.logits is None
+    torch.testing.assert_close(output.loss, stock(**batch).loss)
+    torch.testing.assert_close(model(batch["input_ids"]).logits, stock(**batch).logits)
+
+
+@pytest.mark.parametrize(
+    "options, compiling, skips",
+    [({}, False, True), ({}, True, False), ({"skip_ignored": False}, False, False)],
+)
+def test_ignored_tokens_are_skipped_unless_a_graph_is_made(options, compiling, skips):
+    model = switch(tiny("llama"), **options)
+    real, asked = shardloss.linear_cross_entropy, []
+
+    def noting(*args, **kwargs):
+        asked.append(kwargs["skip_ignored"])
+        return real(*args, **kwargs)
+
+    run = torch.compile(model, backend="eager", fullgraph=True) if compiling else model
+    with mock.patch.object(shardloss, "linear_cross_entropy", noting):
+        run(**inputs())
+    assert asked == [skips]
+
+
+def test_nothing_is_skipped_while_a_cuda_graph_is_captured():
+    from shardloss.integrations._transformers.head import _is_recording
+
+    for capturing in (True, False):
+        with mock.patch("torch.cuda.is_current_stream_capturing", return_value=capturing):
+            assert _is_recording(mock.Mock(is_cuda=True)) == capturing
+
+
+@pytest.mark.parametrize("what", ["model", "forward", "regions"])
+def test_compiled(what):
+    torch.compiler.reset()
+    model, stock = twins("gemma2")
+    run = switch(model)
+    if what == "model":
+        model.compile(backend="aot_eager", fullgraph=True)
+    elif what == "forward":
+        model.forward = torch.compile(model.forward, backend="aot_eager", fullgraph=True)
+    else:
+        run = pytest.importorskip("accelerate").utils.compile_regions(model, backend="aot_eager")
+    batch = inputs()
+    for training in (True, False, True):
+        run.train(training).zero_grad(), stock.zero_grad()
+        with quiet():
+            output = run(**batch)
+        assert (output.logits is None) == training
+        output.loss.backward(), stock(**batch).loss.backward()
+        check_gradients(model, stock)
+
+
+def test_training_without_labels_warns_once_and_generating_does_not():
+    model, ids = switch(tiny("llama")), inputs()["input_ids"]
+    with quiet():
+        model.generate(ids, max_new_tokens=2)
+    with falls_back(CLASSES, "without labels.*token_stats"):
+        model(ids), model(ids)
+
+
+def test_a_batch_with_no_counted_token():
+    model, stock = twins()
+    batch = inputs() | {"labels": torch.full((2, 7), -100), "num_items_in_batch": 5}
+    loss = switch(model)(**batch).loss
+    loss.backward(), stock(**batch).loss.backward()
+    assert loss == 0
+    check_gradients(model, stock)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize(
     "kind, changes, reason",
     [
@@ -157,10 +204,43 @@ def test_a_copy_of_a_switched_model_is_its_own():
     ],
     ids=["bart", "bamba"],
 )
-def test_models_that_cannot_be_handled_are_refused_by_name(kind, changes, reason):
-    model = tiny(kind, **changes)
-    head = model.get_output_embeddings()
+def test_models_that_cannot_be_handled_are_refused_by_name(kind, changes, reason, device):
+    with torch.device(device):
+        model = tiny(kind, **changes)
+    before = dict(vars(model))
     with pytest.raises(ValueError, match=f"{type(model).__name__}.*{reason}"):
         use_fused_head(model)
-    assert model.get_output_embeddings() is head and model.training
-    assert model(**inputs()).logits.shape[-1] == CLASSES
+    assert vars(model) == before and not model._forward_hooks
+
+
+def test_what_the_trial_cannot_see_is_refused_at_the_first_step():
+    model = switch(tiny("bamba", **DECODER, **HYBRID, z_loss_coefficient=0.0))
+    model.z_loss_coefficient = 0.1
+    with pytest.raises(ValueError, match=r"BambaForCausalLM.*logsumexp"):
+        model(**inputs())
+    assert model.eval()(**inputs()).logits.shape[-1] == CLASSES
+
+
+def test_a_scale_that_a_submodule_holds():
+    small = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8}
+    model, stock = twins("falcon_h1", **DECODER, **small, lm_head_multiplier=0.5)
+    check_same_step(switch(model), stock, fused())
+
+
+@pytest.mark.parametrize(
+    "arguments, error",
+    [
+        ({"label_smoothing": 2.0}, "label_smoothing"),
+        ({"z_loss": -1.0}, "z_loss"),
+        ({"chunk_size": 0}, "chunk_size"),
+        ({"group": 2}, "group"),
+        ({"model": torch.nn.Linear(2, 2)}, "exactly one transformers model"),
+    ],
+)
+def test_bad_arguments(arguments, error):
+    model = tiny("llama")
+    with pytest.raises((ValueError, TypeError), match=error):
+        use_fused_head(**{"model": model} | arguments)
+    recipe("transformers head", model=model)
+    with pytest.raises(ValueError, match="has the fused head already"):
+        use_fused_head(model)

@@ -114,7 +114,7 @@ def _new_mixed(kind: type, base: type) -> object:
     return object.__new__(_mixed(kind, base))
 
 
-def mix_in(module: nn.Module, base: type[_ShardedRows]) -> None:
+def mix_in(module: Any, base: type) -> None:
     """Puts `base` under the module's own class, whose `forward` may scale the result."""
     if not isinstance(module, base):
         module.__class__ = _mixed(type(module), base)

@@ -1,11 +1,49 @@
-"""A drop-in for Megatron-Core's `vocab_parallel_cross_entropy`."""
+"""Megatron-Core: the fused loss or the fused head for a model, and a drop-in for its function."""
 
-from torch import Tensor
+from collections.abc import Sequence
+
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 import shardloss
+from shardloss._contract.options import make_options
+from shardloss.integrations._megatron import obstacles
+from shardloss.integrations._megatron.switch import FusedLoss, FusedPostprocess
 
-__all__ = ["vocab_parallel_cross_entropy"]
+__all__ = ["use_fused_head", "use_fused_loss", "vocab_parallel_cross_entropy"]
+
+
+def use_fused_loss(model: nn.Module | Sequence[nn.Module]) -> None:
+    """Has a model compute its per-token losses from its sharded logits with the fused kernels.
+
+    `model` may be wrapped, or a list of pipeline chunks. `cross_entropy_loss_fusion` no longer
+    matters. A negative label has loss 0, and the gradient may overwrite the logits.
+
+    Raises:
+        ValueError: naming what it cannot serve. Nothing is changed.
+    """
+    models = obstacles.language_models("use_fused_loss", model)
+    for each in models:
+        obstacles.check_loss("use_fused_loss", each)
+    for each in models:
+        FusedLoss.install(each)
+
+
+def use_fused_head(
+    model: nn.Module | Sequence[nn.Module], *, chunk_size: int | None = None
+) -> None:
+    """As `use_fused_loss`, and a `GPTModel` that is given labels builds no logits.
+
+    Without labels it returns its logits as before. `chunk_size` is `linear_cross_entropy`'s.
+    """
+    make_options(chunk_size=chunk_size)
+    models = obstacles.language_models("use_fused_head", model)
+    for each in models:
+        obstacles.check_loss("use_fused_head", each)
+        obstacles.check_head(each)
+    for each in models:
+        FusedLoss.install(each)
+        FusedPostprocess.install(each, chunk_size)
 
 
 def vocab_parallel_cross_entropy(
@@ -20,6 +58,11 @@ def vocab_parallel_cross_entropy(
     of the whole vocabulary share the rest. `tp_group` defaults to Megatron's tensor-parallel
     group. A target of -100 has loss 0.
     """
+    if isinstance(label_smoothing, ProcessGroup):
+        raise TypeError(
+            "label_smoothing got a process group, as when a model calls this in place of its own "
+            "bound loss. Call use_fused_loss(model) instead"
+        )
     if not 0 <= label_smoothing < 1:
         raise ValueError(f"label_smoothing must be at least 0 and below 1, got {label_smoothing}")
     if tp_group is None:

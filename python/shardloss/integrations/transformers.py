@@ -9,8 +9,8 @@ from torch import Tensor, nn
 import shardloss
 from shardloss._contract.options import make_options
 from shardloss._placement.plain import Group, process_group
+from shardloss.integrations._deferred import Unsupported
 from shardloss.integrations._sharded_modules import plain
-from shardloss.integrations._transformers.deferred import Unsupported
 from shardloss.integrations._transformers.head import Obstacle, uncast
 from shardloss.integrations._transformers.loss import CausalLMLoss, StatsRequest
 from shardloss.integrations._transformers.sharding import shard_head
@@ -112,7 +112,7 @@ def token_stats(
     """
     if not switched(model):
         raise ValueError(
-            f"token_stats needs use_fused_head(model) first: {type(model).__name__} has no fused head"
+            f"{type(model).__name__} has no fused head. Call use_fused_head(model) first"
         )
     if not isinstance(labels, Tensor):
         raise TypeError(f"labels must be a tensor, got {type(labels).__name__}")
@@ -137,7 +137,7 @@ def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
 
     Returns the 2-norm of all gradients before clipping, as a plain tensor.
     """
-    by_mesh = defaultdict(list)
+    by_mesh: dict[Any, list[Any]] = defaultdict(list)
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
         if parameter.grad is not None:
             by_mesh[getattr(parameter.grad, "device_mesh", None)].append(parameter)

@@ -4,15 +4,15 @@ FSDP, offloading and PEFT all act on that call: the weight is whole only during 
 backward hooks hang on what it returns.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardloss.integrations._deferred import DeferredLogits, Unsupported
+from shardloss.integrations._overriding import overridden
 from shardloss.integrations._sharded_modules import ShardedHead, plain
-from shardloss.integrations._transformers.deferred import DeferredLogits, Unsupported
 
 # Their forward hooks manage parameters, and take any tensors for the output.
 _PARAMETER_HOOKS = ("torch.distributed.fsdp", "torch.distributed._composable.replicate")
@@ -106,22 +106,6 @@ def check_head(model: Any, path: str, tensor_parallel: bool = False) -> None:
     linears(module, (*_PARAMETER_HOOKS, *[_TENSOR_PARALLEL_HOOKS] * tensor_parallel))
 
 
-@contextmanager
-def overridden(modules: list[nn.Module], names: list[str], values: list[Any]) -> Iterator[None]:
-    """An instance's own attribute hides both its class's methods and its submodules."""
-    before = [module.__dict__.get(name) for module, name in zip(modules, names, strict=True)]
-    for module, name, value in zip(modules, names, values, strict=True):
-        module.__dict__[name] = value
-    try:
-        yield
-    finally:
-        for module, name, value in zip(modules, names, before, strict=True):
-            if value is None:
-                del module.__dict__[name]
-            else:
-                module.__dict__[name] = value
-
-
 def uncast(returned: Tensor, made: Tensor) -> Tensor:
     """Undoes FSDP's `output_dtype`, and still runs what wrappers hung on `returned`."""
     if returned.dtype == made.dtype:
@@ -179,8 +163,7 @@ class PostponedHead:
 
             return forward
 
-        inner = linears(self.module)
-        with overridden(inner, [_forward_name(each) for each in inner], [fused(x) for x in inner]):
+        with overridden([(x, _forward_name(x), fused(x)) for x in linears(self.module)]):
             returned = self.module(hidden)
         if not made:
             raise Unsupported("a wrapper of its head bypassed the head's forward")

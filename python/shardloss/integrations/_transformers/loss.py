@@ -11,8 +11,8 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 import shardloss
+from shardloss.integrations._deferred import DeferredLogits, Unsupported
 from shardloss.integrations._sharded_modules import plain
-from shardloss.integrations._transformers.deferred import DeferredLogits, Unsupported
 
 
 def _target(

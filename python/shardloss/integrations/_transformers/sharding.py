@@ -1,5 +1,6 @@
 """Shards a model's head, and an embedding that is tied to it, over a group."""
 
+import inspect
 from typing import Any
 
 import torch.distributed as dist
@@ -101,6 +102,25 @@ class _Resize:
             _shard(model, model.get_output_embeddings(), mesh)
 
 
+class _Save:
+    """`save_pretrained`. Gathering here would hang a program that saves on one rank."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        save = type(self.model).save_pretrained
+        given = inspect.signature(save).bind(self.model, *args, **kwargs).arguments
+        adapter_only = getattr(self.model, "_hf_peft_config_loaded", False)
+        if given.get("state_dict") is None and not (given.get("distributed_checkpoint") or adapter_only):
+            raise ValueError(
+                "save_pretrained needs the whole head, which use_fused_head has sharded. On every "
+                "rank, call torch.distributed.checkpoint.state_dict.get_model_state_dict(model, "
+                "options=StateDictOptions(full_state_dict=True)), and pass that as state_dict"
+            )
+        return save(self.model, *args, **kwargs)
+
+
 class _NoTrainer:
     """Raises when `Trainer` asks whether the model looks after its own parallelism."""
 
@@ -140,14 +160,25 @@ def shard_head(model: Any, group: Group) -> None:
             mesh, "cpu" if head.weight.is_meta else head.weight.device.type
         )
     _shard(model, head, mesh)
-    model.resize_token_embeddings = _Resize(model)
+    model.resize_token_embeddings, model.save_pretrained = _Resize(model), _Save(model)
     if mesh.size() > 1:
         model._is_distributed_loading_by_transformers = _NoTrainer()
 
 
-def check_shards(model: Any) -> None:
+def _check_adapter(wrapper: Any) -> None:
+    layer = getattr(wrapper, "base_layer", None)
+    if isinstance(layer, (ShardedHead, ShardedEmbedding)):
+        rows = "out_features" if isinstance(layer, ShardedHead) else "in_features"
+        classes = layer.out_features if isinstance(layer, ShardedHead) else layer.num_embeddings
+        if getattr(wrapper, rows, classes) != classes:
+            raise ValueError(
+                "PEFT has made an adapter for one shard of the head's weight, which use_fused_head "
+                "sharded over a group. Take the head and its tied embedding out of target_modules"
+            )
+
+
+def _check_owners(head: Any) -> None:
     """A pickle holds one rank's rows. After loading one, the ranks compare whose they have."""
-    head = model.get_output_embeddings()
     if not (isinstance(head, ShardedHead) and head.unpickled and isinstance(head.weight, DTensor)):
         return
     mesh = head.weight.device_mesh
@@ -161,3 +192,12 @@ def check_shards(model: Any) -> None:
                 "or save a whole state dict, as docs/trainers.md shows"
             )
     head.unpickled = False
+
+
+def check_shards(model: Any) -> None:
+    """For what can befall a sharded head after the switch."""
+    head = model.get_output_embeddings()
+    _check_owners(head)
+    if isinstance(vars(model).get("resize_token_embeddings"), _Resize):  # we sharded it
+        _check_adapter(head)
+        _check_adapter(model.get_input_embeddings())

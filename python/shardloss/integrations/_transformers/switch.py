@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardloss.integrations._transformers.deferred import Unsupported, without_logits
+from shardloss.integrations._deferred import DeferredLogits, Unsupported
+from shardloss.integrations._overriding import overridden
 from shardloss.integrations._transformers.head import (
     Obstacle,
     PostponedHead,
     check_head,
-    overridden,
 )
 from shardloss.integrations._transformers.loss import StatsRecorder, has_standard_loss
 from shardloss.integrations._transformers.sharding import check_shards
@@ -49,6 +49,12 @@ def obstacle(model: Any, path: str, tensor_parallel: bool = False) -> str:
     except Obstacle as error:
         return str(error)
     return ""
+
+
+def _without_logits(output: Any) -> Any:
+    if isinstance(output, tuple):
+        return tuple(None if isinstance(item, DeferredLogits) else item for item in output)
+    return type(output)(**{k: v for k, v in output.items() if not isinstance(v, DeferredLogits)})
 
 
 class FusedForward:
@@ -136,7 +142,7 @@ class FusedForward:
         above, _, name = self.path.rpartition(".")
         head = PostponedHead(model.get_output_embeddings(), self.chunk_size, self.skip_ignored)
         try:
-            with overridden([model.get_submodule(above)], [name], [head]):
+            with overridden([(model.get_submodule(above), name, head)]):
                 output = self._stock(model, args, kwargs)
         except Unsupported as error:
             raise refusal(model, error) from error
@@ -144,7 +150,7 @@ class FusedForward:
             self._warn_once("its forward does not call the module that get_output_embeddings gives")
         elif not head.scored:
             raise refusal(model, "it does not pass its head's logits to loss_function once")
-        return without_logits(output)
+        return _without_logits(output)
 
 
 def switched(model: nn.Module) -> FusedForward | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardloss.integrations._transformers.deferred import DeferredLogits, Unsupported
+from shardloss.integrations._deferred import DeferredLogits, Unsupported
 from shardloss.integrations._transformers.head import PostponedHead
 
 
@@ -53,7 +53,9 @@ def _hollow(module: Any, path: list[str]) -> Any:
     if not path:
         return _TrialHead(module, None, False)
     twin = object.__new__(type(module))
-    children: dict[str, Any] = {name: None if child is None else _Anything(child) for name, child in module._modules.items()}
+    children: dict[str, Any] = {
+        name: None if child is None else _Anything(child) for name, child in module._modules.items()
+    }
     children[path[0]] = _hollow(module._modules[path[0]], path[1:])
     hookless = {**vars(nn.Module()), "_parameters": module._parameters, "_buffers": module._buffers}
     vars(twin).update({**vars(module), **hookless, "_modules": children})
@@ -62,7 +64,7 @@ def _hollow(module: Any, path: list[str]) -> Any:
 
 
 def try_model(model: nn.Module, path: str) -> None:
-    """Raises `Unsupported` on evidence. A trial that fails otherwise leaves it to the first step."""
+    """Raises `Unsupported` on evidence. Any other failure leaves the verdict to the first step."""
     seen: list[Any] = []
 
     def record(logits: Any, *args: Any, **kwargs: Any) -> Tensor:

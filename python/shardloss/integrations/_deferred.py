@@ -75,10 +75,3 @@ class DeferredLogits:
     __add__ = __radd__ = __sub__ = __rsub__ = _refusing("a sum")
     __getitem__ = __setitem__ = _refusing("indexing")
     float = contiguous = to
-
-
-def without_logits(output: Any) -> Any:
-    """A model's output, with None for the logits that were never computed."""
-    if isinstance(output, tuple):
-        return tuple(None if isinstance(item, DeferredLogits) else item for item in output)
-    return type(output)(**{k: v for k, v in output.items() if not isinstance(v, DeferredLogits)})

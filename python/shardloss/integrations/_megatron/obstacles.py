@@ -1,0 +1,107 @@
+"""The models and settings that the adapter cannot serve, each refused by name."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+# Settings of the config, so that every pipeline stage refuses them.
+_AGAINST_THE_LOSS = {
+    "batch_invariant_mode": "shardloss's last bits depend on the token count",
+    "cross_entropy_mxfp8_grad": "shardloss does not quantize its gradient",
+}
+_AGAINST_THE_HEAD = {
+    "defer_embedding_wgrad_compute": "it stores the gradient of the logits",
+    "config_logger_dir": "it logs the logits",
+    "mtp_kl_loss_weight": "its distillation reads the logits",
+}
+
+
+def refusal(switch: str, model: object, reason: object) -> ValueError:
+    way_out = ". Use use_fused_loss instead" if switch == "use_fused_head" else ""
+    return ValueError(f"{switch} cannot handle {type(model).__name__}: {reason}{way_out}")
+
+
+def language_models(switch: str, model: nn.Module | Sequence[nn.Module]) -> list[Any]:
+    from megatron.core.models.common.language_module.language_module import LanguageModule
+
+    chunks: list[Any] = list(model) if isinstance(model, (list, tuple)) else [model]
+    if not all(isinstance(chunk, nn.Module) for chunk in chunks):
+        raise TypeError(f"{switch} needs a model or a list of them, got {type(model).__name__}")
+    found = [
+        each for chunk in chunks for each in chunk.modules() if isinstance(each, LanguageModule)
+    ]
+    if not found:
+        raise ValueError(f"{switch} found no Megatron LanguageModule in {type(model).__name__}")
+    return found
+
+
+def _own_method(instance: object, name: str, owner: type) -> bool:
+    method = getattr(instance, name)
+    return getattr(method, "__func__", None) is not getattr(owner, name)
+
+
+def check_loss(switch: str, model: Any) -> None:
+    from megatron.core import __version__
+    from megatron.core.models.common.language_module.language_module import LanguageModule
+
+    def refuse(reason: str) -> ValueError:
+        return ValueError(f"{switch} cannot handle {type(model).__name__}: {reason}")
+
+    stock = getattr(LanguageModule, "compute_language_model_loss", None)
+    names = list(inspect.signature(stock).parameters)[1:] if stock else []
+    if names not in (["labels", "logits"], ["labels", "logits", "return_argmax"]):
+        raise refuse(
+            f"Megatron-Core {__version__} has changed compute_language_model_loss. Use a release "
+            "from 0.16 to 0.21"
+        )
+    switched = "_shardloss_loss" in vars(model)
+    if not switched and _own_method(model, "compute_language_model_loss", LanguageModule):
+        raise refuse(
+            "it has a compute_language_model_loss of its own. Call "
+            "shardloss.integrations.megatron.vocab_parallel_cross_entropy in there"
+        )
+    for name, why in _AGAINST_THE_LOSS.items():
+        if getattr(model.config, name, False):
+            raise refuse(f"{name} is set, and {why}. Turn it off")
+
+
+def _layer_obstacle(layer: Any, weight: Any) -> str | None:
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
+    if not isinstance(layer, ColumnParallelLinear) or any(
+        _own_method(layer, name, ColumnParallelLinear) for name in ("forward", "_forward_impl")
+    ):
+        return f"its output layer, a {type(layer).__name__}, computes its logits in its own way"
+    if hasattr(weight, "__fsdp_param__") or hasattr(layer, "reshard"):
+        return "FSDP shards its output layer"
+    if layer._forward_hooks:
+        return "a hook on its output layer needs the logits"
+    if type(weight) not in (nn.Parameter, Tensor):
+        return f"its output weight is a {type(weight).__name__}"
+    if getattr(layer, "gtp_remat_size", 1) > 1:
+        return "generalized tensor parallelism (gtp_remat_size) shards its output weight"
+    if getattr(layer, "output_dtype", None) not in (None, weight.dtype):
+        return f"logit_dtype is {layer.output_dtype}, and the fused head's is its weight's"
+    return None
+
+
+def check_head(model: Any) -> None:
+    """It runs before each step too: adapters and wrappers may come after the switch."""
+    from megatron.core.models.gpt import GPTModel
+
+    switch = "use_fused_head"
+    if not isinstance(model, GPTModel) or not hasattr(model, "_postprocess"):
+        raise refusal(switch, model, "it is no GPTModel with a _postprocess method")
+    for name, why in _AGAINST_THE_HEAD.items():
+        if getattr(model.config, name, False):
+            raise refusal(switch, model, f"{name} is set, and {why}")
+    if model.post_process:
+        layer = model.output_layer
+        tied = model.share_embeddings_and_output_weights
+        weight = (
+            model.shared_embedding_or_output_weight() if tied else getattr(layer, "weight", None)
+        )
+        if reason := _layer_obstacle(layer, weight):
+            raise refusal(switch, model, reason)

@@ -1,0 +1,105 @@
+"""Twins of verl's functions, with verl's argument names."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+import shardloss
+
+
+def _group() -> Any:
+    from megatron.core.parallel_state import get_tensor_model_parallel_group
+
+    return get_tensor_model_parallel_group()
+
+
+def _any_target(logits: Tensor) -> Tensor:
+    return torch.zeros(logits.shape[:-1], dtype=torch.int64, device=logits.device)
+
+
+def vocab_parallel_log_probs_from_logits(logits: Tensor, labels: Tensor) -> Tensor:
+    target = labels.clamp(min=-1)  # as in Megatron, a negative label is left to the loss mask
+    return shardloss.token_stats(logits, target, group=_group(), ignore_index=-1).logprob
+
+
+def vocab_parallel_entropy(vocab_parallel_logits: Tensor) -> Tensor | None:
+    logits = vocab_parallel_logits
+    return shardloss.token_stats(logits, _any_target(logits), group=_group(), entropy=True).entropy
+
+
+def vocab_parallel_entropy_with_chunking(
+    vocab_parallel_logits: Tensor, chunk_size: int = 2048
+) -> Tensor | None:
+    """The kernels make no temporaries that chunks would shrink."""
+    return vocab_parallel_entropy(vocab_parallel_logits)
+
+
+def vocab_parallel_sum_pi_squared(vocab_parallel_logits: Tensor) -> Tensor:
+    """At half the temperature, a class of probability p has p**2 over the sum of the squares.
+
+    The likeliest class keeps both terms small. Two log-sum-exps would cancel instead, and verl
+    divides the logits of padding by 1e-8.
+    """
+    logits, group = vocab_parallel_logits, _group()
+    top: Any = shardloss.token_stats(logits.detach(), _any_target(logits), group=group, argmax=True)
+    plain, sharpened = (
+        shardloss.token_stats(logits, top.argmax, group=group, temperature=each).logprob
+        for each in (1.0, 0.5)
+    )
+    return (2 * plain - sharpened).exp()
+
+
+class TopKDivergence:
+    """In place of an autograd function, of which verl uses only `apply`."""
+
+    @staticmethod
+    def apply(
+        vp_logits: Tensor,
+        target_topk_logps: Tensor,
+        target_topk_indices: Tensor,
+        log_prob_min_clamp: float | None,
+    ) -> tuple[Tensor, ...]:
+        """The loss, both masses on the teacher's ids, and the overlap's size and advantage."""
+        group, ids = _group(), target_topk_indices
+        # A teacher may have more classes than its student.
+        known = (ids >= 0) & (ids < vp_logits.shape[-1] * group.size())
+        teacher = target_topk_logps.detach().float()
+        student = shardloss.token_stats(vp_logits, ids.where(known, -100), group=group).logprob
+        if log_prob_min_clamp is not None:
+            teacher, student = (each.clamp(min=log_prob_min_clamp) for each in (teacher, student))
+        weights = teacher.exp()
+        terms = (weights * (teacher - student)).where(known & (weights > 0), 0)
+        with torch.no_grad():
+            own = shardloss.top_logprobs(vp_logits, ids.shape[-1], group=group).ids
+            shared = (ids[..., None] == own[..., None, :]).any(-1)
+            count = shared.sum(-1)
+            advantage = (0 - terms).where(shared, 0).sum(-1) / count.clamp(min=1)
+            mass = student.exp().where(known, 0).sum(-1)
+        return terms.sum(-1), mass, weights.sum(-1), count, advantage
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    temperature: float = 1.0,
+    reduction: str = "none",
+    dist_process_group: ProcessGroup | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Log-probabilities, reduced, and entropies, both with the tokens flattened."""
+    reductions: dict[str, Any] = {"none": lambda values: values, "sum": torch.sum, "mean": torch.mean}
+    if reduction.lower() not in reductions:
+        raise ValueError(f"reduction must be 'none', 'sum' or 'mean', got {reduction!r}")
+    labels = labels.flatten()
+    stats = shardloss.linear_token_stats(
+        hidden.flatten(0, -2),
+        weight,
+        labels.clamp(min=0),  # a token without a label still has an entropy
+        group=dist_process_group,
+        temperature=temperature,
+        entropy=True,
+        reduce_input_grad=False,  # verl sums it where it gathered the sequence
+    )
+    return reductions[reduction.lower()](stats.logprob.where(labels >= 0, 0)), stats.entropy

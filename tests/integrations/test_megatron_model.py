@@ -1,0 +1,255 @@
+"""`use_fused_loss` and `use_fused_head` in a `GPTModel`, through Megatron's DDP and schedules."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+import watching
+from manual import recipe
+from megatron_on_cpu import BATCH, CLASSES, LENGTH, MEGATRON, batch, gpt, parallel
+from ranks import on_ranks
+from shardloss.integrations.megatron import use_fused_head, use_fused_loss
+
+pytestmark = [
+    pytest.mark.trainers,
+    pytest.mark.skipif(not MEGATRON, reason="needs megatron-core"),
+]
+
+
+def switch_head(model):
+    use_fused_head(model, chunk_size=watching.CHUNK)
+
+
+@contextmanager
+def on_kernels():
+    """For the loss alone, whose model still builds its shard of the logits."""
+    with watching.quiet(), watching.watched(CLASSES, 2) as seen:
+        yield
+    assert seen.passes > 0
+
+
+SWITCHES = {
+    "loss": (use_fused_loss, on_kernels),
+    "head": (switch_head, lambda: watching.fused(CLASSES, 2)),
+}
+
+
+def with_ddp(model, **options):
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+
+    return DistributedDataParallel(model.config, DistributedDataParallelConfig(**options), model)
+
+
+def iteration(state, model):
+    """Two micro-batches through Megatron's schedule: their losses, and each `main_grad`."""
+    from megatron.core.distributed import finalize_model_grads
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+
+    def forward_step(batches, model):
+        given = next(batches)
+        mask = (given["input_ids"] % 3 != 0).float()
+        return model(**given), lambda losses: ((losses * mask).sum() / mask.sum(), losses.detach().clone())
+
+    model.config.finalize_model_grads_func = finalize_model_grads
+    model.config.no_sync_func = model.no_sync
+    model.zero_grad_buffer()
+    losses = get_forward_backward_func()(
+        forward_step_func=forward_step,
+        data_iterator=iter([batch(2 * state.get_data_parallel_rank() + i) for i in range(2)]),
+        model=[model],
+        num_microbatches=2,
+        seq_length=LENGTH,
+        micro_batch_size=BATCH,
+        forward_only=False,
+    )
+    grads = {name: each.main_grad.clone() for name, each in model.named_parameters()}
+    assert all(each.grad is None for each in model.parameters())
+    assert all(grad.any() for name, grad in grads.items() if name.endswith("embeddings.weight"))
+    return losses, grads
+
+
+def check_iterations(state, what, ddp=None, **changes):
+    switch, watch = SWITCHES[what]
+    model, stock = (with_ddp(gpt(**changes), **ddp or {}) for _ in range(2))
+    switch([model])
+    for _ in range(2):
+        with watch() if state.is_pipeline_last_stage() else watching.quiet():
+            ours = iteration(state, model)
+        torch.testing.assert_close(ours, iteration(state, stock), rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.parametrize("fusion", [None, "native", "te"])
+@on_ranks(4)
+def test_the_loss_whatever_the_fusion(ranks, fusion):
+    with parallel() as state:
+        model, stock = with_ddp(gpt(cross_entropy_loss_fusion=bool(fusion))), with_ddp(gpt())
+        model.config.cross_entropy_fusion_impl = fusion or "native"
+        recipe("megatron loss", model=model)
+        with on_kernels():
+            ours = iteration(state, model)
+        torch.testing.assert_close(ours, iteration(state, stock), rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
+@pytest.mark.parametrize("sequence", [False, True], ids=["replicated", "sequence parallel"])
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@on_ranks(4)
+def test_the_head(ranks, tied, sequence, overlap):
+    with parallel() as state:
+        names = ["overlap_grad_reduce", "overlap_param_gather", "use_distributed_optimizer"]
+        ddp = dict.fromkeys(names, overlap)
+        check_iterations(state, "head", ddp, tied=tied, sequence_parallel=sequence)
+
+
+@pytest.mark.parametrize("what", SWITCHES)
+@on_ranks(4)
+def test_a_pipeline_with_tied_weights(ranks, what):
+    with parallel(pipeline=2) as state:
+        check_iterations(state, what, tied=True)
+
+
+@pytest.mark.parametrize("what", SWITCHES)
+@on_ranks(4)
+def test_multi_token_prediction(ranks, what):
+    with parallel() as state:
+        check_iterations(state, what, tied=True, mtp_num_layers=1)
+
+
+@pytest.mark.skipif(MEGATRON < (0, 17), reason="needs Megatron-Core 0.17")
+@pytest.mark.parametrize("what", SWITCHES)
+@on_ranks(4)
+def test_mup_scales_the_logits(ranks, what):
+    with parallel() as state:
+        check_iterations(state, what, use_mup=True, mup_base_hidden_size=4)
+
+
+@on_ranks(4)
+def test_bfloat16_is_as_close_to_float32_as_megatron_is(ranks):
+    from megatron.core.transformer.module import Float16Module
+
+    def halved():
+        model = gpt(tied=True)
+        model.config.bf16 = True
+        return with_ddp(Float16Module(model.config, model), grad_reduce_in_fp32=True)
+
+    with parallel() as state:
+        model = halved()
+        switch_head(model)
+        with watching.fused(CLASSES, 2):
+            ours = iteration(state, model)[1]
+        stock, exact = (iteration(state, each)[1] for each in (halved(), with_ddp(gpt(tied=True))))
+    ours, stock, exact = (torch.cat([*map(torch.flatten, x.values())]) for x in (ours, stock, exact))
+    assert ours.dtype == torch.float32
+    assert 0 < (ours - exact).norm() < 2 * (stock - exact).norm()
+
+
+@on_ranks(4)
+def test_the_gradient_is_kept_after_a_fused_product_has_written_main_grad(ranks):
+    with parallel():
+        model, stock = with_ddp(gpt()), gpt()
+        recipe("megatron head", model=model)
+        weight = model.module.output_layer.weight
+        model.zero_grad_buffer()
+        weight.grad_added_to_main_grad = True  # as `gradient_accumulation_fusion` leaves it
+        for each in (model, stock):
+            each(**batch(0)).sum().backward()
+    torch.testing.assert_close(weight.main_grad, stock.output_layer.weight.grad)
+
+
+@pytest.mark.parametrize("what", SWITCHES)
+@on_ranks(4)
+def test_logits_negative_labels_and_gathered_logits(ranks, what):
+    switch, watch = SWITCHES[what]
+    with parallel():
+        model, stock, given = gpt(), gpt(), batch(0)
+        switch(model), switch(model)
+        expected, labels = stock(**given), given.pop("labels")
+        with watching.quiet():
+            assert torch.equal(model(**given), stock(**given))
+        labels[0, 0], labels[1, 2] = -1, -100
+        with watch():
+            losses = [model(**given, labels=labels, runtime_gather_output=x) for x in (False, True)]
+    torch.testing.assert_close(losses, [expected * (labels >= 0)] * 2)
+
+
+@pytest.mark.parametrize("what", SWITCHES)
+@on_ranks(4)
+def test_a_release_that_goes_around_the_hook_is_noticed(ranks, what):
+    with parallel():
+        model = gpt()
+        SWITCHES[what][0](model)
+        del model.compute_language_model_loss
+        with pytest.warns(UserWarning, match=f"did not use the fused {what}"):
+            model(**batch(0))
+        with watching.quiet():
+            model(**batch(0))
+
+
+def setting(name, value=True):
+    return lambda model: setattr(model.config, name, value)
+
+
+def on_the_layer(name, value):
+    return lambda model: setattr(model.output_layer, name, value)
+
+
+AGAINST_BOTH = {
+    "batch_invariant_mode": setting("batch_invariant_mode"),
+    "cross_entropy_mxfp8_grad": setting("cross_entropy_mxfp8_grad"),
+    "of its own": lambda model: setattr(model, "compute_language_model_loss", print),
+}
+AGAINST_THE_HEAD = {
+    "defer_embedding_wgrad_compute": setting("defer_embedding_wgrad_compute"),
+    "config_logger_dir": setting("config_logger_dir", "logs"),
+    "mtp_kl_loss_weight": setting("mtp_kl_loss_weight", 0.5),
+    "in its own way": on_the_layer("forward", print),
+    "a Linear": lambda model: setattr(model, "output_layer", torch.nn.Linear(16, 1)),
+    "gtp_remat_size": on_the_layer("gtp_remat_size", 2),
+    "logit_dtype": on_the_layer("output_dtype", torch.float64),
+    "hook": lambda model: model.output_layer.register_forward_hook(print),
+    "FSDP": lambda model: setattr(model.output_layer.weight, "__fsdp_param__", True),
+}
+
+
+@on_ranks(4)
+def test_what_cannot_be_served_is_refused_by_name(ranks):
+    from megatron.core.models.common.language_module.language_module import LanguageModule
+
+    with parallel():
+        for cause, change in (AGAINST_BOTH | AGAINST_THE_HEAD).items():
+            fine, model = gpt(), gpt()
+            change(model)
+            for switch in [use_fused_head] + [use_fused_loss] * (cause in AGAINST_BOTH):
+                with pytest.raises(ValueError, match=f"cannot handle GPTModel.*{cause}"):
+                    switch([fine, model])
+            assert "compute_language_model_loss" not in vars(fine)
+            # And when it comes after the switch. The deferral's buffers are made with the model.
+            if cause in AGAINST_THE_HEAD and "defer" not in cause:
+                use_fused_head(fine), change(fine)
+                with pytest.raises(ValueError, match=f"{cause}.*Use use_fused_loss"):
+                    fine(**batch(0))
+        with pytest.raises(ValueError, match="no Megatron LanguageModule in Linear"):
+            use_fused_loss(torch.nn.Linear(1, 1))
+        with pytest.raises(ValueError, match="LanguageModule: it is no GPTModel"):
+            use_fused_head(LanguageModule(gpt().config))
+        changed = mock.patch.object(
+            LanguageModule, "compute_language_model_loss", lambda self, labels, logits, mask: None
+        )
+        with changed, pytest.raises(ValueError, match="has changed compute_language_model_loss"):
+            use_fused_loss(gpt())
+
+
+@on_ranks(4)
+def test_the_assignment_takes_effect_before_0_20_alone(ranks):
+    from megatron.core import tensor_parallel
+
+    with parallel():
+        model, expected = gpt(), gpt()(**batch(0))
+        with mock.patch.dict(vars(tensor_parallel)), watching.watched(CLASSES) as seen:
+            function = recipe("megatron")["vocab_parallel_cross_entropy"]
+            torch.testing.assert_close(model(**batch(0)), expected)
+    assert (seen.passes > 0) == (MEGATRON < (0, 20))
+    with pytest.raises(TypeError, match="use_fused_loss"):
+        function(None, None, ranks.group)

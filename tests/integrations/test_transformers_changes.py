@@ -1,0 +1,206 @@
+"""What users do to a model before and after `use_fused_head`, on one device."""
+
+import copy
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from models import CLASSES, alike, check_same_step, fused, inputs, lora, switch, tiny, twins
+from watching import falls_back, quiet
+
+transformers = pytest.importorskip("transformers")
+accelerate = pytest.importorskip("accelerate")
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.trainers
+
+
+def in_order(first, change, kind="llama", **options):
+    """The model, switched before or after the change, and the stock one with the same change."""
+    model, stock = twins(kind)
+    model, stock = alike(change, switch(model, **options) if first else model, stock)
+    return model if first else switch(model, **options), stock
+
+
+either_order = pytest.mark.parametrize("first", [True, False], ids=["switch first", "switch last"])
+
+
+def prompted(model):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    return peft.get_peft_model(model, config)
+
+
+def resized(model):
+    model.resize_token_embeddings(CLASSES + 6, mean_resizing=False)
+    return model
+
+
+def autocast_by_accelerate(model):
+    """The wrappers of `Accelerator.prepare`, with a cast that changes nothing."""
+    inner = torch.autocast("cpu", enabled=False)(model.forward)
+    model.forward = accelerate.utils.convert_outputs_to_fp32(inner)
+    return model
+
+
+def checkpointed(model):
+    model.gradient_checkpointing_enable()
+    return model
+
+
+ADAPTERS = {
+    "LoRA": lora,
+    "LoRA and a trained head": lambda model: lora(model, modules_to_save=["lm_head"]),
+    "LoRA on the embedding": lambda model: lora(model, target_modules=["embed_tokens"]),
+    "merged LoRA": lambda model: lora(model).merge_and_unload().requires_grad_(),
+    "a learned prompt": prompted,
+    "autocast": autocast_by_accelerate,
+    "checkpointing": checkpointed,
+}
+
+
+@either_order
+@pytest.mark.parametrize("change", ADAPTERS.values(), ids=ADAPTERS)
+def test_adapters_and_wrappers(first, change):
+    check_same_step(*in_order(first, change), fused())
+
+
+@either_order
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_resizing(first, kind):
+    batch = inputs()
+    batch["labels"][0, 3] = CLASSES + 5
+    check_same_step(*in_order(first, resized, kind), fused(classes=CLASSES + 6), **batch)
+
+
+def test_a_disabled_adapter_uses_the_original_head():
+    model, stock = in_order(True, ADAPTERS["LoRA and a trained head"])
+    for each in (model, stock):
+        each.base_model.model.lm_head.modules_to_save["default"].weight.data *= 2
+    batch = inputs()
+    with fused(), model.disable_adapter():
+        loss = model(**batch).loss
+    with stock.disable_adapter():
+        torch.testing.assert_close(loss, stock(**batch).loss)
+
+
+@either_order
+def test_weights_that_accelerate_offloads(first):
+    model, stock = in_order(first, lambda model: accelerate.cpu_offload(model, "cpu"))
+    batch = inputs()
+    with fused():
+        loss = model(**batch).loss
+    assert model.lm_head.weight.is_meta
+    torch.testing.assert_close(loss, stock(**batch).loss)
+
+
+def hooked(model):
+    model.lm_head.register_forward_hook(lambda module, args, logits: logits + logits.roll(1, -1))
+    return model
+
+
+def with_own_loss(model):
+    model.loss_function = lambda logits, **_: logits.square().mean()
+    return model
+
+
+def with_own_head(model):
+    model.lm_head = nn.Sequential(model.lm_head, nn.Tanh())
+    return model
+
+
+def with_own_forward(model):
+    head = model.lm_head
+    head.forward = lambda hidden: hidden @ head.weight.T + 1
+    return model
+
+
+OBSTACLES = {
+    "modules_to_save": lambda model: lora(model, target_modules=["lm_head"]),
+    "Remove the hook": hooked,
+    "loss_function": with_own_loss,
+    "Sequential": with_own_head,
+    "forward of its own": with_own_forward,
+}
+
+
+@pytest.mark.parametrize("cause", OBSTACLES)
+def test_what_needs_whole_logits_warns_once_or_is_refused(cause):
+    model, stock = in_order(True, OBSTACLES[cause])
+    check_same_step(model, stock, falls_back(CLASSES, cause), steps=2)
+    with pytest.raises(ValueError, match=f"LlamaForCausalLM.*{cause}"):
+        switch(stock)
+
+
+def test_a_forward_that_goes_around_the_head_module_warns():
+    def forward(model, input_ids, labels):
+        logits = model.model(input_ids).last_hidden_state @ model.lm_head.weight.T
+        loss = model.loss_function(logits, labels, CLASSES)
+        return transformers.modeling_outputs.CausalLMOutput(loss, logits)
+
+    model, stock = twins()
+    switch(model)
+    with mock.patch.object(type(model), "forward", forward):
+        check_same_step(model, stock, falls_back(CLASSES, "does not call"), steps=2)
+
+
+def test_a_forward_that_replaces_ours_warns():
+    model, stock = twins()
+    switch(model).forward = type(model).forward.__get__(model)
+    check_same_step(model, stock, falls_back(CLASSES, "TRL"), steps=2)
+
+
+def test_a_cap_that_changes_later_is_followed():
+    model, stock = twins("gemma2")
+    switch(model)(**inputs())
+    model.config.final_logit_softcapping = stock.config.final_logit_softcapping = 0.7
+    check_same_step(model, stock, fused())
+
+
+def replica(model):
+    """As `nn.DataParallel` makes one: shallow copies of the modules, with other weights."""
+    twins = {module: module._replicate_for_data_parallel() for module in model.modules()}
+    for module, twin in twins.items():
+        twin._modules = {name: twins[child] for name, child in module._modules.items()}
+        twin._parameters = copy.deepcopy(module._parameters)
+    return twins[model]
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), replica],
+    ids=["deepcopy", "pickle", "DataParallel"],
+)
+def test_a_copy_is_its_own_and_stays_fused(duplicate):
+    model, stock = twins()
+    twin = duplicate(switch(model))
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    check_same_step(twin, stock, fused())
+
+
+def test_saving_and_loading(tmp_path):
+    model, stock = twins("gemma2")
+    switch(model).save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).train()
+    check_same_step(loaded, stock, quiet())
+    check_same_step(switch(loaded), stock, fused())
+
+
+def test_switching_on_the_meta_device():
+    stock = tiny("gpt2")
+    with torch.device("meta"):
+        model = switch(tiny("gpt2"))
+    model.load_state_dict(copy.deepcopy(stock.state_dict()), assign=True)
+    model.tie_weights()
+    check_same_step(model, stock, fused())
+
+
+def test_switching_runs_no_layer():
+    """FlashAttention, for one, cannot run before the model is on its GPU."""
+    model, stock = twins()
+    with mock.patch.object(type(model.model), "forward", side_effect=RuntimeError) as layers:
+        switch(model)
+    assert not layers.called
+    check_same_step(model, stock, fused())

@@ -1,0 +1,120 @@
+"""`token_stats` of a switched model, and the recipes on it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import oracle
+from manual import recipe
+from models import CLASSES, alike, check_gradients, fused, inputs, lora, switch, tiny, twins
+from ranks import on_ranks
+from shardloss.integrations.transformers import token_stats
+from watching import falls_back
+
+pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.trainers
+
+
+def from_logits(stock, batch, **options):
+    target = F.pad(batch["labels"][:, 1:], (0, 1), value=-100)
+    logits = stock(batch["input_ids"]).logits[:, -target.shape[1] :]
+    return oracle.token_stats(logits.double(), target, **options)
+
+
+def check_stats(model, stock, watch):
+    batch = inputs()
+    options = {"temperature": 0.5 + torch.rand(2, 7), "entropy": True, "argmax": True}
+    with watch:
+        stats = token_stats(model, **batch, **options)
+        oracle.backward(stats[:3])
+    expected = from_logits(stock, batch, **options)
+    oracle.backward(expected[:3])
+    torch.testing.assert_close(tuple(stats), tuple(expected), check_dtype=False, rtol=1e-5, atol=1e-5)
+    check_gradients(model, stock, scale=30)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("kind", ["gemma2", "cohere", "phi", "mixtral"])
+def test_with_the_models_own_scale_and_cap(kind, training):
+    model, stock = twins(kind)
+    switch(model.train(training), label_smoothing=0.1, z_loss=0.1)  # these are the loss's alone
+    check_stats(model, stock, fused())
+    assert model.loss_function.z_loss == 0.1
+
+
+@on_ranks(2)
+def test_sharded(ranks):
+    model, stock = twins("gemma2")
+    check_stats(switch(model, ranks.group), stock, fused(2))
+
+
+def test_lora_on_the_head_gets_its_results_from_whole_logits():
+    model, stock = twins()
+    models = alike(lambda each: lora(each, target_modules=["lm_head"]), switch(model), stock)
+    check_stats(*models, falls_back(CLASSES, "PEFT"))
+
+
+def test_a_learned_prompt_is_left_out():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model, stock = alike(lambda each: peft.get_peft_model(each, config), *twins())
+    batch = inputs()
+    with fused(), torch.no_grad():
+        stats = token_stats(switch(model), **batch)
+    assert stats.entropy is None and stats.argmax is None and not stats.logprob.requires_grad
+    torch.testing.assert_close(stats.logprob, from_logits(stock, batch)[0].float())
+
+
+def test_compiled():
+    torch.compiler.reset()
+    model, stock = twins("gemma2")
+    switch(model).compile(backend="aot_eager", fullgraph=True)
+    check_stats(model, stock, torch.enable_grad())
+
+
+def test_a_model_that_is_not_switched_is_refused():
+    model = tiny("llama")
+    with pytest.raises(ValueError, match="Call use_fused_head"):
+        token_stats(model, **inputs())
+    with pytest.raises(TypeError, match="labels"):
+        token_stats(switch(model), labels=None)
+    model.forward = type(model).forward.__get__(model)
+    with pytest.raises(RuntimeError, match="did not reach"), pytest.warns(match="replaced"):
+        token_stats(model, **inputs())
+
+
+def sequence_logprobs(stock, batch, temperature=1.0):
+    return from_logits(stock, batch, temperature=temperature)[0]
+
+
+def test_dpo():
+    (policy, stock), (reference, stock_reference) = twins(), twins()
+    batch = inputs()
+    with fused():
+        names = {"policy": switch(policy), "reference": switch(reference).eval(), "beta": 0.1}
+        loss = recipe("dpo", batch=batch, **names)["loss"]
+        loss.backward()
+    ratios = sequence_logprobs(stock, batch) - sequence_logprobs(stock_reference, batch).detach()
+    expected = F.softplus(0.1 * (ratios[1].sum() - ratios[0].sum()))
+    expected.backward()
+    torch.testing.assert_close(loss, expected.float())
+    check_gradients(policy, stock)
+
+
+def test_grpo():
+    (policy, stock), (reference, stock_reference) = twins(), twins()
+    batch, rewards = inputs(), torch.tensor([[0.0, 1.0]])
+    logprob = sequence_logprobs(stock, batch, 0.7)
+    old = (logprob + 0.3 * torch.randn(2, 7)).detach().float()
+    names = {"policy": switch(policy), "reference": switch(reference).eval(), "beta": 0.04}
+    with fused():
+        given = {"batch": batch, "rewards": rewards, "old_logprob": old, "temperature": 0.7}
+        loss = recipe("grpo", **given, **names)["loss"]
+        loss.backward()
+    ratio, away = (logprob - old).exp(), sequence_logprobs(stock_reference, batch, 0.7).detach() - logprob
+    advantage = 0.5 / (0.5**0.5 + 1e-4)
+    gain = advantage * torch.stack([-ratio[0].clamp(min=0.8), ratio[1].clamp(max=1.2)])
+    expected = (0.04 * (away.exp() - away - 1) - gain)[logprob != 0].mean()
+    expected.backward()
+    torch.testing.assert_close(loss, expected.float())
+    check_gradients(policy, stock)

@@ -1,0 +1,154 @@
+"""transformers' `Trainer`, beside its run of the stock model."""
+
+import pytest
+import torch
+
+import oracle
+from hugging_face import accelerated, loaded_in_parallel, shared_folder
+from models import CLASSES, alike, fused, lora, switch, tiny, twins
+from ranks import on_ranks
+from watching import falls_back, quiet
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+pytest.importorskip("peft")
+pytestmark = pytest.mark.trainers
+
+STEPS = 4
+
+
+def examples(count):
+    generator = torch.Generator().manual_seed(count)
+    ids = torch.randint(3, CLASSES, (count, 7), generator=generator)
+    labels = ids.masked_fill(torch.rand(count, 7, generator=generator) < 0.3, -100)
+    return [{"input_ids": x, "labels": y} for x, y in zip(ids, labels, strict=True)]
+
+
+def trainer(model, folder, compute_metrics=None, **changes):
+    settings = {
+        "max_steps": STEPS,
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "max_grad_norm": 0.5,
+        "optim": "sgd",
+        "learning_rate": 0.3,
+        "logging_steps": 1,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "save_steps": 2,
+        "use_cpu": True,
+        "disable_tqdm": True,
+        "report_to": "none",
+    }
+    arguments = transformers.TrainingArguments(str(folder), **settings | changes)
+    return transformers.Trainer(
+        model,
+        arguments,
+        train_dataset=examples(64),
+        eval_dataset=examples(8),
+        compute_metrics=compute_metrics,
+    )
+
+
+def trained(model, folder, watch, resume=None, ranks=None, **changes):
+    """The logged figures and the final weights."""
+    with accelerated(ranks):
+        run = trainer(model, folder, **changes)
+        with watch:
+            run.train(resume_from_checkpoint=resume)
+        log = {
+            f"{name} {entry['step']}": float(entry[name])
+            for entry in run.state.log_history
+            for name in ("loss", "grad_norm", "eval_loss", "eval_accuracy")
+            if name in entry
+        }
+        assert len(log) >= 2 * STEPS + 2 and log["grad_norm 1"] > 0.5  # so it clips
+        return log, [oracle.whole(each.detach()) for each in run.model.parameters()]
+
+
+def check_same_run(ours, stock):
+    torch.testing.assert_close(ours, stock, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "peft"])
+def test_training_evaluating_and_resuming(tmp_path, kind, smoothing):
+    def fresh():
+        torch.manual_seed(0)
+        return lora(tiny("llama")) if kind == "peft" else tiny(kind)
+
+    def ours():
+        return switch(fresh(), label_smoothing=smoothing, eval_logits=False)
+
+    stock = trained(fresh(), tmp_path / "stock", quiet(), label_smoothing_factor=smoothing)
+    check_same_run(trained(ours(), tmp_path, fused()), stock)
+    check_same_run(trained(ours(), tmp_path, fused(), str(tmp_path / "checkpoint-2")), stock)
+
+
+def test_metrics_get_their_logits(tmp_path):
+    def accuracy(results):
+        hits = results.predictions[:, :-1].argmax(-1) == results.label_ids[:, 1:]
+        return {"accuracy": hits.mean()}
+
+    model, stock = twins()
+    runs = [
+        trained(each, tmp_path, quiet(), compute_metrics=accuracy) for each in (switch(model), stock)
+    ]
+    assert "eval_accuracy 4" in runs[0][0]
+    check_same_run(*runs)
+
+
+def test_trainers_own_smoothing_warns_once_and_names_ours(tmp_path):
+    model, stock = twins()
+    warning = falls_back(CLASSES, "label_smoothing_factor.*pass label_smoothing")
+    check_same_run(
+        trained(switch(model), tmp_path, warning, label_smoothing_factor=0.1),
+        trained(stock, tmp_path, quiet(), label_smoothing_factor=0.1),
+    )
+
+
+def test_mixed_precision(tmp_path):
+    """Ours may be no further from the float32 run than twice the stock run is."""
+    model, stock, exact = alike(lambda _: tiny("llama"), None, None, None)
+    ours = trained(switch(model, eval_logits=False), tmp_path, fused(), bf16=True)
+    theirs = trained(stock, tmp_path, quiet(), bf16=True)
+    exact = trained(exact, tmp_path, quiet())
+    ours, theirs, exact = (
+        torch.nn.utils.parameters_to_vector(weights) for _, weights in (ours, theirs, exact)
+    )
+    assert 0 < (ours - exact).norm() < 2 * (theirs - exact).norm()
+
+
+FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}, "save_strategy": "no"}
+
+
+@pytest.mark.parametrize("settings", [{}, FSDP2], ids=["DDP", "FSDP2"])
+@on_ranks(4)
+def test_on_several_ranks(ranks, settings):
+    model, stock = twins("gemma2")
+    with shared_folder(ranks) as folder:
+        check_same_run(
+            trained(switch(model, eval_logits=False), folder, fused(), ranks=ranks, **settings),
+            trained(stock, folder, quiet(), ranks=ranks, **settings),
+        )
+
+
+@on_ranks(4)
+def test_with_transformers_own_tensor_parallelism(ranks):
+    model, stock = loaded_in_parallel(ranks, "llama", fsdp_size=2, tp_size=2)
+    switch(model, eval_logits=False)
+    with shared_folder(ranks) as folder:
+        check_same_run(
+            trained(model, folder, fused(2, CLASSES + 1), ranks=ranks, save_strategy="no"),
+            trained(stock, folder, quiet(), ranks=ranks, save_strategy="no"),
+        )
+
+
+@on_ranks(4)
+def test_a_group_is_refused_with_what_to_do(ranks):
+    model = switch(tiny("llama"), ranks.group)
+    with shared_folder(ranks) as folder, accelerated(ranks):
+        for each in (model, lora(model)):
+            with pytest.raises(ValueError, match=r"Trainer cannot.*tp_size.*without a group"):
+                trainer(each, folder)

@@ -1,0 +1,104 @@
+"""A real Megatron-Core `GPTModel` on gloo ranks. What needs CUDA or Apex has stand-ins."""
+
+import importlib.metadata
+from contextlib import ExitStack, contextmanager, nullcontext
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+if not hasattr(torch.jit, "script"):  # Megatron-Core 0.16 names it on import, but does not use it
+    torch.jit.script = lambda function: function
+
+CLASSES, LENGTH, BATCH = 52, 6, 2
+try:
+    MEGATRON = tuple(map(int, importlib.metadata.version("megatron-core").split(".")[:2]))
+except importlib.metadata.PackageNotFoundError:
+    MEGATRON = ()
+
+
+class _CudaIsTheCpu(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        if function is torch.Tensor.cuda:
+            return args[0]
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = "cpu"
+        return function(*args, **kwargs)
+
+
+def _layer_norm(cls, config, hidden_size, eps=1e-5, **_):
+    """Megatron's wrapper of the same module refuses sequence parallelism, which needs this mark."""
+    norm = torch.nn.LayerNorm(hidden_size, eps)
+    norm.weight.sequence_parallel = norm.bias.sequence_parallel = config.sequence_parallel
+    return norm
+
+
+@contextmanager
+def parallel(tensor=2, pipeline=1):
+    from megatron.core import parallel_state
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer import multi_token_prediction, torch_norm
+
+    stand_ins = {
+        "current_device": lambda: torch.device("cpu"),
+        "current_stream": mock.MagicMock,
+        "Stream": mock.MagicMock,
+        "stream": lambda _: nullcontext(),
+        "synchronize": lambda: None,
+        "is_current_stream_capturing": lambda: False,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(torch.cuda, **stand_ins))
+        stack.enter_context(_CudaIsTheCpu())
+        stack.enter_context(mock.patch.object(torch_norm.WrappedTorchNorm, "__new__", _layer_norm))
+        if hasattr(multi_token_prediction, name := "is_inference_column_parallel_linear"):
+            # 0.21's fails without Transformer Engine.
+            stack.enter_context(mock.patch.object(multi_token_prediction, name, lambda _: False))
+        tracker = type(random.get_cuda_rng_tracker())
+        stack.enter_context(mock.patch.object(tracker, "fork", lambda *_: nullcontext()))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # its small fused functions
+        parallel_state.initialize_model_parallel(tensor, pipeline)
+        stack.callback(parallel_state.destroy_model_parallel)
+        yield parallel_state
+
+
+def gpt(tied=False, model_options=None, **changes):
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+    from megatron.core.transformer import TransformerConfig
+
+    stages = parallel_state.get_pipeline_model_parallel_world_size()
+    settings = {
+        "num_layers": stages,
+        "hidden_size": 16,
+        "num_attention_heads": 2,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "init_method_std": 0.3,
+        "use_cpu_initialization": True,
+        "pipeline_dtype": torch.float32,
+        "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
+        "pipeline_model_parallel_size": stages,
+    }
+    torch.manual_seed(0)
+    config = TransformerConfig(**settings | changes)
+    spec = gpt_layer_specs.get_gpt_layer_local_spec()
+    options = {
+        "pre_process": parallel_state.is_pipeline_first_stage(),
+        "post_process": parallel_state.is_pipeline_last_stage(),
+        "share_embeddings_and_output_weights": tied,
+    }
+    if config.mtp_num_layers:
+        options["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False)
+    return GPTModel(config, spec, CLASSES, LENGTH, **options | (model_options or {}))
+
+
+def batch(seed):
+    ids = torch.randint(CLASSES, (BATCH, LENGTH + 1), generator=torch.Generator().manual_seed(seed))
+    return {
+        "input_ids": ids[:, :-1],
+        "position_ids": torch.arange(LENGTH).expand(BATCH, -1),
+        "attention_mask": torch.ones(BATCH, 1, LENGTH, LENGTH).triu(1).bool(),
+        "labels": ids[:, 1:].contiguous(),
+    }

@@ -1,0 +1,74 @@
+"""Shows that a trainer's step went through shardloss, and whether it built whole logits."""
+
+import warnings
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardloss._backends import cpu
+from shardloss._engine.head.chunks import Chunking
+
+CHUNK = 4  # the `chunk_size` that the watched heads get
+
+
+def _small_blocks(chunking, count, live, hidden):
+    """A backward pass recomputes by blocks of 128 classes or more, which a tiny model lacks."""
+    return [slice(first, min(first + 8, live)) for first in range(0, live, 8)]
+
+
+@contextmanager
+def watched(classes, ranks=1):
+    """Counts the kernels' passes, and notes the most logits that one product has made."""
+    seen = SimpleNamespace(passes=0, most_rows=0)
+    width = -(-classes // ranks)
+    widths = {classes, width, classes - width * (ranks - 1)}
+    statistics = cpu.Kernels.statistics
+
+    def counted(*args, **kwargs):
+        seen.passes += 1
+        return statistics(*args, **kwargs)
+
+    class CommDebugMode(TorchDispatchMode):  # by this name, shardloss runs as it does unwatched
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if any(kind.__name__ == "DTensor" for kind in types):
+                return NotImplemented
+            result = op(*args, **(kwargs or {}))
+            product = op.overloadpacket.__name__ in ("mm", "addmm", "bmm", "linear", "matmul")
+            if product and result.shape[-1] in widths:
+                seen.most_rows = max(seen.most_rows, result.shape[:-1].numel())
+            return result
+
+    with (
+        mock.patch.object(cpu.Kernels, "statistics", counted),
+        mock.patch.object(Chunking, "blocks", _small_blocks),
+        CommDebugMode(),
+    ):
+        yield seen
+
+
+@contextmanager
+def quiet():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message="shardloss")
+        yield
+
+
+@contextmanager
+def fused(classes, ranks=1):
+    """The kernels must run, on chunks of logits alone, and with no warning of ours."""
+    with quiet(), watched(classes, ranks) as seen:
+        yield
+    assert seen.passes > 0
+    assert 0 < seen.most_rows <= CHUNK
+
+
+@contextmanager
+def falls_back(classes, cause):
+    """Whole logits must be built, with one warning that names the cause."""
+    with pytest.warns(UserWarning, match=cause) as caught, watched(classes) as seen:
+        yield
+    assert sum("shardloss" in str(each.message) for each in caught) == 1
+    assert seen.most_rows > CHUNK
