@@ -50,7 +50,10 @@ def iteration(state, model):
     def forward_step(batches, model):
         given = next(batches)
         mask = (given["input_ids"] % 3 != 0).float()
-        return model(**given), lambda losses: ((losses * mask).sum() / mask.sum(), losses.detach().clone())
+        return model(**given), lambda losses: (
+            (losses * mask).sum() / mask.sum(),
+            losses.detach().clone(),
+        )
 
     model.config.finalize_model_grads_func = finalize_model_grads
     model.config.no_sync_func = model.no_sync
@@ -140,7 +143,9 @@ def test_bfloat16_is_as_close_to_float32_as_megatron_is(ranks):
         with watching.fused(CLASSES, 2):
             ours = iteration(state, model)[1]
         stock, exact = (iteration(state, each)[1] for each in (halved(), with_ddp(gpt(tied=True))))
-    ours, stock, exact = (torch.cat([*map(torch.flatten, x.values())]) for x in (ours, stock, exact))
+    ours, stock, exact = (
+        torch.cat([*map(torch.flatten, x.values())]) for x in (ours, stock, exact)
+    )
     assert ours.dtype == torch.float32
     assert 0 < (ours - exact).norm() < 2 * (stock - exact).norm()
 

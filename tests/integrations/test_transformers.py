@@ -217,8 +217,8 @@ def test_what_the_trial_cannot_see_is_refused_at_the_first_step():
     model = switch(tiny("bamba", **DECODER, **HYBRID, z_loss_coefficient=0.0))
     model.z_loss_coefficient = 0.1
     with pytest.raises(ValueError, match=r"BambaForCausalLM.*logsumexp"):
-        model(**inputs())
-    assert model.eval()(**inputs()).logits.shape[-1] == CLASSES
+        model(**inputs(), use_cache=False)
+    assert model.eval()(**inputs(), use_cache=False).logits.shape[-1] == CLASSES
 
 
 def test_a_scale_that_a_submodule_holds():

@@ -204,3 +204,12 @@ def test_switching_runs_no_layer():
         switch(model)
     assert not layers.called
     check_same_step(model, stock, fused())
+
+
+@pytest.mark.parametrize("cause", ["", "modules_to_save"], ids=["fused", "falling back"])
+def test_compiled_with_peft(cause):
+    torch.compiler.reset()
+    model, stock = in_order(True, OBSTACLES[cause] if cause else ADAPTERS["LoRA and a trained head"])
+    model.compile(backend="eager")
+    check_same_step(model, stock, pytest.warns(match=cause) if cause else quiet())
+    assert (model(**inputs()).logits is None) == (not cause)

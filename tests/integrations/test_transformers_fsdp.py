@@ -8,7 +8,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 import oracle
 from hugging_face import accelerated, loaded_in_parallel
-from models import CLASSES, alike, check_gradients, check_same_step, fused, inputs, lora, switch, twins
+from models import (
+    CLASSES,
+    alike,
+    check_gradients,
+    check_same_step,
+    fused,
+    inputs,
+    lora,
+    switch,
+    twins,
+)
 from ranks import on_ranks
 from shardloss.integrations.transformers import token_stats
 from watching import falls_back
@@ -110,7 +120,9 @@ def test_ddp(ranks, unused):
 
 @on_ranks(2)
 def test_a_unit_between_the_model_and_its_head(ranks):
-    model, stock = (each.eval() for each in twins("bert", is_decoder=True, tie_word_embeddings=False))
+    model, stock = (
+        each.eval() for each in twins("bert", is_decoder=True, tie_word_embeddings=False)
+    )
     for each in (switch(model, eval_logits=False), stock):
         fully_shard(each.cls, mesh=ranks.mesh())
         fully_shard(each, mesh=ranks.mesh())

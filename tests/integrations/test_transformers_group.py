@@ -66,7 +66,9 @@ def test_training_gathers_nothing_and_the_saved_model_is_whole(ranks):
 @on_ranks(2)
 def test_clipping(ranks, kind):
     model, stock = twins(kind)
-    names = recipe("transformers group", model=model, tp_group=ranks.group, batch=(batch := inputs()))
+    names = recipe(
+        "transformers group", model=model, tp_group=ranks.group, batch=(batch := inputs())
+    )
     stock(**batch).loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 1.0)
     assert norm > 1 and type(names["norm"]) is torch.Tensor
@@ -137,7 +139,7 @@ def test_lora_on_a_sharded_weight(ranks, kind, target):
 
     # On a mesh of this name, PEFT makes the adapter for one shard alone.
     mesh = DeviceMesh.from_group(ranks.group, "cpu", mesh_dim_names=("tp",))
-    with pytest.raises(ValueError, match="one shard.*out of target_modules"):
+    with pytest.raises(ValueError, match=r"one shard.*out of target_modules"):
         lora(switch(tiny(kind), mesh), target_modules=[target])(**inputs())
 
 

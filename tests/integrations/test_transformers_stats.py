@@ -30,7 +30,9 @@ def check_stats(model, stock, watch):
         oracle.backward(stats[:3])
     expected = from_logits(stock, batch, **options)
     oracle.backward(expected[:3])
-    torch.testing.assert_close(tuple(stats), tuple(expected), check_dtype=False, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(
+        tuple(stats), tuple(expected), check_dtype=False, rtol=1e-5, atol=1e-5
+    )
     check_gradients(model, stock, scale=30)
 
 
@@ -111,7 +113,10 @@ def test_grpo():
         given = {"batch": batch, "rewards": rewards, "old_logprob": old, "temperature": 0.7}
         loss = recipe("grpo", **given, **names)["loss"]
         loss.backward()
-    ratio, away = (logprob - old).exp(), sequence_logprobs(stock_reference, batch, 0.7).detach() - logprob
+    ratio, away = (
+        (logprob - old).exp(),
+        sequence_logprobs(stock_reference, batch, 0.7).detach() - logprob,
+    )
     advantage = 0.5 / (0.5**0.5 + 1e-4)
     gain = advantage * torch.stack([-ratio[0].clamp(min=0.8), ratio[1].clamp(max=1.2)])
     expected = (0.04 * (away.exp() - away - 1) - gain)[logprob != 0].mean()

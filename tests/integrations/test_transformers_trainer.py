@@ -93,7 +93,8 @@ def test_metrics_get_their_logits(tmp_path):
 
     model, stock = twins()
     runs = [
-        trained(each, tmp_path, quiet(), compute_metrics=accuracy) for each in (switch(model), stock)
+        trained(each, tmp_path, quiet(), compute_metrics=accuracy)
+        for each in (switch(model), stock)
     ]
     assert "eval_accuracy 4" in runs[0][0]
     check_same_run(*runs)

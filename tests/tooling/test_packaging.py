@@ -104,8 +104,8 @@ shardloss.cross_entropy(logits, target).backward()
 shardloss.linear_cross_entropy(logits, torch.randn(5, 9), target).backward()
 assert "triton" not in sys.modules and not torch.cuda.is_initialized()
 assert state() == before
-from shardloss.integrations import megatron, torchtitan, transformers
-assert not {"megatron", "torchtitan", "transformers"} & set(sys.modules)
+from shardloss.integrations import megatron, torchtitan, transformers, verl
+assert not {"megatron", "torchtitan", "transformers", "verl", "peft"} & set(sys.modules)
 """
     run(sys.executable, "-c", script)
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+import models
 import shardloss
 from manual import ROOT
 
@@ -41,6 +42,10 @@ def test_a_model_with_the_fused_head_loads_whole():
     model, inputs = stored["model"], stored["inputs"]
     assert model.lm_head.chunk_size == 4 and model.lm_head.weight is model.model.embed_tokens.weight
     model.load_state_dict(stored["state"])
-    torch.testing.assert_close(model(**inputs).loss, stored["loss"])
+    with pytest.warns(UserWarning, match="Call use_fused_head"):
+        torch.testing.assert_close(model(**inputs).loss, stored["loss"])
     logits = model(inputs["input_ids"]).logits
     torch.testing.assert_close(stored["loss_function"](logits, inputs["labels"]), stored["loss"])
+    models.switch(model)
+    with models.fused(classes=model.config.vocab_size):
+        torch.testing.assert_close(model(**inputs).loss, stored["loss"])

@@ -9,7 +9,7 @@ from torch import nn
 
 @contextmanager
 def overridden(changes: list[tuple[nn.Module, str, Any]]) -> Iterator[None]:
-    """An instance's own attribute hides both its class's methods and its submodules."""
+    """An instance's own attribute hides its class's method."""
     before = [(module, name, module.__dict__.get(name)) for module, name, _ in changes]
     for module, name, value in changes:
         module.__dict__[name] = value

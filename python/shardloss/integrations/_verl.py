@@ -89,7 +89,11 @@ def linear_cross_entropy(
     dist_process_group: ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Log-probabilities, reduced, and entropies, both with the tokens flattened."""
-    reductions: dict[str, Any] = {"none": lambda values: values, "sum": torch.sum, "mean": torch.mean}
+    reductions: dict[str, Any] = {
+        "none": lambda values: values,
+        "sum": torch.sum,
+        "mean": torch.mean,
+    }
     if reduction.lower() not in reductions:
         raise ValueError(f"reduction must be 'none', 'sum' or 'mean', got {reduction!r}")
     labels = labels.flatten()

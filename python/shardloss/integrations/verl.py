@@ -45,9 +45,10 @@ def _originals(version: str) -> list[tuple[Any, Any]]:
         try:
             module = importlib.import_module(path)
         except ImportError as error:
-            raise ImportError(
-                f"shardloss cannot reroute verl {version}: {path} does not import ({error})"
-            ) from error
+            # A job on FSDP may have a Megatron-Core that verl cannot use, and does not need.
+            message = f"shardloss has not rerouted {path}, which does not import ({error})"
+            warnings.warn(message, stacklevel=3)
+            continue
         for name, twin in twins.items():
             original = getattr(module, name, None)
             if original is None or _arguments(original) != _arguments(twin):

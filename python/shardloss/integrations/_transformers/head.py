@@ -113,6 +113,12 @@ def uncast(returned: Tensor, made: Tensor) -> Tensor:
     return torch.where(torch.ones_like(made, dtype=torch.bool), made, returned)
 
 
+def _is_bare(head: nn.Module) -> bool:
+    """A call of it would run nothing but its `forward`."""
+    hooked = head._forward_pre_hooks or head._forward_hooks or "_old_forward" in vars(head)
+    return isinstance(head, nn.Linear) and not hooked
+
+
 def _is_recording(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return True
@@ -163,6 +169,8 @@ class PostponedHead:
 
             return forward
 
+        if _is_bare(self.module):  # this much compiles as one graph on every torch
+            return list(fused(self.module)(hidden))
         with overridden([(x, _forward_name(x), fused(x)) for x in linears(self.module)]):
             returned = self.module(hidden)
         if not made:

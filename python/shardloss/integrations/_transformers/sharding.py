@@ -112,7 +112,9 @@ class _Save:
         save = type(self.model).save_pretrained
         given = inspect.signature(save).bind(self.model, *args, **kwargs).arguments
         adapter_only = getattr(self.model, "_hf_peft_config_loaded", False)
-        if given.get("state_dict") is None and not (given.get("distributed_checkpoint") or adapter_only):
+        if given.get("state_dict") is None and not (
+            given.get("distributed_checkpoint") or adapter_only
+        ):
             raise ValueError(
                 "save_pretrained needs the whole head, which use_fused_head has sharded. On every "
                 "rank, call torch.distributed.checkpoint.state_dict.get_model_state_dict(model, "

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
-from shardloss.integrations._overriding import overridden
 from shardloss.integrations._transformers.head import (
     Obstacle,
     PostponedHead,
@@ -39,7 +38,6 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
-@torch.compiler.assume_constant_result
 def obstacle(model: Any, path: str, tensor_parallel: bool = False) -> str:
     """What keeps the head from being fused now, or an empty string."""
     if not has_standard_loss(model):
@@ -140,12 +138,14 @@ class FusedForward:
             self._warn_once(obstacle)
             return self._stock(model, args, kwargs)
         above, _, name = self.path.rpartition(".")
-        head = PostponedHead(model.get_output_embeddings(), self.chunk_size, self.skip_ignored)
+        siblings = model.get_submodule(above)._modules
+        siblings[name] = head = PostponedHead(siblings[name], self.chunk_size, self.skip_ignored)
         try:
-            with overridden([(model.get_submodule(above), name, head)]):
-                output = self._stock(model, args, kwargs)
+            output = self._stock(model, args, kwargs)
         except Unsupported as error:
             raise refusal(model, error) from error
+        finally:
+            siblings[name] = head.module
         if not head.asked:
             self._warn_once("its forward does not call the module that get_output_embeddings gives")
         elif not head.scored:

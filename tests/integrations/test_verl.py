@@ -1,0 +1,259 @@
+"""verl's own call sites, before and after they are rerouted."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+import models
+import oracle
+import shardloss
+import watching
+from manual import block, recipe
+from megatron_on_cpu import CLASSES, batch, gpt, parallel
+from ranks import on_ranks
+from shardloss.integrations.verl import use_fused_loss
+
+pytestmark = [
+    pytest.mark.trainers,
+    pytest.mark.skipif(not importlib.util.find_spec("verl"), reason="needs verl"),
+]
+
+
+@contextmanager
+def restoring():
+    """verl's modules have imported the functions by name before they are rerouted."""
+    import verl.models.mcore.model_forward_fused
+    import verl.trainer.distillation.megatron.losses
+    import verl.workers.engine.megatron.transformer_impl  # noqa: F401
+
+    before = {m: dict(vars(m)) for name, m in sys.modules.items() if name.startswith("verl.")}
+    try:
+        yield
+    finally:
+        for module, names in before.items():
+            vars(module).update(names)
+
+
+@contextmanager
+def rerouted():
+    with restoring(), watching.quiet(), watching.watched(CLASSES, 2) as seen:
+        recipe("verl")
+        yield seen
+    assert seen.passes > 0
+
+
+@contextmanager
+def in_small_chunks():
+    """verl's call takes no chunk size."""
+    head = partial(shardloss.linear_token_stats, chunk_size=watching.CHUNK)
+    with mock.patch.object(shardloss, "linear_token_stats", head):
+        yield
+
+
+def jagged(*rows):
+    return torch.nested.as_nested_tensor(list(rows), layout=torch.jagged)
+
+
+def engine_step(chunked, clamp):
+    """The Megatron engine's `forward_step` on a `GPTModel`, with every output switched on."""
+    from tensordict import TensorDict
+    from verl.trainer.distillation.losses import compute_topk_loss
+    from verl.utils import tensordict_utils
+    from verl.workers.engine.megatron import transformer_impl
+
+    engine = object.__new__(transformer_impl.MegatronEngineWithLMHead)
+    model, ids = gpt(tied=True), batch(0)["input_ids"]
+    engine.enable_routing_replay, engine.tf_config = False, model.config
+    engine.engine_config = SimpleNamespace(
+        **dict.fromkeys(["use_fused_kernels", "use_remove_padding", "pad_to_length"], False),
+        dynamic_context_parallel=False,
+        entropy_from_logits_with_chunking=chunked,
+        entropy_from_logits_chunk_size=2048,  # with several chunks, verl's own backward fails
+    )
+    engine.model_config = SimpleNamespace(
+        hf_config=SimpleNamespace(architectures=["LlamaForCausalLM"]),
+        tokenizer=SimpleNamespace(pad_token_id=0),
+        mtp=SimpleNamespace(enable=False),
+    )
+    # Without Transformer Engine, attention takes no padding mask. The padding comes last.
+    causal = {"attention_mask": batch(0)["attention_mask"]}
+    model.register_forward_pre_hook(lambda _, args, given: (args, given | causal), with_kwargs=True)
+
+    teacher = (2 * torch.randn(*ids.shape, CLASSES)).log_softmax(-1).topk(12)
+    fields = {"input_ids": ids, "loss_mask": ids >= 0}
+    fields |= {"teacher_logprobs": teacher.values, "teacher_ids": teacher.indices}
+    data = TensorDict({name: jagged(x[0], x[1, :4]) for name, x in fields.items()}, batch_size=[2])
+    wanted = ["calculate_entropy", "calculate_sum_pi_squared", "distillation_use_topk"]
+    tensordict_utils.assign_non_tensor(data, temperature=0.7, **dict.fromkeys(wanted, True))
+    distillation = SimpleNamespace(distillation_loss=SimpleNamespace(log_prob_min_clamp=clamp))
+    top_k = partial(compute_topk_loss, SimpleNamespace(strategy="megatron"), distillation)
+    with mock.patch.object(transformer_impl, "get_device_id", lambda: "cpu"):
+        output, _ = engine.forward_step(iter([data]), model, top_k, print)
+    output = {name: each.values() for name, each in output.items()}
+    oracle.backward([output[name] for name in ("log_probs", "entropy", "distillation_losses")])
+    return output, {name: each.grad for name, each in model.named_parameters()}
+
+
+@pytest.mark.parametrize("chunked, clamp", [(False, None), (True, -4.0)])
+@on_ranks(4)
+def test_the_megatron_engines_step(ranks, chunked, clamp):
+    with parallel():
+        stock = engine_step(chunked, clamp)
+        with rerouted() as seen:
+            ours = engine_step(chunked, clamp)
+    assert seen.passes == 3 + 1 + 2 + 1  # the squares, the entropy, the top k, the label
+    assert len(ours[0]) == 8 and ours[0]["overlap_count"].any()
+    torch.testing.assert_close(ours, stock, rtol=1e-4, atol=2e-5)
+
+
+@on_ranks(4)
+def test_the_sum_of_squares_at_any_scale(ranks):
+    from verl.utils.megatron import tensor_parallel
+
+    scales = torch.tensor([1.0, 10, 1e3, 1e8]).view(4, 1)
+    logits = torch.randn(3, 4, CLASSES) * scales + 5 * scales
+    with parallel() as state, rerouted():
+        own = logits.chunk(2, -1)[state.get_tensor_model_parallel_rank()].requires_grad_()
+        result = tensor_parallel.vocab_parallel_sum_pi_squared(own)
+        result.sum().backward()
+        exact = logits.double().requires_grad_()
+        (expected := exact.softmax(-1).square().sum(-1)).sum().backward()
+        grad = exact.grad.chunk(2, -1)[state.get_tensor_model_parallel_rank()]
+    torch.testing.assert_close(
+        (result, own.grad), (expected.float(), grad.float()), rtol=2e-6, atol=1e-6
+    )
+
+
+@on_ranks(4)
+def test_a_teacher_with_more_classes(ranks):
+    from verl.trainer.distillation.megatron import losses
+
+    logits, teacher = torch.randn(1, 5, CLASSES), torch.randn(1, 5, CLASSES + 30).log_softmax(-1)
+    arguments = *teacher.topk(6), -9.0
+    assert (arguments[1] >= CLASSES).any()
+
+    def run(rank):
+        own = logits.chunk(2, -1)[rank].clone().requires_grad_()
+        results = losses._VocabParallelKLDivergence.apply(own * 1, *arguments)
+        results[0].sum().backward()
+        return *results, own.grad
+
+    with parallel() as state:
+        stock = run(state.get_tensor_model_parallel_rank())
+        with rerouted():
+            torch.testing.assert_close(run(state.get_tensor_model_parallel_rank()), stock)
+
+
+def in_float64(logits, labels, temperature):
+    logprob, _, entropy, _ = oracle.token_stats(
+        logits.double(), labels, temperature=temperature, entropy=True
+    )
+    return logprob.flatten().float(), entropy.flatten().float()
+
+
+def check_same_gradients(results, expected, model, stock):
+    torch.testing.assert_close(results, expected, rtol=1e-5, atol=1e-5)
+    oracle.backward(results), oracle.backward(expected)
+    grads = [[each.grad for each in either.parameters()] for either in (model, stock)]
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=5e-5)
+
+
+@on_ranks(4)
+def test_the_fused_forward_of_a_megatron_model(ranks):
+    """verl's kernel needs a GPU, so the model's own gathered logits give the right values."""
+    from verl.models.mcore.model_forward_fused import patch_fused_forward
+
+    with parallel():
+        model, stock = (gpt(tied=True, sequence_parallel=True) for _ in range(2))
+        given = batch(0)
+        labels = given.pop("labels").t().contiguous()
+        logits = stock(**given, runtime_gather_output=True).transpose(0, 1)
+        patch_fused_forward(model)
+        with rerouted(), in_small_chunks(), watching.fused(CLASSES, 2):
+            output = model(**given, labels=labels, temperature=0.7)
+        results = output.log_probs, output.entropy
+        check_same_gradients(results, in_float64(logits, labels, 0.7), model, stock)
+
+
+def test_the_fused_forward_of_a_transformers_model():
+    from verl.models.transformers.dense_common import forward_with_triton_backend
+
+    (model, stock), ids = models.twins(), models.inputs()["input_ids"]
+    with rerouted(), in_small_chunks(), models.fused():
+        output = forward_with_triton_backend(model, ids, temperature=0.7, return_dict=True)
+    expected = in_float64(stock(ids).logits, ids.roll(-1, -1), 0.7)
+    check_same_gradients((output.log_probs, output.entropy), expected, model, stock)
+
+
+def test_the_heads_reductions_and_a_missing_label():
+    from verl.utils.kernel import linear_cross_entropy as module
+
+    hidden, weight, labels = (
+        torch.randn(1, 5, 8),
+        torch.randn(9, 8),
+        torch.tensor([[3, -100, 0, 8, 1]]),
+    )
+    logprob, entropy = in_float64(hidden @ weight.T, labels.clamp(min=0), 2.0)
+    logprob[1] = 0
+    with rerouted():
+        for reduction, expected in {
+            "none": logprob,
+            "sum": logprob.sum(),
+            "Mean": logprob.mean(),
+        }.items():
+            results = module.linear_cross_entropy(hidden, weight, labels, 2.0, reduction)
+            torch.testing.assert_close(results, (expected, entropy))
+        with pytest.raises(ValueError, match="reduction"):
+            module.linear_cross_entropy(hidden, weight, labels, 2.0, "max")
+
+
+def test_every_holder_is_rerouted_under_any_name():
+    with restoring():
+        from verl.utils.megatron import tensor_parallel
+        from verl.workers.engine.megatron import transformer_impl
+
+        mine = type(sys)("mine")
+        mine.entropy = original = tensor_parallel.vocab_parallel_entropy
+        with mock.patch.dict(sys.modules, mine=mine), watching.quiet():
+            use_fused_loss(), use_fused_loss()
+        assert original is not mine.entropy is transformer_impl.vocab_parallel_entropy
+        holders = [m for name, m in sys.modules.items() if name.startswith("verl.models.mcore")]
+        heads = [m.linear_cross_entropy for m in holders if "linear_cross_entropy" in vars(m)]
+        assert heads and all(each.__module__.startswith("shardloss") for each in heads)
+
+
+def test_another_release_is_not_passed_over_in_silence():
+    with restoring():
+        from verl.utils.kernel import linear_cross_entropy as head
+        from verl.utils.megatron import tensor_parallel
+
+        original = head.linear_cross_entropy
+        for changed in (None, lambda vocab_parallel_logits, mask: None):
+            patch = mock.patch.object(tensor_parallel, "vocab_parallel_entropy", changed)
+            with patch, pytest.raises(RuntimeError, match="vocab_parallel_entropy is gone or has"):
+                use_fused_loss()
+            assert head.linear_cross_entropy is original
+        broken = mock.patch.dict(sys.modules, {tensor_parallel.__name__: None})
+        with broken, pytest.warns(match="tensor_parallel, which does not import"):
+            use_fused_loss()
+        assert head.linear_cross_entropy is not original
+        with mock.patch("verl.__version__", "0.10.0"), pytest.warns(match="not 0.10.0"):
+            use_fused_loss()
+
+
+def test_as_an_external_module_of_each_worker(tmp_path):
+    (tmp_path / "fused_loss.py").write_text(block("verl"))
+    script = """
+from verl.workers.engine.megatron.transformer_impl import vocab_parallel_entropy
+assert vocab_parallel_entropy.__module__.startswith("shardloss")
+"""
+    settings = os.environ | {"VERL_USE_EXTERNAL_MODULES": "fused_loss"}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=settings, check=True)
