@@ -113,6 +113,7 @@ def test_a_pipeline_with_tied_weights(ranks, what):
         check_iterations(state, what, tied=True)
 
 
+@pytest.mark.skipif((0, 19) <= MEGATRON < (0, 21), reason="these releases read the logits")
 @pytest.mark.parametrize("what", SWITCHES)
 @on_ranks(4)
 def test_multi_token_prediction(ranks, what):

@@ -2,13 +2,25 @@
 
 import copy
 import pickle
+import sys
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
-from models import CLASSES, alike, check_same_step, fused, inputs, lora, switch, tiny, twins
+from models import (
+    CLASSES,
+    alike,
+    check_gradients,
+    check_same_step,
+    fused,
+    inputs,
+    lora,
+    switch,
+    tiny,
+    twins,
+)
 from watching import falls_back, quiet
 
 transformers = pytest.importorskip("transformers")
@@ -158,19 +170,31 @@ def test_a_cap_that_changes_later_is_followed():
     check_same_step(model, stock, fused())
 
 
-def replica(model):
-    """As `nn.DataParallel` makes one: shallow copies of the modules, with other weights."""
-    twins = {module: module._replicate_for_data_parallel() for module in model.modules()}
-    for module, twin in twins.items():
-        twin._modules = {name: twins[child] for name, child in module._modules.items()}
-        twin._parameters = copy.deepcopy(module._parameters)
-    return twins[model]
+def test_a_replica_of_data_parallel_uses_its_own_weights():
+    model, stock = twins()
+    other = copy.deepcopy(model)
+    switch(model)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+
+    def broadcast(tensors, *devices, **options):
+        theirs = dict(zip(model.parameters(), other.parameters(), strict=True))
+        return [[theirs.get(each, each).clone() for each in tensors]]
+
+    module = sys.modules["torch.nn.parallel.replicate"]
+    with mock.patch.object(module, "_broadcast_coalesced_reshape", broadcast):
+        (replica,) = nn.parallel.replicate(model, [0])
+    batch = inputs()
+    with fused():
+        replica(**batch).loss.backward()
+    stock(**batch).loss.backward()
+    check_gradients(other, stock)
 
 
 @pytest.mark.parametrize(
     "duplicate",
-    [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), replica],
-    ids=["deepcopy", "pickle", "DataParallel"],
+    [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))],
+    ids=["deepcopy", "pickle"],
 )
 def test_a_copy_is_its_own_and_stays_fused(duplicate):
     model, stock = twins()
@@ -209,7 +233,9 @@ def test_switching_runs_no_layer():
 @pytest.mark.parametrize("cause", ["", "modules_to_save"], ids=["fused", "falling back"])
 def test_compiled_with_peft(cause):
     torch.compiler.reset()
-    model, stock = in_order(True, OBSTACLES[cause] if cause else ADAPTERS["LoRA and a trained head"])
+    model, stock = in_order(
+        True, OBSTACLES[cause] if cause else ADAPTERS["LoRA and a trained head"]
+    )
     model.compile(backend="eager")
     check_same_step(model, stock, pytest.warns(match=cause) if cause else quiet())
     assert (model(**inputs()).logits is None) == (not cause)

@@ -21,7 +21,7 @@ from models import (
 )
 from ranks import on_ranks
 from shardloss.integrations.transformers import token_stats
-from watching import falls_back
+from watching import falls_back, quiet
 
 accelerate = pytest.importorskip("accelerate")
 pytest.importorskip("peft")
@@ -157,3 +157,15 @@ def test_a_model_that_transformers_shards_as_it_loads(ranks, kind, tensor_ranks)
     model, stock = loaded_in_parallel(ranks, kind, **sizes)
     torch.manual_seed(ranks.rank // tensor_ranks)
     check_same_step(switch(model), stock, fused(tensor_ranks, CLASSES + 1), steps=2)
+
+
+@on_ranks(2)
+def test_compiled_around_fsdp2(ranks):
+    torch.compiler.reset()
+    model, stock = twins()
+    for each in (switch(model), stock):
+        wrapped(each, GROUPINGS["norm and head"][1], mesh=ranks.mesh())
+    model.compile(backend="eager")
+    batch = own_inputs(ranks)
+    check_same_step(model, stock, quiet(), steps=2, **batch)
+    assert model(**batch).logits is None

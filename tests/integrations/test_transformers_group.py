@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from hugging_face import shared_folder
+from hugging_face import accelerated, shared_folder
 from manual import recipe
 from models import (
     CLASSES,
@@ -29,7 +29,7 @@ from models import (
 )
 from ranks import counted_collectives, on_ranks
 from shardloss.integrations.transformers import clip_grad_norm_, use_fused_head
-from watching import falls_back
+from watching import falls_back, watched
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
@@ -204,3 +204,16 @@ def test_the_mesh_follows_the_model_to_its_gpu(ranks):
     assert weight is model.model.embed_tokens.weight and weight.shape == (CLASSES, 16)
     assert weight.device_mesh.device_type == weight.to_local().device.type == "cuda"
     assert weight.device_mesh.get_group() is ranks.group
+
+
+@on_ranks(4)
+def test_the_recipe_for_transformers_own_tensor_parallelism(ranks):
+    stock, batch = tiny("llama", vocab_size=CLASSES + 1), inputs()
+    with shared_folder(ranks) as folder, accelerated(ranks):
+        stock.save_pretrained(folder)
+        ranks.gather(None)
+        model = recipe("transformers parallel", name=folder)["model"].train()
+    with watched(CLASSES + 1, 2) as seen:
+        output = model(**batch)
+    assert seen.passes and output.logits is None
+    torch.testing.assert_close(output.loss, stock(**batch).loss)

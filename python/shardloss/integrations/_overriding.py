@@ -1,6 +1,7 @@
-"""Changes what a model calls, for the length of one call."""
+"""Steps into a model's own calls."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,3 +22,14 @@ def overridden(changes: list[tuple[nn.Module, str, Any]]) -> Iterator[None]:
                 del module.__dict__[name]
             else:
                 module.__dict__[name] = value
+
+
+def place_of(name: str, function: Callable[..., Any]) -> int | None:
+    """Among the positional arguments of `function`."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return names.index(name) if name in names else None
+
+
+def given(name: str, place: int | None, args: Any, kwargs: dict[str, Any]) -> Any:
+    return args[place] if place is not None and place < len(args) else kwargs.get(name)

@@ -117,4 +117,4 @@ def _new_mixed(kind: type, base: type) -> object:
 def mix_in(module: Any, base: type) -> None:
     """Puts `base` under the module's own class, whose `forward` may scale the result."""
     if not isinstance(module, base):
-        module.__class__ = _mixed(type(module), base)
+        module.__class__ = _mixed(module.__class__, base)

@@ -1,8 +1,6 @@
 """What a switched Megatron model calls in place of its own methods."""
 
-import inspect
 import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,7 +8,7 @@ from torch import Tensor
 import shardloss
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
 from shardloss.integrations._megatron import obstacles
-from shardloss.integrations._overriding import overridden
+from shardloss.integrations._overriding import given, overridden, place_of
 
 
 class _Projection(NamedTuple):
@@ -44,17 +42,11 @@ class _Projection(NamedTuple):
         )
 
 
-def _argument(function: Callable[..., Any], name: str) -> Callable[[Any, Any], Any]:
-    """Picks that argument from a call's positional and keyword arguments."""
-    place = [*inspect.signature(function).parameters, name].index(name)
-    return lambda args, kwargs: args[place] if place < len(args) else kwargs.get(name)
-
-
 class FusedLoss:
     """`compute_language_model_loss`, from `[b, s]` labels and `[s, b, V / tp]` logits."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.labels = model, _argument(model.forward, "labels")
+        self.model, self.labels_at = model, place_of("labels", model.forward)
         self.needs_head = self.ran = self.warned = False
 
     @classmethod
@@ -65,7 +57,8 @@ class FusedLoss:
 
     def check_that_it_ran(self, model: Any, args: Any, kwargs: Any, output: Any) -> None:
         ran, self.ran = self.ran, False
-        if ran or self.warned or not model.post_process or self.labels(args, kwargs) is None:
+        labels = given("labels", self.labels_at, args, kwargs)
+        if ran or self.warned or not model.post_process or labels is None:
             return
         self.warned = True
         warnings.warn(
@@ -101,7 +94,7 @@ class FusedPostprocess:
 
     def __init__(self, model: Any) -> None:
         self.model, self.stock = model, model._postprocess
-        self.labels = _argument(self.stock, "labels")
+        self.labels_at = place_of("labels", self.stock)
         self.chunk_size: int | None = None
 
     @classmethod
@@ -119,7 +112,7 @@ class FusedPostprocess:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model
         ours = model.compute_language_model_loss is model._shardloss_loss
-        unlabelled = not model.post_process or self.labels(args, kwargs) is None
+        unlabelled = not model.post_process or given("labels", self.labels_at, args, kwargs) is None
         if unlabelled or not ours or kwargs.get("output_processor") is not None:
             return self.stock(*args, **kwargs)
         obstacles.check_head(model)

@@ -15,7 +15,11 @@ from shardloss.integrations._overriding import overridden
 from shardloss.integrations._sharded_modules import ShardedHead, plain
 
 # Their forward hooks manage parameters, and take any tensors for the output.
-_PARAMETER_HOOKS = ("torch.distributed.fsdp", "torch.distributed._composable.replicate")
+_PARAMETER_HOOKS = (
+    "torch.distributed.fsdp",
+    "torch.distributed._composable.replicate",
+    "deepspeed.",
+)
 _TENSOR_PARALLEL_HOOKS = "torch.distributed.tensor"
 _ORDINARY_WEIGHTS = ("Parameter", "Tensor", "DTensor", "FakeTensor", "NoneType")
 

@@ -191,7 +191,7 @@ def _check_owners(head: Any) -> None:
             raise ValueError(
                 f"the ranks hold the head's shards {[owner[0] for owner in owners]}, of "
                 f"{mesh.size()}: a pickle has one rank's rows alone. Load each rank's own pickle, "
-                "or save a whole state dict, as docs/trainers.md shows"
+                "or save a whole state dict, as docs/transformers.md shows"
             )
     head.unpickled = False
 

@@ -1,6 +1,5 @@
 """The `forward` of a switched model. It decides at each call whether the head can be fused."""
 
-import inspect
 import warnings
 from collections.abc import Callable
 from types import MethodType
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
+from shardloss.integrations._overriding import given, place_of
 from shardloss.integrations._transformers.head import (
     Obstacle,
     PostponedHead,
@@ -66,9 +66,7 @@ class FusedForward:
         self.inner = vars(model).get("forward")  # such as accelerate's wrappers
         if self.inner == MethodType(type(model).forward, model):
             self.inner = None
-        self.labels_at = [*inspect.signature(type(model).forward).parameters, "labels"].index(
-            "labels"
-        )
+        self.labels_at = place_of("labels", MethodType(type(model).forward, model))
         self.warned: list[str] = []
         self.__name__ = "forward"
 
@@ -114,7 +112,7 @@ class FusedForward:
         model.__dict__["_shardloss_entered"] = True
         if not torch.compiler.is_compiling():
             check_shards(model)
-        labels = args[self.labels_at - 1] if len(args) >= self.labels_at else kwargs.get("labels")
+        labels = given("labels", self.labels_at, args, kwargs)
         if shardloss_stats is not None:
             recorder, loss_function = StatsRecorder(shardloss_stats.options), model.loss_function
             cause = obstacle(model, self.path)
