@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import oracle
-from megatron_on_cpu import MEGATRON
+from megatron_on_cpu import MEGATRON, parallel
 from oracle import Expected, batch
 from ranks import on_ranks
 from shardloss.integrations.megatron import vocab_parallel_cross_entropy
@@ -40,8 +40,7 @@ def test_against_megatron(ranks):
     theirs = tensor_parallel.vocab_parallel_cross_entropy
     logits, target = batch(5, 2, 16, ignored=0)
     for size in (1, 2):
-        parallel_state.initialize_model_parallel(tensor_model_parallel_size=size)
-        try:
+        with parallel(size):
             rank = parallel_state.get_tensor_model_parallel_rank()
             span = slice(rank * 16 // size, (rank + 1) * 16 // size)
             for share in (0.0, 0.1, 0.97):
@@ -54,8 +53,6 @@ def test_against_megatron(ranks):
                     torch.testing.assert_close(
                         (loss, grad), run(theirs, logits[..., span], target, share)
                     )
-        finally:
-            parallel_state.destroy_model_parallel()
 
     loss, _ = run(
         vocab_parallel_cross_entropy, logits[..., ranks.span(16)], target, tp_group=ranks.group

@@ -13,7 +13,7 @@ def block(name):
     return code
 
 
-def recipe(name, **names):
+def recipe(name, /, **names):
     """Runs that block, and returns its variables."""
     exec(block(name), names)
     return names

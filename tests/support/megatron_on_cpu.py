@@ -7,6 +7,8 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ranks import own_groups
+
 if not hasattr(torch.jit, "script"):  # Megatron-Core 0.16 names it on import, but does not use it
     torch.jit.script = lambda function: function
 
@@ -58,6 +60,7 @@ def parallel(tensor=2, pipeline=1):
         tracker = type(random.get_cuda_rng_tracker())
         stack.enter_context(mock.patch.object(tracker, "fork", lambda *_: nullcontext()))
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # its small fused functions
+        stack.enter_context(own_groups())
         parallel_state.initialize_model_parallel(tensor, pipeline)
         stack.callback(parallel_state.destroy_model_parallel)
         yield parallel_state

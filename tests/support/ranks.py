@@ -1,6 +1,7 @@
 """Four gloo ranks on loopback, started once and shared by all tests."""
 
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -81,6 +82,18 @@ def counted_collectives(watch_ops=True):
         CommDebugMode() if watch_ops else nullcontext(),
     ):
         yield names
+
+
+@contextmanager
+def own_groups():
+    """Trainers leave their process groups open, and those idle threads add up to whole cores."""
+    groups = dist.distributed_c10d._world.pg_map
+    before = set(groups)
+    yield
+    dist.barrier()
+    for group in [each for each in groups if each not in before]:
+        dist.destroy_process_group(group)
+    gc.collect()  # those of earlier tests, which their models have held
 
 
 def _serve(rank, store, connection):
