@@ -239,3 +239,17 @@ def test_compiled_with_peft(cause):
     model.compile(backend="eager")
     check_same_step(model, stock, pytest.warns(match=cause) if cause else quiet())
     assert (model(**inputs()).logits is None) == (not cause)
+
+
+def test_a_head_that_leaves_autocast_keeps_its_precision():
+    def forward(model, input_ids, labels):
+        hidden = model.model(input_ids).last_hidden_state
+        with torch.autocast("cpu", enabled=False):
+            logits = model.lm_head(hidden.float())
+        return (model.loss_function(logits, labels, CLASSES),)
+
+    (model, stock), batch = twins(), inputs()
+    with mock.patch.object(type(model), "forward", forward), torch.autocast("cpu"):
+        with fused():
+            loss = switch(model)(**batch)
+        torch.testing.assert_close(loss, stock(**batch))

@@ -59,10 +59,13 @@ def _forward_name(linear: nn.Module) -> str:
 def _check_linear(linear: nn.Module) -> None:
     own = vars(linear).get(_forward_name(linear), type(linear).forward)
     stock = getattr(own, "__func__", own) in (nn.Linear.forward, ShardedHead.forward)
-    # With a `tp_plan`, transformers only adds the conversions that a DTensor weight needs.
-    if not stock and getattr(own, "__name__", None) != "tp_forward":
-        raise Obstacle(f"its head, a {type(linear).__name__}, has a forward of its own")
     weight = type(linear._parameters.get("weight")).__name__
+    # With a `tp_plan`, transformers only adds the conversions that a DTensor weight needs.
+    if not stock and (getattr(own, "__name__", None), weight) != ("tp_forward", "DTensor"):
+        raise Obstacle(
+            f"its head, a {type(linear).__name__}, has a forward of its own. Give it a plain "
+            "nn.Linear"
+        )
     if weight not in _ORDINARY_WEIGHTS:
         raise Obstacle(f"its head's weight is a {weight}. Leave the head unquantized")
 
@@ -123,6 +126,10 @@ def _is_bare(head: nn.Module) -> bool:
     return isinstance(head, nn.Linear) and not hooked
 
 
+def _autocasts(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
 def _is_recording(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return True
@@ -135,18 +142,24 @@ class PostponedHead:
     def __init__(self, module: nn.Module, chunk_size: int | None, skip_ignored: bool) -> None:
         self.module, self.chunk_size, self.skip_ignored = module, chunk_size, skip_ignored
         self.asked = self.scored = 0
+        self.autocasts = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.module, name)
 
     def __call__(self, hidden: Tensor) -> DeferredLogits:
         self.asked += 1
+        # Some models leave autocast for their head alone.
+        self.autocasts = _autocasts(hidden)
         return DeferredLogits(self, hidden)
 
     def score(
         self, function: Callable[..., Any], hidden: Tensor, target: Tensor, options: dict[str, Any]
     ) -> list[Tensor]:
         """The tensors that `function` returns for the head's weight."""
+        if _autocasts(hidden) and not self.autocasts:
+            with torch.autocast(hidden.device.type, enabled=False):
+                return self.score(function, hidden, target, options)
         self.scored += 1
         if self.scored > 1:
             raise Unsupported("it computes two losses from its head")

@@ -199,7 +199,8 @@ def _check_owners(head: Any) -> None:
 def check_shards(model: Any) -> None:
     """For what can befall a sharded head after the switch."""
     head = model.get_output_embeddings()
-    _check_owners(head)
+    for module in head.modules():
+        _check_owners(module)
     if isinstance(vars(model).get("resize_token_embeddings"), _Resize):  # we sharded it
         _check_adapter(head)
         _check_adapter(model.get_input_embeddings())

@@ -10,12 +10,8 @@ from torch import nn
 
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
 from shardloss.integrations._overriding import given, place_of
-from shardloss.integrations._transformers.head import (
-    Obstacle,
-    PostponedHead,
-    check_head,
-)
-from shardloss.integrations._transformers.loss import StatsRecorder, has_standard_loss
+from shardloss.integrations._transformers.head import Obstacle, PostponedHead, check_head
+from shardloss.integrations._transformers.loss import StatsRecorder, StatsRequest, has_standard_loss
 from shardloss.integrations._transformers.sharding import check_shards
 
 _NO_LABELS = (
@@ -30,7 +26,8 @@ _BYPASSED = (
 
 
 def refusal(model: nn.Module, reason: object) -> ValueError:
-    return ValueError(f"use_fused_head cannot handle {type(model).__name__}: {reason}")
+    way_out = ". Keep its own head and loss" if isinstance(reason, Unsupported) else ""
+    return ValueError(f"use_fused_head cannot handle {type(model).__name__}: {reason}{way_out}")
 
 
 @torch.compiler.assume_constant_result  # so that it warns while a graph is traced
@@ -41,7 +38,7 @@ def _warn(message: str) -> None:
 def obstacle(model: Any, path: str, tensor_parallel: bool = False) -> str:
     """What keeps the head from being fused now, or an empty string."""
     if not has_standard_loss(model):
-        return "its loss_function is not the standard causal one"
+        return "its loss_function is not the standard causal one. Build yours on token_stats"
     try:
         check_head(model, path, tensor_parallel)
     except Obstacle as error:
@@ -114,26 +111,29 @@ class FusedForward:
             check_shards(model)
         labels = given("labels", self.labels_at, args, kwargs)
         if shardloss_stats is not None:
-            recorder, loss_function = StatsRecorder(shardloss_stats.options), model.loss_function
-            cause = obstacle(model, self.path)
-            model.loss_function = recorder
-            try:
-                self._run(model, cause, args, kwargs)
-            finally:
-                model.loss_function = loss_function
-            if not recorder.results:
-                raise refusal(model, "it does not call its loss_function")
-            shardloss_stats.made = recorder.results
-            return tuple(recorder.results)
+            return self._stats(model, shardloss_stats, args, kwargs)
         if labels is not None and (model.training or not self.eval_logits):
             return self._run(model, obstacle(model, self.path), args, kwargs)
         if model.training and torch.is_grad_enabled():
             self._warn_once(_NO_LABELS)
         return self._stock(model, args, kwargs)
 
-    def _run(self, model: Any, obstacle: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if obstacle:
-            self._warn_once(obstacle)
+    def _stats(self, model: Any, request: StatsRequest, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder, loss_function = StatsRecorder(request.options), model.loss_function
+        cause = obstacle(model, self.path)
+        model.loss_function = recorder
+        try:
+            self._run(model, cause, args, kwargs)
+        finally:
+            model.loss_function = loss_function
+        if not recorder.results:
+            raise refusal(model, Unsupported("it does not call its loss_function"))
+        request.made = recorder.results
+        return tuple(recorder.results)  # returned too, for the hooks of FSDP and DDP
+
+    def _run(self, model: Any, cause: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if cause:
+            self._warn_once(cause)
             return self._stock(model, args, kwargs)
         above, _, name = self.path.rpartition(".")
         siblings = model.get_submodule(above)._modules
@@ -147,7 +147,7 @@ class FusedForward:
         if not head.asked:
             self._warn_once("its forward does not call the module that get_output_embeddings gives")
         elif not head.scored:
-            raise refusal(model, "it does not pass its head's logits to loss_function once")
+            raise refusal(model, Unsupported("it does not pass its head's logits to loss_function"))
         return _without_logits(output)
 
 
