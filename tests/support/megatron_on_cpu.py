@@ -66,7 +66,7 @@ def parallel(tensor=2, pipeline=1):
         yield parallel_state
 
 
-def gpt(tied=False, model_options=None, **changes):
+def gpt(tied=False, **changes):
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
     from megatron.core.transformer import TransformerConfig
@@ -94,7 +94,7 @@ def gpt(tied=False, model_options=None, **changes):
     }
     if config.mtp_num_layers:
         options["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False)
-    return GPTModel(config, spec, CLASSES, LENGTH, **options | (model_options or {}))
+    return GPTModel(config, spec, CLASSES, LENGTH, **options)
 
 
 def batch(seed):

@@ -50,12 +50,12 @@ class _ShardedRows(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         for name, own in self._parameters.items():
-            given = state.get(prefix + name)
-            fits = isinstance(given, Tensor) and own is not None and given.shape == own.shape
-            if fits and isinstance(own, DTensor) and not isinstance(given, DTensor):
-                state[prefix + name] = (
-                    _rows(given, own.device_mesh) if own.device_mesh.ndim == 1 else given  # type: ignore[arg-type]
-                )
+            if not isinstance(own, DTensor) or own.device_mesh.ndim > 1:
+                continue
+            given: Any = state.get(prefix + name)
+            whole = isinstance(given, Tensor) and not isinstance(given, DTensor)
+            if whole and given.shape == own.shape:
+                state[prefix + name] = _rows(given, own.device_mesh)
         super()._load_from_state_dict(state, prefix, *args)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -1,5 +1,6 @@
 """The models and settings that the adapter cannot serve, each refused by name."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -18,9 +19,12 @@ _AGAINST_THE_HEAD = {
 }
 
 
-def refusal(switch: str, model: object, reason: object) -> ValueError:
-    way_out = ". Use use_fused_loss instead" if switch == "use_fused_head" else ""
-    return ValueError(f"{switch} cannot handle {type(model).__name__}: {reason}{way_out}")
+def _refusal(switch: str, model: object, reason: object) -> ValueError:
+    return ValueError(f"{switch} cannot handle {type(model).__name__}: {reason}")
+
+
+def head_refusal(model: object, reason: object) -> ValueError:
+    return _refusal("use_fused_head", model, f"{reason}. Use use_fused_loss instead")
 
 
 def language_models(switch: str, model: nn.Module | Sequence[nn.Module]) -> list[Any]:
@@ -46,9 +50,7 @@ def check_loss(switch: str, model: Any) -> None:
     from megatron.core import __version__
     from megatron.core.models.common.language_module.language_module import LanguageModule
 
-    def refuse(reason: str) -> ValueError:
-        return ValueError(f"{switch} cannot handle {type(model).__name__}: {reason}")
-
+    refuse = functools.partial(_refusal, switch, model)
     stock = getattr(LanguageModule, "compute_language_model_loss", None)
     names = list(inspect.signature(stock).parameters)[1:] if stock else []
     if names not in (["labels", "logits"], ["labels", "logits", "return_argmax"]):
@@ -91,12 +93,11 @@ def check_head(model: Any) -> None:
     """It runs before each step too: adapters and wrappers may come after the switch."""
     from megatron.core.models.gpt import GPTModel
 
-    switch = "use_fused_head"
     if not isinstance(model, GPTModel) or not hasattr(model, "_postprocess"):
-        raise refusal(switch, model, "it is no GPTModel with a _postprocess method")
+        raise head_refusal(model, "it is no GPTModel with a _postprocess method")
     for name, why in _AGAINST_THE_HEAD.items():
         if getattr(model.config, name, False):
-            raise refusal(switch, model, f"{name} is set, and {why}")
+            raise head_refusal(model, f"{name} is set, and {why}")
     if model.post_process:
         layer = model.output_layer
         tied = model.share_embeddings_and_output_weights
@@ -104,4 +105,4 @@ def check_head(model: Any) -> None:
             model.shared_embedding_or_output_weight() if tied else getattr(layer, "weight", None)
         )
         if reason := _layer_obstacle(layer, weight):
-            raise refusal(switch, model, reason)
+            raise head_refusal(model, reason)

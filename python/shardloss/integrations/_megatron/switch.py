@@ -120,4 +120,4 @@ class FusedPostprocess:
             with overridden([(model.output_layer, "forward", self._defer)]):
                 return self.stock(*args, **kwargs)
         except Unsupported as error:
-            raise obstacles.refusal("use_fused_head", model, error) from error
+            raise obstacles.head_refusal(model, error) from error
