@@ -58,6 +58,7 @@ def test_parts(small: bool) -> dict[str, list[str]]:
     heads = "distributed/test_head distributed/test_token_loss"
     parts |= {
         "launches": _pytest("kernels/test_launch kernels/test_autograd", "launch or triton"),
+        "repeated calls": _pytest("kernels/test_repeatable", "triton"),
         "gloo ranks on one card": _pytest("distributed/test_sharded", "triton and 2ranks"),
         "DTensors": _pytest("distributed/test_dtensor", "triton and 2ranks"),
     }

@@ -71,6 +71,13 @@ def per_element(compiled: Any, per_step: int, exps: int, has_loop: bool = True) 
     return {"instructions": len(loop) / elements, "special": special / elements}
 
 
+def shuffled_products(ptx: str) -> int:
+    """Products that go to another thread while their own may fuse them into a sum, unrounded."""
+    products = re.findall(r"\bmul\.f32\s+(%\w+)", ptx)
+    sent = re.findall(r"\bshfl\.sync\.bfly\.b32\s+%\w+, (%\w+)", ptx)
+    return len(set(products) & set(sent))
+
+
 def inspect(compiled: Any, tile: Any) -> dict[str, Any]:
     """Accesses are read from the PTX, which is much quicker than disassembling."""
     facts: dict[str, Any] = {"kernel": compiled.name.removesuffix("_kernel"), "hash": compiled.hash}
@@ -79,7 +86,7 @@ def inspect(compiled: Any, tile: Any) -> dict[str, Any]:
     listing, ptx = _cuobjdump(compiled.asm["cubin"], "-res-usage"), compiled.asm["ptx"]
     usage = {key: int(n) for key, n in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", listing)}
     facts |= {"registers": usage["REG"], "spill_bytes": usage["STACK"] + usage["LOCAL"]}
-    facts |= {"asserts": "__assertfail" in ptx}
+    facts |= {"asserts": "__assertfail" in ptx, "shuffled_products": shuffled_products(ptx)}
     if tile is None:
         return facts
     if tile.rows == 1:  # rows that share a program have no loop, so all their code counts

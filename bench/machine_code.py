@@ -65,6 +65,7 @@ MAIN = {
     "all, with class weights": Variant(_EVERYTHING, weighted=True),
     "soft cap, float32": Variant(Options(softcap=30.0), torch.float32),
     "narrow rows": Variant(Options(), width=100),
+    "narrow rows, entropy": Variant(Options(token_stats=True, entropy=True), width=100),
     "strided classes": Variant(Options(), stride=2),
     "entropy": Variant(Options(token_stats=True, entropy=True)),
     "entropy and argmax": Variant(Options(token_stats=True, entropy=True, argmax=True)),

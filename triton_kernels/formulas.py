@@ -157,21 +157,3 @@ def added(a: Sums, b: Sums) -> Sums:
         tl.where(b_wins, b.best, a.best),
         tl.where(b_wins, b.first, a.first),
     )
-
-
-@triton.jit
-def across_lanes(sums: Sums, gain: tl.tensor) -> Sums:
-    """From each thread's sums to each row's."""
-    axis: tl.constexpr = 1 if sums.peak.shape[0] > 1 else None
-    many: tl.constexpr = axis is not None
-    sums = rebased(sums, tl.max(sums.peak, axis, keep_dims=many), gain)
-    best = tl.max(sums.best, axis, keep_dims=many)
-    return Sums(
-        sums.peak,
-        tl.sum(sums.total, axis, keep_dims=many),
-        tl.sum(sums.spread, axis, keep_dims=many),
-        tl.sum(sums.mass, axis, keep_dims=many),
-        tl.sum(sums.moment, axis, keep_dims=many),
-        best,
-        tl.min(tl.where(sums.best == best, sums.first, NO_CLASS), axis, keep_dims=many),
-    )

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .formulas import NO_CLASS, Sums, rebased
 from .tiles import WHOLE
 
 
@@ -14,7 +15,19 @@ def by_lane(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _rounded(x: tl.tensor) -> tl.tensor:
+    """For terms that threads add up together: adding 0 rounds a product.
+
+    Otherwise each thread would fuse its own product, unrounded, into its copy of the sum, and
+    which copy is stored would depend on the threads' order.
+    """
+    return x + 0.0
+
+
+@triton.jit
 def lane_sum(x: tl.tensor) -> tl.tensor:
+    if x.shape[2] == 1:  # rows that share a program have one lane, spread over threads
+        x = _rounded(x)
     return tl.sum(tl.sum(x, 3), 1)
 
 
@@ -40,9 +53,30 @@ def masked(x: tl.tensor, exists: tl.tensor, other: tl.constexpr, KIND: tl.conste
 @triton.jit
 def row_sum(x: tl.tensor) -> tl.tensor:
     """Over the lanes of `[rows, lanes]`."""
+    x = _rounded(x)
     return tl.sum(x, 1, keep_dims=True) if x.shape[0] > 1 else tl.sum(x)
 
 
 @triton.jit
 def row_max(x: tl.tensor) -> tl.tensor:
     return tl.max(x, 1, keep_dims=True) if x.shape[0] > 1 else tl.max(x)
+
+
+@triton.jit
+def _row_min(x: tl.tensor) -> tl.tensor:
+    return tl.min(x, 1, keep_dims=True) if x.shape[0] > 1 else tl.min(x)
+
+
+@triton.jit
+def across_lanes(sums: Sums, gain: tl.tensor) -> Sums:
+    """From each thread's sums to each row's."""
+    sums, best = rebased(sums, row_max(sums.peak), gain), row_max(sums.best)
+    return Sums(
+        sums.peak,
+        row_sum(sums.total),
+        row_sum(sums.spread),
+        row_sum(sums.mass),
+        row_sum(sums.moment),
+        best,
+        _row_min(tl.where(sums.best == best, sums.first, NO_CLASS)),
+    )

@@ -18,7 +18,6 @@ from .formulas import (
     NO_CLASS,
     Sums,
     Token,
-    across_lanes,
     added,
     empty_sums,
     load_token,
@@ -28,6 +27,7 @@ from .formulas import (
     store_counted,
     target_weight,
 )
+from .lanes import across_lanes
 from .launch import launcher
 
 _ROWS = 64

@@ -28,7 +28,6 @@ from .formulas import (
     LOWEST,
     NO_CLASS,
     Sums,
-    across_lanes,
     added,
     empty_sums,
     load_token,
@@ -36,7 +35,7 @@ from .formulas import (
     record_of,
     squashed,
 )
-from .lanes import by_lane, lane_max, lane_sum, masked, per_element
+from .lanes import across_lanes, by_lane, lane_max, lane_sum, masked, per_element
 from .tiles import EDGE, PARTIAL, WHOLE, Step
 
 BLOCK = tl.constexpr(contract.BLOCK)

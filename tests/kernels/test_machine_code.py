@@ -22,7 +22,7 @@ def compile_kernels(folder, *arguments, target="sm_90"):
 
 def check_sm_90(kernels):
     for kernel in {each["hash"]: each for each in kernels}.values():
-        assert kernel["spill_bytes"] == 0, kernel
+        assert kernel["spill_bytes"] == kernel["shuffled_products"] == 0, kernel
         assert kernel["asserts"] == (kernel["kernel"] == "merge"), kernel
         tile = kernel.get("tile")
         if tile is None or "stride=2" in kernel["variant"] or "strided" in kernel["variant"]:
@@ -78,6 +78,7 @@ def test_other_gpus(tmp_path, target):
     variants = ["plain", "all, with class weights", "entropy and argmax", "top-k", "JSD"]
     kernels = compile_kernels(tmp_path, "--only", *variants, target=target)
     assert len({each["hash"] for each in kernels}) == 3 * 3 + 1 + 5
+    assert not any(each.get("shuffled_products") for each in kernels)
 
 
 def test_no_recompile_for_other_sizes():
