@@ -75,6 +75,9 @@ def _absorb(sums: Sums, source: Source, step: Step, KIND: tl.constexpr, V: tl.co
     if V.smoothing:
         weights = by_lane(tiles.class_weights(source.weight, step, KIND, V), V)
         spread = lane_sum(masked(weights * gap, others, 0.0, KIND))
+        if KIND != WHOLE and not V.class_weights:
+            # Ones alone would be counted across threads; tied to the logits, they lie as those do.
+            weights = tl.where(gap == gap, weights, gap)
         mass = lane_sum(masked(tl.broadcast_to(weights, gap.shape), others, 0.0, KIND))
     if V.entropy:
         if KIND != WHOLE or not V.softcap:
