@@ -10,6 +10,7 @@ import watching
 from manual import recipe
 from megatron_on_cpu import BATCH, CLASSES, LENGTH, MEGATRON, batch, gpt, parallel
 from ranks import on_ranks
+from shardloss.integrations._megatron.switch import FusedLoss
 from shardloss.integrations.megatron import use_fused_head, use_fused_loss
 
 pytestmark = [
@@ -104,6 +105,17 @@ def test_the_head(ranks, tied, sequence, overlap):
         names = ["overlap_grad_reduce", "overlap_param_gather", "use_distributed_optimizer"]
         ddp = dict.fromkeys(names, overlap)
         check_iterations(state, "head", ddp, tied=tied, sequence_parallel=sequence)
+
+
+@on_ranks(4)
+def test_deferred_logits_have_the_whole_length_under_sequence_parallelism(ranks):
+    with parallel():
+        model, stock = (gpt(sequence_parallel=True) for _ in range(2))
+        switch_head(model)
+        with mock.patch.object(FusedLoss, "__call__") as loss, pytest.warns(match="did not use"):
+            model(**batch(0))
+        stock.compute_language_model_loss = lambda labels, logits: logits.shape
+        assert loss.call_args.args[1].shape == stock(**batch(0))
 
 
 @pytest.mark.parametrize("what", SWITCHES)

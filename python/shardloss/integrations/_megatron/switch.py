@@ -23,11 +23,7 @@ class _Projection(NamedTuple):
         return len(self.weight)
 
     def stats(self, hidden: Tensor, target: Tensor, **options: Any) -> shardloss.TokenStats:
-        from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
-
         layer = self.layer
-        if layer.sequence_parallel:  # its backward pass sums the ranks' gradients, and scatters
-            hidden = gather_from_sequence_parallel_region(hidden, group=layer.tp_group)
         # Megatron's DDP drops a weight's `grad` once a fused product has written its `main_grad`.
         self.weight.zero_out_wgrad = True  # type: ignore[attr-defined]
         return shardloss.linear_token_stats(
@@ -105,7 +101,11 @@ class FusedPostprocess:
         model._shardloss_loss.needs_head = True
 
     def _defer(self, input_: Tensor, weight: Tensor | None = None, **_: Any) -> tuple[Any, None]:
+        from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+
         layer = self.model.output_layer
+        if layer.sequence_parallel:  # its backward pass sums the ranks' gradients, and scatters
+            input_ = gather_from_sequence_parallel_region(input_, group=layer.tp_group)
         projection = _Projection(layer, layer.weight if weight is None else weight, self.chunk_size)
         return DeferredLogits(projection, input_), None
 
