@@ -12,7 +12,7 @@ MAX_WORLD_SIZE = 256  # up to here, summed fingerprints are exact in float32
 MAX_ROWS = 2**31 - 256
 REFUSED_SHARD, REFUSED_HEAD, REFUSED_TEACHER = -1, -2, -3  # in place of the vocabulary's size
 BLOCK = 64  # columns that share a maximum, on the way to the most probable classes
-ID_CHECKS = 4  # floats in a record's tail, before the values of its ids
+ID_CHECKS = 3  # floats in a record's tail, before the values of its ids
 
 # Few rows are split into parts, so that about this many programs share the work.
 _WANTED_PROGRAMS = 1024
