@@ -143,7 +143,9 @@ def tile_for(width: int, element_size: int, contiguous: bool, tensors: int = 1) 
     vector = VECTOR_BYTES // element_size if contiguous else 1
     per_thread = _ELEMENTS_PER_THREAD // tensors if contiguous else 8
     if width <= 4 * per_thread:
-        return Tile(32, 4 * per_thread, 1, vector, vector, edge=16, warps=4)
+        # A thread keeps coefficients for each of its rows, and short vectors give it more rows.
+        rows = 16 if vector == 4 else 32
+        return Tile(rows, 4 * per_thread, 1, vector, vector, edge=16, warps=4)
     if width <= _LONGEST_SHARED_ROW // tensors and contiguous:
         return Tile(4, _LONGEST_SHARED_ROW // tensors, 1, vector, vector, edge=32, warps=4)
     lanes = 256 if width >= 32768 and contiguous else 128
@@ -242,8 +244,8 @@ class Prepared:
         self, kernel: Any, contiguous: bool, weighted: bool, aligned: bool, entropy: bool
     ) -> tuple[Launcher, Tile]:
         plan, size = self.plan, self.dtype.itemsize
-        # An argmax keeps a column beside each element, so it has registers for half as many.
-        tile = tile_for(plan.width, size, contiguous, tensors=1 + plan.options.argmax)
+        # With a column or a class weight beside each element, there are registers for half as many.
+        tile = tile_for(plan.width, size, contiguous, 1 + (plan.options.argmax or weighted))
         if plan.blocks:  # which must start at the row's first column
             tile = tile._replace(align=tile.vector)
         variant = self.variant._replace(
@@ -255,7 +257,9 @@ class Prepared:
             weights_aligned=aligned and tile.vector > 1 and tile.rows == 1,
             maxima=plan.blocks > 0,
         )
-        options = self._options(tile, heavy=variant.softcap or weighted)
+        # bfloat16's entropy spills nothing, and would only take more registers under a limit.
+        heavy = variant.softcap or weighted or (entropy and self.dtype != torch.bfloat16)
+        options = self._options(tile, heavy)
         return launcher(kernel, variant, self.dtype, self.device, **options), tile
 
     def _takes_short_tanh(self, element_size: int, gain: float) -> bool:

@@ -106,6 +106,12 @@ def test_loss_options(kernel_device, name, weighted, dtype):
     check("cross_entropy", logits, target, kernel_device, weight=weight, **OPTIONS[name])
 
 
+@pytest.mark.parametrize("width", [64, 65, 512, 513])
+def test_smoothed_class_weights_at_the_ends_of_their_tiles(kernel_device, width):
+    options = {"weight": torch.rand(width) + 0.1, "label_smoothing": 0.1}
+    check("cross_entropy", *batch(19, width), kernel_device, True, **options)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("width", [45, 9001])
 def test_token_stats(kernel_device, dtype, width):
