@@ -1,8 +1,11 @@
 """`torch.compile` with Inductor, and the custom ops."""
 
 import os
+import runpy
+import shutil
 import tempfile
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -201,6 +204,39 @@ def test_graphs_cached_under_other_contexts_are_not_reused(ranks):
                 assert not is_fused(nullcontext)
                 assert is_fused(shardloss.loss_parallel)
         assert counters["inductor"]["fxgraph_cache_hit"] > 0
+
+
+@pytest.mark.parametrize("route", ["context", "function"])
+@on_ranks(2)
+def test_graphs_cached_by_another_release_are_not_reused(ranks, route):
+    logits, target = batch(4, 12)
+    inside = shardloss.loss_parallel if route == "context" else nullcontext
+    loss = F.cross_entropy if route == "context" else shardloss.cross_entropy
+
+    def comes_from_the_disk(revision):
+        torch._dynamo.reset()
+        counters.clear()
+        reader = shardloss._context if route == "context" else shardloss._engine.ops
+        with mock.patch.object(reader, "REVISION", revision), inside():
+            torch.compile(lambda x: loss(x, target))(spread(logits, ranks.mesh(), Shard(1)))
+        return counters["inductor"]["fxgraph_cache_hit"] > 0
+
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache),
+    ):
+        found = [comes_from_the_disk(each) for each in (1, 1, 2)]
+    assert found == [False, True, False], found
+
+
+def test_a_change_in_any_layer_is_another_release(tmp_path):
+    shutil.copytree(Path(shardloss.__file__).parent, copy := tmp_path / "shardloss")
+    revisions = set()
+    for name in ("_contract/options", "_engine/ops", "_placement/dtensor", "_dispatch/routes"):
+        path = copy / f"{name}.py"
+        path.write_text(path.read_text() + "\n")
+        revisions.add(runpy.run_path(copy / "_contract/revision.py")["REVISION"])
+    assert len(revisions) == 4
 
 
 @pytest.mark.parametrize("route", ["context", "function"])

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
+from shardloss._contract.revision import REVISION
 from shardloss._dispatch import activation
 
-_CACHE_TAG = "+shardloss.loss_parallel.2"
+_CACHE_TAG = "+shardloss.loss_parallel"
 
 
 class _InsideLossParallel(TorchFunctionMode):
@@ -37,7 +38,7 @@ def _tag_compile_caches() -> Callable[[], None]:
     # DTensor traces this rank's groups and slices as constants, but PyTorch's key tells ranks
     # apart only by their device, and ranks share the cache's folder.
     rank = dist.get_rank() if dist.is_initialized() else os.environ.get("RANK")
-    config.cache_key_tag = f"{tag.partition(_CACHE_TAG)[0]}{_CACHE_TAG} rank {rank}"
+    config.cache_key_tag = f"{tag.partition(_CACHE_TAG)[0]}{_CACHE_TAG} {REVISION} rank {rank}"
     return partial(setattr, config, "cache_key_tag", tag)
 
 

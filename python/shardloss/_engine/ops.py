@@ -4,10 +4,8 @@ An op holds its collective, and looks up its rank when it runs: ranks share comp
 the fused head's loop has a length that depends on the token count.
 """
 
-import zlib
 from collections.abc import Callable, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +14,7 @@ from torch import Tensor
 from shardloss import _torch_private
 from shardloss._contract.options import OPTION_TYPES, Options
 from shardloss._contract.plan import Tokens
+from shardloss._contract.revision import REVISION
 from shardloss._engine.call import NO_OTHERS, Call, Others
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -32,8 +31,6 @@ _CALL_ARGUMENTS = (
     "int revision",
     *(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in OPTION_TYPES.items()),
 )
-# Compile caches know an op by its name and arguments alone, whatever code stands behind it.
-_REVISION = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))))
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
@@ -67,7 +64,7 @@ def with_schedule(call: Call) -> Call:
 
 def _flatten(call: Call) -> tuple[Any, ...]:
     names = ["" if each is None else each.group_name for each in (call.group, *call.batch_groups)]
-    return *call.tokens, *call.others, call.scheduled, " ".join(names), _REVISION, *call.options
+    return *call.tokens, *call.others, call.scheduled, " ".join(names), REVISION, *call.options
 
 
 def _unflatten(arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
