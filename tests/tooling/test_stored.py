@@ -10,35 +10,52 @@ import models
 import shardloss
 from manual import ROOT
 
-STORED = ROOT / "tests/stored/1"
+STORED = ROOT / "tests/stored"
+CLASSES = [
+    shardloss.CrossEntropyLoss,
+    shardloss.TokenStats,
+    shardloss.Distillation,
+    shardloss.TopLogprobs,
+]
 
 
-def test_the_module_and_the_statistics_load_whole():
-    with torch.serialization.safe_globals([shardloss.CrossEntropyLoss, shardloss.TokenStats, set]):
-        stored = torch.load(STORED / "loss.pt", weights_only=True)
-    module, inputs = stored["module"], (stored["logits"], stored["target"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_module_and_the_results_load_whole(version):
+    with torch.serialization.safe_globals([*CLASSES, set]):
+        stored = torch.load(STORED / f"{version}/loss.pt", weights_only=True)
+    module, logits, target = stored["module"], stored["logits"], stored["target"]
     assert type(module) is shardloss.CrossEntropyLoss and module.inplace_backward
     module.load_state_dict(stored["state"])
-    torch.testing.assert_close(module(*inputs), stored["loss"])
-    assert type(stored["stats"]) is shardloss.TokenStats
-    stats = shardloss.token_stats(*inputs, ignore_index=-1, entropy=True, argmax=True)
-    torch.testing.assert_close(stats, stored["stats"])
+    torch.testing.assert_close(module(logits, target), stored["loss"])
+    results = {
+        "stats": shardloss.token_stats(logits, target, ignore_index=-1, entropy=True, argmax=True)
+    }
+    if version > 1:
+        results["top"] = shardloss.top_logprobs(logits, 3)
+        results["distillation"] = shardloss.distillation_loss(
+            logits, stored["teacher"], target, ignore_index=-1, beta=0.3, hard_weight=0.5
+        )
+    for name, result in results.items():
+        assert type(stored[name]) is type(result)
+        torch.testing.assert_close(result, stored[name])
 
 
 def test_public_names_load_before_shardloss_is_imported():
     script = """
 import sys, torch
-stored = torch.load(sys.argv[1], weights_only=False)
+stored = [torch.load(path, weights_only=False) for path in sys.argv[1:]]
 import shardloss
-assert len(stored) == 7 and all(each is getattr(shardloss, each.__name__) for each in stored)
+assert list(map(len, stored)) == [7, 14]
+assert all(each is getattr(shardloss, each.__name__) for names in stored for each in names)
 """
-    subprocess.run([sys.executable, "-c", script, STORED / "names.pt"], check=True)
+    paths = [STORED / f"{version}/names.pt" for version in (1, 2)]
+    subprocess.run([sys.executable, "-c", script, *paths], check=True)
 
 
 @pytest.mark.trainers
-def test_a_model_with_the_fused_head_loads_whole():
+def test_a_model_of_format_1_loads_whole():
     pytest.importorskip("transformers")
-    stored = torch.load(STORED / "transformers.pt", weights_only=False)
+    stored = torch.load(STORED / "1/transformers.pt", weights_only=False)
     model, inputs = stored["model"], stored["inputs"]
     assert model.lm_head.chunk_size == 4 and model.lm_head.weight is model.model.embed_tokens.weight
     model.load_state_dict(stored["state"])
@@ -49,3 +66,16 @@ def test_a_model_with_the_fused_head_loads_whole():
     models.switch(model)
     with models.fused(classes=model.config.vocab_size):
         torch.testing.assert_close(model(**inputs).loss, stored["loss"])
+
+
+@pytest.mark.trainers
+def test_a_model_of_format_2_loads_with_its_fused_head_and_options():
+    pytest.importorskip("transformers")
+    stored = torch.load(STORED / "2/transformers.pt", weights_only=False)
+    model, inputs = stored["model"], stored["inputs"]
+    model.load_state_dict(stored["state"])
+    for training in (True, False):  # it was stored with eval_logits=False
+        with models.fused():
+            torch.testing.assert_close(model.train(training)(**inputs).loss, stored["loss"])
+    loss = stored["loss_function"](model(inputs["input_ids"]).logits, inputs["labels"])
+    torch.testing.assert_close(loss, stored["plain_loss"])
