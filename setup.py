@@ -29,8 +29,9 @@ def ninja_file(target: Path) -> str:
     objects = {
         "module.o": ("module.cpp", f"{includes} {LIMITED_API}" + " -DSHARDLOSS_X86" * x86),
         "plan.o": ("plan.cpp", f"{includes} {LIMITED_API}"),
-        "merge.o": ("merge.cpp", "-ffp-contract=off"),
     }
+    for name in ("merge", "several_ids", "top_k"):
+        objects[f"{name}.o"] = (f"{name}.cpp", "-ffp-contract=off")
     for name, flags in {**(X86_SETS if x86 else {}), "portable": ""}.items():
         for kind in ("row", "pair"):
             objects[f"{kind}_{name}.o"] = (f"{kind}_kernels.cpp", f"{flags} -DSHARDLOSS_SET={name}")

@@ -26,10 +26,10 @@ import triton
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-import peers
-import report
 import shardloss
-from shardloss.triton_kernels import merge_kernel
+from shardloss._commands.bench import peers
+from shardloss._commands.bench.targets import verdict
+from shardloss.triton_kernels.cross_entropy import merge
 
 ROWS, WIDTH = 16, 16032
 OURS, MEAN, FLASH, LIGER = "shardloss", "shardloss, mean", "flash-attn", "liger vocab-parallel"
@@ -104,12 +104,12 @@ def verdicts(alone: dict[str, float], sharded: dict[str, float]) -> list[str]:
     missing = float("nan")
     best = min((sharded[peer] for peer in (FLASH, LIGER) if peer in sharded), default=missing)
     targets = [
-        ("1 rank: time over flash-attn's", alone[OURS] / alone.get(FLASH, missing), "<=", 1.0),
+        ("1 rank: time over flash-attn's", alone[OURS] / alone.get(FLASH, missing), "<=", 0.9),
         ("8 ranks: time over the best peer's", sharded[OURS] / best, "<=", 0.5),
         ("1 rank: a mean over no reduction", alone[MEAN] / alone[OURS], "<=", 1.15),
         ("8 ranks: a mean over no reduction", sharded[MEAN] / sharded[OURS], "<=", 1.15),
     ]
-    return [report.verdict(*target) for target in targets]
+    return [verdict(*target) for target in targets]
 
 
 def main() -> None:
@@ -124,7 +124,7 @@ def main() -> None:
         parser.error("it needs a GPU, or ptxrun")
     with ExitStack() as stack:
         # A fake group sums nothing, so the kernel's asserts would find the other ranks absent.
-        stack.enter_context(mock.patch.object(merge_kernel.merge_kernel, "debug", False))
+        stack.enter_context(mock.patch.object(merge.merge_kernel, "debug", False))
         if device == "cpu":
             stack.enter_context(sys.modules["ptxrun"].launches_only())
             # flash-attn selects its tensors' GPU.

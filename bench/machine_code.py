@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for a GPU that need not be there, and reads the machine code.
 
-    python bench/machine_code.py                   # registers, instructions, and what bounds a loop
+    python bench/machine_code.py                   # occupancy, instructions, and what bounds a loop
     python bench/machine_code.py --all bfloat16    # every variant that the launchers can ask for
 
 Triton is given a stand-in driver, so the real launchers run on CPU tensors, and each launch
@@ -24,12 +24,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import listings
-import peers
 from shardloss import triton_kernels
+from shardloss._commands.bench import peers
 from shardloss._contract.options import Options
-from shardloss._contract.plan import Tokens, Upstream, make_plan, parts_for
+from shardloss._contract.plan import AT_ONCE, Tokens, Upstream, make_plan, parts_for
 from shardloss.triton_kernels import launch
-from shardloss.triton_kernels.arguments import Tile
+from shardloss.triton_kernels.tuning import Tile
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -69,6 +69,7 @@ MAIN = {
     "strided classes": Variant(Options(), stride=2),
     "entropy": Variant(Options(token_stats=True, entropy=True)),
     "entropy and argmax": Variant(Options(token_stats=True, entropy=True, argmax=True)),
+    "several ids": Variant(Options(token_stats=True, ids=64)),
     "top-k": Variant(Options(k=64)),
     "forward KL": Variant(Options(beta=0.0)),
     "reverse KL": Variant(Options(beta=1.0)),
@@ -88,6 +89,10 @@ def all_variants(dtype: torch.dtype) -> Iterator[Variant]:
         for entropy, argmax in itertools.product(flags, flags):
             options = Options(token_stats=True, entropy=entropy, argmax=argmax, softcap=cap)
             yield Variant(options, dtype, width, stride)
+    for width, k in itertools.product(WIDTHS, (8, 200)):
+        yield Variant(Options(k=min(k, width), softcap=30.0), dtype, width)
+    for ids in (8, 64):
+        yield Variant(Options(token_stats=True, ids=ids, entropy=True, softcap=30.0), dtype)
     # With a teacher: each divergence on each tile, at its heaviest.
     for width, beta in itertools.product(WIDTHS, (0.0, 0.5, 1.0)):
         yield Variant(Options(beta=beta, softcap=30.0, teacher_softcap=30.0, **_HARD), dtype, width)
@@ -103,7 +108,8 @@ def compiling_for(target: GPUTarget) -> Iterator[list[Launch]]:
     launches: list[Launch] = []
 
     def compile_only(launcher: Any, grid: Any, *arguments: Any) -> None:
-        launches.append(Launch(launcher.compiled_for(arguments), launcher.variant.tile))
+        tile = getattr(launcher.variant, "tile", None)
+        launches.append(Launch(launcher.compiled_for(arguments), tile))
 
     driver = mock.Mock()
     driver.get_current_target.return_value = target
@@ -120,16 +126,28 @@ def run_launchers(variant: Variant) -> None:
     tokens = Tokens(torch.empty(rows, dtype=torch.int64), torch.empty(width) if weighted else None)
     plan = make_plan(options, width, parts_for(rows), rank=0, world=8)
     kernels = triton_kernels.Kernels(plan, dtype, logits.device)
-    if options.beta is None:
-        merged = kernels.merge(kernels.statistics(logits, tokens), tokens)
-        if not options.k:
-            kernels.gradient(logits, logits, tokens, merged.saved, Upstream(*merged[:3]))
+    kernels.prints = kernels.is_nvidia  # as for tensors on a GPU
+    if options.beta is not None:
+        buffer = kernels.pair_statistics(logits, logits, tokens)
+        hard = kernels.merge(buffer, tokens, AT_ONCE)
+        merged = kernels.pair_merge(buffer, tokens, hard, None, "none")
+        if 0 < options.beta < 1:
+            kernels.mixture(logits, logits, tokens, merged.saved)
+        kernels.pair_gradient(logits, logits, logits, tokens, merged.saved, Upstream(merged.value))
         return
-    buffer = kernels.pair_statistics(logits, logits, tokens)
-    terms, saved = kernels.pair_merge(buffer, tokens, kernels.merge(buffer, tokens), None)
-    if 0 < options.beta < 1:
-        kernels.mixture(logits, logits, tokens, saved)
-    kernels.pair_gradient(logits, logits, logits, tokens, saved, Upstream(terms[0]))
+    buffer = kernels.statistics(logits, tokens)
+    merged = kernels.merge(buffer, tokens, AT_ONCE)
+    if options.k:
+        kernels.merge_top(kernels.select(logits, tokens, buffer), tokens, merged.saved)
+        return
+    upstream = Upstream(*merged[:3])
+    kernels.gradient(logits, logits, tokens, merged.saved, upstream)
+    if options.ids:
+        triton_kernels.first_ids(ids := torch.empty(rows, options.ids, dtype=torch.int64), -100)
+        kernels.gather_ids(logits, ids, tokens, buffer)
+        logprobs, saved = kernels.merge_ids(buffer, ids, tokens, merged, AT_ONCE)
+        kernels.split_upstream(ids, tokens, saved, Upstream(logprobs))
+        kernels.scatter_ids(logits, ids, tokens, saved, logprobs, upstream)
 
 
 def _exps(kernel: str, options: Options) -> int:
@@ -158,7 +176,7 @@ def report(variants: dict[str, Variant], target: str, count: bool = True) -> lis
                     kernel = rows[-1]["kernel"]
                     tensors = 1 + (variant.options.beta is not None) + ("gradient" in kernel)
                     per_step, exps = tile.columns // tile.lanes, _exps(kernel, variant.options)
-                    rows[-1] |= listings.per_element(compiled, per_step, exps)
+                    rows[-1] |= listings.main_loop_facts(compiled, per_step, exps, has_loop=True)
                     rows[-1]["bytes"] = tensors * variant.dtype.itemsize
     return rows
 
@@ -174,7 +192,7 @@ def flash_attn_rows(target: str) -> list[dict[str, Any]]:
         per_thread = options["BLOCK_SIZE"] // (32 * options["num_warps"])
         rows.append(
             {"variant": "flash-attn, plain", **listings.inspect(compiled, None)}
-            | listings.per_element(compiled, per_thread, 1, has_loop=forward)
+            | listings.main_loop_facts(compiled, per_thread, 1, has_loop=forward)
             | {"kernel": "statistics" if forward else "gradient", "bytes": 2 if forward else 4}
         )
 
@@ -190,17 +208,20 @@ def flash_attn_rows(target: str) -> list[dict[str, Any]]:
 
 def table(rows: list[dict[str, Any]], cards: list[listings.Card]) -> Iterator[str]:
     yield (
-        "Per element or pair: instructions, and special-function ones. For each card, an "
-        "ESTIMATE from its data sheet:\nwhat bounds the main loop, and that time over the time "
-        "for its bytes."
+        f"Warps: resident, of a multiprocessor's {listings.MOST_WARPS}. In flight: the KiB that "
+        "they have asked for when each waits.\nAll and special: instructions per element or pair, "
+        "and special-function ones.\nFor each card, an ESTIMATE from its data sheet: what bounds "
+        "the main loop, and that time over the time for its bytes."
     )
     names = "".join(f"{card.name:>18}" for card in cards)
-    yield f"{'':42}{'registers':>10}{'all':>6}{'special':>8}{names}"
+    yield f"{'':42}{'registers':>10}{'warps':>6}{'in flight':>10}{'all':>6}{'special':>8}{names}"
     for row in rows:
         if "instructions" in row:
             bounds = (listings.bound(row, card) for card in cards)
+            in_flight = row["resident_warps"] * 32 * row["bytes_per_thread"] / 1024
             yield (
                 f"{row['variant']:26}{row['kernel']:16}{row['registers']:10}"
+                f"{row['resident_warps']:6}{in_flight:10.0f}"
                 f"{row['instructions']:6.1f}{row['special']:8.2f}"
                 + "".join(f"{name:>13} {ratio:.2f}" for name, ratio in bounds)
             )

@@ -35,10 +35,10 @@ struct StatisticsCall {
 struct MergeCall {
   Plan plan;
   Tokens tokens;
-  const float* buffer;
+  float* buffer;
   float *value, *logsumexp, *entropy;
   int64_t* argmax;
-  float *saved, *totals;
+  float *saved, *totals;  // the totals only for a reduction
 };
 
 struct GradientCall {
@@ -63,6 +63,30 @@ struct PairCall {
   const float* totals;  // or null
 };
 
+// For several ids per token. Each kernel uses some of the last fields.
+struct IdsCall {
+  Plan plan;
+  Tokens tokens;
+  const int64_t* ids;  // [rows, plan.ids]
+  Rows logits;         // or their gradient
+  float *buffer, *value, *logprob;
+  float *row_saved, *saved;  // what the row kernels save, and that followed by each id's v
+  Strided grad;              // of the log-probabilities
+  int64_t grad_id_stride;
+  Strided of_value, of_logsumexp, of_entropy;
+  float *on_target, *on_all;
+};
+
+// For the k most probable classes, likewise.
+struct TopCall {
+  Plan plan;
+  Tokens tokens;
+  Rows logits;
+  const float *maxima, *saved;
+  float *candidates, *logprobs;
+  int64_t* ids;
+};
+
 // Works on rows [begin, end) of a call. This is the signature that torch_parallel_for takes.
 using RowKernel = void (*)(int64_t begin, int64_t end, void* call);
 
@@ -79,6 +103,14 @@ extern const PairKernels pair_kernels_portable, pair_kernels_avx2, pair_kernels_
 
 void write_header(const Plan& plan, float* buffer);
 void merge(const MergeCall& call);
+
+// These touch a few numbers per row, so they are scalar, and compiled once like the merge.
+void gather_ids(int64_t begin, int64_t end, void* call);
+void merge_ids(int64_t begin, int64_t end, void* call);
+void split_upstream(int64_t begin, int64_t end, void* call);
+void scatter_ids(int64_t begin, int64_t end, void* call);
+void select_top(int64_t begin, int64_t end, void* call);
+void merge_top(int64_t begin, int64_t end, void* call);
 
 // Each translation unit has its own compiler flags, so none may lend its copy to another.
 namespace {
@@ -100,6 +132,43 @@ inline Token token_at(const Tokens& tokens, const Plan& plan, int64_t row) {
   }
   return token;
 }
+
+// Three centred bytes of a 24-bit number, and the sum of their squares.
+inline void write_fingerprint(float* fingerprint, int64_t code) {
+  fingerprint[3] = 0;
+  for (int byte = 0; byte < 3; ++byte) {
+    fingerprint[byte] = float(((code >> 8 * byte) & 255) - 128);
+    fingerprint[3] += fingerprint[byte] * fingerprint[byte];
+  }
+}
+
+// The ranks' summed bytes have no variance only if all wrote the same.
+inline bool fingerprints_differ(const float* summed, int64_t world) {
+  double variance = double(summed[3]) * double(world);
+  for (int byte = 0; byte < 3; ++byte) variance -= double(summed[byte]) * summed[byte];
+  return variance != 0;
+}
+
+inline float squashed(float x, const Plan& plan) {
+  return plan.squash != 0 ? float(__builtin_tanh(x * plan.squash)) : x;
+}
+
+// The log-probabilities of a row's classes, from what the merge saved of it.
+class LogSoftmax {
+ public:
+  LogSoftmax(const float* saved, const Token& token, const Plan& plan)
+      : gain_(token.gain),
+        peak_(saved[plan.saved.peak]),
+        log_total_(__builtin_log(saved[plan.saved.total])) {}
+
+  float operator()(float v) const {
+    const double logprob = gain_ * (v - peak_) - log_total_;
+    return logprob > 0 ? 0.0f : float(logprob);
+  }
+
+ private:
+  const double gain_, peak_, log_total_;
+};
 
 }  // namespace
 }  // namespace shardloss

@@ -62,10 +62,10 @@ bool bad_shards(const float* header, const Plan& plan) {
 
 bool ranks_disagree(const float* header, const Plan& plan) {
   for (int field = plan.entry.agreed; field < plan.entry.size; ++field) {
-    float most = header[field], least = most;
-    for (int64_t rank = 1; rank < plan.world; ++rank) {
-      most = std::fmax(most, header[rank * plan.entry.size + field]);
-      least = std::fmin(least, header[rank * plan.entry.size + field]);
+    float most = 0, least = std::numeric_limits<float>::infinity();
+    for (int64_t rank = 0; rank < plan.world; ++rank) {
+      const float value = header[rank * plan.entry.size + field];
+      if (value >= 0) most = std::max(most, value), least = std::min(least, value);  // not ANY
     }
     if (most - least > (field < plan.entry.rounded ? 0 : most * plan.rounding)) return true;
   }
@@ -75,12 +75,9 @@ bool ranks_disagree(const float* header, const Plan& plan) {
 bool tokens_differ(const float* record, const Plan& plan) {
   const auto& at = plan.record;
   const double world = double(plan.world);
-  double variance = record[at.digits_squared] * world;
-  for (int byte = 0; byte < 3; ++byte)
-    variance -= double(record[at.digits + byte]) * record[at.digits + byte];
   const double mean = record[at.factor] / world, square = record[at.factor_squared] / world;
   const double slack = plan.factor_spread * plan.factor_spread + square * world * plan.rounding;
-  return variance != 0 || square - mean * mean > slack;
+  return fingerprints_differ(record + at.digits, plan.world) || square - mean * mean > slack;
 }
 
 struct Result {
@@ -152,10 +149,12 @@ void merge(const MergeCall& call) {
     saved[plan.saved.at_target] = float(result.at_target);
     saved[plan.saved.excess] = float(result.excess);
   }
+  call.buffer[plan.faults] = float(faults);
+  if (!plan.reduces) return;
   call.totals[plan.totals.loss] = float(loss);
   call.totals[plan.totals.weight] = float(weight);
   call.totals[plan.totals.faults] = float(faults);
-  if (plan.reduces) *call.value = float(plan.mean ? loss / weight : loss);
+  *call.value = float(plan.mean ? loss / weight : loss);
 }
 
 }  // namespace shardloss

@@ -135,6 +135,55 @@ PyObject* gradient(PyObject*, PyObject* arguments) {
   return read.complete() ? run_rows(kernels->gradient, call) : nullptr;
 }
 
+PyObject* ids_gather(PyObject*, PyObject* arguments) {
+  IdsCall call{};
+  Reader read(arguments);
+  read(call.plan, call.tokens, call.ids, call.logits, call.buffer);
+  return read.complete() ? run_rows(gather_ids, call) : nullptr;
+}
+
+PyObject* ids_merge(PyObject*, PyObject* arguments) {
+  IdsCall call{};
+  Reader read(arguments);
+  read(call.plan, call.tokens, call.ids, call.buffer, call.value, call.row_saved, call.logprob,
+       call.saved);
+  if (!read.complete()) return nullptr;
+  Py_BEGIN_ALLOW_THREADS;
+  merge_ids(0, call.tokens.rows, &call);  // on one thread, for all rows share the count of faults
+  Py_END_ALLOW_THREADS;
+  Py_RETURN_NONE;
+}
+
+PyObject* ids_split(PyObject*, PyObject* arguments) {
+  IdsCall call{};
+  Reader read(arguments);
+  read(call.plan, call.tokens, call.ids, call.saved, call.grad, call.grad_id_stride,
+       call.of_logsumexp, call.row_saved, call.on_target, call.on_all);
+  return read.complete() ? run_rows(split_upstream, call) : nullptr;
+}
+
+PyObject* ids_scatter(PyObject*, PyObject* arguments) {
+  IdsCall call{};
+  Reader read(arguments);
+  read(call.plan, call.tokens, call.ids, call.saved, call.grad, call.grad_id_stride, call.of_value,
+       call.of_logsumexp, call.of_entropy, call.logits);
+  return read.complete() ? run_rows(scatter_ids, call) : nullptr;
+}
+
+PyObject* top_select(PyObject*, PyObject* arguments) {
+  TopCall call{};
+  Reader read(arguments);
+  read(call.plan, call.tokens, call.logits, call.maxima, call.candidates);
+  return read.complete() ? run_rows(select_top, call) : nullptr;
+}
+
+PyObject* top_merge(PyObject*, PyObject* arguments) {
+  TopCall call{};
+  Reader read(arguments);
+  read(call.plan, call.tokens, call.candidates, call.saved, call.logprobs, call.ids);
+  return read.complete() ? run_rows(merge_top, call) : nullptr;
+}
+
 PyObject* pair_statistics(PyObject*, PyObject* arguments) {
   PairCall call{};
   Reader read(arguments);
@@ -208,6 +257,12 @@ PyMethodDef methods[] = {
     {"statistics", statistics, METH_VARARGS, nullptr},
     {"merge", merge_buffer, METH_VARARGS, nullptr},
     {"gradient", gradient, METH_VARARGS, nullptr},
+    {"gather_ids", ids_gather, METH_VARARGS, nullptr},
+    {"merge_ids", ids_merge, METH_VARARGS, nullptr},
+    {"split_upstream", ids_split, METH_VARARGS, nullptr},
+    {"scatter_ids", ids_scatter, METH_VARARGS, nullptr},
+    {"select_top", top_select, METH_VARARGS, nullptr},
+    {"merge_top", top_merge, METH_VARARGS, nullptr},
     {"pair_statistics", pair_statistics, METH_VARARGS, nullptr},
     {"mixture", mixture, METH_VARARGS, nullptr},
     {"pair_gradient", pair_gradient, METH_VARARGS, nullptr},

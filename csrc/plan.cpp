@@ -27,7 +27,7 @@ class Object {
   }
   template <class Number>
   void into(Number& number) const {
-    if (!usable()) return;
+    if (!usable() || object_ == Py_None) return;
     if constexpr (std::is_floating_point_v<Number>)
       number = Number(PyFloat_AsDouble(object_));
     else
@@ -48,14 +48,17 @@ void read_options(const Object& options, Plan& p) {
   options["ignore_index"].into(p.ignore_index);
   options["label_smoothing"].into(p.smoothing);
   options["z_loss"].into(p.z_loss);
+  options["ids"].into(p.ids);
+  options["k"].into(p.k);
 }
 
 void read_fields(const Object& fields, Plan& p) {
 #define OFFSET(part, name) fields[#part][#name].into(p.part.name)
+  fields["faults"].into(p.faults);
   fields["header"].into(p.header);
   OFFSET(entry, start), OFFSET(entry, width), OFFSET(entry, vocab_size);
   OFFSET(entry, agreed), OFFSET(entry, rounded), OFFSET(entry, size);
-  OFFSET(record, picked), OFFSET(record, digits), OFFSET(record, digits_squared);
+  OFFSET(record, picked), OFFSET(record, digits);
   OFFSET(record, factor), OFFSET(record, factor_squared), OFFSET(record, slots);
   OFFSET(slot, peak), OFFSET(slot, total), OFFSET(slot, spread), OFFSET(slot, mass);
   OFFSET(slot, moment), OFFSET(slot, best), OFFSET(slot, winner), OFFSET(slot, size);
@@ -80,7 +83,7 @@ PyObject* describe(PyObject*, PyObject* arguments) {
 #define NUMBER(name) plan[#name].into(p.name)
   NUMBER(rank), NUMBER(world), NUMBER(classes), NUMBER(start), NUMBER(width), NUMBER(live);
   NUMBER(parts), NUMBER(records), NUMBER(record_size), NUMBER(gain), NUMBER(squash);
-  NUMBER(tail), NUMBER(blocks);
+  NUMBER(tail), NUMBER(block), NUMBER(blocks);
 #undef NUMBER
 #define SOFT(name) plan["soft"][#name].into(p.soft.name)
   SOFT(gain), SOFT(teacher_gain), SOFT(teacher_squash), SOFT(beta), SOFT(soft_weight);
@@ -89,6 +92,8 @@ PyObject* describe(PyObject*, PyObject* arguments) {
   read_options(plan["options"], p);
   read_fields(plan["fields"], p);
   faults["NO_CLASS"].into(p.no_class);
+  faults["FINGERPRINT_SIZE"].into(p.fingerprint_size);
+  for (int i = 0; i < 3; ++i) faults["DIGEST_FACTORS"].item(i).into(p.digest_factors[i]);
   faults["ROUNDING"].into(p.rounding);
   faults["FACTOR_SPREAD"].into(p.factor_spread);
   faults["SMALLEST_FACTOR"].into(p.smallest_factor);

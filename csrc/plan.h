@@ -12,16 +12,17 @@ struct Plan {
   int dtype;
   bool reduces, mean, token_stats, entropy, argmax;
   int64_t rank, world, classes, start, width, live, parts, records, tail, record_size, ignore_index;
-  int64_t blocks;
+  int64_t ids, k, block, blocks;
   double gain, squash, smoothing, z_loss;
   struct { double gain, teacher_gain, teacher_squash, beta, soft_weight, hard_weight; } soft;
-  int64_t no_class;
+  int64_t no_class, fingerprint_size;
+  uint32_t digest_factors[3];
   double rounding, factor_spread, smallest_factor;
   float own_entry[kMostEntryFields];
 
-  int header;
+  int faults, header;
   struct { int start, width, vocab_size, agreed, rounded, size; } entry;
-  struct { int picked, digits, digits_squared, factor, factor_squared, slots; } record;
+  struct { int picked, digits, factor, factor_squared, slots; } record;
   struct {
     int peak, total, spread, mass, moment, best, winner;
     int soft_total, teacher_peak, teacher_total, cross, size;

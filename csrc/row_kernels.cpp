@@ -58,12 +58,11 @@ inline void add_spread(const float* values, int64_t count, const float* weight, 
   }
 }
 
-constexpr int64_t kMaximaBlock = 64;  // BLOCK in shardloss/_contract/plan.py
-
-inline void write_maxima(const float* values, int64_t count, float* maxima) {
-  for (int64_t first = 0; first + kMaximaBlock <= count; first += kMaximaBlock) {
+// Of each whole run of `block` values.
+inline void write_maxima(const float* values, int64_t count, int64_t block, float* maxima) {
+  for (int64_t first = 0; first + block <= count; first += block) {
     Floats most = read<Floats>(values + first);
-    for (int64_t i = kLanes; i < kMaximaBlock; i += kLanes)
+    for (int64_t i = kLanes; i < block; i += kLanes)
       most = at_least(read<Floats>(values + first + i), most);
     *maxima++ = max_of(most);
   }
@@ -82,7 +81,7 @@ Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, c
     const int64_t first = plan.start + column;
     const auto* source = row + column * call.logits.stride;
     float top = widen_block<Format>(whole_steps(source, call.logits.stride, count, spare), count, values);
-    if (plan.blocks) write_maxima(values, count, maxima + column / kMaximaBlock);
+    if (plan.blocks) write_maxima(values, count, plan.block, maxima + column / plan.block);
     if (plan.argmax && (top > sums.best || sums.index == 0)) {
       int64_t i = 0;
       while (i + 1 < count && values[i] != top) ++i;
@@ -122,8 +121,7 @@ void row_statistics(const StatisticsCall& call, int64_t row) {
   const auto* logits = row_at<const typename Format::Element>(call.logits, row);
   const int64_t column = token.target - plan.start;
   if (column >= 0 && column < plan.live) {
-    typename Format::Element one[kLanes] = {logits[column * call.logits.stride]};
-    const float x = Format::load(one)[0];
+    const float x = load_one<Format>(logits + column * call.logits.stride);
     record[plan.record.picked] = plan.squash != 0 ? squash_one(x, float(plan.squash)) : x;
   }
   float* maxima = call.buffer + plan.records + call.tokens.rows * plan.record_size;

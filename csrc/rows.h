@@ -68,6 +68,19 @@ void with_format(int dtype, Body body) {
   if (dtype == kFloat16) body(Float16{});
 }
 
+template <class Format>
+float load_one(const typename Format::Element* source) {
+  const typename Format::Element one[kLanes] = {*source};
+  return Format::load(one)[0];
+}
+
+template <class Format>
+void store_one(typename Format::Element* destination, float x) {
+  typename Format::Element all[kLanes];
+  Format::store(all, splat(x));
+  *destination = all[0];
+}
+
 // Writes the block's values, with -inf up to a whole step, and returns their maximum.
 template <class Format>
 float widen_block(const typename Format::Element* source, int64_t count, float* values) {
@@ -107,11 +120,7 @@ inline float leave_out(float* values, int64_t count, int64_t column) {
 inline void open_record(float* record, const Token& token, const Tokens& tokens, const Plan& plan) {
   std::memset(record, 0, plan.record_size * sizeof(float));
   const int64_t code = token.invalid ? plan.no_class : token.counted ? token.target + 1 : 0;
-  for (int byte = 0; byte < 3; ++byte) {
-    const float digit = float(((code >> 8 * byte) & 255) - 128);
-    record[plan.record.digits + byte] = digit;
-    record[plan.record.digits_squared] += digit * digit;
-  }
+  write_fingerprint(record + plan.record.digits, code);
   if (!token.counted || token.invalid) return;
   const float weight = tokens.weight ? tokens.weight[token.target] : 1.0f;
   const float size = __builtin_fabsf(token.gain * weight), least = float(plan.smallest_factor);

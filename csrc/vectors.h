@@ -59,10 +59,19 @@ inline float sum_of(Floats x) {
   return x[0];
 }
 
+// If a lane is NaN, the result is NaN or another lane.
 inline float max_of(Floats x) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_max_ps(x);
+#elif defined(__AVX2__)
+  __m128 most = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+  most = _mm_max_ps(most, _mm_movehl_ps(most, most));
+  return most[1] > most[0] ? most[1] : most[0];
+#else
   float most = x[0];
   for (int lane = 1; lane < kLanes; ++lane) most = x[lane] > most ? x[lane] : most;
   return most;
+#endif
 }
 
 // 2^f - 1 on [-0.5, 0.5], from a Chebyshev fit of (2^f - 1) / f.

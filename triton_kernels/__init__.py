@@ -1,25 +1,33 @@
 """The GPU back end. Each kernel sits beside its launcher; `shardloss._contract` binds them."""
 
-from . import (
-    gradient_kernel,
-    merge_kernel,
-    mixture_kernel,
-    pair_gradient_kernel,
-    pair_merge_kernel,
-    pair_statistics_kernel,
-    statistics_kernel,
-)
 from .arguments import Prepared
-from .launch import serves
+from .cross_entropy import gradient, merge, statistics
+from .distillation import gradient as pair_gradient
+from .distillation import merge as pair_merge
+from .distillation import mixture
+from .distillation import statistics as pair_statistics
+from .launch import describe, obstacle
+from .several_ids import backward as ids_backward
+from .several_ids import forward as ids_forward
+from .several_ids.first import first_ids
+from .top_k import merge as top_merge
+from .top_k import select
 
-__all__ = ["Kernels", "serves"]
+__all__ = ["Kernels", "describe", "first_ids", "obstacle"]
 
 
 class Kernels(Prepared):
-    statistics = statistics_kernel.statistics
-    merge = merge_kernel.merge
-    gradient = gradient_kernel.gradient
-    pair_statistics = pair_statistics_kernel.pair_statistics
-    pair_merge = pair_merge_kernel.pair_merge
-    mixture = mixture_kernel.mixture
-    pair_gradient = pair_gradient_kernel.pair_gradient
+    name = "triton"
+    statistics = statistics.statistics
+    merge = merge.merge
+    gradient = gradient.gradient
+    gather_ids = ids_forward.gather_ids
+    merge_ids = ids_forward.merge_ids
+    split_upstream = ids_backward.split_upstream
+    scatter_ids = ids_backward.scatter_ids
+    select = select.select
+    merge_top = top_merge.merge_top
+    pair_statistics = pair_statistics.pair_statistics
+    pair_merge = pair_merge.pair_merge
+    mixture = mixture.mixture
+    pair_gradient = pair_gradient.pair_gradient

@@ -1,54 +1,42 @@
-"""What the kernels are given, and their launch shapes, which follow by rule from the plan."""
+"""What the kernels are given."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from triton.runtime import driver
 
 from shardloss._contract.fields import Fields
 from shardloss._contract.options import MAX_VOCAB_SIZE
-from shardloss._contract.plan import Plan, Tokens, row_strides
+from shardloss._contract.plan import Plan, Reporting, Tokens, row_strides
 
-from .launch import INTERPRETED, Int64, Launcher, launcher
+from . import launch
+from .launch import INTERPRETED, Int64, Launcher
+from .tuning import LONGEST_SHARED_ROW, VECTOR_BYTES, Tile
 
 make = tuple.__new__  # builds a named tuple without running Python: a step needs a dozen
+Built = TypeVar("Built")
 
-VECTOR_BYTES = 16
-_LINE_BYTES = 128
-_ELEMENTS_PER_THREAD = 32
-_LONGEST_SHARED_ROW = 1024
-_WANTED_PROGRAMS = 16384  # some 30 waves on an H100, which keeps the last, partial one short
-_MIN_STEPS = 2  # per program of a gradient, to pay for loading the row's coefficients
 # The short tanh is off by about 1e-7 whatever its argument, and the cap multiplies that.
 _LARGEST_CAP_FOR_SHORT_TANH = 64.0
-
-
-class Tile(NamedTuple):
-    """What a program loads in one step: `[rows, columns]`."""
-
-    rows: int
-    columns: int
-    lanes: int  # threads that keep running sums of a row; 1 if the row takes a single step
-    vector: int  # elements per access: 1 unless the classes are contiguous
-    align: int  # the body of a row starts at a multiple of this many elements
-    edge: int  # columns of the step that covers what lies before and after the body
-    warps: int
 
 
 class Variant(NamedTuple):
     """All that is fixed at compile time. What is off leaves no instruction behind."""
 
     fields: Fields
-    smoothing: bool
-    entropy: bool
-    argmax: bool
-    tile: Tile | None = None
+    smoothing: bool = False
+    entropy: bool = False
+    argmax: bool = False
+    tile: Tile | None = None  # of a kernel that walks whole rows
+    rows: int = 0  # per program, and `columns` per step, in any other kernel
+    columns: int = 0
+    prints: bool = False  # a fault's token and value
     softcap: bool = False
     exact_tanh: bool = False
     class_weights: bool = False  # of every class, which only smoothing needs
     weights_aligned: bool = False
-    maxima: bool = False
+    block: int = 0  # columns that share a maximum, on the way to the most probable classes
     teacher_dtype: str = ""
     teacher_softcap: bool = False
     reverse: bool = False  # the reverse KL
@@ -68,6 +56,7 @@ class Numbers(NamedTuple):
     live: int
     parts: int
     records: int
+    tail: int
     record_size: int
     ignore_index: Int64
     gain: float
@@ -101,6 +90,13 @@ class Rows(NamedTuple):
 class Strided(NamedTuple):
     pointer: Any
     stride: Int64
+
+
+class Report(NamedTuple):
+    """`Reporting`."""
+
+    first_token: int
+    deferred: int
 
 
 def batch_of(tokens: Tokens, stand_in: Tensor) -> Batch:
@@ -138,33 +134,6 @@ def strided(grad: Tensor | None, stand_in: Tensor) -> Strided:
     return make(Strided, (stand_in, -1) if grad is None else (grad, (*grad.stride(), 0)[0]))
 
 
-def tile_for(width: int, element_size: int, contiguous: bool, tensors: int = 1) -> Tile:
-    """Rows that fit in one step share a program; wider rows get one or more each."""
-    vector = VECTOR_BYTES // element_size if contiguous else 1
-    per_thread = _ELEMENTS_PER_THREAD // tensors if contiguous else 8
-    if width <= 4 * per_thread:
-        # A thread keeps coefficients for each of its rows, and short vectors give it more rows.
-        rows = 16 if vector == 4 else 32
-        return Tile(rows, 4 * per_thread, 1, vector, vector, edge=16, warps=4)
-    if width <= _LONGEST_SHARED_ROW // tensors and contiguous:
-        return Tile(4, _LONGEST_SHARED_ROW // tensors, 1, vector, vector, edge=32, warps=4)
-    lanes = 256 if width >= 32768 and contiguous else 128
-    align = _LINE_BYTES // element_size if contiguous else 1
-    return Tile(1, lanes * per_thread, lanes, vector, align, edge=lanes, warps=lanes // 32)
-
-
-def split(columns: int, tile: Tile, most: int) -> tuple[int, int]:
-    """Cuts a row into at most `most` spans of whole steps. Returns their length and number."""
-    steps = -(-columns // tile.columns) or 1
-    steps_per_span = -(-steps // most)
-    return steps_per_span * tile.columns, -(-steps // steps_per_span)
-
-
-def split_gradient(width: int, rows: int, tile: Tile) -> tuple[int, int]:
-    most = min(-(-_WANTED_PROGRAMS // rows), -(-width // (_MIN_STEPS * tile.columns)))
-    return split(width, tile, most)
-
-
 class Prepared:
     """A plan, with its launch arguments and launchers ready."""
 
@@ -182,6 +151,7 @@ class Prepared:
             live=plan.live,
             parts=plan.parts,
             records=plan.records,
+            tail=plan.tail,
             record_size=plan.record_size,
             ignore_index=options.ignore_index,
             gain=plan.gain,
@@ -190,93 +160,34 @@ class Prepared:
             share=options.label_smoothing / max(plan.classes, 1),
             z_loss=options.z_loss,
         )
-        self.variant = Variant(
-            plan.fields,
-            smoothing=options.label_smoothing > 0,
-            entropy=options.entropy,
-            argmax=options.argmax,
-            reverse=plan.soft.beta == 1,
-            mixture=0 < plan.soft.beta < 1,
-            hard=plan.soft.hard_weight > 0,
-        )
-        self.merge_launcher: Launcher | None = None
-        self.pair_merge_launcher: Launcher | None = None
-        self._row_launchers: dict[tuple[object, ...], tuple[Launcher, Tile]] = {}
+        self.is_nvidia = launch.is_nvidia()
+        # Only there can one thread print, and only from a GPU is there anywhere to print to.
+        self.prints = self.is_nvidia and device.type != "cpu"
+        self._built: dict[Hashable, Any] = {}
 
-    def row_launcher(
-        self, kernel: Any, logits: Rows, contiguous: bool, weight: Tensor | None, entropy: bool
-    ) -> tuple[Launcher, Tile]:
-        """For a kernel that walks the rows of `logits`."""
-        weighted = aligned = False
-        if weight is not None and self.variant.smoothing:
-            # Whether every row's body starts on a 16-byte boundary of the class weights too.
-            first = logits.pointer.data_ptr() // self.dtype.itemsize
-            offsets = first | weight.data_ptr() // 4 + self.plan.start
-            weighted, aligned = True, (offsets | logits.outer_stride | logits.row_stride) % 4 == 0
-        key = id(kernel), contiguous, weighted, aligned, entropy
-        if (found := self._row_launchers.get(key)) is None:
-            found = self._row_launchers[key] = self._new_row_launcher(kernel, *key[1:])
+    def once(self, build: Callable[..., Built], *key: Hashable) -> Built:
+        """`build(self, *key)`, remembered."""
+        if (found := self._built.get((build, key))) is None:
+            found = self._built[build, key] = build(self, *key)
         return found
 
-    def pair_launcher(
-        self, kernel: Any, teacher: torch.dtype, lined_up: bool
-    ) -> tuple[Launcher, Tile]:
-        """For a kernel that walks a student's and a teacher's rows side by side."""
-        if (found := self._row_launchers.get(key := (id(kernel), teacher, lined_up))) is None:
-            plan, sizes = self.plan, (self.dtype.itemsize, teacher.itemsize)
-            capped = plan.squash > 0 or plan.soft.teacher_squash > 0
-            gain = max(plan.gain, plan.soft.gain, plan.soft.teacher_gain)
-            variant = self.variant._replace(
-                tile=(tile := tile_for(plan.width, min(sizes), lined_up, tensors=2)),
-                softcap=plan.squash > 0,
-                exact_tanh=capped and not self._takes_short_tanh(max(sizes), gain),
-                teacher_dtype=str(teacher),
-                teacher_softcap=plan.soft.teacher_squash > 0,
-                second_gain=plan.gain != plan.soft.gain,
-            )
-            # Unfused, equal rows get equal sums, and so a divergence and a gradient of exactly 0.
-            options = self._options(tile, heavy=True) | {"enable_fp_fusion": False}
-            found = launcher(kernel, variant, self.dtype, self.device, **options), tile
-            self._row_launchers[key] = found
-        return found
+    def launcher(
+        self, kernel: Any, variant: Any, registers: int | None = None, **options: int
+    ) -> Launcher:
+        if registers is not None and self.is_nvidia:
+            options["maxnreg"] = registers
+        return launch.launcher(kernel, variant, self.dtype, self.device, **options)
 
-    def _new_row_launcher(
-        self, kernel: Any, contiguous: bool, weighted: bool, aligned: bool, entropy: bool
-    ) -> tuple[Launcher, Tile]:
-        plan, size = self.plan, self.dtype.itemsize
-        # With a column or a class weight beside each element, there are registers for half as many.
-        tile = tile_for(plan.width, size, contiguous, 1 + (plan.options.argmax or weighted))
-        if plan.blocks:  # which must start at the row's first column
-            tile = tile._replace(align=tile.vector)
-        variant = self.variant._replace(
-            entropy=entropy,
-            tile=tile,
-            softcap=plan.squash > 0,
-            exact_tanh=plan.squash > 0 and not self._takes_short_tanh(size, plan.gain),
-            class_weights=weighted,
-            weights_aligned=aligned and tile.vector > 1 and tile.rows == 1,
-            maxima=plan.blocks > 0,
-        )
-        # bfloat16's entropy spills nothing, and would only take more registers under a limit.
-        heavy = variant.softcap or weighted or (entropy and self.dtype != torch.bfloat16)
-        options = self._options(tile, heavy)
-        return launcher(kernel, variant, self.dtype, self.device, **options), tile
+    def report(self, reporting: Reporting) -> Report:
+        """Where nothing is printed, a deferred fault would lose its cause."""
+        return make(Report, (reporting.first_token, +(reporting.deferred and self.is_nvidia)))
 
-    def _takes_short_tanh(self, element_size: int, gain: float) -> bool:
+    def tanh_switches(self, element_size: int, gain: float, capped: bool) -> dict[str, Any]:
         # Only long rows of 16-bit logits are short of instructions per byte.
-        long_rows = element_size == 2 and self.plan.width > _LONGEST_SHARED_ROW
-        return long_rows and gain <= _LARGEST_CAP_FOR_SHORT_TANH
+        long_rows = element_size == 2 and self.plan.width > LONGEST_SHARED_ROW
+        short = long_rows and gain <= _LARGEST_CAP_FOR_SHORT_TANH
+        return {"softcap": self.plan.squash > 0, "exact_tanh": capped and not short}
 
-    def _options(self, tile: Tile, heavy: bool) -> dict[str, int]:
-        return {"num_warps": tile.warps} | (
-            self.register_limit() if heavy and tile.rows == 1 else {}
-        )
-
-    def register_limit(self) -> dict[str, int]:
-        """Left alone, ptxas spills a few registers of a heavy kernel to fit one more program on a
-        multiprocessor. Given a limit, it uses what the limit allows."""
-        return {"maxnreg": 128} if self._limits_registers() else {}
-
-    @staticmethod
-    def _limits_registers() -> bool:
-        return not INTERPRETED and driver.active.get_current_target().backend == "cuda"
+    def own_tanh(self) -> dict[str, Any]:
+        """The switches for a call without a teacher."""
+        return self.tanh_switches(self.dtype.itemsize, self.plan.gain, self.plan.squash > 0)

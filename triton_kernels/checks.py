@@ -5,21 +5,20 @@ import triton.language as tl
 
 from shardloss._contract import faults, fields, plan
 
-from .arguments import Batch, Numbers
-from .formulas import INFINITY, NO_CLASS, Token, target_weight
+from .arguments import Batch, Numbers, Report
+from .formulas import INFINITY, NO_CLASS, Token, load_token, record_of, target_weight
+from .reports import fail_if, is_first_to_report, report_token
 
 RANKS = tl.constexpr(plan.MAX_WORLD_SIZE)
 ENTRY_SIZE = tl.constexpr(fields.ENTRY.size)
-AGREED = tl.constexpr(len(fields.Agreed._fields))
 REFUSED_HEAD = tl.constexpr(plan.REFUSED_HEAD)
 REFUSED_TEACHER = tl.constexpr(plan.REFUSED_TEACHER)
 ROUNDING = tl.constexpr(faults.ROUNDING)
 FACTOR_SPREAD = tl.constexpr(faults.FACTOR_SPREAD)
 SMALLEST_FACTOR = tl.constexpr(faults.SMALLEST_FACTOR)
-DISAGREEMENTS = tl.constexpr(faults.DISAGREEMENTS)
-BAD_HEAD = tl.constexpr(faults.BAD_HEAD)
-BAD_TEACHER = tl.constexpr(faults.BAD_TEACHER)
-BAD_SHARDS = tl.constexpr(faults.BAD_SHARDS)
+_HEADER_FAULTS = (faults.BAD_HEAD, faults.BAD_TEACHER, faults.BAD_SHARDS, *faults.DISAGREEMENTS)
+HEADER_FAULTS = tl.constexpr(_HEADER_FAULTS)
+NO_FAULT = tl.constexpr(len(_HEADER_FAULTS))
 BAD_TARGET = tl.constexpr(faults.BAD_TARGET)
 BAD_TEMPERATURE = tl.constexpr(faults.BAD_TEMPERATURE)
 TARGETS_DIFFER = tl.constexpr(faults.TARGETS_DIFFER)
@@ -39,15 +38,29 @@ def store_header(buffer: tl.tensor, entry: tl.tuple, numbers: Numbers, V: tl.con
 
 
 @triton.jit
-def store_token(record: tl.tensor, batch: Batch, token: Token, V: tl.constexpr) -> None:
-    invalid = token.bad_target | token.bad_temperature
-    code = tl.where(invalid, NO_CLASS, token.target + 1)
+def store_fingerprint(fingerprint: tl.tensor, code: tl.tensor, exists: tl.tensor) -> None:
     squares = tl.zeros(code.shape, tl.int32)
     for byte in tl.static_range(3):
         digit = ((code >> (8 * byte)) & 255) - 128
         squares += digit * digit
-        tl.store(record + V.fields.record.digits + byte, digit.to(tl.float32), token.exists)
-    tl.store(record + V.fields.record.digits_squared, squares.to(tl.float32), token.exists)
+        tl.store(fingerprint + byte, digit.to(tl.float32), exists)
+    tl.store(fingerprint + 3, squares.to(tl.float32), exists)
+
+
+@triton.jit
+def fingerprints_differ(summed: tl.tensor, exists: tl.tensor, world: tl.tensor) -> tl.tensor:
+    variance = tl.load(summed + 3, exists, 0.0).to(tl.int64) * world
+    for byte in tl.static_range(3):
+        digits = tl.load(summed + byte, exists, 0.0).to(tl.int64)
+        variance -= digits * digits
+    return variance != 0
+
+
+@triton.jit
+def store_token(record: tl.tensor, batch: Batch, token: Token, V: tl.constexpr) -> None:
+    invalid = token.bad_target | token.bad_temperature
+    code = tl.where(invalid, NO_CLASS, token.target + 1)
+    store_fingerprint(record + V.fields.record.digits, code, token.exists)
     factor = tl.log2(tl.maximum(tl.abs(token.gain * target_weight(batch, token)), SMALLEST_FACTOR))
     factor = tl.where(token.counted & ~invalid, factor, 0.0)
     tl.store(record + V.fields.record.factor, factor, token.exists)
@@ -62,30 +75,23 @@ def own_slot(numbers: Numbers, part: tl.tensor, V: tl.constexpr) -> tl.tensor:
 @triton.jit
 def open_record(
     record: tl.tensor,
-    size: tl.tensor,
     batch: Batch,
     token: Token,
     numbers: Numbers,
     V: tl.constexpr,
 ) -> None:
-    """The checks, and zeros up to `size` where no program of this rank has its slot."""
+    """The checks, and zeros in the slots that no program of this rank has."""
     store_token(record, batch, token, V)
     low, high = own_slot(numbers, 0, V), own_slot(numbers, tl.num_programs(1), V)
-    end = tl.where(token.exists, size, 0)
-    for block in range(V.fields.record.slots, size, 128):
+    end = tl.where(token.exists, numbers.tail, 0)
+    for block in range(V.fields.record.slots, numbers.tail, 128):
         position = block + tl.arange(0, 128)[None, :]
         tl.store(record + position, 0.0, ((position < low) | (position >= high)) & (position < end))
 
 
 @triton.jit
-def _refuse(flags: tl.tensor, TEXT: tl.constexpr) -> tl.tensor:
-    found = tl.max(flags.to(tl.int32))
-    tl.device_assert(found == 0, TEXT)
-    return found
-
-
-@triton.jit
-def _judge_header(header: tl.tensor, world: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _header_fault(header: tl.tensor, world: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """The place in `HEADER_FAULTS` of the first that applies."""
     rank = tl.arange(0, RANKS)
     entries, exists = header + rank * V.fields.entry.size, rank < world
     start = tl.load(entries + V.fields.entry.start, exists, 0.0).to(tl.int64)
@@ -97,10 +103,11 @@ def _judge_header(header: tl.tensor, world: tl.tensor, V: tl.constexpr) -> tl.te
         low = tl.load(entry + V.fields.entry.start).to(tl.int64)
         high = low + tl.load(entry + V.fields.entry.width).to(tl.int64)
         shared += tl.maximum(tl.minimum(start + width, high) - tl.maximum(start, low), 0)
-    found = _refuse(vocab_size == REFUSED_HEAD, BAD_HEAD)
-    found += _refuse(vocab_size == REFUSED_TEACHER, BAD_TEACHER)
     # Each shard meets itself in `width` classes, and must meet no other.
-    found += _refuse(exists & ((shared != width) | (vocab_size != tl.sum(width))), BAD_SHARDS)
+    cause = tl.where(exists & ((shared != width) | (vocab_size != tl.sum(width))), 2, NO_FAULT)
+    cause = tl.where(
+        vocab_size == REFUSED_HEAD, 0, tl.where(vocab_size == REFUSED_TEACHER, 1, cause)
+    )
 
     # All agreed values at once, as `[ranks, fields]`: one reduction serves them.
     field = V.fields.entry.agreed + tl.arange(0, 32)
@@ -111,35 +118,45 @@ def _judge_header(header: tl.tensor, world: tl.tensor, V: tl.constexpr) -> tl.te
         mask = (some < world) & (field[None, :] < V.fields.entry.size)
         values = tl.load(header + some * V.fields.entry.size + field[None, :], mask, 0.0)
         most = tl.where(mask & (values > most), values, most)
-        least = tl.where(mask & (values < least), values, least)
+        least = tl.where(mask & (values >= 0) & (values < least), values, least)  # not ANY
     highest = tl.max(most, 0)
     slack = tl.where(field < V.fields.entry.rounded, 0.0, highest * ROUNDING)
     differs = highest - tl.min(least, 0) > slack
-    for index in tl.static_range(AGREED):
-        tl.device_assert(~differs | (field != V.fields.entry.agreed + index), DISAGREEMENTS[index])
-    return found + tl.max(differs.to(tl.int32))
+    return tl.minimum(tl.min(cause), tl.min(tl.where(differs, 3 + tl.arange(0, 32), NO_FAULT)))
 
 
 @triton.jit
 def judge(
-    buffer: tl.tensor, record: tl.tensor, token: Token, world: tl.tensor, V: tl.constexpr
+    buffer: tl.tensor,
+    row: tl.tensor,
+    batch: Batch,
+    numbers: Numbers,
+    report: Report,
+    V: tl.constexpr,
 ) -> tl.tensor:
-    """Asserts that there is no fault. Where asserts do nothing, the count that it returns tells."""
-    variance = tl.load(record + V.fields.record.digits_squared, token.exists, 0.0).to(tl.int64)
-    variance *= world
-    for byte in tl.static_range(3):
-        digits = tl.load(record + V.fields.record.digits + byte, token.exists, 0.0).to(tl.int64)
-        variance -= digits * digits
+    """Reports any fault, and returns whether there is one."""
+    token, record = load_token(batch, row, numbers), record_of(buffer, row, numbers)
+    world = numbers.world
+    targets_differ = fingerprints_differ(record + V.fields.record.digits, token.exists, world)
     mean = tl.load(record + V.fields.record.factor, token.exists, 0.0) / world
     square = tl.load(record + V.fields.record.factor_squared, token.exists, 0.0) / world
     factors_differ = square - mean * mean > square * world * ROUNDING + FACTOR_SPREAD**2
-    any_fault = token.bad_target | token.bad_temperature | (variance != 0) | factors_differ
+    any_fault = token.bad_target | token.bad_temperature | targets_differ | factors_differ
     found = tl.max(any_fault.to(tl.int32))
     # The header comes first: a fault there would otherwise be blamed on the tokens.
     if (found != 0) | (tl.program_id(0) == 0):
-        found += _judge_header(buffer + V.fields.header, world, V)
-        _refuse(token.bad_target, BAD_TARGET)
-        _refuse(token.bad_temperature, BAD_TEMPERATURE)
-        _refuse(variance != 0, TARGETS_DIFFER)
-        _refuse(factors_differ, FACTORS_DIFFER)
+        cause = _header_fault(buffer + V.fields.header, world, V)
+        found |= (cause != NO_FAULT).to(tl.int32)
+        if cause != NO_FAULT:  # noqa: SIM102
+            if is_first_to_report(buffer, V):
+                for index in tl.static_range(NO_FAULT):
+                    fail_if(cause == index, HEADER_FAULTS[index])
+    if found != 0:
+        target = tl.load(batch.target + row, token.exists, 0)
+        temperature = tl.load(batch.temperature + row, token.bad_temperature, 1.0)
+        factor = token.gain * target_weight(batch, token)
+        report_token(token.bad_target, row, target, BAD_TARGET, buffer, report, V)
+        report_token(token.bad_temperature, row, temperature, BAD_TEMPERATURE, buffer, report, V)
+        report_token(targets_differ, row, target, TARGETS_DIFFER, buffer, report, V)
+        report_token(factors_differ, row, factor, FACTORS_DIFFER, buffer, report, V)
     return found

@@ -37,6 +37,12 @@ class Token(NamedTuple):
 
 
 @triton.jit
+def block_of_rows(V: tl.constexpr) -> tl.tensor:
+    """This program's, as `[V.rows, 1]`."""
+    return tl.program_id(0) * V.rows + tl.arange(0, V.rows)[:, None]
+
+
+@triton.jit
 def record_of(buffer: tl.tensor, row: tl.tensor, numbers: Numbers) -> tl.tensor:
     return buffer + numbers.records + row.to(tl.int64) * numbers.record_size
 
@@ -122,6 +128,15 @@ def log1p(x: tl.tensor) -> tl.tensor:
     """Dividing by what was really added to 1 cancels that sum's rounding."""
     whole = 1.0 + x
     return tl.where(whole == 1.0, x, tl.log(whole) * tl.div_rn(x, whole - 1.0))
+
+
+@triton.jit
+def log_softmax(v: tl.tensor, saved: tl.tensor, token: Token, V: tl.constexpr) -> tl.tensor:
+    """Of some classes of each row. `saved` points at what the merge saved of the row."""
+    peak = tl.load(saved + V.fields.saved.peak, token.counted, 0.0)
+    total = tl.load(saved + V.fields.saved.total, token.counted, 1.0)
+    logprob = token.gain * (v - peak) - tl.log(total)
+    return tl.where(logprob > 0, 0.0, logprob)  # a minimum would hide NaN
 
 
 @triton.jit

@@ -22,13 +22,30 @@ Int64: TypeAlias = Annotated[int, "int64"]  # in a named tuple; any other int is
 Grid: TypeAlias = tuple[int, int, int]
 
 
-def serves(device: str) -> bool:
+def obstacle(device: str) -> str | None:
+    """Why these kernels cannot take tensors on such a device, or None if they can."""
+    if device == "cpu":
+        refusal = "the triton back end does not take cpu tensors without TRITON_INTERPRET=1"
+    else:
+        refusal = f"the triton back end does not take {device} tensors"
     if INTERPRETED:
-        return device in ("cpu", "cuda")
+        return None if device in ("cpu", "cuda") else refusal
     try:
-        return bool(driver.active.get_active_torch_device().type == device)
-    except RuntimeError:  # no driver is active
-        return False
+        return None if driver.active.get_active_torch_device().type == device else refusal
+    except Exception as error:  # its driver builds a C module, which can fail in many ways
+        cause = f"Triton's driver did not start ({type(error).__name__}: {error})"
+        return f"{refusal}, and {cause}" if device == "cpu" else cause
+
+
+def describe() -> str:
+    if INTERPRETED:
+        return "interpreted"
+    target = driver.active.get_current_target()
+    return f"compiled for {'sm_' * is_nvidia()}{target.arch}"
+
+
+def is_nvidia() -> bool:
+    return not INTERPRETED and driver.active.get_current_target().backend == "cuda"
 
 
 class _AnyPointer:
@@ -63,13 +80,15 @@ def _promises_nothing(compiled: Any) -> bool:
 class Launcher:
     """One variant of a kernel, for one dtype of logits and one device."""
 
-    def __init__(
-        self, kernel: Any, variant: NamedTuple, device: torch.device, **options: int
-    ) -> None:
+    def __init__(self, kernel: Any, variant: Any, device: torch.device, **options: int) -> None:
         self.kernel, self.variant, self.index = kernel, variant, device.index
         # The short formulas count on fused multiply-adds, for their speed and their last digit.
         self.options = {"enable_fp_fusion": True, **options}
         self.run: Callable[..., None] = self._interpret if INTERPRETED else self._compile
+
+    def grid(self, rows: int) -> Grid:
+        """For a kernel whose programs take `variant.rows` rows each."""
+        return -(-rows // self.variant.rows) or 1, 1, 1
 
     def compiled_for(self, arguments: tuple[Any, ...]) -> Any:
         stand_ins = map(_stand_in, arguments)

@@ -13,9 +13,9 @@ import oracle
 import shardloss
 from dtensors import spread
 from heads import check_all, head, leaves_on
-from memory import peak_bytes
 from oracle import Expected
 from ranks import counted_collectives, on_ranks
+from shardloss._commands.bench.memory import peak_bytes
 from shardloss._engine.head import chunks
 from teachers import ALL_OPTIONS, BETAS, check_distillation, pair
 

@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import shardloss
 from heads import fused, head, leaves_on
-from memory import peak_bytes
 from ranks import on_ranks
+from shardloss._commands.bench.memory import peak_bytes
 from shardloss._engine.head import chunks
 
 HIDDEN, CLASSES = 128, 4000

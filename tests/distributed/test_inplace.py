@@ -10,9 +10,9 @@ import oracle
 import shardloss
 from dtensors import spread
 from heads import check_all, head, leaves_on
-from memory import peak_bytes
 from oracle import Expected, batch
 from ranks import on_ranks
+from shardloss._commands.bench.memory import peak_bytes
 
 
 def in_place(logits, target):

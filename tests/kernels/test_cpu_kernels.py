@@ -10,7 +10,7 @@ import backends
 import shardloss
 from oracle import batch
 from shardloss._contract.options import Options
-from shardloss._contract.plan import Tokens, Upstream, make_plan
+from shardloss._contract.plan import AT_ONCE, Tokens, Upstream, make_plan
 
 cpu = pytest.importorskip("shardloss._backends.cpu", reason="the C++ kernels are not built")
 LOGITS, TARGET = torch.randn(1, 4, 6), torch.zeros(4, dtype=torch.long)
@@ -63,7 +63,7 @@ def test_no_unchecked_pointer_crosses(name, value):
 
 def test_a_buffer_of_the_wrong_size_is_refused():
     with pytest.raises(ValueError, match="buffer"):
-        kernels_of(6).merge(torch.zeros(5), Tokens(TARGET))
+        kernels_of(6).merge(torch.zeros(5), Tokens(TARGET), AT_ONCE)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -53,9 +53,10 @@ class OnlyCuda(TorchDispatchMode):
 @contextmanager
 def fake_cuda(backend):
     from shardloss import triton_kernels
-    from shardloss.triton_kernels import arguments, merge_kernel, pair_merge_kernel
+    from shardloss.triton_kernels import launch
 
-    launcher = mock.Mock(run=lambda grid, *args: _assert_on_cuda(args))
+    def run(launcher, grid, *arguments):
+        _assert_on_cuda(arguments)
 
     def all_reduce(tensor, **options):
         _assert_on_cuda(tensor)
@@ -63,18 +64,17 @@ def fake_cuda(backend):
 
     backends.select(backend)
     with (
-        mock.patch.object(triton_kernels, "serves", lambda device: True),
+        mock.patch.object(triton_kernels, "obstacle", lambda device: None),
         mock.patch.object(triton_kernels.Kernels, "asserts", True),
-        mock.patch.object(arguments, "launcher", lambda *args, **options: launcher),
-        mock.patch.object(pair_merge_kernel, "launcher", lambda *args, **options: launcher),
-        mock.patch.object(merge_kernel, "launcher", lambda *args, **options: launcher),
-        mock.patch.object(arguments.Prepared, "_limits_registers", lambda self: True),
+        mock.patch.object(launch, "is_nvidia", lambda: True),
+        mock.patch.multiple(launch.Launcher, _interpret=run, _compile=run),
         mock.patch.object(dist, "all_reduce", all_reduce),
         FakeTensorMode(),
         OnlyCuda(),
     ):
         yield
     calls._prepared.cache_clear()
+    launch.launcher.cache_clear()
 
 
 def _call(like, shape, options):
@@ -150,7 +150,7 @@ def test_skipping_is_refused_while_a_graph_is_captured():
     ids=["distillation", "several ids", "top"],
 )
 def test_the_other_kinds(options):
-    with fake_cuda("triton"), mock.patch.object(dist, "all_gather"):
+    with fake_cuda("triton"), mock.patch.object(dist, "all_gather_into_tensor"):
         logits = torch.empty(16, 2001, dtype=torch.bfloat16, device="cuda")
         ids = torch.empty(16, 5, dtype=torch.int64, device="cuda")
         others = calls.Others(ids if options.ids else None, logits if options.beta else None)

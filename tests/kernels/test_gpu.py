@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor, Shard
 import backends
 import oracle
 import shardloss
-from memory import peak_bytes
 from oracle import ALL_LOSS_OPTIONS, Expected, batch
 from ranks import LOOPBACK, counted_collectives
+from shardloss._commands.bench.memory import peak_bytes
 
 pytest.importorskip("triton")
 compiled_only = pytest.mark.skipif(backends.INTERPRETER, reason="needs compiled kernels")

@@ -5,16 +5,33 @@ import math
 import pytest
 import torch
 
+import faults
 import oracle
 import shardloss
-from memory import peak_bytes
 from oracle import batch, check
+from shardloss._commands.bench.memory import peak_bytes
 from teachers import random_ids
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("width, count", [(12, 1), (12, 30), (4099, 1024)])
-def test_several_ids(device, dtype, width, count):
+@pytest.mark.parametrize(
+    "width, count, dtype",
+    [
+        (12, 1, torch.float32),
+        (12, 30, torch.bfloat16),  # many repeats
+        (1099, 70, torch.float32),  # repeats in different steps of a kernel
+    ],
+    ids=str,
+)
+def test_several_ids(device, width, count, dtype):
+    check_ids(width, count, dtype, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_1024_ids(compiled_device, dtype):
+    check_ids(4099, 1024, dtype, compiled_device)
+
+
+def check_ids(width, count, dtype, device):
     logits, ids = batch(2, 3, width, dtype=dtype)[0], random_ids(2, 3, count, classes=width - 1)
     stats, grad = check("token_stats", logits, ids, device)
     assert stats.logprob.shape == ids.shape and stats.logsumexp.shape == (2, 3)
@@ -33,6 +50,26 @@ def test_ids_on_shifted_logits_with_another_ignore_index(device):
     expected.check_gradient(leaf.grad)
 
 
+def test_the_first_counted_id_may_come_late(device):
+    logits, ids = torch.randn(3, 50), torch.full((3, 70), -100)
+    ids[0, 69], ids[1, 33:35] = 7, 49
+    check("token_stats", logits, ids, device, entropy=True)
+
+
+def test_several_ids_of_one_token_with_its_entropy(device):
+    check("token_stats", torch.randn(10), torch.tensor([1, 2]), device, entropy=True)
+
+
+def test_ids_with_strided_classes_and_only_a_log_sum_exp_to_differentiate(device):
+    logits, ids = torch.randn(20, 3).t(), random_ids(3, 4, classes=20)
+    check("token_stats", logits, ids, device)
+    leaf = logits.to(device).requires_grad_()
+    oracle.backward(shardloss.token_stats(leaf, ids.to(device)).logsumexp)
+    oracle.Expected(lambda x: oracle.token_stats(x, ids).logsumexp, logits).check_gradient(
+        leaf.grad
+    )
+
+
 def test_an_ignored_ids_upstream_may_hold_anything(device):
     logits = torch.randn(2, 9, device=device, requires_grad=True)
     ids = torch.tensor([[-100, 4, 2], [-100, -100, -100]], device=device)
@@ -40,17 +77,20 @@ def test_an_ignored_ids_upstream_may_hold_anything(device):
     assert logits.grad.isfinite().all() and not logits.grad[1].any()
 
 
+@pytest.mark.parametrize("bad", [9, -1, 2**32 + 1])
+@pytest.mark.parametrize("place", [0, 1])
+def test_an_id_out_of_range(host_device, bad, place):
+    ids = torch.tensor([[0, 1], [2, 3]])
+    ids[1, place] = bad
+    with faults.raises(IndexError, rf"target {bad} \(token 1\)", "out of range"):
+        shardloss.token_stats(torch.ones(2, 9), ids)
+
+
 @pytest.mark.parametrize(
-    "error, text, ids",
-    [
-        (IndexError, "target 9", [[0, 1], [2, 9]]),
-        (IndexError, "target -1", [[-1, 1], [2, 3]]),
-        (ValueError, "at least one id", [[], []]),
-        (ValueError, "target must have shape", [[0, 1]]),
-    ],
+    "text, ids", [("at least one id", [[], []]), ("target must have shape", [[0, 1]])]
 )
-def test_bad_ids(error, text, ids):
-    with pytest.raises(error, match=text):
+def test_ids_of_a_wrong_shape(text, ids):
+    with pytest.raises(ValueError, match=text):
         shardloss.token_stats(torch.ones(2, 9), torch.tensor(ids, dtype=torch.long))
 
 
@@ -82,18 +122,33 @@ def check_top(logits, k, device, **options):
         (300, 20, torch.float16),
         (9000, 64, torch.bfloat16),  # by blocks, with a ragged end and many ties
         (9001, 5, torch.bfloat16),  # rows that are not aligned
-        (9000, 1024, torch.bfloat16),  # too many for blocks
+        (4200, 70, torch.float32),  # too many for blocks, and more than one step
     ],
     ids=str,
 )
 def test_top(kernel_device, width, k, dtype):
-    logits = batch(2, 3, width, dtype=dtype)[0]
+    logits = batch(2, 2, width, dtype=dtype)[0]
     logits[0, 0, -1] = 30
+    logits[0, 1] = logits[0, 1].sort().values - 20  # negative, and the best in a few blocks
     check_top(logits, k, kernel_device)
 
 
-def test_top_1024_by_blocks(compiled_device):
-    check_top(batch(3, 140_000, dtype=torch.bfloat16)[0], 1024, compiled_device)
+@pytest.mark.parametrize(
+    "width, k, dtype",
+    [
+        (140_000, 1024, torch.bfloat16),  # many steps over the maxima, and over the blocks
+        (9000, 1024, torch.bfloat16),  # the most that the kernels select
+        (9000, 1025, torch.bfloat16),
+        (50_257, 50, torch.float16),  # blocks of 64
+        (300_001, 3, torch.float32),  # blocks of 128
+    ],
+    ids=str,
+)
+def test_top_of_wide_rows(compiled_device, width, k, dtype):
+    logits = batch(4, width, dtype=dtype)[0]
+    logits[1], logits[2] = logits[1].sort().values, logits[2].sort(descending=True).values
+    logits[3] = (1 + torch.randint(3, (width,)) * torch.finfo(dtype).eps).to(dtype)
+    check_top(logits, k, compiled_device)
 
 
 def test_top_with_ties_masks_padding_and_options(kernel_device):
@@ -110,10 +165,11 @@ def test_top_with_ties_masks_padding_and_options(kernel_device):
 def test_top_of_no_rows_one_row_and_nan(device):
     assert shardloss.top_logprobs(torch.ones(0, 2048, device=device), 3).ids.shape == (0, 3)
     check_top(torch.randn(2048), 3, device)
-    logits = torch.randn(2, 2048, device=device)
-    logits[0, 77] = math.nan
+    logits = torch.randn(3, 2048, device=device)
+    logits[0, 77], logits[1] = math.nan, -math.nan
     top = shardloss.top_logprobs(logits, 3)
-    assert top.logprobs.isnan().sum(1).tolist() == [3, 0] and top.ids.max() < 2048
+    assert top.logprobs.isnan().sum(1).tolist() == [3, 3, 0]
+    assert all(len(set(row) & set(range(2048))) == 3 for row in top.ids.tolist())
 
 
 @pytest.mark.parametrize(

@@ -1,100 +1,21 @@
 """The right values: PyTorch in float64 on whole logits, with its float32 error as the yardstick."""
 
-import math
-
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
 import shardloss
+from shardloss._commands.formulas import (  # noqa: F401
+    cross_entropy,
+    distillation_loss,
+    token_stats,
+    top_logprobs,
+    transformed,
+)
 
 # PyTorch can hit a few numbers exactly by luck, so four float32 roundings are always allowed.
 FLOOR = 4 * torch.finfo(torch.float32).eps
 NEIGHBOURS = 32
 ALL_LOSS_OPTIONS = {"label_smoothing": 0.1, "z_loss": 1e-3, "logit_scale": 0.7, "softcap": 8.0}
-
-
-def _transformed(x, logit_scale=1.0, softcap=None, valid_vocab_size=None, temperature=1.0):
-    z = x[..., :valid_vocab_size] * logit_scale
-    if softcap is not None:
-        z = softcap * torch.tanh(z / softcap)
-    return z / (temperature.to(x)[..., None] if torch.is_tensor(temperature) else temperature)
-
-
-def cross_entropy(
-    x, target, weight=None, ignore_index=-100, reduction="mean", label_smoothing=0.0, z_loss=0.0,
-    **transform,
-):  # fmt: skip
-    counted = target != ignore_index
-    z = _transformed(torch.where(counted[..., None], x, 0), **transform)
-    weight = None if weight is None else weight[: z.shape[-1]].to(z)
-    loss = F.cross_entropy(
-        z.reshape(-1, z.shape[-1]), target.reshape(-1).long(), weight,
-        ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing,
-    ).view(target.shape)  # fmt: skip
-    if z_loss:
-        loss = loss + z_loss * z.logsumexp(-1).square() * counted
-    if reduction == "mean":
-        return loss.sum() / (counted.sum() if weight is None else weight[target[counted]].sum())
-    return loss.sum() if reduction == "sum" else loss
-
-
-def token_stats(x, target, ignore_index=-100, entropy=False, argmax=False, **transform):
-    if target.dim() == x.dim():
-        any_counted = torch.where((target != ignore_index).any(-1), ignore_index + 1, ignore_index)
-        stats = token_stats(x, any_counted - ignore_index - 1, -1, entropy, argmax, **transform)
-        z = _transformed(torch.where(any_counted[..., None] != ignore_index, x, 0), **transform)
-        chosen = z.log_softmax(-1).gather(-1, target * (target != ignore_index))
-        return stats._replace(logprob=torch.where(target != ignore_index, chosen, 0))
-    counted = target != ignore_index
-    x = torch.where(counted[..., None], x, 0)
-    z = _transformed(x, **transform)
-    logprobs = z.log_softmax(-1)
-    finite = logprobs.masked_fill(logprobs < -1e3, 0)  # their probability is 0
-    return shardloss.TokenStats(
-        logprobs.gather(-1, (target * counted)[..., None])[..., 0] * counted,
-        z.logsumexp(-1) * counted,
-        -(logprobs.exp() * finite).sum(-1) * counted if entropy else None,
-        torch.where(counted, x[..., : z.shape[-1]].argmax(-1), -1) if argmax else None,
-    )
-
-
-def _kl(logp, logq):
-    """A class that the first rules out adds nothing."""
-    present = logp > -1e3
-    return (logp.exp() * (logp.masked_fill(~present, 0) - logq.masked_fill(~present, 0))).sum(-1)
-
-
-def distillation_loss(
-    x, teacher, target=None, beta=0.0, temperature=1.0, soft_weight=1.0, hard_weight=0.0,
-    reduction="mean", teacher_logit_scale=1.0, teacher_softcap=None, **transform,
-):  # fmt: skip
-    target = torch.zeros(x.shape[:-1], dtype=torch.long) if target is None else target
-    counted, classes = target != -100, transform.get("valid_vocab_size")
-    x, teacher = (torch.where(counted[..., None], each, 0) for each in (x, teacher.to(x)))
-    logq = _transformed(x, temperature=temperature, **transform).log_softmax(-1)
-    logp = _transformed(teacher, teacher_logit_scale, teacher_softcap, classes, temperature)
-    logp = logp.log_softmax(-1)
-    if beta in (0, 1):
-        divergence = _kl(logq, logp) if beta else _kl(logp, logq)
-    else:
-        weighted = [logp + math.log(beta), logq + math.log(1 - beta)]
-        logm = torch.stack(weighted).clamp(min=-1e4).logsumexp(0)
-        divergence = beta * _kl(logp, logm) + (1 - beta) * _kl(logq, logm)
-    divergence = divergence * counted
-    if reduction != "none":
-        divergence = divergence.sum() / (counted.sum() if reduction == "mean" else 1)
-    if not hard_weight:
-        return shardloss.Distillation(soft_weight * divergence, divergence.detach(), None)
-    hard = cross_entropy(x, target, reduction=reduction, **transform)
-    loss = soft_weight * divergence + hard_weight * hard
-    return shardloss.Distillation(loss, divergence.detach(), hard.detach())
-
-
-def top_logprobs(x, k, **transform):
-    z = _transformed(x, **transform)
-    ids = x[..., : z.shape[-1]].sort(descending=True, stable=True).indices[..., :k]
-    return shardloss.TopLogprobs(z.log_softmax(-1).gather(-1, ids).detach(), ids)
 
 
 def error(actual, exact):

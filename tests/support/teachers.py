@@ -29,7 +29,7 @@ def pair(*shape, dtype=torch.float32, teacher_dtype=None, **options):
 def _cancelling(logits, target, **options):
     """A gradient is the student's probability less something that may be as large."""
     names = ("logit_scale", "softcap", "valid_vocab_size", "temperature")
-    z = oracle._transformed(logits.double(), **{n: options[n] for n in names if n in options})
+    z = oracle.transformed(logits.double(), **{n: options[n] for n in names if n in options})
     rows = logits[..., 0].numel() if target is None else (target != -100).sum()
     factor = (
         options.get("soft_weight", 1)

@@ -9,11 +9,10 @@ import time
 import pytest
 
 import backends
-import cases
 import gpu_check
-import report
 from manual import ROOT
 from models import tiny
+from shardloss._commands.bench import cases, targets
 
 TORCHRUN = [
     "-m",
@@ -70,7 +69,7 @@ def test_verdicts(suite):
             for case in cases.SUITES[suite]
             for name in case.contenders
         ]
-        return {line.split()[0] for line in report.verdicts(suite, rows)}
+        return {line.split()[0] for line in targets.verdicts(suite, rows)}
 
     assert verdicts(skipped="") == {"unmeasured"}
     # All contenders alike: a target to be faster is missed, and one to be no slower is met.

@@ -7,7 +7,8 @@ from manual import ROOT
 
 PACKAGE = ROOT / "python/shardloss"
 LAYERS = [
-    {"integrations"},
+    {"__main__"},
+    {"integrations", "_commands"},
     {"__init__"},
     {"_dispatch"},
     {"_api"},
@@ -24,7 +25,7 @@ def _name(path):
     return ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
 
 
-FILES = [*PACKAGE.rglob("*.py*"), *(PACKAGE / "triton_kernels").glob("*.py")]
+FILES = [*PACKAGE.rglob("*.py*"), *(PACKAGE / "triton_kernels").rglob("*.py")]
 MODULES = {_name(path): path for path in FILES if path.suffix != ".pyc" and path.is_file()}
 
 
@@ -64,6 +65,8 @@ def test_no_cycle():
 
 
 def test_adapters_use_the_public_functions():
-    used = {other for name in MODULES if _depth(name) == 0 for other in _imports(name)}
+    used = {
+        other for name in MODULES if name.startswith("integrations") for other in _imports(name)
+    }
     early_checks = {"_contract.options", "_placement.plain"}  # of a chunk size and a group
-    assert {other for other in used if _depth(other) > 0} - early_checks == {"__init__"}
+    assert {other for other in used if _depth(other) > 1} - early_checks == {"__init__"}

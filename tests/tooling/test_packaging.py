@@ -64,8 +64,11 @@ def test_a_wheel_built_from_the_sdist(source, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     assert all(name.startswith("shardloss") for name in names)
-    kernels = {f"shardloss/triton_kernels/{path.name}" for path in ROOT.glob("triton_kernels/*.py")}
-    assert {*kernels, "shardloss/py.typed"} <= set(names)
+    kernels = [
+        f"shardloss/{path.relative_to(ROOT)}" for path in ROOT.glob("triton_kernels/**/*.py")
+    ]
+    modules = [str(path.relative_to(ROOT / "python")) for path in ROOT.glob("python/**/*.py")]
+    assert {*kernels, *modules, "shardloss/py.typed"} <= set(names)
     site = tmp_path / "site"
     assert install_and_use(wheel, site) == "shardloss._backends.cpu []\n"
     if sys.platform == "linux":

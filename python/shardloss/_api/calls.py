@@ -13,7 +13,7 @@ from shardloss._engine.call import Call, Others
 from shardloss._engine.head.loss import head_loss
 from shardloss._engine.head.operands import Head
 from shardloss._engine.head.token_loss import TokenLoss, head_token_loss
-from shardloss._engine.kinds.several_ids import first_counted
+from shardloss._engine.kinds.several_ids import first_ids
 from shardloss._engine.logits_loss import logits_loss
 from shardloss._placement.plain import PLAIN, Group, Placed, is_dtensor
 
@@ -30,10 +30,10 @@ def _call(frame: Placed, like: Tensor, given: Tokens, options: Options, group: G
         target = torch.zeros(shape, dtype=torch.int64, device=like.device)
         given, options = given._replace(target=target), options._replace(ignore_index=-100)
     elif options.token_stats and checks.has_several_ids(target, like):
-        ids = frame.per_token("target", target).long()
-        # The other inputs are checked and placed beside a target that has one id per token.
-        tokens = checks.local_tokens(frame, like, shape, given._replace(target=target[..., 0]))
-        tokens = tokens._replace(target=first_counted(ids, options.ignore_index))
+        ids = frame.per_token("target", target).long().contiguous()
+        tokens = checks.beside_target(
+            frame, like, shape, given._replace(target=first_ids(ids, options.ignore_index, like))
+        )
         call = frame.call(options._replace(ids=ids.shape[-1]), tokens, group)
         return call._replace(others=Others(ids=ids))
     return frame.call(options, checks.local_tokens(frame, like, shape, given), group)

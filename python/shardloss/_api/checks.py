@@ -122,7 +122,7 @@ def check_teacher(name: str, teacher: Tensor, student: Tensor) -> None:
 
 def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Tokens) -> Tokens:
     """Checks what goes with logits `like` of token shape `shape`, and takes this rank's part."""
-    target, weight, temperature = given
+    target = given.target
     _check_target(target, like)
     if target.shape != shape:
         raise ValueError(
@@ -130,14 +130,18 @@ def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Token
             f"{tuple(target.shape)}"
         )
     target = frame.per_token("target", target)
+    if target is not given.target or target.dtype is not torch.int64 or not target.is_contiguous():
+        given = given._replace(target=target.long().contiguous())
+    return beside_target(frame, like, shape, given)
+
+
+def beside_target(frame: Placed, like: Tensor, shape: Sequence[int], given: Tokens) -> Tokens:
+    """The same, where the target is ready for the kernels."""
+    target, weight, temperature = given
     if target.numel() > MAX_ROWS:
         raise ValueError(f"a call takes at most {MAX_ROWS} tokens, got {target.numel()}")
-    if weight is None and temperature is None and target.dtype is torch.int64:
-        return (
-            given
-            if target is given.target and target.is_contiguous()
-            else Tokens(target.contiguous())
-        )
+    if weight is None and temperature is None:
+        return given
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if weight is not None:
         check_class_weights(weight, like)
@@ -154,8 +158,7 @@ def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Token
                 f"{tuple(temperature.shape)}"
             )
         temperature = temperature.to(dtype).contiguous()
-    target = target if target.dtype == torch.int64 else target.long()
-    return Tokens(target.contiguous(), weight, temperature)
+    return Tokens(target, weight, temperature)
 
 
 def local_per_token(frame: Placed, input: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:

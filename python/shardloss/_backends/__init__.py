@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from shardloss._contract.plan import Merged, Plan, Tokens, Upstream
+from shardloss._contract.plan import Merged, Plan, Reporting, Tokens, Upstream
 
 _MODULES = {
     "triton": "shardloss.triton_kernels",
@@ -24,15 +24,18 @@ class Kernels(Protocol):
     """A back end's `Kernels(plan, dtype, device)`, with all that does not change between calls.
 
     `logits` and `out` are `[rows, width]` or `[outer, inner, width]`, with any strides.
+    Beside this class, a back end has the functions `describe` and `first_ids`, and unless it
+    serves every device, `obstacle`.
     """
 
+    name: str  # as SHARDLOSS_BACKEND has it
     plan: Plan
-    asserts: bool  # on the device; otherwise the host must read the count of faults
+    asserts: bool  # on the device; otherwise the host must read the buffer's count of faults
 
     def statistics(self, logits: Tensor, tokens: Tokens) -> Tensor:
-        """Returns this rank's share of the buffer, followed by the maxima of `plan.blocks`."""
+        """Returns this rank's share of the buffer, followed by any maxima that `select` wants."""
 
-    def merge(self, buffer: Tensor, tokens: Tokens) -> Merged:
+    def merge(self, buffer: Tensor, tokens: Tokens, reporting: Reporting) -> Merged:
         """Reads the summed buffer, once."""
 
     def gradient(
@@ -40,18 +43,53 @@ class Kernels(Protocol):
     ) -> None:
         """Fills `out`, which may be `logits`."""
 
+    # For several ids per token, contiguous `[..., K]`. The target is the first that is not ignored.
+
+    def gather_ids(self, logits: Tensor, ids: Tensor, tokens: Tokens, buffer: Tensor) -> None:
+        """Fills the records' tails."""
+
+    def merge_ids(
+        self, buffer: Tensor, ids: Tensor, tokens: Tokens, merged: Merged, reporting: Reporting
+    ) -> tuple[Tensor, Tensor]:
+        """Checks the ids, and returns what `new_id_results` describes."""
+
+    def split_upstream(
+        self, ids: Tensor, tokens: Tokens, saved: Tensor, upstream: Upstream
+    ) -> tuple[Tensor, Upstream]:
+        """What `gradient` needs to be right in every column but those of the further ids.
+
+        Each of those ids' log-probabilities is its logit less the log-sum-exp. `saved` is from
+        `merge_ids`, and `upstream.value` is `[rows, K]` with any strides.
+        """
+
+    def scatter_ids(
+        self, out: Tensor, ids: Tensor, tokens: Tokens, saved: Tensor, grad: Tensor, rest: Upstream
+    ) -> None:
+        """Writes those columns anew, so that they too are rounded once.
+
+        `grad` is the gradient of the log-probabilities, and `rest` is from `split_upstream`.
+        """
+
+    # For the k most probable classes.
+
+    def select(self, logits: Tensor, tokens: Tokens, maxima: Tensor) -> Tensor:
+        """This shard's k largest logits and their ids, as `[rows, k, 2]` in the results' order.
+
+        NaN counts as the largest. A narrower shard ends with pairs of -inf and `NO_CLASS`.
+        """
+
+    def merge_top(self, candidates: Tensor, tokens: Tokens, saved: Tensor) -> tuple[Tensor, Tensor]:
+        """From `[world * rows, k, 2]`, the log-probabilities and the ids."""
+
     # The rest is for a teacher, whose logits have the student's rows and at least its live columns.
 
     def pair_statistics(self, logits: Tensor, teacher: Tensor, tokens: Tokens) -> Tensor:
         """Returns this rank's share of the buffer. `merge` finds the cross-entropy in it."""
 
     def pair_merge(
-        self, buffer: Tensor, tokens: Tokens, hard: Merged, mixture: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Returns each row's terms, `[PAIR_TOTALS.size, rows]`, and `[rows, PAIR_SAVED.size]`.
-
-        For a JSD it runs twice: first for the normalisers alone, then with the summed `mixture`.
-        """
+        self, buffer: Tensor, tokens: Tokens, hard: Merged, mixture: Tensor | None, reduction: str
+    ) -> Merged:
+        """For a JSD it runs twice: first for the normalisers alone, then with the `mixture`."""
 
     def mixture(self, logits: Tensor, teacher: Tensor, tokens: Tokens, saved: Tensor) -> Tensor:
         """This rank's share of KL(Q, M) and KL(P, M), less the target's terms: `[2, rows]`."""
@@ -78,10 +116,8 @@ def _obstacle(name: str, device: str, dtype: torch.dtype) -> str | None:
         module = importlib.import_module(_MODULES[name])
     except ImportError as error:
         return f"the {name} back end did not load ({error}); {_REMEDIES[name]}"
-    if module.serves(device):
-        return None
-    hint = " without TRITON_INTERPRET=1" if (name, device) == ("triton", "cpu") else ""
-    return f"the {name} back end does not take {device} tensors{hint}"
+    obstacle: str | None = module.obstacle(device)
+    return obstacle
 
 
 @cache
@@ -95,14 +131,20 @@ def _warn_once(reason: str) -> None:
 
 
 @cache
-def choose(named: str | None, device: str, dtype: torch.dtype) -> ModuleType:
-    """`named` is the value of SHARDLOSS_BACKEND."""
+def resolve(named: str | None, device: str, dtype: torch.dtype) -> tuple[str, str | None]:
+    """The back end's name, and the reason if it is a fallback. `named` is SHARDLOSS_BACKEND."""
     name = named or ("reference" if dtype == torch.float64 else _DEFAULTS.get(device))
     if named and named not in _MODULES:
         raise ValueError(f"SHARDLOSS_BACKEND must be triton, cpu or reference, got {named!r}")
     obstacle = _obstacle(name, device, dtype) if name else f"it has no kernels for {device}"
     if obstacle and named:
         raise RuntimeError(f"SHARDLOSS_BACKEND={named} cannot run: {obstacle}")
+    return name if name and not obstacle else "reference", obstacle
+
+
+@cache
+def choose(named: str | None, device: str, dtype: torch.dtype) -> ModuleType:
+    name, obstacle = resolve(named, device, dtype)
     if obstacle:
         _warn_once(obstacle)
-    return importlib.import_module(_MODULES[name if name and not obstacle else "reference"])
+    return importlib.import_module(_MODULES[name])

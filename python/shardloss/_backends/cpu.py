@@ -8,10 +8,23 @@ import torch
 from torch import Tensor
 
 import shardloss._cpu_kernels as compiled
+from shardloss._backends.reference_ids import first_ids
 from shardloss._backends.reference_pairs import merge_pair
 from shardloss._contract import faults
 from shardloss._contract.fields import PAIR_SAVED, PAIR_TOTALS, SAVED, TOTALS
-from shardloss._contract.plan import Merged, Plan, Tokens, Upstream, new_merged, row_strides
+from shardloss._contract.plan import (
+    Merged,
+    Plan,
+    Reporting,
+    Tokens,
+    Upstream,
+    new_id_results,
+    new_merged,
+    new_top,
+    row_strides,
+)
+
+__all__ = ["Kernels", "describe", "first_ids", "obstacle"]
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of `Dtype` in kernels.h
 # From this size on, malloc maps a buffer afresh, so the advice touches no one else's memory.
@@ -34,8 +47,12 @@ _use_torch_threads()
 compiled.select(compiled.instruction_sets()[0])
 
 
-def serves(device: str) -> bool:
-    return device == "cpu"
+def obstacle(device: str) -> str | None:
+    return None if device == "cpu" else f"the cpu back end does not take {device} tensors"
+
+
+def describe() -> str:
+    return f"C++ kernels for {compiled.instruction_sets()[0]}"
 
 
 def _address(
@@ -64,6 +81,15 @@ def _upstream(grad: Tensor | None, rows: int) -> tuple[int, int]:
     return _address("the upstream gradient", grad, torch.float32, count, dense=False), stride
 
 
+def _upstreams(upstream: Upstream, rows: int) -> tuple[int, ...]:
+    value, logsumexp, entropy, _ = upstream
+    return *_upstream(value, rows), *_upstream(logsumexp, rows), *_upstream(entropy, rows)
+
+
+def _saved(saved: Tensor, count: int) -> int:
+    return _address("the saved statistics", saved, torch.float32, count)
+
+
 def _prepare_pages(out: Tensor, logits: Tensor) -> bool:
     """Returns whether there is a gradient to write."""
     if out.nbytes >= _HUGE_PAGE_BYTES and out.data_ptr() != logits.data_ptr():
@@ -72,7 +98,7 @@ def _prepare_pages(out: Tensor, logits: Tensor) -> bool:
 
 
 class Kernels:
-    asserts = False
+    name, asserts = "cpu", False
 
     def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
         self.plan, self.dtype = plan, dtype
@@ -105,10 +131,13 @@ class Kernels:
         compiled.statistics(*self._call(tokens, rows), *source, buffer.data_ptr())
         return buffer
 
-    def merge(self, buffer: Tensor, tokens: Tokens) -> Merged:
+    def _buffer(self, buffer: Tensor, rows: int) -> int:
+        return _address("the buffer", buffer, torch.float32, self.plan.buffer_size(rows))
+
+    def merge(self, buffer: Tensor, tokens: Tokens, reporting: Reporting) -> Merged:
         rows = tokens.target.numel()
-        address = _address("the buffer", buffer, torch.float32, self.plan.buffer_size(rows))
-        merged = new_merged(buffer, tokens.target, self.plan.options, with_totals=True)
+        address = self._buffer(buffer, rows)
+        merged = new_merged(buffer, tokens.target, self.plan.options)
         outputs = [0 if tensor is None else tensor.data_ptr() for tensor in merged[:-2]]
         compiled.merge(*self._call(tokens, rows), address, *outputs)
         return merged
@@ -121,14 +150,89 @@ class Kernels:
             *self._call(tokens, rows),
             *self._rows("logits", logits, rows),
             *self._rows("the gradient", out, rows),
-            _address("the saved statistics", saved, torch.float32, rows * SAVED.size),
-            *_upstream(upstream.value, rows),
-            *_upstream(upstream.logsumexp, rows),
-            *_upstream(upstream.entropy, rows),
+            _saved(saved, rows * SAVED.size),
+            *_upstreams(upstream, rows),
             _address("the totals", upstream.totals, torch.float32, TOTALS.size),
         )
         if _prepare_pages(out, logits):
             compiled.gradient(*arguments)
+
+    def _ids(self, ids: Tensor, tokens: Tokens) -> tuple[bytes | int, ...]:
+        rows, count = tokens.target.numel(), self.plan.options.ids or 0
+        return *self._call(tokens, rows), _address("target", ids, torch.int64, rows * count)
+
+    def _of_ids(self, saved: Tensor, grad: Tensor | None, rows: int) -> tuple[int, ...]:
+        count = self.plan.options.ids or 0
+        if grad is None or grad.shape != (rows, count):
+            raise ValueError(f"the CPU kernels need an upstream gradient of {rows} x {count}")
+        address = _address("the upstream gradient", grad, torch.float32, rows * count, dense=False)
+        return _saved(saved, rows * (SAVED.size + count)), address, *grad.stride()
+
+    def gather_ids(self, logits: Tensor, ids: Tensor, tokens: Tokens, buffer: Tensor) -> None:
+        rows = tokens.target.numel()
+        source = self._rows("logits", logits, rows)
+        compiled.gather_ids(*self._ids(ids, tokens), *source, self._buffer(buffer, rows))
+
+    def merge_ids(
+        self, buffer: Tensor, ids: Tensor, tokens: Tokens, merged: Merged, reporting: Reporting
+    ) -> tuple[Tensor, Tensor]:
+        rows, (logprob, saved) = tokens.target.numel(), new_id_results(buffer, ids)
+        compiled.merge_ids(
+            *self._ids(ids, tokens),
+            self._buffer(buffer, rows),
+            _address("the log-probabilities", merged.value, torch.float32, rows),
+            _saved(merged.saved, rows * SAVED.size),
+            logprob.data_ptr(),
+            saved.data_ptr(),
+        )
+        return logprob, saved
+
+    def split_upstream(
+        self, ids: Tensor, tokens: Tokens, saved: Tensor, upstream: Upstream
+    ) -> tuple[Tensor, Upstream]:
+        rows = tokens.target.numel()
+        results = saved.new_empty(rows, SAVED.size), saved.new_empty(rows), saved.new_empty(rows)
+        compiled.split_upstream(
+            *self._ids(ids, tokens),
+            *self._of_ids(saved, upstream.value, rows),
+            *_upstream(upstream.logsumexp, rows),
+            *(result.data_ptr() for result in results),
+        )
+        return results[0], Upstream(*results[1:], upstream.entropy)
+
+    def scatter_ids(
+        self, out: Tensor, ids: Tensor, tokens: Tokens, saved: Tensor, grad: Tensor, rest: Upstream
+    ) -> None:
+        rows = tokens.target.numel()
+        compiled.scatter_ids(
+            *self._ids(ids, tokens),
+            *self._of_ids(saved, grad, rows),
+            *_upstreams(rest, rows),
+            *self._rows("the gradient", out, rows),
+        )
+
+    def select(self, logits: Tensor, tokens: Tokens, maxima: Tensor) -> Tensor:
+        rows = tokens.target.numel()
+        best = maxima.new_empty(rows, self.plan.options.k or 0, 2)
+        compiled.select_top(
+            *self._call(tokens, rows),
+            *self._rows("logits", logits, rows),
+            _address("the maxima", maxima, torch.float32, rows * self.plan.blocks),
+            best.data_ptr(),
+        )
+        return best
+
+    def merge_top(self, candidates: Tensor, tokens: Tokens, saved: Tensor) -> tuple[Tensor, Tensor]:
+        rows, k = tokens.target.numel(), self.plan.options.k or 0
+        logprobs, ids = new_top(saved, tokens.target, k)
+        compiled.merge_top(
+            *self._call(tokens, rows),
+            _address("the candidates", candidates, torch.float32, self.plan.world * rows * k * 2),
+            _saved(saved, rows * SAVED.size),
+            logprobs.data_ptr(),
+            ids.data_ptr(),
+        )
+        return logprobs, ids
 
     def _pair(self, logits: Tensor, teacher: Tensor, tokens: Tokens) -> tuple[bytes | int, ...]:
         rows, width = tokens.target.numel(), max(teacher.shape[-1], self.plan.live)
@@ -138,25 +242,22 @@ class Kernels:
         student = *self._call(tokens, rows), *self._rows("logits", logits, rows)
         return *student, address, *row_strides(teacher), _DTYPES.index(teacher.dtype)
 
-    def _pair_saved(self, saved: Tensor, tokens: Tokens) -> int:
-        count = tokens.target.numel() * PAIR_SAVED.size
-        return _address("the saved statistics", saved, torch.float32, count)
-
     def pair_statistics(self, logits: Tensor, teacher: Tensor, tokens: Tokens) -> Tensor:
         buffer = logits.new_empty(self.plan.buffer_size(tokens.target.numel()), dtype=torch.float32)
         compiled.pair_statistics(*self._pair(logits, teacher, tokens), buffer.data_ptr())
         return buffer
 
     def pair_merge(
-        self, buffer: Tensor, tokens: Tokens, hard: Merged, mixture: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+        self, buffer: Tensor, tokens: Tokens, hard: Merged, mixture: Tensor | None, reduction: str
+    ) -> Merged:
         """A few numbers per row, for which the reference is fast enough."""
-        terms, saved = merge_pair(self.plan, buffer.double(), tokens, hard, mixture)
-        return terms.float(), saved.float()
+        return merge_pair(self.plan, buffer.double(), tokens, hard, mixture, reduction)
 
     def mixture(self, logits: Tensor, teacher: Tensor, tokens: Tokens, saved: Tensor) -> Tensor:
         sums, pair = saved.new_empty((2, len(saved))), self._pair(logits, teacher, tokens)
-        compiled.mixture(*pair, self._pair_saved(saved, tokens), sums.data_ptr())
+        compiled.mixture(
+            *pair, _saved(saved, tokens.target.numel() * PAIR_SAVED.size), sums.data_ptr()
+        )
         return sums
 
     def pair_gradient(
@@ -171,7 +272,7 @@ class Kernels:
         rows = tokens.target.numel()
         arguments = (
             *self._pair(logits, teacher, tokens),
-            self._pair_saved(saved, tokens),
+            _saved(saved, rows * PAIR_SAVED.size),
             *self._rows("the gradient", out, rows),
             *_upstream(upstream.value, rows),
             _address("the totals", upstream.totals, torch.float32, PAIR_TOTALS.size),

@@ -5,20 +5,30 @@ import math
 import torch
 from torch import Tensor
 
+from shardloss._backends.reference_ids import IdKernels, first_ids
 from shardloss._backends.reference_pairs import PairKernels
 from shardloss._backends.reference_rows import packed, pieces
+from shardloss._backends.reference_top import TopKernels
 from shardloss._contract import faults
-from shardloss._contract.fields import RECORD, SAVED, TOTALS
-from shardloss._contract.plan import BLOCK, Merged, Tokens, Upstream
+from shardloss._contract.fields import FAULTS, RECORD, SAVED, TOTALS
+from shardloss._contract.plan import Merged, Reporting, Tokens, Upstream
+
+__all__ = ["Kernels", "describe", "first_ids"]
 
 
-class Kernels(PairKernels):
+def describe() -> str:
+    return "plain PyTorch"
+
+
+class Kernels(IdKernels, TopKernels, PairKernels):
+    name = "reference"
+
     def statistics(self, logits: Tensor, tokens: Tokens) -> Tensor:
         plan, options, slot = self.plan, self.plan.options, self.plan.fields.slot
         buffer = faults.new_buffer(tokens, plan, self.dtype)
         if plan.live == 0:
             return buffer
-        records, maxima = faults.records(buffer, plan), []
+        records = faults.records(buffer, plan)
         own = RECORD.slots + plan.rank * plan.parts * slot.size
         gain, target = faults.gains(tokens, plan, self.dtype)[:, None], tokens.target.view(-1, 1)
         for rows, block in pieces(logits):
@@ -40,11 +50,9 @@ class Kernels(PairKernels):
             counted = target[rows] != options.ignore_index
             records[rows, RECORD.picked] = torch.where(counted & is_target, v, 0).sum(1)
             records[rows, own : own + slot.size] = torch.where(counted, packed(slot, **sums), 0)
-            if plan.blocks:
-                maxima.append(x[:, : plan.blocks * BLOCK].reshape(-1, BLOCK).amax(1))
-        return torch.cat([buffer, *maxima]) if maxima else buffer
+        return buffer
 
-    def merge(self, buffer: Tensor, tokens: Tokens) -> Merged:
+    def merge(self, buffer: Tensor, tokens: Tokens, reporting: Reporting) -> Merged:
         plan, options, at = self.plan, self.plan.options, self.plan.fields.slot
         records = faults.records(buffer, plan)
         slots = records[:, RECORD.slots : plan.tail].unflatten(1, (-1, at.size)).unbind(2)
@@ -89,20 +97,22 @@ class Kernels(PairKernels):
             shape = tokens.target.shape
             return torch.where(counted.view(shape), values.view(shape), ignored)
 
-        value, found = per_token(value), faults.count_faults(buffer, tokens, plan)
+        buffer[FAULTS] = faults.count_faults(faults.findings(buffer, tokens, plan))
+        value = per_token(value)
         loss, weight = value.sum(), per_token(weight).sum()
         coefficients = {
             "on_softmax": on_target + on_all,
             "at_target": (on_all * own - on_target * rest) / total,
         }
         saved = packed(SAVED, peak=peak, total=total, excess=excess, **coefficients)
+        totals = packed(TOTALS, loss=loss, weight=weight, faults=buffer[FAULTS])
         return Merged(
             value={"none": value, "sum": loss, "mean": loss / weight}[options.reduction],
             logsumexp=per_token(logsumexp) if options.token_stats else None,
             entropy=per_token(log_total + excess) if options.entropy else None,
             argmax=None if argmax is None else per_token(argmax, -1),
             saved=torch.where(counted[:, None], saved, 0),
-            totals=packed(TOTALS, loss=loss, weight=weight, faults=found),
+            totals=None if options.reduction == "none" else totals,
         )
 
     def gradient(

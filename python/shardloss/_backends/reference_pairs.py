@@ -47,7 +47,7 @@ def _over_mixture(ratio: Tensor, beta: float) -> tuple[Tensor, Tensor]:
     return ratio.clamp(max=0) - from_larger, (-ratio).clamp(max=0) - from_larger
 
 
-def merge_pair(
+def _terms(
     plan: Plan, buffer: Tensor, tokens: Tokens, hard: Merged, mixture: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     at, soft, records = plan.fields.slot, plan.soft, faults.records(buffer, plan)
@@ -109,6 +109,30 @@ def merge_pair(
     return torch.where(counted, terms, 0).t().contiguous(), torch.where(counted, saved, 0)
 
 
+def merge_pair(
+    plan: Plan, buffer: Tensor, tokens: Tokens, hard: Merged, mixture: Tensor | None, reduction: str
+) -> Merged:
+    """It computes in the buffer's dtype. The results have that of `hard`."""
+    terms, saved = _terms(plan, buffer, tokens, hard, mixture)
+    dtype, totals = hard.saved.dtype, terms.sum(1)
+    values = {"none": terms, "sum": totals, "mean": totals / totals[PAIR_TOTALS.weight]}[reduction]
+    shape = tokens.target.shape if reduction == "none" else ()
+    loss, divergence, cross_entropy = (
+        values[at].view(shape).to(dtype, copy=True)
+        for at in (PAIR_TOTALS.loss, PAIR_TOTALS.divergence, PAIR_TOTALS.cross_entropy)
+    )
+    return Merged(
+        value=loss,
+        logsumexp=None,
+        entropy=None,
+        argmax=None,
+        saved=saved.to(dtype),
+        totals=None if reduction == "none" else totals.to(dtype),
+        divergence=divergence,
+        cross_entropy=cross_entropy if plan.options.cross_entropy else None,
+    )
+
+
 class _Classes(NamedTuple):
     """Of some rows, once their normalisers are known."""
 
@@ -161,9 +185,9 @@ class PairKernels(Rows):
         return buffer
 
     def pair_merge(
-        self, buffer: Tensor, tokens: Tokens, hard: Merged, mixture: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        return merge_pair(self.plan, buffer, tokens, hard, mixture)
+        self, buffer: Tensor, tokens: Tokens, hard: Merged, mixture: Tensor | None, reduction: str
+    ) -> Merged:
+        return merge_pair(self.plan, buffer, tokens, hard, mixture, reduction)
 
     def _classes(self, logits: Tensor, teacher: Tensor, saved: Tensor) -> Iterator[_Classes]:
         soft, at = self.plan.soft, PAIR_SAVED

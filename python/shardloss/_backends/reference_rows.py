@@ -5,14 +5,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from shardloss._contract import faults
+from shardloss._contract.fields import SAVED
 from shardloss._contract.plan import Plan, Tokens
 
 _BLOCK_ELEMENTS = 1 << 21  # bounds the float32 temporaries
 
 
-def pieces(logits: Tensor, rows: int | None = None) -> Iterator[tuple[slice, Tensor]]:
-    """Yields runs of at most so many rows, each with a view of them in three dimensions."""
-    first, step = 0, max(1, _BLOCK_ELEMENTS // max(logits.shape[-1], 1) if rows is None else rows)
+def pieces(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yields runs of rows, each with a view of them in three dimensions."""
+    first, step = 0, max(1, _BLOCK_ELEMENTS // max(logits.shape[-1], 1))
     grid = logits if logits.dim() == 3 else logits[None]
     for slab in grid.split(max(1, step // max(grid.shape[1], 1))):
         for block in slab.split(step, dim=1):
@@ -36,6 +38,12 @@ class Rows:
         """The live columns as `x` and as `v`."""
         x = block[..., : self.plan.live].flatten(0, 1).to(self.dtype)
         return x, torch.tanh(x * squash) if squash else x
+
+    def _logprobs(self, v: Tensor, tokens: Tokens, saved: Tensor) -> Tensor:
+        """Of some classes of each row."""
+        gain = faults.gains(tokens, self.plan, self.dtype)[:, None]
+        logprobs = gain * (v - saved[:, SAVED.peak, None]) - saved[:, SAVED.total, None].log()
+        return logprobs.clamp(max=0)
 
     def _class_weights(self, tokens: Tokens, like: Tensor) -> Tensor:
         if tokens.weight is None:

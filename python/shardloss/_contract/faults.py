@@ -5,17 +5,21 @@ Every verdict but that on a rank's own tokens comes from summed numbers, so all 
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from shardloss._contract.fields import ENTRY, NO_CLASS, RECORD, Agreed
+from shardloss._contract.fields import ANY, ENTRY, FINGERPRINT_SIZE, NO_CLASS, RECORD, Agreed
 from shardloss._contract.plan import REFUSED_HEAD, REFUSED_SHARD, REFUSED_TEACHER, Plan, Tokens
+
+Findings = Iterator[tuple[str, Tensor]]
 
 ROUNDING = 2.0**-21  # between numbers that ranks worked out in different ways
 FACTOR_SPREAD = 0.01  # in log2: passes a temperature or class weight that was rounded to bfloat16
 SMALLEST_FACTOR = 2.0**-100
+DIGEST_FACTORS = (0x2545F491, 0x61C88647, 0x5BD1E995)  # odd, and with no pattern in their bits
 
 _SUBJECTS = {
     "head_tokens": "the number of tokens, and so the head's chunks",
@@ -33,7 +37,8 @@ _SUBJECTS = {
     "gain_per_token": "logit_scale or softcap",
     "label_smoothing": "label_smoothing",
     "z_loss": "z_loss",
-    "ids": "k, or the number of ids per token",
+    "ids": "the number of ids per token",
+    "k": "k",
     "soft_gain": "temperature, logit_scale or softcap",
     "teacher_gain": "teacher_logit_scale or teacher_softcap",
     "teacher_squash": "teacher_logit_scale or teacher_softcap",
@@ -49,6 +54,8 @@ BAD_TEACHER = "shardloss: on a rank, the teacher's shard does not line up with t
 BAD_TARGET = "shardloss: a target is out of range and is not ignore_index"
 BAD_TEMPERATURE = "shardloss: a temperature is not positive and finite"
 TARGETS_DIFFER = "shardloss: the ranks of the group hold different targets"
+BAD_ID = "shardloss: one of a token's targets is out of range and is not ignore_index"
+IDS_DIFFER = "shardloss: the ranks of the group hold different targets, past a token's first id"
 FACTORS_DIFFER = "shardloss: the ranks differ in a token's temperature or class weight"
 
 
@@ -81,6 +88,31 @@ def _bad_tokens(tokens: Tokens, plan: Plan) -> tuple[Tensor, Tensor]:
     return (counted & outside).flatten(), (counted & ~usable).flatten()
 
 
+def fingerprint(code: Tensor) -> Tensor:
+    """Of 24-bit numbers. The ranks' summed bytes have no variance only if all wrote the same."""
+    digits = torch.stack([(code >> shift & 255) - 128 for shift in (0, 8, 16)], dim=1)
+    return torch.cat([digits, digits.square().sum(1, keepdim=True)], dim=1)
+
+
+def _fingerprints_differ(rows: Tensor, at: int, world: int) -> Tensor:
+    digits, squares = rows[:, at : at + FINGERPRINT_SIZE].long().split(3, dim=1)
+    return digits.square().sum(1) != world * squares[:, 0]
+
+
+def _bad_ids(ids: Tensor, plan: Plan) -> Tensor:
+    return (ids != plan.options.ignore_index) & ((ids < 0) | (ids >= plan.classes))
+
+
+def digest(ids: Tensor, plan: Plan) -> Tensor:
+    """24 bits for each row of `[rows, K]`: a sum of 32-bit hashes of each id and its place."""
+    code = torch.where(ids == plan.options.ignore_index, 0, ids + 1)
+    code = code.masked_fill(_bad_ids(ids, plan), NO_CLASS)
+    (of_id, of_place, mixing), word = DIGEST_FACTORS, 2**32 - 1
+    mixed = code * of_id + torch.arange(ids.shape[1], device=ids.device) * of_place & word
+    mixed = (mixed ^ mixed >> 15) * mixing & word
+    return (mixed ^ mixed >> 13).sum(1) & NO_CLASS
+
+
 def new_buffer(tokens: Tokens, plan: Plan, dtype: torch.dtype) -> Tensor:
     """Zeros, but for this rank's entry and what each record holds for the checks."""
     target = tokens.target.flatten()
@@ -90,18 +122,16 @@ def new_buffer(tokens: Tokens, plan: Plan, dtype: torch.dtype) -> Tensor:
     counted = target != plan.options.ignore_index
     invalid = torch.logical_or(*_bad_tokens(tokens, plan))
     code = torch.where(counted, target + 1, 0).masked_fill(invalid, NO_CLASS)
-    digits = torch.stack([(code >> shift & 255) - 128 for shift in (0, 8, 16)], dim=1)
     factor = gains(tokens, plan, dtype) * target_weights(tokens, plan, dtype)
     factor = torch.where(counted & ~invalid, factor.abs().clamp(min=SMALLEST_FACTOR).log2(), 0)
     rows = records(buffer, plan)
-    rows[:, RECORD.digits : RECORD.digits + 3] = digits
-    rows[:, RECORD.digits_squared] = digits.square().sum(1)
+    rows[:, RECORD.digits : RECORD.digits + FINGERPRINT_SIZE] = fingerprint(code)
     rows[:, RECORD.factor] = factor
     rows[:, RECORD.factor_squared] = factor.square()
     return buffer
 
 
-def _findings(buffer: Tensor, tokens: Tokens, plan: Plan) -> Iterator[tuple[str, Tensor]]:
+def findings(buffer: Tensor, tokens: Tokens, plan: Plan) -> Findings:
     """Each fault's text and flags, causes before their symptoms."""
     header, rows = entries(buffer, plan), records(buffer, plan)
     start, width = header[:, ENTRY.start].long(), header[:, ENTRY.width].long()
@@ -114,32 +144,39 @@ def _findings(buffer: Tensor, tokens: Tokens, plan: Plan) -> Iterator[tuple[str,
     yield BAD_SHARDS, overlaps | (header[:, ENTRY.vocab_size].long() != width.sum())
 
     values = header[:, ENTRY.agreed :]
-    most, least = values.nan_to_num(-torch.inf).amax(0), values.nan_to_num(torch.inf).amin(0)
+    most, least = values.amax(0), values.masked_fill(values == ANY, torch.inf).amin(0)
     slack = most * ROUNDING
     slack[: ENTRY.rounded - ENTRY.agreed].zero_()
     yield from zip(DISAGREEMENTS, most - least > slack, strict=True)
 
     yield from zip((BAD_TARGET, BAD_TEMPERATURE), _bad_tokens(tokens, plan), strict=True)
-    # Exact: the digits have no variance only if all ranks wrote the same.
-    squared_sums = rows[:, RECORD.digits : RECORD.digits + 3].long().square().sum(1)
-    yield TARGETS_DIFFER, squared_sums != plan.world * rows[:, RECORD.digits_squared].long()
+    yield TARGETS_DIFFER, _fingerprints_differ(rows, RECORD.digits, plan.world)
     mean, square = (rows[:, at] / plan.world for at in (RECORD.factor, RECORD.factor_squared))
     # The slack grows with the roundings in the two sums.
     slack = FACTOR_SPREAD**2 + square * plan.world * ROUNDING
     yield FACTORS_DIFFER, square - mean.square() > slack
 
 
-def count_faults(buffer: Tensor, tokens: Tokens, plan: Plan) -> Tensor:
+def id_findings(buffer: Tensor, ids: Tensor, plan: Plan) -> Findings:
+    yield BAD_ID, _bad_ids(ids, plan).reshape(-1, ids.shape[-1]).any(1)
+    yield IDS_DIFFER, _fingerprints_differ(records(buffer, plan), plan.tail, plan.world)
+
+
+def count_faults(found: Findings) -> Tensor:
     """Off the CPU, a fault is also a device-side assert."""
-    found = [(text, flags.any()) for text, flags in _findings(buffer, tokens, plan)]
-    if not buffer.is_cpu:
-        for text, flag in found:
+    flags = [(text, each.any()) for text, each in found]
+    for text, flag in flags:
+        if not flag.is_cpu:
             torch._assert_async(~flag, text)
-    return torch.stack([flag for _, flag in found]).sum().to(buffer.dtype)
+    return torch.stack([flag for _, flag in flags]).sum()
 
 
 def raise_fault(
-    buffer: Tensor, tokens: Tokens, plan: Plan, position: Callable[[int], int] = int
+    buffer: Tensor,
+    tokens: Tokens,
+    ids: Tensor | None,
+    plan: Plan,
+    position: Callable[[int], int] = int,
 ) -> NoReturn:
     """Names the cause of a refusal, or of a fault that the merge counted.
 
@@ -147,7 +184,8 @@ def raise_fault(
     """
     if plan.refusal:
         raise ValueError(plan.refusal)
-    found = (each for each in _findings(buffer, tokens, plan) if each[1].any())
+    of_ids = () if ids is None else id_findings(buffer, ids, plan)
+    found = (each for each in chain(findings(buffer, tokens, plan), of_ids) if each[1].any())
     text, flags = next(found, (FACTORS_DIFFER, None))  # which kernels round in their own way
     header = entries(buffer, plan)
     if text == BAD_SHARDS:
@@ -169,7 +207,9 @@ def raise_fault(
         raise ValueError(text)
     row = int(flags.nonzero()[0])
     token, target = position(row), int(tokens.target.flatten()[row])
-    if text == BAD_TARGET:
+    if text == BAD_ID and ids is not None:
+        target = int(ids[_bad_ids(ids, plan)][0])
+    if text in (BAD_TARGET, BAD_ID):
         raise IndexError(
             f"target {target} (token {token}) is out of range: it must be from 0 to "
             f"{plan.classes - 1}, or ignore_index={plan.options.ignore_index}"
@@ -178,7 +218,7 @@ def raise_fault(
     if text == BAD_TEMPERATURE and tokens.temperature is not None:
         got = float(tokens.temperature.flatten()[row])
         raise ValueError(f"temperature must be positive and finite, got {got} for token {token}")
-    if text == FACTORS_DIFFER:
+    if text in (FACTORS_DIFFER, IDS_DIFFER):
         raise ValueError(f"{text}, first at token {token}. Give every rank the same values")
     also = "" if tokens.temperature is None else " (or one has a bad temperature)"
     raise ValueError(

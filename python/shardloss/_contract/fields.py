@@ -3,10 +3,10 @@
 With `v = tanh(squash * x)` under a soft cap and `v = x` without, a row's logits are `z = gain * v`.
 The statistics kernel fills one flat buffer, which is summed over the group:
 
-    ticket | an `Entry` per rank | a `Record` per row
+    ticket | count of faults | an `Entry` per rank | a `Record` per row
 
 A record goes on with `world * parts` `Slot`s, and then a tail: the teacher's `v` at the target, or
-what `_engine.kinds.several_ids` puts there.
+a fingerprint of several ids and then each one's `v`.
 A rank writes zeros in the other ranks' entries and slots, so the sum carries those unchanged.
 The tuples below hold offsets; -1 marks a field that is off.
 """
@@ -15,10 +15,12 @@ from typing import NamedTuple
 
 NO_CLASS = 2**24 - 1  # in a fingerprint, marks a bad target or temperature
 FARTHEST = -1e20  # below a peak: its exponential is 0, and its differences are finite
+FINGERPRINT_SIZE = 4  # three centred bytes, and the sum of their squares
+ANY = -1.0  # agrees with every value. A NaN would trip the process group's NaN check.
 
 
 class Agreed(NamedTuple):
-    """Values that all ranks must share. NaN agrees with anything."""
+    """Values that all ranks must share. None is negative, except `ANY`."""
 
     hidden_size: float
     input_dtype: float
@@ -30,6 +32,7 @@ class Agreed(NamedTuple):
     extra_sums: float
     classes: float
     ids: float
+    k: float
     # From here on they may differ by rounding.
     squash: float
     gain: float
@@ -131,7 +134,8 @@ class PairTotals(NamedTuple):
 
 
 class Fields(NamedTuple):
-    ticket: int  # counts the merge kernel's programs as they finish
+    ticket: int  # counts a merge kernel's programs as they finish
+    faults: int  # 0 until a merge finds one
     header: int
     entry: Entry
     record: Record
@@ -142,6 +146,7 @@ class Fields(NamedTuple):
     pair_totals: PairTotals
 
 
+TICKET, FAULTS, HEADER = range(3)
 ENTRY = Entry(0, 1, 2, 3, 3 + Agreed._fields.index("squash"), 3 + len(Agreed._fields))
 RECORD = Record(0, 1, 4, 5, 6, 7)
 SAVED = Saved(*range(6))
@@ -153,4 +158,6 @@ PAIR_TOTALS = PairTotals(*range(6))
 def make_fields(smoothing: bool, entropy: bool, argmax: bool, teacher: bool) -> Fields:
     present = (True, True, smoothing, smoothing, entropy, argmax, argmax, *[teacher] * 4, True)
     slot = Slot(*(sum(present[:i]) if on else -1 for i, on in enumerate(present)))
-    return Fields(0, 1, ENTRY, RECORD, slot, SAVED, TOTALS, PAIR_SAVED, PAIR_TOTALS)
+    return Fields(
+        TICKET, FAULTS, HEADER, ENTRY, RECORD, slot, SAVED, TOTALS, PAIR_SAVED, PAIR_TOTALS
+    )

@@ -1,18 +1,26 @@
 """One rank's description of a call, and the tensors that its kernels take and give."""
 
-import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardloss._contract.fields import SAVED, TOTALS, Agreed, Fields, make_fields
+from shardloss._contract.fields import (
+    ANY,
+    FINGERPRINT_SIZE,
+    PAIR_SAVED,
+    PAIR_TOTALS,
+    SAVED,
+    TOTALS,
+    Agreed,
+    Fields,
+    make_fields,
+)
 from shardloss._contract.options import MAX_VOCAB_SIZE, Options
 
 MAX_WORLD_SIZE = 256  # up to here, summed fingerprints are exact in float32
 MAX_ROWS = 2**31 - 256
 REFUSED_SHARD, REFUSED_HEAD, REFUSED_TEACHER = -1, -2, -3  # in place of the vocabulary's size
-BLOCK = 64  # columns that share a maximum, on the way to the most probable classes
-ID_CHECKS = 3  # floats in a record's tail, before the values of its ids
+LARGEST_K_FOR_KERNELS = 1024  # they rank by counting, which a sort beats from here on
 
 # Few rows are split into parts, so that about this many programs share the work.
 _WANTED_PROGRAMS = 1024
@@ -33,7 +41,7 @@ class Merged(NamedTuple):
     entropy: Tensor | None
     argmax: Tensor | None
     saved: Tensor  # [rows, SAVED.size]
-    totals: Tensor | None  # [TOTALS.size]; may be None if nothing is reduced
+    totals: Tensor | None  # [TOTALS.size], if the loss is reduced
     divergence: Tensor | None = None
     cross_entropy: Tensor | None = None
 
@@ -45,6 +53,16 @@ class Upstream(NamedTuple):
     logsumexp: Tensor | None = None
     entropy: Tensor | None = None
     totals: Tensor | None = None  # for a mean: `value` is divided by the summed weight
+
+
+class Reporting(NamedTuple):
+    """How a kernel reports a fault in a token."""
+
+    first_token: int = 0  # the number of the first row, if the rows are a chunk
+    deferred: bool = False  # print it, but leave the assert until more ranks know of it
+
+
+AT_ONCE = Reporting()
 
 
 class HeadFacts(NamedTuple):
@@ -83,6 +101,7 @@ class Plan(NamedTuple):
     gain: float
     squash: float  # 0 without a cap
     soft: Soft
+    block: int  # columns that share a maximum, on the way to the most probable classes
     blocks: int  # whose maxima follow the buffer, as `[rows, blocks]`, and stay on this rank
     entry: tuple[float, ...]  # this rank's, in the buffer's header
     records: int  # where the first record lies
@@ -150,6 +169,17 @@ def _gain_and_squash(scale: float, cap: float | None, temperature: float) -> tup
     return (cap or scale) / temperature, scale / cap if cap else 0.0
 
 
+def _maxima_block(k: int, live: int) -> int:
+    """Its maxima are written and read, and k blocks are read again. This balances those bytes.
+
+    It is 0 unless the maxima rule out most of the shard.
+    """
+    if not 0 < k <= LARGEST_K_FOR_KERNELS:
+        return 0
+    block = 32 if live < 512 * k else 64 if live < 2048 * k else 128
+    return block if 2 * k * block <= live > 1024 else 0
+
+
 def make_plan(
     options: Options,
     width: int,
@@ -191,7 +221,8 @@ def make_plan(
         parts=parts,
         extra_sums=smoothing + 2 * options.entropy + 4 * options.argmax,
         classes=classes,
-        ids=options.ids or -(options.k or 0),
+        ids=options.ids or 0,
+        k=min(options.k or 0, MAX_VOCAB_SIZE),
         head_tokens=head.head_tokens % 2**24,
         ignored_tokens=head.ignored_tokens,
         chunk=head.chunk % 2**24,
@@ -199,8 +230,8 @@ def make_plan(
         input_dtype=head.input_dtype,
         hidden_size=head.hidden_size,
         squash=squash,
-        gain=math.nan if has_temperature else gain,
-        gain_per_token=gain if has_temperature else math.nan,
+        gain=ANY if has_temperature else gain,
+        gain_per_token=gain if has_temperature else ANY,
         label_smoothing=options.label_smoothing,
         z_loss=options.z_loss,
         soft_gain=soft.gain,
@@ -213,6 +244,8 @@ def make_plan(
     fields = make_fields(smoothing, options.entropy, options.argmax, options.beta is not None)
     live = max(0, min(width, classes - start))
     tail = fields.record.slots + world * parts * fields.slot.size
+    tail_size = FINGERPRINT_SIZE + options.ids if options.ids else int(options.beta is not None)
+    block = _maxima_block(options.k or 0, live)
     return Plan(
         options=options,
         fields=fields,
@@ -226,27 +259,54 @@ def make_plan(
         gain=gain,
         squash=squash,
         soft=soft,
-        # Maxima are worth writing only if they rule most of the shard out.
-        blocks=live // BLOCK if options.k and 2 * options.k * BLOCK <= live > 1024 else 0,
+        block=block,
+        blocks=block and -(-live // block),
         entry=tuple(map(float, (start, width, vocab_size, *agreed))),
         records=fields.header + world * fields.entry.size,
         tail=tail,
-        record_size=tail + (ID_CHECKS + options.ids if options.ids else options.beta is not None),
+        record_size=tail + tail_size,
         refusal=refusal,
     )
 
 
-def new_merged(like: Tensor, target: Tensor, options: Options, with_totals: bool) -> Merged:
+def new_merged(like: Tensor, target: Tensor, options: Options) -> Merged:
     """Empty results, with the dtype of `like`."""
     shape: Any = target.shape or ((),)  # PyTorch parses separate sizes faster than a tuple of them
+    reduces = options.reduction != "none"
     return Merged(
-        like.new_empty(*shape) if options.reduction == "none" else like.new_empty(()),
+        like.new_empty(()) if reduces else like.new_empty(*shape),
         like.new_empty(*shape) if options.token_stats else None,
         like.new_empty(*shape) if options.entropy else None,
         target.new_empty(*shape) if options.argmax else None,
         like.new_empty(target.numel(), SAVED.size),
-        like.new_empty(TOTALS.size) if with_totals else None,
+        like.new_empty(TOTALS.size) if reduces else None,
     )
+
+
+def new_distilled(like: Tensor, target: Tensor, reduction: str, cross_entropy: bool) -> Merged:
+    """The same for a distillation."""
+    shape = target.shape if reduction == "none" else ()
+    return Merged(
+        value=like.new_empty(shape),
+        logsumexp=None,
+        entropy=None,
+        argmax=None,
+        saved=like.new_empty(target.numel(), PAIR_SAVED.size),
+        totals=None if reduction == "none" else like.new_empty(PAIR_TOTALS.size),
+        divergence=like.new_empty(shape),
+        cross_entropy=like.new_empty(shape) if cross_entropy else None,
+    )
+
+
+def new_id_results(like: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Each id's log-probability, and per row what the merge saved followed by each id's `v`."""
+    count = ids.shape[-1]
+    return like.new_empty(ids.shape), like.new_empty(ids.numel() // count, SAVED.size + count)
+
+
+def new_top(like: Tensor, target: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The log-probabilities and the ids of the most probable classes."""
+    return like.new_empty((*target.shape, k)), target.new_empty((*target.shape, k))
 
 
 def row_strides(logits: Tensor) -> tuple[int, ...]:

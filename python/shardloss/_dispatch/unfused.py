@@ -47,7 +47,7 @@ def _pick(call: Call, values: Tensor) -> tuple[Tensor, Tensor]:
         safe = column.clamp(0, plan.live - 1)
         picked.copy_(torch.where(column == safe, values.gather(1, safe[:, None])[:, 0], 0))
     dist.all_reduce(buffer, group=call.group)
-    found = faults.count_faults(buffer, call.tokens, plan)
+    found = faults.count_faults(faults.findings(buffer, call.tokens, plan))
     if plan.refusal or (found.is_cpu and found):
         fail(buffer, plan, call)
     return picked.clone(memory_format=torch.contiguous_format), column

@@ -2,22 +2,34 @@
 
 import os
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn
+from functools import lru_cache, wraps
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_leaves
 
-from shardloss import _backends
+from shardloss import _backends, _torch_private
 from shardloss._backends import Kernels
 from shardloss._contract import faults
 from shardloss._contract.fields import PAIR_TOTALS, TOTALS
 from shardloss._contract.options import Options
-from shardloss._contract.plan import HeadFacts, Merged, Plan, Tokens, make_plan, parts_for
+from shardloss._contract.plan import (
+    AT_ONCE,
+    HeadFacts,
+    Merged,
+    Plan,
+    Reporting,
+    Tokens,
+    make_plan,
+    parts_for,
+)
 
 _NO_HEAD = HeadFacts()
+Pass = TypeVar("Pass", bound=Callable[..., Any])
 
 
 class Others(NamedTuple):
@@ -44,6 +56,12 @@ class Call(NamedTuple):
     batch_groups: tuple[ProcessGroup, ...] = ()  # hold other tokens of the same mean
     scheduled: Tensor | None = None  # while traced, the numbers that may change; see `ops`
     others: Others = NO_OTHERS
+    first_token: int = 0  # if these tokens are a chunk
+
+    def reporting(self) -> Reporting:
+        """Ranks with other tokens of a mean learn of a fault in `global_mean`."""
+        deferred = bool(self.batch_groups) and self.options.reduction == "mean"
+        return Reporting(self.first_token, deferred) if deferred or self.first_token else AT_ONCE
 
 
 @lru_cache(maxsize=1024)
@@ -63,6 +81,28 @@ def _prepared(
     return kernels
 
 
+def backend_for(like: Tensor) -> ModuleType:
+    return _backends.choose(os.environ.get("SHARDLOSS_BACKEND"), like.device.type, like.dtype)
+
+
+def profiled(step: str) -> Callable[[Pass], Pass]:
+    """Names a pass, and the back end that serves it, in a profiler's trace."""
+
+    def decorate(run: Any) -> Any:
+        @wraps(run)
+        def named(call: Call, *arguments: Any) -> Any:
+            if not _torch_private.is_profiling():
+                return run(call, *arguments)
+            like = next(each for each in tree_leaves(arguments) if isinstance(each, Tensor))
+            name = f"shardloss::{step}[{backend_for(like).Kernels.name}]"
+            with _torch_private.profiler_range(name):
+                return run(call, *arguments)
+
+        return named
+
+    return decorate
+
+
 def kernels_for(
     call: Call,
     like: Tensor,
@@ -71,7 +111,7 @@ def kernels_for(
     columns: tuple[int, int] | None = None,
 ) -> Kernels:
     """For a shard with the dtype and device of `like`, or for the gradient of some `columns`."""
-    options, (target, weight, temperature), group, _, _, others = call
+    options, (target, weight, temperature), group, _, _, others, _ = call
     return _prepared(
         os.environ.get("SHARDLOSS_BACKEND"),
         like.dtype,
@@ -103,25 +143,14 @@ def release_batch(like: Tensor, call: Call) -> None:
 
 def fail(buffer: Tensor, plan: Plan, call: Call, position: Callable[[int], int] = int) -> NoReturn:
     release_batch(buffer, call)
-    faults.raise_fault(buffer, call.tokens, plan, position)
-
-
-def checked_merge(
-    kernels: Kernels, buffer: Tensor, call: Call, position: Callable[[int], int] = int
-) -> Merged:
-    """Merges the summed buffer, or raises what every rank of the group can see in it."""
-    if not kernels.plan.refusal:
-        merged = kernels.merge(buffer, call.tokens)
-        if kernels.asserts or merged.totals is None or not merged.totals.tolist()[TOTALS.faults]:
-            return merged
-    fail(buffer, kernels.plan, call, position)
+    faults.raise_fault(buffer, call.tokens, call.others.ids, plan, position)
 
 
 def global_mean(totals: Tensor, call: Call) -> Tensor:
     """Adds the other parts of the batch into `totals`, and returns the mean."""
     if call.batch_groups:
         sum_over_batch(totals, call)
-        text = "ranks that hold another part of the batch made a mistake; their error names it"
+        text = "the ranks that hold this or another part of the batch made a mistake, and name it"
         faults.require(totals[TOTALS.faults] == 0, text)
     return totals[TOTALS.loss] / totals[TOTALS.weight]
 

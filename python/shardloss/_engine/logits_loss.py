@@ -26,8 +26,7 @@ def fake_merged(call: Call, dtype: torch.dtype) -> Merged:
 
 
 def _forward(call: Call, logits: Tensor) -> Merged:
-    merged = rows.forward(call, kernels_for(call, logits, logits.shape[-1]), logits)
-    return merged._replace(totals=None) if call.options.reduction == "none" else merged
+    return rows.forward(call, kernels_for(call, logits, logits.shape[-1]), logits)
 
 
 def _backward(call: Call, logits: Tensor, saved: Tensor, *upstream: Tensor | None) -> list[Tensor]:

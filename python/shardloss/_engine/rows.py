@@ -7,7 +7,7 @@ from torch import Tensor
 from shardloss._backends import Kernels
 from shardloss._contract.plan import Merged, Upstream
 from shardloss._engine import strides
-from shardloss._engine.call import Call, checked_merge, reduced
+from shardloss._engine.call import Call, profiled, reduced
 from shardloss._engine.kinds import kind_of
 
 # `dist.all_reduce` would build these anew at each step, and check the group.
@@ -15,6 +15,7 @@ _BLOCKING_SUM = dist.AllreduceOptions()
 _BLOCKING_SUM.asyncOp = False
 
 
+@profiled("forward")
 def forward(call: Call, kernels: Kernels, logits: Tensor) -> Merged:
     rows, group, kind = strides.as_rows(logits), call.group, kind_of(call.options)
     rows = logits.flatten(0, -2) if rows is None else rows
@@ -23,11 +24,13 @@ def forward(call: Call, kernels: Kernels, logits: Tensor) -> Merged:
         work = group.allreduce([buffer], _BLOCKING_SUM)
         if work is not None:
             work.wait()
-    merged = kind.finish(call, kernels, rows, buffer, checked_merge(kernels, buffer, call), kept)
+    merged = kind.checked_merge(call, kernels, buffer)
+    merged = kind.finish(call, kernels, rows, buffer, merged, kept)
     # Otherwise the merge has reduced the loss itself.
-    return reduced(merged, call) if call.batch_groups or call.options.beta is not None else merged
+    return reduced(merged, call) if call.batch_groups else merged
 
 
+@profiled("backward")
 def backward(
     call: Call,
     kernels: Kernels,

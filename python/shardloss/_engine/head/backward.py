@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardloss._contract.plan import Upstream
-from shardloss._engine.call import Call, kernels_for
+from shardloss._engine.call import Call, kernels_for, profiled
 from shardloss._engine.head import chunks
 from shardloss._engine.head.operands import (
     Gradients,
@@ -37,6 +37,7 @@ class Kept(NamedTuple):
     logits: list[Tensor]
 
 
+@profiled("head_backward")
 def backward(
     call: Call,
     head: Head,

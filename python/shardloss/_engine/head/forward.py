@@ -4,7 +4,6 @@ A summed objective's gradients are known up to one factor, so the loop forms the
 each chunk's logits. That saves recomputing those.
 """
 
-import math
 from collections import deque
 from typing import Any, NamedTuple, Protocol
 
@@ -13,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardloss._backends import Kernels
+from shardloss._contract.fields import ANY
 from shardloss._contract.plan import HeadFacts, Merged, Upstream
-from shardloss._engine.call import Call, checked_merge, kernels_for
+from shardloss._engine.call import Call, kernels_for, profiled
 from shardloss._engine.head import agreement, chunks
 from shardloss._engine.head.backward import Kept, backward
 from shardloss._engine.head.operands import (
@@ -102,7 +102,7 @@ class _Loop:
                 ignored_tokens=self.selection.digest,
                 chunk=self.cuts[0].stop,
                 input_grad=summed * (2 - self.sums_early),
-                input_dtype=dtypes if summed else math.nan,
+                input_dtype=dtypes if summed else ANY,
                 hidden_size=hidden,
                 refusal=self.facts.refusal,
             )
@@ -159,8 +159,8 @@ class _Loop:
         rows, call, kernels = chunk.rows, chunk.call, chunk.kernels
         if chunk.work is not None:
             chunk.work.wait()
-        merged = checked_merge(
-            kernels, chunk.buffer, call, lambda row: self.selection.position(rows.start + row)
+        merged = self.kind.checked_merge(
+            call, kernels, chunk.buffer, lambda row: self.selection.position(rows.start + row)
         )
         if chunk.message is not chunk.buffer:
             agreement.judge_samples(chunk.message, call, kernels.plan.world)
@@ -217,6 +217,7 @@ def _joined(parts: list[Merged], selection: Selection, call: Call) -> Merged:
     return Merged(totals=totals, **{f: per_token(f, -1 if f == "argmax" else 0) for f in fields})
 
 
+@profiled("head_forward")
 def forward(
     call: Call, head: Head, request: Request, objective: Objective
 ) -> tuple[Merged, Early | Kept]:

@@ -12,7 +12,7 @@ from shardloss import _torch_private
 from shardloss._contract.fields import TOTALS
 from shardloss._contract.plan import Merged, Upstream
 from shardloss._engine.autograd import OnceDifferentiable, keep, restore
-from shardloss._engine.call import Call, reduced
+from shardloss._engine.call import Call, profiled, reduced
 from shardloss._engine.frame import Frame
 from shardloss._engine.head import chunks
 from shardloss._engine.head.backward import Kept, backward
@@ -156,6 +156,7 @@ late_sum_op = Op(
 )
 
 
+@profiled("head_backward")
 def finish_early(call: Call, head: Head, early: Early, factor: Tensor) -> Gradients:
     """Applies the factor in place. What no counted token touched stays 0 whatever the factor."""
     ignored = call.tokens.target == call.options.ignore_index

@@ -1,10 +1,13 @@
 """Matrix products that stay aligned, and float32 sums of them that need little memory."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
 ALIGNMENT = 8  # elements: cuBLAS wants 16 bytes of every contiguous extent
 _LONGEST_BLOCK = 512
+_refuses_out_dtype: set[tuple[torch.device, torch.dtype]] = set()
 
 
 def _body(extent: int, leading_stride: int) -> int:
@@ -44,14 +47,24 @@ def multiply_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
 
 def _multiply_widening(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> bool:
     """False if the device, its library or a setting of PyTorch's refuses `out_dtype`."""
+    if (a.device, a.dtype) in _refuses_out_dtype:
+        return False
     try:
         if accumulate:
             torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
         else:
             torch.mm(a, b, out_dtype=out.dtype, out=out)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
-    except RuntimeError:
+    except RuntimeError as error:
+        _refuses_out_dtype.add((a.device, a.dtype))
+        cause = str(error).partition("\n")[0]
+        warnings.warn(
+            f"shardloss's fused head sums its {a.dtype} gradients through many slow {out.dtype} "
+            f"products, because PyTorch refused out_dtype on {a.device}: {cause}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
         return False
     return True
 

@@ -55,9 +55,8 @@ class Selection:
             others = others._replace(
                 ids=self.take(others.ids.reshape(-1, others.ids.shape[-1]), rows)
             )
-        return call._replace(
-            tokens=Tokens(self.take(target.flatten(), rows), weight, temperature), others=others
-        )
+        tokens = Tokens(self.take(target.flatten(), rows), weight, temperature)
+        return call._replace(tokens=tokens, others=others, first_token=rows.start or 0)
 
     def copies(self, input: Tensor, dtype: torch.dtype) -> bool:
         return self.masks or self.index is not None or input.dtype != dtype

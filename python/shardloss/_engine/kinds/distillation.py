@@ -4,8 +4,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardloss._backends import Kernels
-from shardloss._contract.fields import PAIR_SAVED, PAIR_TOTALS
-from shardloss._contract.plan import Merged, Upstream
+from shardloss._contract.plan import Merged, Upstream, new_distilled
 from shardloss._engine.call import Call
 from shardloss._engine.kinds.one_target import OneTarget
 
@@ -31,20 +30,13 @@ class Distillation(OneTarget):
         merged: Merged,
         kept: Tensor | None,
     ) -> Merged:
-        terms, saved = kernels.pair_merge(buffer, call.tokens, merged, None)
+        tokens, mixture = call.tokens, None
         if 0 < kernels.plan.soft.beta < 1:
-            mixture = kernels.mixture(logits, _teacher(call, logits), call.tokens, saved)
+            normalisers = kernels.pair_merge(buffer, tokens, merged, None, "none").saved
+            mixture = kernels.mixture(logits, _teacher(call, logits), tokens, normalisers)
             if kernels.plan.world > 1:
                 dist.all_reduce(mixture, group=call.group)
-            terms, saved = kernels.pair_merge(buffer, call.tokens, merged, mixture)
-        if call.options.reduction != "none":
-            return Merged(merged.value, None, None, None, saved, terms.sum(1))
-        loss, divergence = (
-            terms[at].view(merged.value.shape).clone()
-            for at in (PAIR_TOTALS.loss, PAIR_TOTALS.divergence)
-        )
-        hard = merged.value if call.options.cross_entropy else None
-        return Merged(loss, None, None, None, saved, None, divergence, hard)
+        return kernels.pair_merge(buffer, tokens, merged, mixture, call.options.reduction)
 
     def gradient(
         self,
@@ -58,11 +50,5 @@ class Distillation(OneTarget):
         kernels.pair_gradient(logits, _teacher(call, logits), out, call.tokens, saved, upstream)
 
     def fake(self, call: Call, like: Tensor) -> Merged:
-        merged = super().fake(call, like)
-        shape = merged.value.shape
-        return merged._replace(
-            saved=like.new_empty((call.tokens.target.numel(), PAIR_SAVED.size)),
-            totals=None if merged.totals is None else like.new_empty(PAIR_TOTALS.size),
-            divergence=like.new_empty(shape),
-            cross_entropy=like.new_empty(shape) if call.options.cross_entropy else None,
-        )
+        options = call.options
+        return new_distilled(like, call.tokens.target, options.reduction, options.cross_entropy)

@@ -1,26 +1,24 @@
-"""The benchmark's table, and its verdicts on the targets."""
+"""The benchmark's verdicts on the targets."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
-import cases
-from cases import ALL_OPTIONS, COMPILED, CONTEXT, COPY, EAGER, FLOOR, FUSED, INPLACE, OURS
+from shardloss._commands.bench import cases
+from shardloss._commands.bench.cases import (
+    ALL_OPTIONS,
+    COMPILED,
+    CONTEXT,
+    COPY,
+    EAGER,
+    FLOOR,
+    FUSED,
+    INPLACE,
+    OURS,
+)
+from shardloss._commands.bench.tables import Row
 
-Row = dict[str, Any]
 Target = tuple[str, float, str, float]  # what, measured, ">=" or "<=", goal
 _MISSING = float("nan")
-
-
-def line(row: Row) -> str:
-    start = f"{row['case']:30}{row['contender']:38}"
-    if "error" in row or "skipped" in row:
-        return start + (
-            f"FAILED: {row['error']}" if "error" in row else f"skipped: {row['skipped']}"
-        )
-    time = f"{row['ms']:11.3f} ms" if "ms" in row else " " * 14
-    loss = f"  loss {row['loss']:.4f}" if "loss" in row else ""
-    return f"{start}{time}{row['peak_bytes'] / 2**20:11.1f} MiB{loss}"
 
 
 class _Results:

@@ -7,22 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract import plan as contract
 from shardloss._contract.plan import Tokens
 
-from . import checks, tiles
-from .arguments import (
-    VECTOR_BYTES,
-    Batch,
-    Numbers,
-    Prepared,
-    Rows,
-    Strided,
-    batch_of,
-    rows_of,
-    split,
-)
-from .formulas import (
+from .. import checks, tiles
+from ..arguments import Batch, Numbers, Prepared, Rows, Strided, batch_of, rows_of
+from ..formulas import (
     INFINITY,
     LOG2_E,
     LOWEST,
@@ -35,10 +24,10 @@ from .formulas import (
     record_of,
     squashed,
 )
-from .lanes import across_lanes, by_lane, lane_max, lane_sum, masked, per_element
-from .tiles import EDGE, PARTIAL, WHOLE, Step
-
-BLOCK = tl.constexpr(contract.BLOCK)
+from ..lanes import across_lanes, by_lane, lane_max, lane_sum, masked, per_element
+from ..tiles import EDGE, PARTIAL, WHOLE, Step
+from ..tuning import VECTOR_BYTES, split
+from .launchers import class_weights, row_launcher
 
 
 class Source(NamedTuple):
@@ -54,17 +43,18 @@ class Source(NamedTuple):
 
 
 @triton.jit
-def _store_maxima(source: Source, x: tl.tensor, step: Step) -> None:
-    count: tl.constexpr = x.shape[1] // BLOCK
-    block = step.start // BLOCK + tl.arange(0, count)
-    tl.store(source.maxima + block, tl.max(tl.reshape(x, count, BLOCK), 1), block < source.blocks)
+def _store_maxima(source: Source, x: tl.tensor, step: Step, V: tl.constexpr) -> None:
+    count: tl.constexpr = x.shape[1] // V.block
+    block = step.start // V.block + tl.arange(0, count)
+    maxima = tl.max(tl.reshape(x, count, V.block), 1).to(source.maxima.dtype.element_ty)
+    tl.store(source.maxima + block, maxima, block < source.blocks)
 
 
 @triton.jit
 def _absorb(sums: Sums, source: Source, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> Sums:
     x = tiles.load(tiles.pointers(source.row, step, KIND, V), step, KIND)
-    if V.maxima and KIND != EDGE:
-        _store_maxima(source, x, step)
+    if V.block and KIND != EDGE:
+        _store_maxima(source, x, step, V)
     x, exists = by_lane(x, V), by_lane(step.exists, V)
     others = by_lane(step.exists & ~tiles.is_column(step, source.target_column), V)
     v = masked(squashed(x, source.squash, V.softcap, V), others, -INFINITY, KIND)
@@ -138,10 +128,11 @@ def statistics_kernel(
     row, part = tiles.program_rows(V), tl.program_id(1)
     token = load_token(batch, row, numbers)
     own_row, column = tiles.row_at(logits, row), token.target - numbers.start
-    blocks = numbers.live // BLOCK
-    maxima = record_of(buffer, batch.rows, numbers) + row.to(tl.int64) * blocks
-    weight = batch.weight + numbers.start
-    blocks = tl.where(token.exists, blocks, 0)
+    weight, maxima, blocks = batch.weight + numbers.start, buffer, 0
+    if V.block:  # of whole blocks, and in the logits' dtype, which holds them exactly
+        maxima = record_of(buffer, batch.rows, numbers).to(logits.pointer.dtype)
+        maxima += row.to(tl.int64) * tl.cdiv(numbers.live, V.block)
+        blocks = tl.where(token.exists, numbers.live // V.block, 0)
     source = Source(own_row, weight, token.gain, numbers.squash, column, maxima, blocks)
     sums = _scan(source, tiles.statistics_span(own_row, token, numbers, length, V), V)
 
@@ -150,7 +141,7 @@ def statistics_kernel(
     if part == 0:
         picked = tiles.pick(own_row, column, numbers.squash, numbers, V.softcap, V)
         tl.store(record + V.fields.record.picked, picked, token.exists)
-        checks.open_record(record, numbers.record_size, batch, token, numbers, V)
+        checks.open_record(record, batch, token, numbers, V)
         if tl.program_id(0) == 0:
             checks.store_header(buffer, entry, numbers, V)
 
@@ -165,8 +156,15 @@ def statistics(call: Prepared, logits: Tensor, tokens: Tokens) -> Tensor:
     buffer = logits.new_empty(plan.buffer_size(rows) + rows * plan.blocks, dtype=torch.float32)
     source = rows_of(logits)
     in_vectors = source.stride == 1 and (not plan.blocks or _starts_aligned(source))
-    launch, tile = call.row_launcher(
-        statistics_kernel, source, in_vectors, tokens.weight, plan.options.entropy
+    weights, options = class_weights(call, source, tokens.weight), plan.options
+    launch, tile = call.once(
+        row_launcher,
+        statistics_kernel,
+        in_vectors,
+        weights,
+        options.entropy,
+        options.argmax,
+        plan.block,
     )
     length, spans = split(plan.live, tile, plan.parts)
     grid = -(-rows // tile.rows) or 1, spans, 1

@@ -1,11 +1,13 @@
 """What the benchmark measures: each suite's shapes and contenders."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 OURS, INPLACE, CONTEXT = "shardloss", "shardloss, in place", "shardloss.loss_parallel"
 EAGER, COMPILED = "torch loss_parallel", "torch loss_parallel, compiled"
+TORCH = "F.cross_entropy"
 COPY, FLOOR = "device copy", "one read and one clone"
 PEERS = ("liger", "liger vocab-parallel", "flash-attn", "quack", "transformer-engine")
 ALL_OPTIONS, ENTROPY = "shardloss, all options", "shardloss token_stats, entropy"
@@ -36,6 +38,16 @@ class Case:
     timed: bool = True
     beside_previous: bool = False  # takes turns with the case before, to which it is compared
 
+    def shape(self) -> dict[str, Any]:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return {"tokens": self.tokens, "vocab": self.classes, "hidden": self.hidden, "dtype": dtype}
+
+    def describe(self) -> str:
+        hidden = f"{self.hidden} hidden x " * bool(self.hidden)
+        shape = f"{self.tokens} tokens x {hidden}{self.classes} classes, {self.shape()['dtype']}"
+        threads = f", {self.threads} threads" * (self.threads > 1)
+        return shape + ", half ignored" * self.ignored + ", graph" * self.graph + threads
+
     def shrunk(self) -> "Case":
         """The same case at a size that only tests the benchmark itself."""
         return replace(self, tokens=8, classes=64 + self.classes % 2, hidden=min(self.hidden, 16))
@@ -43,10 +55,10 @@ class Case:
 
 _GPU = (OURS, INPLACE, CONTEXT, COPY, EAGER, *PEERS)
 _GRAPH = (OURS, INPLACE, COPY, "flash-attn", "quack")  # the others may wait for the device
-_CPU = (OURS, INPLACE, CONTEXT, FLOOR, EAGER, COMPILED)
-_OPTIONS = (OURS, ALL_OPTIONS, ENTROPY, SOFTCAP, LIGER_SOFTCAP)
+_CPU = (OURS, INPLACE, CONTEXT, COPY, FLOOR, EAGER, COMPILED)
+_OPTIONS = (OURS, ALL_OPTIONS, ENTROPY, SOFTCAP, COPY, LIGER_SOFTCAP)
 _HEADS = (FUSED, PRODUCTS, *HEAD_PEERS, POLICY, STATS_POLICY, TRL_POLICY)
-_DISTIL = (OURS, KL, REVERSE_KL, JSD, IDS, TOP, KL_BY_HAND, "liger KL", "liger JSD")
+_DISTIL = (OURS, KL, REVERSE_KL, JSD, IDS, TOP, COPY, KL_BY_HAND, "liger KL", "liger JSD")
 _TWO_HEADS = (KL_HEAD, TRL_KL, JSD_HEAD, TRL_JSD, "liger fused linear JSD")
 _LARGE = [(8192, 131072), (8192, 128256), (8192, 50257)]
 _SMALL = [(4096, 16032), (128, 262144)]
@@ -96,7 +108,7 @@ SUITES = {
         Case("heads", 4096, 128256, _TWO_HEADS, hidden=4096),
     ],
     # Apart, because each shape first costs a compilation.
-    "compiled": _shapes(_LARGE + _SMALL, (OURS, COMPILED)),
+    "compiled": _shapes(_LARGE + _SMALL, (OURS, COPY, COMPILED)),
     "cpu": [
         Case("bfloat16", 1024, 128256, _CPU),
         Case("ten times the tokens", 10240, 128256, (OURS, INPLACE, FLOOR), beside_previous=True),
@@ -119,9 +131,46 @@ SUITES = {
 }
 
 
-def batches(suite: str) -> list[list[Case]]:
+def one_shape(device: str, with_heads: bool) -> list[Case]:
+    """What runs when no suite is named. A CPU gets a size that it finishes within minutes."""
+    tokens, classes = (8192, 128256) if device == "cuda" else (256, 32768)
+    heads = Case("", tokens, classes, (FUSED, PRODUCTS, *HEAD_PEERS), hidden=1)
+    return [Case("", tokens, classes, (*_GPU, TORCH)), *[heads] * with_heads]
+
+
+def reshaped(
+    suite: list[Case],
+    tokens: int | None,
+    classes: int | None,
+    hidden: int | None,
+    dtype: torch.dtype | None,
+) -> list[Case]:
+    """With the sizes that are given. Of cases that then are alike, the first stays."""
+    found: dict[str, Case] = {}
+    for case in suite:
+        case = replace(
+            case,
+            tokens=tokens or case.tokens,
+            classes=classes or case.classes,
+            hidden=case.hidden and (hidden or case.hidden),
+            dtype=dtype or case.dtype,
+        )
+        found.setdefault(case.describe(), replace(case, name=case.describe()))
+    return list(found.values())
+
+
+def least_traffic(case: Case, contender: str) -> float | None:
+    """What a step must read and write, in shards. Heads are bound by their products instead."""
+    if case.hidden:
+        return None
+    reads = 4 if "KL" in contender else 6 if "JSD" in contender else 2
+    of_loss = 1 + reads * (0.5 if case.ignored else 1)
+    return {COPY: 2, FLOOR: 3, TOP: 1}.get(contender, of_loss)
+
+
+def batches(suite: list[Case]) -> list[list[Case]]:
     """The cases that are in memory together."""
     groups: list[list[Case]] = []
-    for case in SUITES[suite]:
+    for case in suite:
         groups.append([*groups.pop(), case] if case.beside_previous else [case])
     return groups

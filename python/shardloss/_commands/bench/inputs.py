@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-import cases
+from shardloss._commands.bench import cases
 
 Step = Callable[[], Any]  # returns the loss, if it has one
 PADDING = 3  # classes that no target names

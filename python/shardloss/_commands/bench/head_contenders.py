@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import cases
 import shardloss
-from inputs import Inputs, Skipped, Step
+from shardloss._commands.bench import cases
+from shardloss._commands.bench.inputs import Inputs, Skipped, Step
 from shardloss._contract.options import Options
 from shardloss._contract.plan import Tokens
 from shardloss._engine.call import Call

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from shardloss._contract.plan import Tokens, Upstream
 
-from . import tiles
-from .arguments import (
+from .. import tiles
+from ..arguments import (
     Batch,
     Numbers,
     Prepared,
@@ -25,11 +25,12 @@ from .arguments import (
     line_up,
     make,
     rows_of,
-    split_gradient,
     strided,
 )
-from .formulas import LOG2_E, Token, averaged, load_token, load_upstream, squashed
-from .tiles import EDGE, PARTIAL, WHOLE, Span, Step
+from ..formulas import LOG2_E, Token, averaged, load_token, load_upstream, squashed
+from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
+from ..tuning import split_gradient
+from .launchers import class_weights, row_launcher
 
 SMALLEST_POWER = tl.constexpr(-200.0)  # exp2 of it is 0 in float32
 
@@ -63,7 +64,7 @@ class Work(NamedTuple):
 
 
 @triton.jit
-def _coefficients(
+def coefficients(
     saved: tl.tensor,
     upstream: Gradients,
     row: tl.tensor,
@@ -71,7 +72,7 @@ def _coefficients(
     numbers: Numbers,
     V: tl.constexpr,
 ) -> Coefficients:
-    saved += row.to(tl.int64) * V.fields.saved.size
+    """`saved` points at the row's."""
     total = tl.load(saved + V.fields.saved.total, token.counted, 1.0)
     chain = token.gain * numbers.squash if V.softcap else token.gain
     of_value = averaged(load_upstream(upstream.value, row, token) * chain, upstream.totals, V)
@@ -145,10 +146,9 @@ def gradient_kernel(
     token = load_token(batch, row, numbers)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
     destination = tiles.row_at(out, nearest)
-    coefficients = _coefficients(saved, upstream, row, token, numbers, V)
-    work = Work(
-        tiles.row_at(logits, nearest), destination, batch.weight + numbers.start, coefficients
-    )
+    saved += row.to(tl.int64) * V.fields.saved.size
+    of_row = coefficients(saved, upstream, row, token, numbers, V)
+    work = Work(tiles.row_at(logits, nearest), destination, batch.weight + numbers.start, of_row)
 
     _write_span(work, tiles.gradient_span(destination, token, numbers, length, V), V)
 
@@ -161,9 +161,8 @@ def gradient(
         return
     source, destination = rows_of(logits), rows_of(out)
     contiguous = line_up(destination, source, batch.rows)
-    launch, tile = call.row_launcher(
-        gradient_kernel, source, contiguous, tokens.weight, upstream.entropy is not None
-    )
+    weights, entropy = class_weights(call, source, tokens.weight), upstream.entropy is not None
+    launch, tile = call.once(row_launcher, gradient_kernel, contiguous, weights, entropy)
     length, spans = split_gradient(width, batch.rows, tile)
     grads = make(Gradients, [strided(grad, saved) for grad in upstream])
     grid = -(-batch.rows // tile.rows), spans, 1

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from shardloss._contract.plan import Soft, Tokens, Upstream
 
-from . import pairs, tiles
-from .arguments import (
+from .. import tiles
+from ..arguments import (
     Batch,
     Numbers,
     Prepared,
@@ -23,12 +23,14 @@ from .arguments import (
     batch_of,
     line_up,
     rows_of,
-    split_gradient,
     strided,
 )
-from .formulas import averaged, load_token, load_upstream
+from ..formulas import averaged, load_token, load_upstream
+from ..tiles import EDGE, PARTIAL, WHOLE, Step
+from ..tuning import split_gradient
+from . import pairs
+from .launchers import pair_launcher
 from .pairs import Normalisers, Pair
-from .tiles import EDGE, PARTIAL, WHOLE, Step
 
 
 class Work(NamedTuple):
@@ -117,7 +119,7 @@ def pair_gradient(
         return
     *sources, destination = tensors = rows_of(logits), rows_of(teacher), rows_of(out)
     lined_up = all(line_up(destination, source, batch.rows) for source in sources)
-    launch, tile = call.pair_launcher(pair_gradient_kernel, teacher.dtype, lined_up)
+    launch, tile = call.once(pair_launcher, pair_gradient_kernel, teacher.dtype, lined_up)
     length, spans = split_gradient(plan.width, batch.rows, tile)
     grads = strided(upstream.value, saved), strided(upstream.totals, saved)
     grid = -(-batch.rows // tile.rows), spans, 1

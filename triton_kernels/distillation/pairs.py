@@ -11,10 +11,10 @@ import triton.language as tl
 from shardloss._contract import fields
 from shardloss._contract.plan import Soft
 
-from . import tiles
-from .arguments import Numbers, Strided
-from .formulas import LOG2_E, LOWEST, Token, squashed
-from .tiles import Step
+from .. import tiles
+from ..arguments import Numbers, Strided
+from ..formulas import LOG2_E, LOWEST, Token, squashed
+from ..tiles import Step
 
 FARTHEST = tl.constexpr(fields.FARTHEST)
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-import cases
 import shardloss
-from inputs import PADDING, Inputs, Step, differentiated
+from shardloss._commands.bench import cases
+from shardloss._commands.bench.inputs import PADDING, Inputs, Step, differentiated
 
 
 def _teacher(inputs: Inputs) -> Tensor:

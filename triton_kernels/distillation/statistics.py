@@ -7,12 +7,15 @@ from torch import Tensor
 
 from shardloss._contract.plan import Soft, Tokens
 
-from . import checks, pairs, tiles
-from .arguments import Batch, Numbers, Prepared, Rows, batch_of, line_up, rows_of, split
-from .formulas import INFINITY, load_token, record_of
-from .lanes import by_lane, lane_max, lane_sum, masked, per_element, row_max, row_sum
+from .. import checks, tiles
+from ..arguments import Batch, Numbers, Prepared, Rows, batch_of, line_up, rows_of
+from ..formulas import INFINITY, load_token, record_of
+from ..lanes import by_lane, lane_max, lane_sum, masked, per_element, row_max, row_sum
+from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
+from ..tuning import split
+from . import pairs
+from .launchers import pair_launcher
 from .pairs import Pair, PairSums, exp_of
-from .tiles import EDGE, PARTIAL, WHOLE, Span, Step
 
 
 @triton.jit
@@ -77,12 +80,12 @@ def pair_statistics_kernel(
     tl.store(slot + V.fields.slot.teacher_total, row_sum(sums.teacher_total), token.exists)
     tl.store(slot + V.fields.slot.cross, row_sum(sums.cross), token.exists)
     if part == 0:
-        column, tail = pair.target_column, numbers.record_size - 1
+        column = pair.target_column
         picked = tiles.pick(student, column, numbers.squash, numbers, V.softcap, V)
         tl.store(record + V.fields.record.picked, picked, token.exists)
         picked = tiles.pick(theirs, column, soft.teacher_squash, numbers, V.teacher_softcap, V)
-        tl.store(record + tail, picked, token.exists)
-        checks.open_record(record, tail, batch, token, numbers, V)
+        tl.store(record + numbers.tail, picked, token.exists)
+        checks.open_record(record, batch, token, numbers, V)
         if tl.program_id(0) == 0:
             checks.store_header(buffer, entry, numbers, V)
 
@@ -91,7 +94,9 @@ def pair_statistics(call: Prepared, logits: Tensor, teacher: Tensor, tokens: Tok
     plan, rows = call.plan, tokens.target.numel()
     buffer = logits.new_empty(plan.buffer_size(rows), dtype=torch.float32)
     both = rows_of(logits), rows_of(teacher)
-    launch, tile = call.pair_launcher(pair_statistics_kernel, teacher.dtype, line_up(*both, rows))
+    launch, tile = call.once(
+        pair_launcher, pair_statistics_kernel, teacher.dtype, line_up(*both, rows)
+    )
     length, spans = split(plan.live, tile, plan.parts)
     grid, batch = (-(-rows // tile.rows) or 1, spans, 1), batch_of(tokens, buffer)
     launch.run(grid, *both, buffer, batch, call.numbers, plan.soft, plan.entry, length)

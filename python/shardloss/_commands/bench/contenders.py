@@ -9,12 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor.parallel import loss_parallel
 
-import cases
-import distil_contenders
-import head_contenders
-import peers
 import shardloss
-from inputs import PADDING, Inputs, Step, differentiated
+from shardloss._commands.bench import cases, distil_contenders, head_contenders, peers
+from shardloss._commands.bench.inputs import PADDING, Inputs, Step, differentiated
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -54,6 +51,12 @@ def _in_context(inputs: Inputs, context: Context, compile: bool = False) -> Step
     return step
 
 
+def _torch(inputs: Inputs) -> Step:
+    """In float32, as trainers call it."""
+    inputs.need_one_rank()
+    return inputs.step(lambda x, t: F.cross_entropy(x.float(), t))
+
+
 def _copy(inputs: Inputs) -> Step:
     destination = torch.empty_like(inputs.original)
     return lambda: destination.copy_(inputs.original).shape
@@ -61,7 +64,7 @@ def _copy(inputs: Inputs) -> Step:
 
 def _floor(inputs: Inputs) -> Step:
     # Summing words is the fastest read that PyTorch has.
-    words = inputs.original.view(-1).view(torch.int64)
+    words = inputs.original.view(-1)[: inputs.original.numel() // 4 * 4].view(torch.int64)
     return lambda: (words.sum(), inputs.original.clone())[1].shape
 
 
@@ -122,6 +125,7 @@ CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
     cases.CONTEXT: lambda inputs: _in_context(inputs, shardloss.loss_parallel),
     cases.EAGER: lambda inputs: _in_context(inputs, loss_parallel),
     cases.COMPILED: lambda inputs: _in_context(inputs, loss_parallel, compile=True),
+    cases.TORCH: _torch,
     cases.COPY: _copy,
     cases.FLOOR: _floor,
     "liger": _liger,

@@ -7,11 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from shardloss._contract.fields import TOTALS
-from shardloss._contract.plan import Merged, Tokens, new_merged
+from shardloss._contract.plan import Merged, Reporting, Tokens, new_merged
 
-from . import checks
-from .arguments import Batch, Numbers, Prepared, batch_of, make
-from .formulas import (
+from .. import checks, totals
+from ..arguments import Batch, Numbers, Prepared, Report, Variant, batch_of, make
+from ..formulas import (
     INFINITY,
     LOG2_E,
     LOWEST,
@@ -19,6 +19,7 @@ from .formulas import (
     Sums,
     Token,
     added,
+    block_of_rows,
     empty_sums,
     load_token,
     log1p,
@@ -27,12 +28,9 @@ from .formulas import (
     store_counted,
     target_weight,
 )
-from .lanes import across_lanes
-from .launch import launcher
-
-_ROWS = 64
-ROWS = tl.constexpr(_ROWS)
-SLOTS = tl.constexpr(16)
+from ..lanes import across_lanes
+from ..launch import Launcher
+from ..tuning import merge_tile
 
 
 class Outputs(NamedTuple):
@@ -46,14 +44,13 @@ class Outputs(NamedTuple):
     totals: Any
     subtotals: Any  # [programs, TOTALS.size]
     token_stats: int
-    per_token: int
+    reduces: int
     mean: int
-    with_totals: int
 
 
 @triton.jit
 def _load_slots(slot: tl.tensor, mask: tl.tensor, V: tl.constexpr) -> Sums:
-    _, _, spread, mass, moment, best, first = empty_sums(ROWS, SLOTS)
+    _, _, spread, mass, moment, best, first = empty_sums(V.rows, V.columns)
     total = tl.load(slot + V.fields.slot.total, mask, 0.0)
     peak = tl.where(total == 0, LOWEST, tl.load(slot + V.fields.slot.peak, mask, 0.0))
     if V.smoothing:
@@ -70,46 +67,23 @@ def _load_slots(slot: tl.tensor, mask: tl.tensor, V: tl.constexpr) -> Sums:
 
 @triton.jit
 def _merge_slots(slots: tl.tensor, count: tl.tensor, token: Token, V: tl.constexpr) -> Sums:
-    sums = empty_sums(ROWS, SLOTS)
-    for block in range(0, count, SLOTS):
-        slot = block + tl.arange(0, SLOTS)[None, :]
+    sums = empty_sums(V.rows, V.columns)
+    for block in range(0, count, V.columns):
+        slot = block + tl.arange(0, V.columns)[None, :]
         more = _load_slots(slots + slot * V.fields.slot.size, token.counted & (slot < count), V)
         peak = tl.maximum(sums.peak, more.peak)
         sums = added(rebased(sums, peak, token.gain), rebased(more, peak, token.gain))
     return across_lanes(sums, token.gain)
 
 
-@triton.jit
-def _add_up(out: Outputs, ticket: tl.tensor, V: tl.constexpr) -> None:
-    """The last program to finish adds all subtotals. Atomic sums would vary from run to run."""
-    count = tl.num_programs(0)
-    tl.debug_barrier()  # the subtotals are stored before the ticket is drawn
-    drawn = tl.atomic_add(ticket.to(tl.pointer_type(tl.int32)), 1, sem="acq_rel", scope="gpu")
-    if drawn == count - 1:
-        field = tl.arange(0, 4)
-        lanes = tl.zeros((128, 4), tl.float32)
-        for block in range(0, count, 128):
-            program = block + tl.arange(0, 128)[:, None]
-            mask = (program < count) & (field[None, :] < V.fields.totals.size)
-            subtotals = out.subtotals + program * V.fields.totals.size + field[None, :]
-            lanes += tl.load(subtotals, mask, 0.0, volatile=True)
-        totals = tl.sum(lanes, 0)
-        tl.store(out.totals + field, totals, field < V.fields.totals.size)
-        loss = tl.sum(tl.where(field == V.fields.totals.loss, totals, 0.0))
-        if out.mean != 0:
-            loss = tl.div_rn(loss, tl.sum(tl.where(field == V.fields.totals.weight, totals, 0.0)))
-        if out.per_token == 0:
-            tl.store(out.value, loss)
-
-
 # Triton drops device_assert unless `debug` is set.
 @triton.jit(debug=True)
 def merge_kernel(
-    buffer: tl.tensor, out: Outputs, batch: Batch, numbers: Numbers, V: tl.constexpr
+    buffer: tl.tensor, out: Outputs, batch: Batch, numbers: Numbers, report: Report, V: tl.constexpr
 ) -> None:
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = block_of_rows(V)
     token, record = load_token(batch, row, numbers), record_of(buffer, row, numbers)
-    faults = checks.judge(buffer, record, token, numbers.world, V)
+    faults = checks.judge(buffer, row, batch, numbers, report, V)
 
     sums = _merge_slots(record + V.fields.record.slots, numbers.world * numbers.parts, token, V)
     picked = tl.load(record + V.fields.record.picked, token.exists, 0.0)
@@ -147,38 +121,43 @@ def merge_kernel(
     at_target = tl.div_rn(on_all * own - on_target * sums.total, total)
     store_counted(saved + V.fields.saved.at_target, at_target, token)
     store_counted(saved + V.fields.saved.excess, excess, token)
-    if out.per_token != 0:
+    if out.reduces == 0:
         store_counted(out.value + row, value, token)
-    if out.with_totals != 0:
+    else:
         subtotals = out.subtotals + tl.program_id(0) * V.fields.totals.size
         tl.store(subtotals + V.fields.totals.loss, tl.sum(tl.where(token.counted, value, 0.0)))
         tl.store(subtotals + V.fields.totals.weight, tl.sum(weight))
         tl.store(subtotals + V.fields.totals.faults, faults.to(tl.float32))
-        _add_up(out, buffer + V.fields.ticket, V)
+        if totals.is_last(buffer, V):
+            summed = totals.add_up(out.subtotals, out.totals, V.fields.totals.size)
+            tl.store(out.value, totals.reduced(summed, V.fields.totals.loss, out.mean, V))
 
 
-def merge(call: Prepared, buffer: Tensor, tokens: Tokens) -> Merged:
-    options, batch = call.plan.options, batch_of(tokens, buffer)
-    programs = -(-batch.rows // _ROWS) or 1
-    with_totals = options.reduction != "none" or not call.asserts
-    merged = new_merged(buffer, tokens.target, options, with_totals)
+def _launcher(call: Prepared) -> Launcher:
+    plan, options = call.plan, call.plan.options
+    rows, slots = merge_tile(plan.world, plan.parts)
+    switches = options.label_smoothing > 0, options.entropy, options.argmax
+    variant = Variant(plan.fields, *switches, rows=rows, columns=slots, prints=call.prints)
+    return call.launcher(merge_kernel, variant, sanitize_overflow=False)
+
+
+def merge(call: Prepared, buffer: Tensor, tokens: Tokens, reporting: Reporting) -> Merged:
+    options, batch, launch = call.plan.options, batch_of(tokens, buffer), call.once(_launcher)
+    grid = launch.grid(batch.rows)
+    merged = new_merged(buffer, tokens.target, options)
+    value, logsumexp, entropy, argmax, saved, summed, _, _ = merged
     fields = (
-        merged.value,
-        buffer if merged.logsumexp is None else merged.logsumexp,
-        buffer if merged.entropy is None else merged.entropy,
-        tokens.target if merged.argmax is None else merged.argmax,
-        merged.saved,
-        merged.totals if with_totals else buffer,
-        buffer.new_empty(programs * TOTALS.size) if with_totals else buffer,
+        value,
+        buffer if logsumexp is None else logsumexp,
+        buffer if entropy is None else entropy,
+        tokens.target if argmax is None else argmax,
+        saved,
+        buffer if summed is None else summed,
+        buffer if summed is None else buffer.new_empty(grid[0] * TOTALS.size),
         +options.token_stats,
-        +(options.reduction == "none"),
+        +(summed is not None),
         +(options.reduction == "mean"),
-        +with_totals,
     )
-    if call.merge_launcher is None:
-        variant = call.variant._replace(reverse=False, mixture=False, hard=False)
-        call.merge_launcher = launcher(
-            merge_kernel, variant, buffer.dtype, call.device, sanitize_overflow=False
-        )
-    call.merge_launcher.run((programs, 1, 1), buffer, make(Outputs, fields), batch, call.numbers)
+    outputs, report = make(Outputs, fields), call.report(reporting)
+    launch.run(grid, buffer, outputs, batch, call.numbers, report)
     return merged

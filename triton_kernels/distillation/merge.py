@@ -6,26 +6,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.fields import PAIR_SAVED, PAIR_TOTALS
-from shardloss._contract.plan import Merged, Soft, Tokens
+from shardloss._contract.fields import PAIR_TOTALS
+from shardloss._contract.plan import Merged, Soft, Tokens, new_distilled
 
+from .. import totals
+from ..arguments import Batch, Numbers, Prepared, Strided, batch_of, strided
+from ..formulas import LOWEST, Token, block_of_rows, load_token, log1p, record_of, store_counted
+from ..lanes import row_max, row_sum
+from ..launch import Launcher
+from ..tuning import merge_tile
 from . import pairs
-from .arguments import Batch, Numbers, Prepared, Strided, batch_of, strided
-from .formulas import LOWEST, Token, load_token, log1p, record_of, store_counted
-from .lanes import row_max, row_sum
-from .launch import launcher
+from .launchers import variant_of
 from .pairs import FARTHEST, Pair, PairSums, exp_of
-
-_ROWS = 64
-ROWS = tl.constexpr(_ROWS)
-SLOTS = tl.constexpr(8)
 
 
 class Tensors(NamedTuple):
+    """The cross-entropy's `Merged`, and this one's, with stand-ins for what is absent."""
+
     hard_value: Any
     hard_saved: Any
-    terms: Any  # [PAIR_TOTALS.size, rows]
+    loss: Any
+    divergence: Any
+    cross_entropy: Any
     saved: Any
+    totals: Any
+    subtotals: Any  # [programs, PAIR_TOTALS.size]
+    with_cross_entropy: int
+    reduces: int
+    mean: int
 
 
 class Softmax(NamedTuple):
@@ -50,9 +58,9 @@ def _load_slots(slot: tl.tensor, mask: tl.tensor, V: tl.constexpr) -> PairSums:
 def _merge_slots(
     slots: tl.tensor, count: tl.tensor, pair: Pair, token: Token, V: tl.constexpr
 ) -> PairSums:
-    sums = pairs.empty_sums(ROWS, SLOTS)
-    for block in range(0, count, SLOTS):
-        slot = block + tl.arange(0, SLOTS)[None, :]
+    sums = pairs.empty_sums(V.rows, V.columns)
+    for block in range(0, count, V.columns):
+        slot = block + tl.arange(0, V.columns)[None, :]
         more = _load_slots(slots + slot * V.fields.slot.size, token.counted & (slot < count), V)
         peak = tl.maximum(sums.peak, more.peak)
         teacher_peak = tl.maximum(sums.teacher_peak, more.teacher_peak)
@@ -109,6 +117,26 @@ def _jsd(q: Softmax, p: Softmax, others: tl.tuple, shift: tl.tensor, pair: Pair)
 
 
 @triton.jit
+def _reduce(buffer: tl.tensor, at: Tensors, terms: tl.tuple, token: Token, V: tl.constexpr) -> None:
+    loss, divergence, cross_entropy = terms
+    own = at.subtotals + tl.program_id(0) * V.fields.pair_totals.size
+    tl.store(own + V.fields.pair_totals.loss, tl.sum(tl.where(token.counted, loss, 0.0)))
+    tl.store(own + V.fields.pair_totals.weight, tl.sum(token.counted.to(tl.float32)))
+    tl.store(own + V.fields.pair_totals.faults, tl.load(buffer + V.fields.faults))
+    tl.store(
+        own + V.fields.pair_totals.divergence, tl.sum(tl.where(token.counted, divergence, 0.0))
+    )
+    tl.store(own + V.fields.pair_totals.cross_entropy, tl.sum(cross_entropy))
+    if totals.is_last(buffer, V):
+        summed = totals.add_up(at.subtotals, at.totals, V.fields.pair_totals.size)
+        tl.store(at.loss, totals.reduced(summed, V.fields.pair_totals.loss, at.mean, V))
+        tl.store(at.divergence, totals.reduced(summed, V.fields.pair_totals.divergence, at.mean, V))
+        if at.with_cross_entropy != 0:
+            hard = totals.reduced(summed, V.fields.pair_totals.cross_entropy, at.mean, V)
+            tl.store(at.cross_entropy, hard)
+
+
+@triton.jit
 def pair_merge_kernel(
     buffer: tl.tensor,
     mixture: Strided,
@@ -118,7 +146,7 @@ def pair_merge_kernel(
     soft: Soft,
     V: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = block_of_rows(V)
     token, record = load_token(batch, row, numbers), record_of(buffer, row, numbers)
     row, rows = row.to(tl.int64), tl.cast(batch.rows, tl.int64)
     pair = pairs.make_pair(mixture, mixture, token, numbers, soft)  # no row is read
@@ -126,7 +154,7 @@ def pair_merge_kernel(
         record + V.fields.record.slots, numbers.world * numbers.parts, pair, token, V
     )
     picked = tl.load(record + V.fields.record.picked, token.exists, 0.0)
-    teacher_picked = tl.load(record + numbers.record_size - 1, token.exists, 0.0)
+    teacher_picked = tl.load(record + numbers.tail, token.exists, 0.0)
     peak = tl.maximum(row_max(sums.peak), picked)
     teacher_peak = tl.maximum(row_max(sums.teacher_peak), teacher_picked)
     sums = pairs.rebased(sums, peak, teacher_peak, pair, V)
@@ -151,12 +179,7 @@ def pair_merge_kernel(
         loss += soft.hard_weight * cross_entropy
         of_hard = tl.load(hard + V.fields.saved.at_target, token.counted, 0.0)
         at_target += soft.hard_weight * numbers.gain * of_hard
-    terms, one = at.terms + row, tl.zeros_like(loss) + 1.0
-    store_counted(terms + V.fields.pair_totals.loss * rows, loss, token)
-    store_counted(terms + V.fields.pair_totals.weight * rows, one, token)
-    store_counted(terms + V.fields.pair_totals.faults * rows, tl.zeros_like(loss), token)
-    store_counted(terms + V.fields.pair_totals.divergence * rows, divergence, token)
-    store_counted(terms + V.fields.pair_totals.cross_entropy * rows, cross_entropy, token)
+    one = tl.zeros_like(loss) + 1.0
     saved = at.saved + row * V.fields.pair_saved.size
     hard_total = tl.load(hard + V.fields.saved.total, token.counted, 1.0)
     store_counted(saved + V.fields.pair_saved.peak, peak, token)
@@ -167,23 +190,47 @@ def pair_merge_kernel(
     store_counted(saved + V.fields.pair_saved.shift, shift, token)
     store_counted(saved + V.fields.pair_saved.mean, mean, token)
     store_counted(saved + V.fields.pair_saved.at_target, at_target, token)
+    if at.reduces != 0:
+        _reduce(buffer, at, (loss, divergence, cross_entropy), token, V)
+    else:
+        store_counted(at.loss + row, loss, token)
+        store_counted(at.divergence + row, divergence, token)
+        if at.with_cross_entropy != 0:
+            store_counted(at.cross_entropy + row, cross_entropy, token)
+
+
+def _launcher(call: Prepared) -> Launcher:
+    rows, slots = merge_tile(call.plan.world, call.plan.parts)
+    # A slot has twice the fields of the cross-entropy's, so the tile is half as large.
+    rows, slots = (rows, slots // 2) if rows > slots else (rows // 2, slots)
+    variant = variant_of(call.plan)._replace(rows=rows, columns=slots)
+    return call.launcher(pair_merge_kernel, variant, registers=128, enable_fp_fusion=False)
 
 
 def pair_merge(
-    call: Prepared, buffer: Tensor, tokens: Tokens, hard: Merged, mixture: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    batch = batch_of(tokens, buffer)
-    terms = buffer.new_empty(PAIR_TOTALS.size, batch.rows)
-    saved = buffer.new_empty(batch.rows, PAIR_SAVED.size)
-    if call.pair_merge_launcher is None:
-        options = {"enable_fp_fusion": False, **call.register_limit()}
-        call.pair_merge_launcher = launcher(
-            pair_merge_kernel, call.variant, buffer.dtype, call.device, **options
-        )
-    launch = call.pair_merge_launcher
-    grid, tensors = (
-        (-(-batch.rows // _ROWS) or 1, 1, 1),
-        Tensors(hard.value, hard.saved, terms, saved),
+    call: Prepared,
+    buffer: Tensor,
+    tokens: Tokens,
+    hard: Merged,
+    mixture: Tensor | None,
+    reduction: str,
+) -> Merged:
+    batch, launch = batch_of(tokens, buffer), call.once(_launcher)
+    grid = launch.grid(batch.rows)
+    merged = new_distilled(buffer, tokens.target, reduction, call.plan.options.cross_entropy)
+    tensors = Tensors(
+        hard_value=hard.value,
+        hard_saved=hard.saved,
+        loss=merged.value,
+        divergence=merged.divergence,
+        cross_entropy=buffer if merged.cross_entropy is None else merged.cross_entropy,
+        saved=merged.saved,
+        totals=buffer if merged.totals is None else merged.totals,
+        subtotals=buffer if merged.totals is None else buffer.new_empty(grid[0], PAIR_TOTALS.size),
+        with_cross_entropy=+(merged.cross_entropy is not None),
+        reduces=+(reduction != "none"),
+        mean=+(reduction == "mean"),
     )
-    launch.run(grid, buffer, strided(mixture, buffer), tensors, batch, call.numbers, call.plan.soft)
-    return terms, saved
+    others = strided(mixture, buffer)
+    launch.run(grid, buffer, others, tensors, batch, call.numbers, call.plan.soft)
+    return merged

@@ -6,12 +6,15 @@ from torch import Tensor
 
 from shardloss._contract.plan import Soft, Tokens
 
-from . import pairs, tiles
-from .arguments import Batch, Numbers, Prepared, Rows, batch_of, line_up, rows_of, split
-from .formulas import load_token
-from .lanes import by_lane, lane_sum, masked, row_sum
+from .. import tiles
+from ..arguments import Batch, Numbers, Prepared, Rows, batch_of, line_up, rows_of
+from ..formulas import load_token
+from ..lanes import by_lane, lane_sum, masked, row_sum
+from ..tiles import EDGE, PARTIAL, WHOLE, Step
+from ..tuning import split
+from . import pairs
+from .launchers import pair_launcher
 from .pairs import Normalisers, Pair
-from .tiles import EDGE, PARTIAL, WHOLE, Step
 
 
 @triton.jit
@@ -67,7 +70,9 @@ def mixture(
     call: Prepared, logits: Tensor, teacher: Tensor, tokens: Tokens, saved: Tensor
 ) -> Tensor:
     plan, batch, both = call.plan, batch_of(tokens, saved), (rows_of(logits), rows_of(teacher))
-    launch, tile = call.pair_launcher(mixture_kernel, teacher.dtype, line_up(*both, batch.rows))
+    launch, tile = call.once(
+        pair_launcher, mixture_kernel, teacher.dtype, line_up(*both, batch.rows)
+    )
     length, spans = split(plan.live, tile, plan.parts)
     out = saved.new_empty(spans, 2, batch.rows)
     grid = -(-batch.rows // tile.rows) or 1, spans, 1

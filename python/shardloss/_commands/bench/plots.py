@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-import cases
-from report import Row
+from shardloss._commands.bench import cases
+from shardloss._commands.bench.tables import Row
 
 
 def _bars(rows: list[Row]) -> Any:
@@ -36,19 +36,20 @@ def _bars(rows: list[Row]) -> Any:
     return figure
 
 
-def _curves(suite: str, rows: list[Row]) -> Any:
+def _curves(sweep: list[cases.Case], rows: list[Row]) -> Any:
     """Over the token counts, relative to the unfused loss."""
     from matplotlib.figure import Figure
 
     found = {(row["case"], row["contender"]): row for row in rows}
-    sweep = cases.SUITES[suite]
     panels = [
         (dtype, field)
         for dtype, timed in dict.fromkeys((case.dtype, case.timed) for case in sweep)
         for field in ("ms", "peak_bytes")[not timed :]
     ]
     figure = Figure(figsize=(10, 3.6), layout="constrained")
-    for axis, (dtype, field) in zip(figure.subplots(1, len(panels)), panels, strict=True):
+    for axis, (dtype, field) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
+    ):
         for index, contender in enumerate(sweep[0].contenders):
             points = [
                 (case.tokens / case.hidden, row[field] / base[field])
@@ -68,7 +69,8 @@ def _curves(suite: str, rows: list[Row]) -> Any:
     return figure
 
 
-def plot(suite: str, rows: list[Row], title: str, path: Path) -> None:
-    if (figure := _curves(suite, rows) if suite.endswith("sweep") else _bars(rows)) is not None:
+def plot(chosen: list[cases.Case], rows: list[Row], title: str, path: Path) -> None:
+    is_sweep = all(case.hidden for case in chosen) and len({case.tokens for case in chosen}) > 1
+    if (figure := _curves(chosen, rows) if is_sweep else _bars(rows)) is not None:
         figure.suptitle(title, fontsize=11)
         figure.savefig(path, dpi=100)

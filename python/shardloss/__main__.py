@@ -1,0 +1,21 @@
+"""Checks and times shardloss on this machine. Run it alone, or under torchrun for several ranks."""
+
+import argparse
+import sys
+
+from shardloss._commands import check
+from shardloss._commands.bench import run as bench
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m shardloss", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("check", help=check.SUMMARY, description=check.SUMMARY)
+    of_bench = commands.add_parser("bench", help=bench.SUMMARY, description=bench.SUMMARY)
+    bench.add_arguments(of_bench)
+    args = parser.parse_args()
+    return check.main() if args.command == "check" else bench.main(of_bench, args)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

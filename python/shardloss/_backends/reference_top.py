@@ -1,0 +1,42 @@
+"""The kernels for the k most probable classes, in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+from shardloss._backends.reference_rows import Rows, pieces
+from shardloss._contract.fields import NO_CLASS
+from shardloss._contract.plan import Plan, Tokens
+
+
+def _descending(x: Tensor) -> Tensor:
+    """The places in each row, from the largest value on. A tie goes to the earlier."""
+    return x.nan_to_num(torch.inf, torch.inf, -torch.inf).argsort(
+        dim=1, descending=True, stable=True
+    )
+
+
+def select_by_sorting(plan: Plan, logits: Tensor, tokens: Tokens) -> Tensor:
+    k, dtype = plan.options.k or 0, torch.promote_types(logits.dtype, torch.float32)
+    best = logits.new_full((tokens.target.numel(), k, 2), NO_CLASS, dtype=dtype)
+    best[..., 0].fill_(-torch.inf)
+    if own := min(k, plan.live):
+        for some, block in pieces(logits[..., : plan.live]):
+            x = block.flatten(0, 1)
+            columns = _descending(x)[:, :own]
+            best[some, :own, 0], best[some, :own, 1] = x.gather(1, columns), columns + plan.start
+    return best
+
+
+class TopKernels(Rows):
+    def select(self, logits: Tensor, tokens: Tokens, maxima: Tensor) -> Tensor:
+        return select_by_sorting(self.plan, logits, tokens)
+
+    def merge_top(self, candidates: Tensor, tokens: Tokens, saved: Tensor) -> tuple[Tensor, Tensor]:
+        plan, k = self.plan, candidates.shape[1]
+        by_row = candidates.view(plan.world, len(saved), k, 2).transpose(0, 1).flatten(1, 2)
+        ids, by_id = by_row[..., 1].sort(dim=1)
+        x = by_row[..., 0].gather(1, by_id)
+        best = _descending(x)[:, :k]
+        x, ids, shape = x.gather(1, best), ids.gather(1, best), (*tokens.target.shape, k)
+        logprobs = self._logprobs(torch.tanh(x * plan.squash) if plan.squash else x, tokens, saved)
+        return logprobs.view(shape).clone(), ids.view(shape).long()

@@ -1,0 +1,1 @@
+"""The benchmark: its suites, its contenders, and its tables and plots."""

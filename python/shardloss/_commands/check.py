@@ -1,0 +1,86 @@
+"""`python -m shardloss check`."""
+
+import math
+import time
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardloss._commands import machine
+from shardloss._commands.check_cases import Case, cases
+
+SUMMARY = "compare every loss and its gradients with float64, and fail on a mismatch"
+_FLOOR = 32 * torch.finfo(torch.float32).eps  # PyTorch's own result may be exact by luck
+
+
+def _differentiated(result: Any, leaves: list[Tensor]) -> list[Tensor]:
+    """The results, and then the gradients for upstream ones that differ from token to token."""
+    results = [result] if isinstance(result, Tensor) else [r for r in result if r is not None]
+    if not (outputs := [each for each in results if each.requires_grad]):
+        return results
+    random = torch.Generator().manual_seed(1)
+    upstream = [(torch.randint(4, 17, y.shape, generator=random) * 8).to(y) for y in outputs]
+    return [*results, *torch.autograd.grad(outputs, leaves, upstream)]
+
+
+def _ours(case: Case) -> list[Tensor]:
+    batch = case.batch
+    inputs = (
+        (batch.hidden, batch.weight[batch.span]) if case.head else (batch.logits[:, batch.span],)
+    )
+    leaves = [each.clone(memory_format=torch.contiguous_format).requires_grad_() for each in inputs]
+    return _differentiated(case.ours(*leaves), leaves)
+
+
+def _pytorchs(case: Case, dtype: torch.dtype) -> list[Tensor]:
+    """From whole inputs of this dtype, with the loss in float32 at least."""
+    batch = case.batch
+    inputs = (batch.hidden, batch.weight) if case.head else (batch.logits,)
+    leaves = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
+    logits = F.linear(*leaves) if case.head else leaves[0]
+    result = case.formula(logits.to(torch.promote_types(dtype, torch.float32)))
+    tensors = _differentiated(result, leaves)
+    if tensors[-1].shape == leaves[-1].shape:  # a gradient with all classes
+        tensors[-1] = tensors[-1][batch.span] if case.head else tensors[-1][:, batch.span]
+    return tensors
+
+
+def _error(found: Tensor, exact: Tensor) -> float:
+    """In relative norm. NaN, or one wrong class index, counts as infinite."""
+    if found.shape != exact.shape or not exact.is_floating_point():
+        return 0.0 if torch.equal(found, exact) else math.inf
+    error = (found.detach().double() - exact.detach()).norm() / exact.detach().norm()
+    return math.inf if error.isnan() else error.item()
+
+
+def _worst(case: Case) -> tuple[float, float]:
+    """The error and the bound of the tensor that comes closest to its bound, on any rank."""
+    mesh, exact = case.batch.mesh, _pytorchs(case, torch.float64)
+    errors = [_error(*pair) for pair in zip(_ours(case), exact, strict=True)]
+    stock = [_error(*pair) for pair in zip(_pytorchs(case, case.batch.dtype), exact, strict=True)]
+    errors, stock = (machine.largest(each, mesh.device_type) for each in (errors, stock))
+    # A head's gradients are rounded again as they are scaled, and as each rank's part is added.
+    factor = 2 + case.head * math.sqrt(mesh.size())
+    pairs = zip(errors, (factor * each + _FLOOR for each in stock), strict=True)
+    return max(pairs, key=lambda pair: pair[0] / pair[1])
+
+
+def main() -> int:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with machine.ranks_on(device) as mesh:
+        machine.say("\n".join(machine.describe(device).lines()))
+        if device == "cuda":
+            machine.say("The first run compiles the kernels, which takes most of its time.")
+        failed, everything = [], list(cases(mesh))
+        for number, case in enumerate(everything, start=1):
+            dtype = str(case.batch.dtype).removeprefix("torch.")
+            machine.say(f"{number:2}/{len(everything)} {case.name:33}{dtype:9}", end="")
+            begun, (error, bound) = time.perf_counter(), _worst(case)
+            verdict = "ok" if error <= bound else "MISMATCH"
+            seconds = time.perf_counter() - begun
+            machine.say(f"{verdict:9}error {error:7.1e}, bound {bound:7.1e} {seconds:5.1f} s")
+            failed += [case.name] * (verdict != "ok")
+        machine.say(f"FAILED: {'; '.join(failed)}" if failed else "Every loss matches float64.")
+    return int(bool(failed))

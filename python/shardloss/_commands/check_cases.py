@@ -1,0 +1,141 @@
+"""What `check` compares: each public loss on this rank's shard, and its formula on whole logits.
+
+On a GPU most of the time goes to compiling, so the cases share their shapes where they can.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+import shardloss
+from shardloss._commands import formulas
+
+_HIDDEN, _PADDING = 32, 3
+
+
+class Batch:
+    """Random tensors, the same on every rank. The last shard is shorter, and ends in padding.
+
+    The logits are small multiples of 1/16, which every dtype and every matrix product gets exactly.
+    """
+
+    def __init__(self, mesh: DeviceMesh, tokens: int, width: int, dtype: torch.dtype) -> None:
+        self.mesh, self.dtype, self.random = mesh, dtype, torch.Generator().manual_seed(0)
+        self.classes = classes = width * mesh.size() - (mesh.size() > 1)
+        self.span = slice(mesh.get_local_rank() * width, (mesh.get_local_rank() + 1) * width)
+        self.where: dict[str, Any] = {"group": mesh, "vocab_size": classes}
+        self.hidden, self.teacher_hidden = self.integers(-1, 2, 2, tokens, _HIDDEN).to(dtype)
+        self.weight = (self.integers(-8, 9, classes, _HIDDEN) / 16).to(dtype)
+        self.logits, self.teacher = (
+            F.linear(each.float(), self.weight.float()).to(dtype)
+            for each in (self.hidden, self.teacher_hidden)
+        )
+        self.ids = self.integers(0, classes - _PADDING, tokens, 64)
+        self.ids[:, 9], self.ids[1::3, 5:8], self.ids[2::5] = self.ids[:, 3], -100, -100
+        self.target, self.per_token = self.ids[:, 0], self.integers(4, 17, tokens) / 8
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self.random).to(self.mesh.device_type)
+
+
+class Case(NamedTuple):
+    name: str
+    batch: Batch
+    ours: Callable[..., Any]  # of this rank's logits, or of the hidden states and its weight
+    formula: Callable[[Tensor], Any]  # of whole logits
+    head: bool = False
+
+
+def _on_logits(name: str, detail: str, batch: Batch, *arguments: Any, **options: Any) -> Case:
+    def ours(logits: Tensor) -> Any:
+        own = [each[:, batch.span] if each is batch.teacher else each for each in arguments]
+        return getattr(shardloss, name)(logits, *own, **batch.where, **options)
+
+    def formula(logits: Tensor) -> Any:
+        return getattr(formulas, name)(logits, *arguments, **options)
+
+    return Case(f"{name}, {detail}", batch, ours, formula)
+
+
+def _on_head(name: str, batch: Batch, *arguments: Any, **options: Any) -> Case:
+    def ours(hidden: Tensor, weight: Tensor) -> Any:
+        own = arguments
+        if own[0] is batch.teacher:
+            own = batch.teacher_hidden, batch.weight[batch.span], *own[1:]
+        function = getattr(shardloss, f"linear_{name}")
+        return function(hidden, weight, *own, chunk_size=8, **batch.where, **options)
+
+    formula = _on_logits(name, "", batch, *arguments, **options).formula
+    return Case(f"linear_{name}", batch, ours, formula, head=True)
+
+
+def _in_place(batch: Batch) -> Case:
+    module = shardloss.CrossEntropyLoss(reduction="none", inplace_backward=True, **batch.where)
+    formula = partial(formulas.cross_entropy, target=batch.target, reduction="none")
+    return Case("CrossEntropyLoss, in place", batch, lambda x: module(x * 1, batch.target), formula)
+
+
+def _in_context(batch: Batch) -> Case:
+    def ours(logits: Tensor) -> Tensor:
+        layout: dict[str, Any] = {"shape": batch.logits.shape, "stride": batch.logits.stride()}
+        sharded = DTensor.from_local(logits, batch.mesh, [Shard(1)], **layout)
+        with shardloss.loss_parallel():
+            loss: Any = F.cross_entropy(sharded, batch.target)
+        return loss.to_local()
+
+    def formula(logits: Tensor) -> Tensor:
+        """In the context, the loss has the logits' dtype, as in PyTorch."""
+        loss = formulas.cross_entropy(logits, batch.target)
+        return loss if loss.dtype == torch.float64 else loss.to(batch.dtype)
+
+    return Case("loss_parallel", batch, ours, formula)
+
+
+def _token_loss(batch: Batch) -> Case:
+    def policy(stats: shardloss.TokenStats, advantage: Tensor) -> Tensor:
+        return -stats.logprob * advantage
+
+    def ours(hidden: Tensor, weight: Tensor) -> Tensor:
+        arguments = hidden, weight, batch.target, policy, batch.per_token
+        return shardloss.linear_token_loss(*arguments, chunk_size=8, **batch.where)[0]
+
+    def formula(logits: Tensor) -> Tensor:
+        return policy(formulas.token_stats(logits, batch.target), batch.per_token).sum()
+
+    return Case("linear_token_loss", batch, ours, formula, head=True)
+
+
+def cases(mesh: DeviceMesh) -> Iterator[Case]:
+    wide = Batch(mesh, 6, 33001, torch.bfloat16)
+    yield _on_logits("cross_entropy", "wide rows", wide, wide.target)
+    yield _in_context(wide)
+    many = Batch(mesh, 1100, 101, torch.float32)
+    options = {"label_smoothing": 0.1, "z_loss": 1e-3, "logit_scale": 0.7, "softcap": 8.0}
+    extras = {
+        "weight": many.integers(1, 9, many.classes) / 4,
+        "valid_vocab_size": many.classes - _PADDING,
+    }
+    yield _on_logits("cross_entropy", "all options", many, many.target, **options, **extras)
+    yield _in_place(Batch(mesh, 20, 4099, torch.float16))
+
+    batch = Batch(mesh, 20, 4099, torch.bfloat16)
+    target, teacher = batch.target, batch.teacher
+    extras = {"entropy": True, "argmax": True, "temperature": batch.per_token}
+    yield _on_logits("token_stats", "entropy and argmax", batch, target, **extras)
+    yield _on_logits("token_stats", "64 ids", batch, batch.ids)
+    yield _on_logits("top_logprobs", "k=20", batch, 20)
+    soft = {"temperature": 2.0, "hard_weight": 0.5}
+    yield _on_logits("distillation_loss", "forward KL", batch, teacher, target, **soft)
+    yield _on_logits("distillation_loss", "reverse KL", batch, teacher, target, beta=1.0)
+    yield _on_logits("distillation_loss", "JSD", batch, teacher, target, beta=0.3)
+    yield _on_head("cross_entropy", batch, target)
+    yield _on_head("token_stats", batch, batch.ids)
+    yield _token_loss(batch)
+    yield _on_head("top_logprobs", batch, 20)
+    yield _on_head("distillation_loss", batch, teacher, target, **soft)

@@ -1,0 +1,119 @@
+"""Starting the ranks, and saying what they run on."""
+
+import importlib.metadata
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+import shardloss
+from shardloss import _backends
+
+_PACKAGES = "triton liger-kernel flash-attn quack-kernels transformer-engine trl"
+
+
+@contextmanager
+def ranks_on(device: str) -> Iterator[DeviceMesh]:
+    """torchrun's ranks, or a group of one. Ranks that share a GPU use gloo, since NCCL refuses."""
+    local_ranks, backend = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), "gloo"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        backend = "nccl" if local_ranks <= torch.cuda.device_count() else "gloo"
+    if local_ranks == int(os.environ.get("WORLD_SIZE", 1)) and sys.platform == "linux":
+        os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
+    if "RANK" in os.environ:
+        dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield DeviceMesh.from_group(dist.group.WORLD, device)  # type: ignore[arg-type,unused-ignore]
+    dist.destroy_process_group()
+
+
+def say(text: str, end: str = "\n") -> None:
+    if dist.get_rank() == 0:
+        print(text, end=end, flush=True)
+
+
+def largest(values: list[float], device: str) -> list[float]:
+    """Of each, over the ranks."""
+    tensor = torch.tensor(values, dtype=torch.float64, device=device)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.tolist()
+
+
+class Machine(NamedTuple):
+    device: str
+    ranks: int
+    process_group: str
+    cores: int | None
+    backend: str
+    versions: dict[str, str]
+
+    def lines(self) -> list[str]:
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return [
+            f"Versions: {versions}",
+            f"Device: {self.device}",
+            f"Process group: {self.ranks} {self.process_group} rank{'s' * (self.ranks > 1)}",
+            f"Back end: {self.backend}",
+        ]
+
+
+def _versions(device: str) -> dict[str, str]:
+    versions = {"shardloss": shardloss.__version__, "python": platform.python_version()}
+    versions["torch"] = str(torch.__version__)
+    for name in _PACKAGES.split():
+        if found := list(importlib.metadata.distributions(name=name)):
+            versions[name] = found[0].version
+    if device == "cuda":
+        versions["rocm" if torch.version.hip else "cuda"] = str(
+            torch.version.hip or torch.version.cuda
+        )
+    if dist.get_backend() == "nccl":
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return versions
+
+
+def _device_name(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    models = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    return f"{(models or [platform.machine()])[0]}, {torch.backends.cpu.get_cpu_capability()}"
+
+
+def _backend(device: str) -> str:
+    choice = os.environ.get("SHARDLOSS_BACKEND"), device, torch.float32
+    name, obstacle = _backends.resolve(*choice)
+    if obstacle:
+        return f"{name}, a SLOW FALLBACK, because {obstacle}"
+    return f"{name}, {_backends.choose(*choice).describe()}"
+
+
+def _of_all_ranks(text: str) -> str:
+    """One node of a cluster may lack what the others have."""
+    texts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(texts, text)
+    if len(set(texts)) == 1:
+        return text
+    ranks = {each: [rank for rank, own in enumerate(texts) if own == each] for each in texts}
+    return "; ".join(f"{each} (ranks {where})" for each, where in ranks.items())
+
+
+def describe(device: str) -> Machine:
+    return Machine(
+        device=_of_all_ranks(_device_name(device)),
+        ranks=dist.get_world_size(),
+        process_group=str(dist.get_backend()),
+        cores=os.cpu_count(),
+        backend=_of_all_ranks(_backend(device)),
+        versions=_versions(device),
+    )

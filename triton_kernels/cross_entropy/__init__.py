@@ -1,0 +1,1 @@
+"""The three kernels that every call runs: statistics, merge and gradient."""

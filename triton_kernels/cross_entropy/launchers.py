@@ -1,0 +1,55 @@
+"""The variant of the statistics or the gradient kernel that a call needs."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..arguments import Prepared, Rows, Variant
+from ..launch import Launcher
+from ..tuning import TUNINGS, Tile, tile_for
+
+
+def class_weights(call: Prepared, logits: Rows, weight: Tensor | None) -> tuple[bool, bool]:
+    """Whether they are read, and whether every row's body starts on a 16-byte boundary of them."""
+    if weight is None or not call.plan.options.label_smoothing:
+        return False, False
+    first = logits.pointer.data_ptr() // call.dtype.itemsize
+    offsets = first | weight.data_ptr() // 4 + call.plan.start
+    return True, (offsets | logits.outer_stride | logits.row_stride) % 4 == 0
+
+
+def row_launcher(
+    call: Prepared,
+    kernel: Any,
+    contiguous: bool,
+    weights: tuple[bool, bool],
+    entropy: bool,
+    argmax: bool = False,
+    block: int = 0,
+) -> tuple[Launcher, Tile]:
+    plan, (weighted, aligned) = call.plan, weights
+    smoothing, capped = plan.options.label_smoothing > 0, plan.squash > 0
+    # With a column or a class weight beside each element, there are registers for half as many.
+    tensors = 1 + (argmax or weighted)
+    name = kernel.__name__.removesuffix("_kernel")
+    if tensors > 1 or (capped and smoothing):
+        name += ", heavy"
+    elif capped or entropy or block:
+        name += ", medium"
+    tuning = TUNINGS[name]
+    tile = tile_for(plan.width, call.dtype.itemsize, contiguous, tensors, tuning)
+    if block:  # which must start at the row's first column
+        tile = tile._replace(align=tile.vector)
+    variant = Variant(
+        plan.fields,
+        smoothing=smoothing,
+        entropy=entropy,
+        argmax=argmax,
+        tile=tile,
+        class_weights=weighted,
+        weights_aligned=aligned and tile.vector > 1 and tile.rows == 1,
+        block=block,
+        **call.own_tanh(),
+    )
+    registers = tuning.registers if tile.rows == 1 else None
+    return call.launcher(kernel, variant, registers, num_warps=tile.warps), tile

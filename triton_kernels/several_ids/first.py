@@ -1,0 +1,41 @@
+"""Each token's first id that is not ignored, which the row kernels take for its target."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..formulas import block_of_rows
+from ..launch import Int64, launcher
+from .ids import Ids, ids_of
+
+
+class Sizes(NamedTuple):
+    rows: int
+    ignore_index: Int64
+
+
+class Shape(NamedTuple):
+    rows: int = 32
+    columns: int = 32
+
+
+@triton.jit
+def first_ids_kernel(ids: Ids, target: tl.tensor, sizes: Sizes, V: tl.constexpr) -> None:
+    row, count = block_of_rows(V), ids.per_row
+    exists, source = row < sizes.rows, ids.pointer + row.to(tl.int64) * count
+    first = tl.where(tl.load(source, exists, 0) == sizes.ignore_index, count, 0)
+    for block in range(0, count, V.columns):
+        place = block + tl.arange(0, V.columns)[None, :]
+        wanted = exists & (place < count) & (first == count)
+        counted = wanted & (tl.load(source + place, wanted, 0) != sizes.ignore_index)
+        first = tl.minimum(first, tl.min(tl.where(counted, place, count), 1, keep_dims=True))
+    tl.store(target + row, tl.load(source + first % count, exists), exists)
+
+
+def first_ids(ids: Tensor, ignore_index: int) -> Tensor:
+    target = ids.new_empty(ids.shape[:-1])
+    launch, rows = launcher(first_ids_kernel, Shape(), ids.dtype, ids.device), target.numel()
+    launch.run(launch.grid(rows), ids_of(ids), target, Sizes(rows, ignore_index))
+    return target

@@ -1,0 +1,120 @@
+"""Before the all-reduce, each id's logit goes to its record. After it, it is a log-probability."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardloss._contract import faults, fields
+from shardloss._contract.plan import Merged, Reporting, Tokens, new_id_results
+
+from .. import checks, tiles
+from ..arguments import Batch, Numbers, Prepared, Report, Rows, batch_of, rows_of
+from ..formulas import NO_CLASS, block_of_rows, load_token, log_softmax, record_of, squashed
+from ..launch import Launcher
+from ..reports import report_token
+from .ids import Ids, IdStep, copy_saved, ids_of, ids_variant, is_bad, is_here, load_ids, saved_of
+
+FINGERPRINT_SIZE = tl.constexpr(fields.FINGERPRINT_SIZE)
+OF_ID, OF_PLACE, MIXING = map(tl.constexpr, faults.DIGEST_FACTORS)
+BAD_ID = tl.constexpr(faults.BAD_ID)
+IDS_DIFFER = tl.constexpr(faults.IDS_DIFFER)
+
+
+class Tensors(NamedTuple):
+    target_logprob: Any
+    row_saved: Any
+    logprob: Any
+    saved: Any
+
+
+@triton.jit
+def _hashed(step: IdStep, numbers: Numbers) -> tl.tensor:
+    """The terms of `shardloss._contract.faults.digest`."""
+    code = tl.where(is_bad(step, numbers), NO_CLASS, tl.where(step.counted, step.id + 1, 0))
+    mixed = code.to(tl.uint32) * OF_ID + step.place.to(tl.uint32) * OF_PLACE
+    mixed = (mixed ^ mixed >> 15) * MIXING
+    return tl.where(step.exists, mixed ^ mixed >> 13, 0)
+
+
+@triton.jit
+def gather_ids_kernel(
+    logits: Rows, ids: Ids, buffer: tl.tensor, rows: tl.tensor, numbers: Numbers, V: tl.constexpr
+) -> None:
+    row = block_of_rows(V)
+    source, tail = tiles.row_at(logits, row), record_of(buffer, row, numbers) + numbers.tail
+    hashes = tl.zeros((V.rows, V.columns), tl.uint32)
+    for block in range(0, ids.per_row, V.columns):
+        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], row < rows, numbers)
+        here = is_here(step, numbers)
+        column = tl.where(here, step.id, numbers.start) - numbers.start
+        x = tl.load(source.pointer + column * source.stride, here, 0.0).to(tl.float32)
+        v = tl.where(here, squashed(x, numbers.squash, V.softcap, V), 0.0)
+        tl.store(tail + FINGERPRINT_SIZE + step.place, v, step.exists)
+        hashes += _hashed(step, numbers)
+    digest = (tl.sum(hashes, 1, keep_dims=True) & NO_CLASS).to(tl.int32)
+    checks.store_fingerprint(tail, digest, row < rows)
+
+
+@triton.jit(debug=True)
+def merge_ids_kernel(
+    buffer: tl.tensor,
+    ids: Ids,
+    at: Tensors,
+    batch: Batch,
+    numbers: Numbers,
+    report: Report,
+    V: tl.constexpr,
+) -> None:
+    row = block_of_rows(V)
+    token, tail = load_token(batch, row, numbers), record_of(buffer, row, numbers) + numbers.tail
+    row_saved = at.row_saved + row.to(tl.int64) * V.fields.saved.size
+    saved, first = saved_of(at.saved, row, ids, V), row.to(tl.int64) * ids.per_row
+    copy_saved(saved, row_saved, token.exists, V)
+    of_target = tl.load(at.target_logprob + row, token.exists)
+    first_bad = tl.zeros((V.rows, V.columns), tl.int32) + ids.per_row
+    for block in range(0, ids.per_row, V.columns):
+        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], token.exists, numbers)
+        v = tl.load(tail + FINGERPRINT_SIZE + step.place, step.exists, 0.0)
+        logprob = tl.where(step.id == token.target, of_target, log_softmax(v, row_saved, token, V))
+        tl.store(at.logprob + first + step.place, tl.where(step.counted, logprob, 0.0), step.exists)
+        tl.store(saved + V.fields.saved.size + step.place, v, step.exists)
+        first_bad = tl.where(is_bad(step, numbers), tl.minimum(first_bad, step.place), first_bad)
+
+    place = tl.min(first_bad, 1, keep_dims=True)
+    bad, differ = place < ids.per_row, checks.fingerprints_differ(tail, token.exists, numbers.world)
+    if tl.max((bad | differ).to(tl.int32)) != 0:
+        bad_id = tl.load(ids.pointer + first + place, bad, 0)
+        report_token(bad, row, bad_id, BAD_ID, buffer, report, V)
+        report_token(differ, row, token.target, IDS_DIFFER, buffer, report, V)
+
+
+def _gather_launcher(call: Prepared) -> Launcher:
+    variant = ids_variant(call)._replace(**call.own_tanh())
+    return call.launcher(gather_ids_kernel, variant, sanitize_overflow=False)
+
+
+def _merge_launcher(call: Prepared) -> Launcher:
+    variant = ids_variant(call)._replace(prints=call.prints)
+    return call.launcher(merge_ids_kernel, variant, sanitize_overflow=False)
+
+
+def gather_ids(call: Prepared, logits: Tensor, ids: Tensor, tokens: Tokens, buffer: Tensor) -> None:
+    launch, rows = call.once(_gather_launcher), tokens.target.numel()
+    launch.run(launch.grid(rows), rows_of(logits), ids_of(ids), buffer, rows, call.numbers)
+
+
+def merge_ids(
+    call: Prepared,
+    buffer: Tensor,
+    ids: Tensor,
+    tokens: Tokens,
+    merged: Merged,
+    reporting: Reporting,
+) -> tuple[Tensor, Tensor]:
+    launch, batch = call.once(_merge_launcher), batch_of(tokens, buffer)
+    results = new_id_results(buffer, ids)
+    tensors, report = Tensors(merged.value, merged.saved, *results), call.report(reporting)
+    launch.run(launch.grid(batch.rows), buffer, ids_of(ids), tensors, batch, call.numbers, report)
+    return results

@@ -1,0 +1,61 @@
+"""Walking `[rows, K]` ids, `[V.rows, V.columns]` at a time."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..arguments import Numbers, Prepared, Variant, make
+
+
+class Ids(NamedTuple):
+    pointer: Any
+    per_row: int
+
+
+class IdStep(NamedTuple):
+    place: tl.tensor  # within the row
+    exists: tl.tensor
+    counted: tl.tensor
+    id: tl.tensor
+
+
+def ids_of(ids: Tensor) -> Ids:
+    return make(Ids, (ids, ids.shape[-1]))
+
+
+def ids_variant(call: Prepared) -> Variant:
+    columns = 16 if (call.plan.options.ids or 0) <= 16 else 64
+    return Variant(call.plan.fields, rows=512 // columns, columns=columns)
+
+
+@triton.jit
+def load_ids(
+    ids: Ids, row: tl.tensor, place: tl.tensor, row_exists: tl.tensor, numbers: Numbers
+) -> IdStep:
+    exists = place < tl.where(row_exists, ids.per_row, 0)
+    id = tl.load(ids.pointer + row.to(tl.int64) * ids.per_row + place, exists, 0)
+    return IdStep(place, exists, exists & (id != numbers.ignore_index), id)
+
+
+@triton.jit
+def is_bad(step: IdStep, numbers: Numbers) -> tl.tensor:
+    return step.counted & ((step.id < 0) | (step.id >= numbers.classes))
+
+
+@triton.jit
+def is_here(step: IdStep, numbers: Numbers) -> tl.tensor:
+    return step.counted & (step.id >= numbers.start) & (step.id < numbers.start + numbers.live)
+
+
+@triton.jit
+def saved_of(saved: tl.tensor, row: tl.tensor, ids: Ids, V: tl.constexpr) -> tl.tensor:
+    """What the merge saved of a row. Each id's `v` follows."""
+    return saved + row.to(tl.int64) * (V.fields.saved.size + ids.per_row)
+
+
+@triton.jit
+def copy_saved(to: tl.tensor, source: tl.tensor, exists: tl.tensor, V: tl.constexpr) -> None:
+    for field in tl.static_range(V.fields.saved.size):
+        tl.store(to + field, tl.load(source + field, exists), exists)

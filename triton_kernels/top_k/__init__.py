@@ -1,0 +1,1 @@
+"""The kernels that find the k most probable classes."""
