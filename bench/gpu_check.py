@@ -4,7 +4,8 @@
     python bench/gpu_check.py --small    # anywhere: tests this command at tiny sizes
 
 Each part is a process of its own, so one that fails or hangs does not stop the rest. The folder
-gets summary.json and log.txt as parts end, and each benchmark's JSON and plot.
+gets summary.json and log.txt as parts end, each benchmark's tables and plot, and all of those
+together as gpu-check.zip.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -56,10 +58,15 @@ def test_parts(small: bool) -> dict[str, list[str]]:
         parts["gloo ranks"] = _pytest("distributed/test_sharded", "triton and masked_column")
         return parts
     heads = "distributed/test_head distributed/test_token_loss"
+    two_ranks = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
     parts |= {
+        "check": ["-m", "shardloss", "check"],
+        "check on two ranks": [*two_ranks.split(), "-m", "shardloss", "check"],
         "launches": _pytest("kernels/test_launch kernels/test_autograd", "launch or triton"),
+        "fallbacks": _pytest("kernels/test_fallbacks", "triton or gpu"),
         "repeated calls": _pytest("kernels/test_repeatable", "triton"),
         "gloo ranks on one card": _pytest("distributed/test_sharded", "triton and 2ranks"),
+        "ids and top-k on ranks": _pytest("distributed/test_top_k", "triton and 2ranks"),
         "DTensors": _pytest("distributed/test_dtensor", "triton and 2ranks"),
     }
     distil = "kernels/test_divergences kernels/test_several_classes kernels/test_confident"
@@ -84,12 +91,22 @@ class Check:
         out.mkdir(parents=True, exist_ok=True)
         (out / "log.txt").write_text("")
 
+    def _archive(self) -> None:
+        """After every part, so that a run that is cut short leaves one too."""
+        names = {"summary", "log", *self.summary}
+        with zipfile.ZipFile(self.out / "gpu-check.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            for path in sorted(self.out.iterdir()):
+                if path.stem in names:
+                    archive.write(path, path.name)
+
     def record(self, name: str, status: str, output: str, seconds: float = 0) -> None:
-        with self.lock, (self.out / "log.txt").open("a") as log_file:
+        with self.lock:
             last = output.strip().rpartition("\n")[2]
             self.summary[name] = {"status": status, "seconds": round(seconds), "last": last}
             (self.out / "summary.json").write_text(json.dumps(self.summary, indent=1) + "\n")
-            log_file.write(f"===== {name}: {status}\n{output}\n")
+            with (self.out / "log.txt").open("a") as log_file:
+                log_file.write(f"===== {name}: {status}\n{output}\n")
+            self._archive()
             shown = output if name in BENCHMARKS else last if status == "passed" else output[-3000:]
             print(f"===== {name}: {status}\n{shown}", flush=True)
 

@@ -1,6 +1,11 @@
 import os
 from unittest import mock
 
+# PyTorch's own error is the tests' yardstick, and a BLAS rounds in another order on each processor.
+# These settings, which must precede the import of torch, give all processors the same code.
+os.environ.setdefault("MKL_CBWR", "COMPATIBLE")
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
+
 import pytest
 import torch
 

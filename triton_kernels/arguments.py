@@ -1,21 +1,20 @@
 """What the kernels are given."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardloss._contract.fields import Fields
 from shardloss._contract.options import MAX_VOCAB_SIZE
-from shardloss._contract.plan import Plan, Reporting, Tokens, row_strides
+from shardloss._contract.plan import MAX_ROWS, Plan, Reporting, Tokens, row_strides
 
 from . import launch
 from .launch import INTERPRETED, Int64, Launcher
 from .tuning import LONGEST_SHARED_ROW, VECTOR_BYTES, Tile
 
 make = tuple.__new__  # builds a named tuple without running Python: a step needs a dozen
-Built = TypeVar("Built")
 
 # The short tanh is off by about 1e-7 whatever its argument, and the cap multiplies that.
 _LARGEST_CAP_FOR_SHORT_TANH = 64.0
@@ -114,13 +113,19 @@ def batch_of(tokens: Tokens, stand_in: Tensor) -> Batch:
 
 
 def rows_of(logits: Tensor) -> Rows:
+    strides = logits.stride()
+    if len(strides) == 2:
+        return make(Rows, (logits, MAX_ROWS, 0, *strides))
     return make(Rows, (logits, *row_strides(logits)))
 
 
 def line_up(a: Rows, b: Rows, rows: int) -> bool:
     """Whether all rows are contiguous, and where `a`'s vectors are aligned, `b`'s are too."""
+    first, second = a.pointer.data_ptr(), b.pointer.data_ptr()
+    if a[1:] == b[1:] and (first | second) % (2 * VECTOR_BYTES) == 0:
+        return bool(a.stride == 1)
     size = b.pointer.element_size()
-    drift = a.pointer.data_ptr() // a.pointer.element_size() - b.pointer.data_ptr() // size
+    drift = first // a.pointer.element_size() - second // size
     if a[1:] != b[1:]:
         if a.inner != b.inner and rows > min(a.inner, b.inner):
             return False
@@ -165,10 +170,10 @@ class Prepared:
         self.prints = self.is_nvidia and device.type != "cpu"
         self._built: dict[Hashable, Any] = {}
 
-    def once(self, build: Callable[..., Built], *key: Hashable) -> Built:
-        """`build(self, *key)`, remembered."""
-        if (found := self._built.get((build, key))) is None:
-            found = self._built[build, key] = build(self, *key)
+    def once(self, *key: Any) -> Any:
+        """For `once(build, *arguments)`, the remembered result of `build(self, *arguments)`."""
+        if (found := self._built.get(key)) is None:
+            found = self._built[key] = key[0](self, *key[1:])
         return found
 
     def launcher(

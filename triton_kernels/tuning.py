@@ -1,5 +1,6 @@
 """Launch shapes. They follow by rule from the plan and from one table; nothing is autotuned."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 VECTOR_BYTES = 16
@@ -21,8 +22,8 @@ class Tuning(NamedTuple):
 
 
 # `bench/tune.py` times the alternatives on a card, and prints this table with its picks.
-# Medium: a soft cap, the entropy or top-k's maxima. Heavy: argmax, class weights, a cap with
-# smoothing; and with a teacher, any cap or a cross-entropy at another temperature.
+# Medium: float32, or any one of a soft cap, smoothing, the entropy and top-k. Heavy: argmax, class
+# weights or a cap with smoothing; with a teacher, a cap or a cross-entropy at another temperature.
 TUNINGS = {
     "statistics": Tuning(32, 8, None),
     "statistics, medium": Tuning(32, 8, 64),
@@ -77,6 +78,7 @@ def split(columns: int, tile: Tile, most: int) -> tuple[int, int]:
     return steps_per_span * tile.columns, -(-steps // steps_per_span)
 
 
+@lru_cache(maxsize=256)
 def split_gradient(width: int, rows: int, tile: Tile) -> tuple[int, int]:
     most = min(-(-_WANTED_PROGRAMS // rows), -(-width // (_MIN_STEPS * tile.columns)))
     return split(width, tile, most)

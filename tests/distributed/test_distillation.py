@@ -174,9 +174,9 @@ def test_memory(count):
     (x, w), target = head(count, hidden=128, classes=4000, dtype=torch.bfloat16, bias=False)
     leaves, teacher, target = leaves_on("cpu", [x, w]), [x.flip(0), w], target.abs()
     sizes = chunks._Sizes(elements=1 << 17, usual=64, shortest=64, block=256)
-    with peak_bytes() as ours, mock.patch.object(chunks, "_ON_CPU", sizes):
+    with peak_bytes(scratch=False) as ours, mock.patch.object(chunks, "_ON_CPU", sizes):
         torch.autograd.grad(fused(leaves, teacher, target).loss, leaves)
-    with peak_bytes() as whole:
+    with peak_bytes(scratch=False) as whole:
         out = shardloss.distillation_loss(
             F.linear(*leaves), F.linear(*teacher), target, inplace_backward=True
         )

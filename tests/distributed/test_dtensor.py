@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
+import backends
 import faults
 import oracle
 import shardloss
@@ -198,11 +199,15 @@ def test_bad_placements_and_arguments(ranks):
 
 
 @on_ranks(4)
-def test_a_bad_target_in_one_replica_fails_the_mean_everywhere(ranks):
-    text = "target" if ranks.rank >= 2 else "another part of the batch"
+def test_a_bad_target_in_one_replica_fails_the_mean_everywhere(ranks, host_device):
     logits, target = batch(8, 12)
     x = spread(logits, ranks.mesh("cpu", (2, 2)), Shard(0), Shard(1))
     for function in (F.cross_entropy, F.nll_loss):
+        # A compiled kernel only prints it, so that the other replica hears of it before the end.
+        prints = (
+            function is F.cross_entropy and backends.current() == "triton" and backends.EMULATOR
+        )
+        text = "target" if ranks.rank >= 2 and not prints else "another part of the batch"
         for bad in (12, -1):
             target[7] = bad
             with shardloss.loss_parallel(), pytest.raises((IndexError, ValueError), match=text):

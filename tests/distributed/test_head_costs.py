@@ -60,7 +60,7 @@ def _step(kind, leaves, target, group):
 
 
 def _peak(kind, leaves, target, group):
-    with peak_bytes() as peak:
+    with peak_bytes(scratch=False) as peak:
         torch.autograd.grad(_step(kind, leaves, target, group), leaves)
     return peak.bytes
 
@@ -100,7 +100,7 @@ def test_peak_memory_on_shards(ranks):
 def test_losses_that_await_backward_hold_nothing_of_the_weights_size(kind):
     tensors, target = head(64, hidden=HIDDEN, classes=CLASSES, bias=False)
     leaves = leaves_on("cpu", tensors)
-    with peak_bytes() as peak:
+    with peak_bytes(scratch=False) as peak:
         if kind == "checkpointed mean":
             losses = [
                 checkpoint(_step, "mean", leaves, target, None, use_reentrant=False)

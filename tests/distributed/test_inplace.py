@@ -175,7 +175,7 @@ def _is_overwritten(logits, target, view):
     """Whether the loss's own backward step allocates next to nothing."""
     viewed = view(logits)
     loss, size = in_place(viewed, view(target)), getattr(logits, "_local_tensor", logits).nbytes
-    with peak_bytes() as peak:
+    with peak_bytes(scratch=False) as peak:
         torch.autograd.grad(loss, viewed)
     return peak.bytes < size / 10
 

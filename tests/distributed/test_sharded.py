@@ -1,14 +1,18 @@
 """Plain shards on real gloo ranks."""
 
 import math
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 
+import backends
 import faults
 import oracle
 import shardloss
 from oracle import ALL_LOSS_OPTIONS, batch, check_sharded
 from ranks import counted_collectives, on_ranks
+from teachers import check_distillation, random_ids
 
 
 @on_ranks(2, 3, 4)
@@ -18,6 +22,47 @@ def test_even_and_uneven_shards(ranks, device):
     check_sharded(ranks, "cross_entropy", *batch(2, 4, 13), device, placing=mesh, reduction="none")
     wide = batch(3, 4501, dtype=torch.bfloat16)
     check_sharded(ranks, "cross_entropy", *wide, device, weight=torch.rand(4501), reduction="sum")
+
+
+@on_ranks(4)
+def test_few_tokens_whose_slots_the_merge_takes_in_one_step(ranks, device):
+    logits, target = batch(32, 24)
+    check_sharded(ranks, "token_stats", logits, target, device, entropy=True, argmax=True)
+    check_distillation(logits, torch.randn(32, 24), target, device, ranks, hard_weight=0.5)
+
+
+@on_ranks(3)
+def test_ranks_with_different_back_ends(ranks):
+    names = ["triton" if backends.TRITON and not backends.GPU else "reference", "reference"]
+    backends.select([*names, "cpu" if backends.kernels else "reference"][ranks.rank])
+    logits, ids = batch(5, 3300)[0], random_ids(5, 7, classes=3300)
+    shard, group = logits[:, ranks.span(3300)], ranks.group
+    found = (
+        shardloss.token_stats(shard, ids, group=group),
+        shardloss.top_logprobs(shard, 9, group=group),
+    )
+    torch.testing.assert_close(
+        found, (oracle.token_stats(logits, ids), oracle.top_logprobs(logits, 9))
+    )
+
+
+@on_ranks(2)
+def test_no_message_of_healthy_logits_holds_nan(ranks, device):
+    """A process group's NaN check would fail it. One shard is masked altogether."""
+    logits, target = (each.to(device) for each in batch(4, 6, classes=6))
+    logits[:, 3 - 3 * ranks.rank :] = -math.inf
+    real, group, target = dist.ProcessGroup.allreduce, ranks.group, target.clamp(max=2)
+
+    def checked(self, tensors, *options):
+        assert not tensors[0].isnan().any()
+        return real(self, tensors, *options)
+
+    with mock.patch.object(dist.ProcessGroup, "allreduce", checked):
+        for temperature in (0.5, torch.ones(4, device=device)):
+            options = {"temperature": temperature, "entropy": True, "argmax": True}
+            shardloss.token_stats(logits, target, group=group, **options)
+        for beta in (0.0, 0.5):
+            shardloss.distillation_loss(logits, logits * 2, target, beta=beta, group=group)
 
 
 @on_ranks(4)

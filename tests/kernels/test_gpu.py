@@ -1,6 +1,7 @@
 """What only compiled kernels can show. The tests marked `gpu` need a real card."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -51,7 +52,7 @@ def test_a_group_of_one_needs_no_collective(device, group):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["loss", "stats", "head"])
+@pytest.mark.parametrize("kind", ["loss", "stats", "top ids", "head"])
 def test_graph_capture(device, group, kind):
     x, target = (tensor.to(device) for tensor in batch(64, 5000, dtype=torch.bfloat16))
     weight = torch.randn(5000, 5000, dtype=x.dtype, device=device) / 70
@@ -62,6 +63,9 @@ def test_graph_capture(device, group, kind):
             loss = shardloss.cross_entropy(x, target, group=group, **ALL_LOSS_OPTIONS)
         elif kind == "stats":
             loss = sum(shardloss.token_stats(x, target, group=group, entropy=True)[:3]).sum()
+        elif kind == "top ids":
+            ids = shardloss.top_logprobs(x, 20, group=group).ids
+            loss = shardloss.token_stats(x, ids, group=group).logprob.sum()
         else:
             loss = shardloss.linear_cross_entropy(x, weight, target, group=group, chunk_size=32)
         return loss.detach(), *torch.autograd.grad(loss, leaves)
@@ -141,10 +145,15 @@ def _run(script, **variables):
 @compiled_only
 def test_a_bad_target_is_a_device_side_assert():
     run = _run("""
-logits, target = torch.randn(4, 12, device=device), torch.tensor([0, 12, 1, 2], device=device)
-print(shardloss.cross_entropy(logits, target).item())""")
-    assert run.returncode != 0
-    assert "a target is out of range" in run.stdout + run.stderr
+logits, target = torch.randn(400, 12, device=device), torch.zeros(400, dtype=torch.long)
+target[77] = 12345
+print(shardloss.cross_entropy(logits, target.to(device)).item())""")
+    output = run.stdout + run.stderr
+    assert run.returncode != 0 and "a target is out of range" in output
+    if backends.GPU and not torch.version.hip:
+        assert output.count("Assertion `shardloss") == 1, output
+        assert len(re.findall(r"at token\D*77\b", output)) == 1, output
+        assert len(re.findall(r"value there is\D*12345\b", output)) == 1, output
 
 
 @compiled_only

@@ -1,7 +1,5 @@
 """The head's matrix products: their float32 sums, and what they ask of cuBLAS."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,21 +19,6 @@ def test_a_sum_is_rounded_once(rows, dtype):
         total.add(left.to(dtype), right.to(dtype))
     total.finish(torch.tensor(0.375))
     assert torch.equal(result, ((a @ b).sum(0) * 0.375).to(dtype))
-
-
-@pytest.mark.parametrize("accumulate", [False, True])
-def test_a_device_that_refuses_out_dtype(accumulate):
-    """A CPU does, as GPUs before sm_80 do for bfloat16."""
-    a, b = torch.randint(-40, 41, (50, 70)), torch.randint(-40, 41, (70, 3))
-    out = torch.ones(50, 3)
-    with (
-        mock.patch.object(torch.Tensor, "is_cpu", False),
-        mock.patch.object(
-            products, "_multiply_widening", wraps=products._multiply_widening
-        ) as tried,
-    ):
-        products.multiply_into(out, a.bfloat16(), b.bfloat16(), accumulate)
-    assert tried.called and torch.equal(out, (a @ b + accumulate).float())
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

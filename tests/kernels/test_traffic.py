@@ -1,25 +1,25 @@
 """Bytes and launches, counted under Triton's interpreter."""
 
+import itertools
 from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
 
 import backends
 import oracle
 import shardloss
 from oracle import ALL_LOSS_OPTIONS, batch
 from ranks import counted_collectives, on_ranks
+from shardloss._engine import call
 from teachers import pair
 
 if not backends.INTERPRETER:
     pytest.skip("needs Triton's interpreter", allow_module_level=True)
 
-from triton.runtime.interpreter import GridExecutor
-
-from interpreter import traffic
+from interpreter import operations, traffic
 
 
 @pytest.fixture(autouse=True)
@@ -60,30 +60,74 @@ def test_bytes_per_pair_of_bfloat16_logits(beta, most):
     assert most - 0.21 <= per_pair <= most
 
 
-@pytest.mark.parametrize("width", [16032, 128256])
-def test_the_top_64_read_little_more_than_the_shard(width):
-    logits, again = batch(2, width, dtype=torch.bfloat16)[0], []
+class _Unknown(Exception):
+    """What the other ranks send to this collective."""
 
-    class MemTracker(TorchDispatchMode):  # by this name, shardloss runs as it does unwatched
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result = op(*args, **(kwargs or {}))
-            ours = [
-                t
-                for t in tree_leaves(args)
-                if torch.is_tensor(t) and torch._C._is_alias_of(t, logits)
-            ]
-            if ours and not op.is_view and "new_" not in op.name() and "set_" not in op.name():
-                again.append(result.nbytes if "gather" in op.name() else ours[0].nbytes)
-            return result
 
-    with traffic() as seen:
-        shardloss.top_logprobs(logits, 64)
-    backends.select("cpu")  # the interpreter's own copies would count
-    with MemTracker():
-        shardloss.top_logprobs(logits, 64)
-    reads = (seen.bytes("load", logits) + sum(again)) / logits.nbytes
-    print(f"{reads:.3f} reads")
-    assert 1.01 < reads <= 1.5
+def _bytes_of_rank_0(step, world):
+    """Of its kernels, its PyTorch operations and its collectives, with slots as for many rows.
+
+    The ranks run in turn on the C++ kernels, each time up to one more collective.
+    """
+    sent, moved = [], []
+
+    def run(rank):
+        turns = itertools.count()
+
+        def collect(out, own, join):
+            if (turn := next(turns)) == len(sent):
+                raise _Unknown(own.clone())
+            with _disable_current_modes():
+                out.copy_(join(sent[turn]))
+            moved.append(own.nbytes + out.nbytes)
+
+        group = mock.Mock(dist.ProcessGroup, rank=lambda: rank, size=lambda: world)
+        group.allreduce = lambda tensors, options: collect(*tensors * 2, sum)
+        with mock.patch.object(
+            dist, "all_gather_into_tensor", lambda out, own, group: collect(out, own, torch.cat)
+        ):
+            try:
+                step(rank, group)
+            except _Unknown as unknown:
+                return unknown.args[0]
+
+    with mock.patch.object(call, "parts_for", lambda rows: 1):
+        backends.select("cpu")
+        while (tensors := [run(rank) for rank in range(world)])[0] is not None:
+            sent.append(tensors)
+        backends.select("triton")
+        moved.clear()
+        with traffic() as seen, operations() as others:
+            run(0)
+    return seen.bytes("load") + seen.bytes("store") + sum(moved) + others.bytes
+
+
+@pytest.mark.parametrize("world", [1, 8])
+def test_64_ids_cost_little_more_than_one(world):
+    shards = torch.randn(world, 4, 128256 // world).bfloat16()
+    ids, upstream = torch.randint(128256, (4, 64)), torch.randn(4, 64)
+
+    def of(target, grad):
+        def step(rank, group):
+            leaf = shards[rank].requires_grad_()
+            logprob = shardloss.token_stats(leaf, target, group=group).logprob
+            torch.autograd.grad(logprob, leaf, grad)
+
+        return _bytes_of_rank_0(step, world)
+
+    ratio = of(ids, upstream) / of(ids[:, 0].contiguous(), upstream[:, 0])
+    print(f"{ratio:.3f} of the plain loss")
+    assert 1 < ratio <= 1.05
+
+
+@pytest.mark.parametrize("world, width", [(1, 16032), (8, 16032), (1, 128256)])
+def test_the_top_64_read_little_more_than_the_shard(world, width):
+    shards = torch.randn(world, 4, width).bfloat16()
+    moved = _bytes_of_rank_0(
+        lambda rank, group: shardloss.top_logprobs(shards[rank], 64, group=group), world
+    )
+    print(f"{moved / shards[0].nbytes:.3f} reads")
+    assert 1.01 < moved / shards[0].nbytes <= 1.5
 
 
 @pytest.mark.parametrize("width", [50, 1000, 9001])
@@ -126,27 +170,37 @@ def test_ignored_tokens_of_the_fused_head_cost_no_traffic():
 
 @on_ranks(2)
 def test_a_mean_takes_three_launches_and_one_collective(ranks):
-    launches, others = [], []
-    launch = GridExecutor.__call__
-
-    def counted(self, *args, **kwargs):
-        launches.append(self.fn.__name__)
-        with torch.utils._python_dispatch._disable_current_modes():  # the interpreter's own copies
-            return launch(self, *args, **kwargs)
-
-    class MemTracker(TorchDispatchMode):  # by this name, shardloss runs as it does unwatched
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if not op.is_view and "empty" not in op.name() and op.namespace == "aten":
-                others.append(op.name())
-            return op(*args, **(kwargs or {}))
-
-    logits, target = batch(4, 2000, dtype=torch.bfloat16)
-    one = torch.ones(())
-    with mock.patch.object(GridExecutor, "__call__", counted), counted_collectives() as collectives:  # noqa: SIM117
-        with MemTracker():
-            shardloss.cross_entropy(logits.requires_grad_(), target, group=ranks.group).backward(
-                one
-            )
-    assert launches == ["statistics_kernel", "merge_kernel", "gradient_kernel"]
-    assert others == []
+    (logits, target), one = batch(4, 2000, dtype=torch.bfloat16), torch.ones(())
+    with counted_collectives() as collectives, operations() as seen:
+        shardloss.cross_entropy(logits.requires_grad_(), target, group=ranks.group).backward(one)
+    assert seen.launches == ["statistics_kernel", "merge_kernel", "gradient_kernel"]
+    assert seen.names == []
     assert collectives == ["all_reduce"]
+
+
+@on_ranks(2)
+def test_the_other_kinds_take_at_most_four_pytorch_operations(ranks):
+    logits, teacher, target = pair(2, 2, 5000, dtype=torch.bfloat16)
+    ids, one = torch.randint(10000, (2, 2, 64)), torch.ones(())
+    upstream = torch.ones(ids.shape)
+
+    def distil(*target, **options):
+        return lambda group: torch.autograd.grad(
+            shardloss.distillation_loss(logits, teacher, *target, group=group, **options).loss,
+            logits,
+            one,
+        )
+
+    steps = [
+        lambda group: torch.autograd.grad(
+            shardloss.token_stats(logits, ids, group=group, entropy=True).logprob, logits, upstream
+        ),
+        lambda group: shardloss.top_logprobs(logits, 64, group=group),
+        distil(beta=1.0),
+        distil(target, beta=0.5, hard_weight=0.5),
+    ]
+    logits.requires_grad_()
+    for step, group in zip(steps * 2, [ranks.group] * 4 + [None] * 4, strict=True):
+        with operations() as seen:
+            step(group)
+        assert len(seen.names) <= 4 and len(seen.launches) >= 4, (seen.names, seen.launches)

@@ -3,10 +3,15 @@
 import functools
 from collections import Counter
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
+
+from shardloss import triton_kernels
 
 
 @functools.cache
@@ -65,6 +70,36 @@ def traffic():
         ),
     ):
         yield Traffic(accesses)
+
+
+@contextmanager
+def operations():
+    """Records the launches, and PyTorch's operations beyond views and allocations."""
+    seen, launch = (
+        SimpleNamespace(launches=[], names=[], bytes=0),
+        interpreter.GridExecutor.__call__,
+    )
+
+    def counted(self, *args, **kwargs):
+        seen.launches.append(self.fn.__name__)
+        with _disable_current_modes():  # the interpreter makes copies of its own
+            return launch(self, *args, **kwargs)
+
+    class MemTracker(TorchDispatchMode):  # by this name, shardloss runs as it does unwatched
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            if not op.is_view and "empty" not in op.name() and op.namespace == "aten":
+                seen.names.append(op.name())
+                seen.bytes += sum(getattr(t, "nbytes", 0) for t in tree_leaves((args, result)))
+            return result
+
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", counted),
+        # As on a GPU, where the host does not read the count of faults.
+        mock.patch.object(triton_kernels.Kernels, "asserts", True),
+        MemTracker(),
+    ):
+        yield seen
 
 
 class Traffic:

@@ -24,6 +24,8 @@ import backends
 WORLD = 4
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 TIMEOUT_SECONDS = 400
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--nproc-per-node=2"]
 
 
 class Ranks:

@@ -1,26 +1,25 @@
 """The benchmark, the GPU check and the examples, as commands at small sizes."""
 
+import csv
 import json
 import re
 import subprocess
 import sys
 import time
+import zipfile
+from unittest import mock
 
 import pytest
+import torch
 
 import backends
 import gpu_check
 from manual import ROOT
 from models import tiny
+from ranks import TORCHRUN
+from shardloss import __main__
 from shardloss._commands.bench import cases, targets
-
-TORCHRUN = [
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr=127.0.0.1",
-    "--nproc-per-node=2",
-]
+from shardloss._commands.bench import run as bench_run
 
 
 def run(*arguments):
@@ -45,6 +44,8 @@ def test_the_gpu_check(tmp_path):
     assert len(json.loads((tmp_path / "summary.json").read_text())) == 12
     for suite in ("options", "head", "sweep", "distil"):
         read_results(tmp_path, suite)
+    with zipfile.ZipFile(tmp_path / "gpu-check.zip") as archive:
+        assert {*archive.namelist(), "gpu-check.zip"} == {path.name for path in tmp_path.iterdir()}
     rows = [row for row in read_results(tmp_path, "loss") if row["case"] == "8192 x 50257"]
     assert all("ms" in row or "skipped" in row for row in rows) and len(rows) == 10
     losses = [row["loss"] for row in rows if "loss" in row]
@@ -86,6 +87,46 @@ def test_the_benchmark_under_torchrun(tmp_path):
     assert rows[cases.POLICY]["loss"] == pytest.approx(rows[cases.STATS_POLICY]["loss"])
 
 
+def test_the_benchmark_at_the_users_own_shape(tmp_path):
+    shape = ["--tokens", "6", "--vocab", "300", "--hidden", "8", "--dtype", "float32"]
+    with (
+        mock.patch.object(sys, "argv", ["", "bench", *shape, "--out", str(tmp_path)]),
+        mock.patch.dict(bench_run._TURNS, cpu=(1, 0)),
+        mock.patch.object(torch, "set_num_threads"),
+        torch.compiler.config.patch(cache_key_tag=""),
+    ):
+        assert __main__.main() == 0
+    results = {row["contender"]: row for row in read_results(tmp_path, "bench")}
+    with (tmp_path / "bench.csv").open() as file:
+        rows = {row["contender"]: row for row in csv.DictReader(file)}
+    ours, report = rows[cases.OURS], (tmp_path / "bench.md").read_text()
+    assert [ours[name] for name in ("tokens", "vocab", "dtype")] == ["6", "300", "float32"]
+    assert float(ours["gb_per_s"]) == pytest.approx(3 * 6 * 300 * 4 / float(ours["ms"]) / 1e6)
+    copy = results[cases.COPY]
+    assert float(ours["share_of_copy"]) == pytest.approx(1.5 * copy["ms"] / float(ours["ms"]))
+    assert int(ours["peak_bytes"]) >= 6 * 300 * 4 and rows[cases.FUSED]["hidden"] == "8"
+    assert results[cases.OURS]["loss"] == pytest.approx(results[cases.TORCH]["loss"])
+    assert ours["device"] in report and f"torch {ours['torch_version']}" in report
+    assert f"| {cases.OURS} | {float(ours['ms']):.3f} |" in report
+
+
+@pytest.mark.parametrize(
+    "arguments, text",
+    [
+        ("--tokens 0", "--tokens must be at least 1"),
+        ("--vocab 99999999", "--vocab must be at most"),
+        ("cpu --hidden 8", "has no head"),
+        ("--out README.md", "--out must be a folder"),
+    ],
+)
+def test_the_benchmark_names_a_bad_argument(arguments, text, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "argv", ["", "bench", *arguments.split()])
+    with pytest.raises(SystemExit):
+        __main__.main()
+    assert text in capsys.readouterr().err
+
+
 compiled_only = pytest.mark.skipif(not backends.EMULATOR, reason="needs ptxrun")
 
 
@@ -94,6 +135,18 @@ def test_the_host_time_benchmark(tmp_path):
     run("bench/host_time.py", "--rounds", "2", "--out", tmp_path)
     results = json.loads((tmp_path / "host.json").read_text())
     assert results["8 ranks"]["shardloss"] > 0 and len(results["targets"]) == 4
+
+
+@compiled_only
+def test_tuning_the_compiled_kernels(tmp_path):
+    entries = ["statistics", "mixture", "pair_gradient"]
+    output = run("bench/tune.py", "--small", "--only", *entries, "--out", tmp_path)
+    names = {"Tuning": lambda *values: values}
+    exec(output, names)
+    times = json.loads((tmp_path / "tune.json").read_text())
+    for entry in entries:
+        tried = [(row["elements"], row["warps"], row["registers"]) for row in times[entry]]
+        assert len(tried) == 2 and names["TUNINGS"][entry] in tried
 
 
 @compiled_only

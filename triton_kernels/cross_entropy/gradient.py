@@ -28,9 +28,10 @@ from ..arguments import (
     strided,
 )
 from ..formulas import LOG2_E, Token, averaged, load_token, load_upstream, squashed
+from ..launch import Launcher
 from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
-from ..tuning import split_gradient
-from .launchers import class_weights, row_launcher
+from ..tuning import Tile, split_gradient
+from .launchers import NO_WEIGHTS, Weights, class_weights, row_launcher
 
 SMALLEST_POWER = tl.constexpr(-200.0)  # exp2 of it is 0 in float32
 
@@ -153,6 +154,12 @@ def gradient_kernel(
     _write_span(work, tiles.gradient_span(destination, token, numbers, length, V), V)
 
 
+def _launcher(
+    call: Prepared, lined_up: bool, weights: Weights, entropy: bool
+) -> tuple[Launcher, Tile]:
+    return row_launcher(call, gradient_kernel, lined_up, weights, entropy)
+
+
 def gradient(
     call: Prepared, logits: Tensor, out: Tensor, tokens: Tokens, saved: Tensor, upstream: Upstream
 ) -> None:
@@ -160,10 +167,11 @@ def gradient(
     if batch.rows == 0 or width == 0:
         return
     source, destination = rows_of(logits), rows_of(out)
-    contiguous = line_up(destination, source, batch.rows)
-    weights, entropy = class_weights(call, source, tokens.weight), upstream.entropy is not None
-    launch, tile = call.once(row_launcher, gradient_kernel, contiguous, weights, entropy)
+    lined_up = line_up(destination, source, batch.rows)
+    weights = NO_WEIGHTS if tokens.weight is None else class_weights(call, source, tokens.weight)
+    launch, tile = call.once(_launcher, lined_up, weights, upstream.entropy is not None)
     length, spans = split_gradient(width, batch.rows, tile)
-    grads = make(Gradients, [strided(grad, saved) for grad in upstream])
+    absent = make(Strided, (saved, -1))
+    grads = make(Gradients, [absent if grad is None else strided(grad, saved) for grad in upstream])
     grid = -(-batch.rows // tile.rows), spans, 1
     launch.run(grid, source, destination, saved, grads, batch, call.numbers, length)

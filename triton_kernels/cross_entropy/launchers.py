@@ -1,6 +1,6 @@
 """The variant of the statistics or the gradient kernel that a call needs."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -9,20 +9,27 @@ from ..launch import Launcher
 from ..tuning import TUNINGS, Tile, tile_for
 
 
-def class_weights(call: Prepared, logits: Rows, weight: Tensor | None) -> tuple[bool, bool]:
-    """Whether they are read, and whether every row's body starts on a 16-byte boundary of them."""
-    if weight is None or not call.plan.options.label_smoothing:
-        return False, False
+class Weights(NamedTuple):
+    read: bool  # those of every class, which only smoothing needs
+    aligned: bool  # every row's body starts on a 16-byte boundary of them
+
+
+NO_WEIGHTS = Weights(False, False)
+
+
+def class_weights(call: Prepared, logits: Rows, weight: Tensor) -> Weights:
+    if not call.plan.options.label_smoothing:
+        return NO_WEIGHTS
     first = logits.pointer.data_ptr() // call.dtype.itemsize
     offsets = first | weight.data_ptr() // 4 + call.plan.start
-    return True, (offsets | logits.outer_stride | logits.row_stride) % 4 == 0
+    return Weights(True, (offsets | logits.outer_stride | logits.row_stride) % 4 == 0)
 
 
 def row_launcher(
     call: Prepared,
     kernel: Any,
     contiguous: bool,
-    weights: tuple[bool, bool],
+    weights: Weights,
     entropy: bool,
     argmax: bool = False,
     block: int = 0,
@@ -34,7 +41,7 @@ def row_launcher(
     name = kernel.__name__.removesuffix("_kernel")
     if tensors > 1 or (capped and smoothing):
         name += ", heavy"
-    elif capped or entropy or block:
+    elif capped or smoothing or entropy or block or call.dtype.itemsize == 4:
         name += ", medium"
     tuning = TUNINGS[name]
     tile = tile_for(plan.width, call.dtype.itemsize, contiguous, tensors, tuning)

@@ -25,9 +25,10 @@ from ..formulas import (
     squashed,
 )
 from ..lanes import across_lanes, by_lane, lane_max, lane_sum, masked, per_element
+from ..launch import Launcher
 from ..tiles import EDGE, PARTIAL, WHOLE, Step
 from ..tuning import VECTOR_BYTES, split
-from .launchers import class_weights, row_launcher
+from .launchers import NO_WEIGHTS, Weights, class_weights, row_launcher
 
 
 class Source(NamedTuple):
@@ -151,22 +152,20 @@ def _starts_aligned(rows: Rows) -> bool:
     return bool((rows.pointer.data_ptr() | strides) % VECTOR_BYTES == 0)
 
 
+def _launcher(call: Prepared, in_vectors: bool, weights: Weights) -> tuple[Launcher, int, int, int]:
+    """With a program's rows and columns, and the programs that share a row."""
+    plan, switches = call.plan, (call.plan.options.entropy, call.plan.options.argmax)
+    launch, tile = row_launcher(call, statistics_kernel, in_vectors, weights, *switches, plan.block)
+    return launch, tile.rows, *split(plan.live, tile, plan.parts)
+
+
 def statistics(call: Prepared, logits: Tensor, tokens: Tokens) -> Tensor:
-    plan, rows = call.plan, tokens.target.numel()
-    buffer = logits.new_empty(plan.buffer_size(rows) + rows * plan.blocks, dtype=torch.float32)
-    source = rows_of(logits)
+    plan, rows, source = call.plan, tokens.target.numel(), rows_of(logits)
+    size = plan.records + rows * (plan.record_size + plan.blocks)
+    buffer = logits.new_empty(size, dtype=torch.float32)
     in_vectors = source.stride == 1 and (not plan.blocks or _starts_aligned(source))
-    weights, options = class_weights(call, source, tokens.weight), plan.options
-    launch, tile = call.once(
-        row_launcher,
-        statistics_kernel,
-        in_vectors,
-        weights,
-        options.entropy,
-        options.argmax,
-        plan.block,
-    )
-    length, spans = split(plan.live, tile, plan.parts)
-    grid = -(-rows // tile.rows) or 1, spans, 1
+    weights = NO_WEIGHTS if tokens.weight is None else class_weights(call, source, tokens.weight)
+    launch, together, length, spans = call.once(_launcher, in_vectors, weights)
+    grid = -(-rows // together) or 1, spans, 1
     launch.run(grid, source, buffer, batch_of(tokens, buffer), call.numbers, plan.entry, length)
     return buffer

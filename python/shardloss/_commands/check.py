@@ -55,7 +55,7 @@ def _error(found: Tensor, exact: Tensor) -> float:
     return math.inf if error.isnan() else error.item()
 
 
-def _worst(case: Case) -> tuple[float, float]:
+def compare(case: Case) -> tuple[float, float]:
     """The error and the bound of the tensor that comes closest to its bound, on any rank."""
     mesh, exact = case.batch.mesh, _pytorchs(case, torch.float64)
     errors = [_error(*pair) for pair in zip(_ours(case), exact, strict=True)]
@@ -77,7 +77,7 @@ def main() -> int:
         for number, case in enumerate(everything, start=1):
             dtype = str(case.batch.dtype).removeprefix("torch.")
             machine.say(f"{number:2}/{len(everything)} {case.name:33}{dtype:9}", end="")
-            begun, (error, bound) = time.perf_counter(), _worst(case)
+            begun, (error, bound) = time.perf_counter(), compare(case)
             verdict = "ok" if error <= bound else "MISMATCH"
             seconds = time.perf_counter() - begun
             machine.say(f"{verdict:9}error {error:7.1e}, bound {bound:7.1e} {seconds:5.1f} s")

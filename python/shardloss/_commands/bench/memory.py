@@ -10,6 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "99")  # or each profile announces itself
+_PRODUCTS = ("aten::mm", "aten::addmm")
 
 
 @dataclass
@@ -19,8 +20,11 @@ class Peak:
 
 
 @contextmanager
-def peak_bytes(device: str = "cpu") -> Iterator[Peak]:
-    """The most that was allocated at once, beyond what was allocated before."""
+def peak_bytes(device: str = "cpu", scratch: bool = True) -> Iterator[Peak]:
+    """The most that was allocated at once, beyond what was allocated before.
+
+    Without `scratch`, it leaves out what a CPU's BLAS takes and returns within one product.
+    """
     peak = Peak()
     gc.collect()
     if device == "cuda":
@@ -35,7 +39,13 @@ def peak_bytes(device: str = "cpu") -> Iterator[Peak]:
         activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
     ) as profiler:
         yield peak
-    events = profiler.profiler.kineto_results.events()
-    for event in sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns()):
-        peak.held += event.nbytes()
-        peak.bytes = max(peak.bytes, peak.held)
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    product_ends = 0
+    for event in events:
+        if event.start_ns() > product_ends:
+            peak.bytes = max(peak.bytes, peak.held)
+        if event.name() == "[memory]":
+            peak.held += event.nbytes()
+        elif event.name() in _PRODUCTS and not scratch:
+            product_ends = max(product_ends, event.end_ns())
+    peak.bytes = max(peak.bytes, peak.held)

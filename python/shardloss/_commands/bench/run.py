@@ -16,6 +16,8 @@ from shardloss._commands.bench.trial import Trial
 from shardloss._contract.options import MAX_VOCAB_SIZE
 
 SUMMARY = "time forward plus backward beside PyTorch and the installed peers, with peak memory"
+# Rounds, and seconds in a turn. With turns, a drift in the machine's speed hits all contenders.
+_TURNS = {"cpu": (5, 0.6), "cuda": (3, 0.05)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -96,8 +98,7 @@ def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         args.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(f"--out must be a folder that can be written: {error}")
-    # Contenders take turns, so that a drift in the machine's speed hits them alike.
-    rounds, seconds = (1, 0) if args.small else (5, 0.6) if on_cpu else (3, 0.05)
+    rounds, seconds = (1, 0) if args.small else _TURNS[device]
 
     with machine.ranks_on(device) as mesh:
         # Or a rank may load another's compiled loss_parallel from the disk, and compute nonsense.

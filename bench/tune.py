@@ -1,0 +1,158 @@
+"""Times each wide-row kernel at every register limit, warp count and tile, and prints the best.
+
+    python bench/tune.py            # on a GPU; prints the table of triton_kernels/tuning.py
+    python bench/tune.py --small    # under ptxrun: tests this command, and its times mean nothing
+
+Every processor core compiles at first, and then the kernels have the card to themselves.
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import checkout  # noqa: F401
+
+import torch
+import triton
+from torch import Tensor
+
+from shardloss import triton_kernels
+from shardloss._contract.options import Options
+from shardloss._contract.plan import AT_ONCE, Tokens, Upstream, make_plan
+from shardloss.triton_kernels.tuning import TUNINGS, WIDE_ROW, Tuning
+
+CANDIDATES = [
+    Tuning(*each) for each in itertools.product((8, 16, 32, 64), (4, 8, 16), (None, 48, 64, 128))
+]
+NOISE = 0.01  # a candidate must win by more than this to replace the present entry
+_ALONE = {
+    "": Options(),
+    "medium": Options(softcap=30.0),
+    "heavy": Options(softcap=30.0, label_smoothing=0.1),
+}
+Step = Callable[[], Tensor]
+
+
+class Workload:
+    """A call that uses one entry of the table, with the inputs that its kernel needs."""
+
+    def __init__(self, entry: str, rows: int, width: int, device: str) -> None:
+        self.entry, (self.kernel, _, load) = entry, entry.partition(", ")
+        paired = self.kernel not in ("statistics", "gradient")
+        options = _ALONE[load]
+        if paired:
+            options = Options(beta=0.5 * (self.kernel == "mixture"), softcap=30.0 if load else None)
+        self.plan = make_plan(options, width, parts=1)
+        torch.manual_seed(0)
+        self.both = torch.randn(2, rows, width, dtype=torch.bfloat16, device=device).unbind()
+        self.out = torch.empty_like(self.both[0])
+        self.tokens = Tokens(torch.randint(width, (rows,), device=device))
+        kernels = self._kernels()
+        buffer = self._step(kernels, "pair_statistics" if paired else "statistics")
+        self.merged = kernels.merge(buffer, self.tokens, AT_ONCE)
+        if paired:
+            self.merged = kernels.pair_merge(buffer, self.tokens, self.merged, None, "none")
+
+    def _kernels(self) -> Any:
+        return triton_kernels.Kernels(self.plan, self.out.dtype, self.out.device)
+
+    def _step(self, kernels: Any, name: str) -> Any:
+        logits = self.both[:1] if self.plan.options.beta is None else self.both
+        if name.endswith("statistics"):
+            return getattr(kernels, name)(*logits, self.tokens)
+        if name == "mixture":
+            return kernels.mixture(*logits, self.tokens, self.merged.saved)
+        upstream = Upstream(self.merged.value)
+        getattr(kernels, name)(*logits, self.out, self.tokens, self.merged.saved, upstream)
+        return self.out
+
+    def compiled(self, tuning: Tuning) -> Step:
+        kernels = self._kernels()
+        with mock.patch.dict(TUNINGS, {self.entry: tuning}):
+            self._step(kernels, self.kernel)
+        return lambda: self._step(kernels, self.kernel)
+
+
+def _compile(entry: str, tunings: list[Tuning], width: int, device: str) -> None:
+    """Into Triton's cache on the disk."""
+    workload = Workload(entry, 2, width, device)
+    for tuning in tunings:
+        workload.compiled(tuning)
+
+
+def _milliseconds(step: Step, device: str, repeats: int) -> float:
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    begun = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    wait()
+    return 1e3 * (time.perf_counter() - begun) / repeats
+
+
+def sweep(workload: Workload, candidates: list[Tuning], repeats: int) -> dict[Tuning, float]:
+    """The candidates take turns, and each keeps its best time. All must give the same result."""
+    present, device = TUNINGS[workload.entry], workload.out.device.type
+    steps = {tuning: workload.compiled(tuning) for tuning in (present, *candidates)}
+    expected = steps[present]().clone()
+    for step in steps.values():
+        workload.out.fill_(torch.nan)
+        torch.testing.assert_close(step(), expected, rtol=2**-7, atol=1e-2)
+    turns = [{t: _milliseconds(s, device, repeats) for t, s in steps.items()} for _ in range(3)]
+    return {tuning: min(turn[tuning] for turn in turns) for tuning in steps}
+
+
+def pick(times: dict[Tuning, float], present: Tuning) -> Tuning:
+    best = min(times, key=times.__getitem__)
+    return best if times[best] < times[present] * (1 - NOISE) else present
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--vocab", type=int, default=128256, help="classes of one shard")
+    parser.add_argument("--only", nargs="+", choices=TUNINGS, default=list(TUNINGS))
+    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
+    parser.add_argument("--small", action="store_true", help="two rows and one other candidate")
+    args = parser.parse_args()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu" and not (args.small and "ptxrun" in sys.modules):
+        parser.error("it needs a GPU, or --small under ptxrun")
+    if args.vocab < WIDE_ROW or args.tokens < 1:
+        parser.error(f"it needs a token, and a --vocab of at least {WIDE_ROW}")
+    candidates, rows = (CANDIDATES[:1], 2) if args.small else (CANDIDATES, args.tokens)
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        quarters = [some for first in range(4) if (some := candidates[first::4])]
+        jobs = itertools.product(args.only, quarters)
+        for job in [pool.submit(_compile, *each, args.vocab, device) for each in jobs]:
+            job.result()
+
+    where = torch.cuda.get_device_name() if device == "cuda" else "ptxrun"
+    title = (
+        f"{where}, torch {torch.__version__}, Triton {triton.__version__}, {rows} x {args.vocab}"
+    )
+    print(f"# {title}\nTUNINGS = {{")
+    results: dict[str, Any] = {"title": title}
+    args.out.mkdir(parents=True, exist_ok=True)
+    for entry in args.only:
+        times = sweep(
+            Workload(entry, rows, args.vocab, device), candidates, 1 if args.small else 10
+        )
+        best, present = pick(times, TUNINGS[entry]), TUNINGS[entry]
+        figures = f"{times[best]:.3f} ms, {times[best] / times[present]:.2f} of the present entry's"
+        print(f'    "{entry}": Tuning{tuple(best)},  # {figures}', flush=True)
+        results[entry] = [tuning._asdict() | {"ms": ms} for tuning, ms in times.items()]
+        (args.out / "tune.json").write_text(json.dumps(results, indent=1) + "\n")
+    print("}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Whatever is slower than it should be says why, once. A profiler's trace says what ran."""
+
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import backends
+import shardloss
+from heads import fused, head, leaves_on
+from shardloss import _backends, _torch_private
+from shardloss._commands import machine
+from shardloss._engine.head import products
+
+
+@pytest.fixture
+def without_a_c_compiler():
+    """Triton builds its driver's module when it is first asked for a device."""
+    launch = pytest.importorskip("shardloss.triton_kernels.launch")
+    caches = _backends.resolve, _backends.choose, _backends._warn_once
+    driver = mock.Mock()
+    driver.active.get_active_torch_device.side_effect = RuntimeError("Failed to find C compiler")
+    with mock.patch.multiple(launch, INTERPRETED=False, driver=driver):
+        for cache in caches:
+            cache.cache_clear()
+        yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+def test_a_missing_c_compiler(without_a_c_compiler):
+    with pytest.warns(RuntimeWarning, match="slow reference.*Failed to find C compiler") as caught:
+        chosen = [_backends.choose(None, "cuda", dtype) for dtype in (torch.float32, torch.half)]
+    assert len(caught) == 1 and {each.Kernels.name for each in chosen} == {"reference"}
+    backends.select(None)
+    assert "SLOW FALLBACK" in (text := machine._backend("cuda")) and "C compiler" in text
+    with pytest.raises(RuntimeError, match=r"triton cannot run.*C compiler"):
+        _backends.choose("triton", "cuda", torch.float32)
+
+
+def test_a_device_that_refuses_out_dtype():
+    """A CPU does, as GPUs before sm_80 do for bfloat16."""
+    a, b = torch.randint(-40, 41, (50, 70)), torch.randint(-40, 41, (70, 3))
+    out = torch.ones(50, 3)
+    with (
+        mock.patch.object(torch.Tensor, "is_cpu", False),
+        mock.patch.object(products, "_refuses_out_dtype", set()),
+        mock.patch.object(torch, "mm", wraps=torch.mm) as tried,
+        pytest.warns(RuntimeWarning, match="refused out_dtype on cpu: .*aten::mm") as caught,
+    ):
+        for accumulate in (False, False, True):
+            products.multiply_into(out, a.bfloat16(), b.bfloat16(), accumulate)
+    assert len(caught) == tried.call_count == 1 and torch.equal(out, (2 * a @ b).float())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_gpu_sums_into_float32_in_one_product(dtype):
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card has no such product")
+    a, b = torch.randint(-40, 41, (64, 128)), torch.randint(-40, 41, (128, 32))
+    out = torch.ones(64, 32, device="cuda")
+    with warnings.catch_warnings(), mock.patch.object(products, "_multiply_in_blocks") as slow:
+        warnings.simplefilter("error")
+        for accumulate in (False, True):
+            products.multiply_into(out, a.to("cuda", dtype), b.to("cuda", dtype), accumulate)
+    assert not slow.called and torch.equal(out.cpu(), (2 * a @ b).float())
+
+
+def _steps(device):
+    tensors, target = head(9, bias=False)
+    leaves = leaves_on(device, tensors)
+    shardloss.cross_entropy(leaves[0], target.to(device) % 16).backward()
+    for reduction in ("mean", "none"):
+        fused("cross_entropy", leaves, target, chunk_size=4, reduction=reduction).sum().backward()
+
+
+def test_a_trace_names_the_passes_and_their_back_end(device):
+    with profile(activities=[ProfilerActivity.CPU], acc_events=True) as profiler:
+        _steps(device)
+    names = [event.name for event in profiler.events() if event.name.startswith("shardloss::")]
+    passes = ["forward", "backward", *["head_forward", "head_backward"] * 2]
+    assert names == [f"shardloss::{each}[{backends.current()}]" for each in passes]
+
+
+def test_nothing_is_recorded_without_a_profiler():
+    with mock.patch.object(_torch_private, "profiler_range") as recorded:
+        _steps("cpu")
+    assert not recorded.called
