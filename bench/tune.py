@@ -132,7 +132,7 @@ def main() -> None:
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         quarters = [some for first in range(4) if (some := candidates[first::4])]
         jobs = itertools.product(args.only, quarters)
-        for job in [pool.submit(_compile, *each, args.vocab, device) for each in jobs]:
+        for job in [pool.submit(_compile, name, some, args.vocab, device) for name, some in jobs]:
             job.result()
 
     where = torch.cuda.get_device_name() if device == "cuda" else "ptxrun"

@@ -22,8 +22,8 @@ class Tuning(NamedTuple):
 
 
 # `bench/tune.py` times the alternatives on a card, and prints this table with its picks.
-# Medium: float32, or any one of a soft cap, smoothing, the entropy and top-k. Heavy: argmax, class
-# weights or a cap with smoothing; with a teacher, a cap or a cross-entropy at another temperature.
+# Medium: a soft cap, or any of float32, smoothing, the entropy and top-k. Heavy: a cap with one of
+# those, argmax or class weights; with a teacher, a cap or a cross-entropy at another temperature.
 TUNINGS = {
     "statistics": Tuning(32, 8, None),
     "statistics, medium": Tuning(32, 8, 64),

@@ -45,20 +45,22 @@ def test_unsharded(device, either_way, case, dtype):
     check_all(expected, fused(name, leaves, target, chunk_size=8, **options, **extra), leaves)
 
 
+@pytest.mark.parametrize("skips", [True, False], ids=["skipping", "masking"])
 @pytest.mark.parametrize("case", CASES)
 @on_ranks(2, 4)
-def test_plain_shards(ranks, device, case):
+def test_plain_shards(ranks, device, case, skips):
     name, options = CASES[case]
     classes = 21 if ranks.world == 2 or case == "sum" else 9  # 9 leaves a shard empty
     tensors, target = head(10, classes=classes)
     span, expected = ranks.span(classes), unfused(name, target, tensors, **options)
     leaves = leaves_on(device, [tensors[0], tensors[1][span], tensors[2][span]])
     placing = {"group": ranks.group, "vocab_size": classes, "chunk_size": 4}
-    with counted_collectives() as collectives:
+    as_on_a_gpu = mock.patch.object(selection, "counts_for_free", lambda _: skips)
+    with as_on_a_gpu, counted_collectives() as collectives:
         result = fused(name, leaves, target, **placing, **options)
         in_forward = len(collectives)
         oracle.backward(result)
-    chunks = -(-int((target != -100).sum() if device == "cpu" else len(target)) // 4)
+    chunks = -(-int((target != -100).sum() if skips else len(target)) // 4)
     assert in_forward == chunks + (case in ("mean", "sum")) and chunks > 1
     assert collectives == ["all_reduce"] * (chunks + 1)
     expected.check_result(result)

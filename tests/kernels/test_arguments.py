@@ -99,8 +99,17 @@ def test_the_largest_vocabulary(backend):
 def test_too_many_ranks_or_tokens():
     with pytest.raises(ValueError, match="at most 256 ranks"):
         make_plan(Options(), width=6, parts=1, world=257)
-    with pytest.raises(ValueError, match=r"at most \d+ tokens"):
-        shardloss.cross_entropy(LOGITS[:1].expand(2**31, 6), TARGET[:1].expand(2**31))
+    # So many that no machine could allocate anything per token before it refuses.
+    logits, target = LOGITS[:1].expand(2**50, 6), TARGET[:1].expand(2**50)
+    for call in [
+        lambda: shardloss.cross_entropy(logits, target),
+        lambda: shardloss.token_stats(logits, target[:, None].expand(-1, 2)),
+        lambda: shardloss.top_logprobs(logits, 2),
+        lambda: shardloss.distillation_loss(logits, logits),
+        lambda: shardloss.linear_cross_entropy(logits, LOGITS, target),
+    ]:
+        with pytest.raises(ValueError, match=r"at most \d+ tokens"):
+            call()
 
 
 @pytest.mark.parametrize(

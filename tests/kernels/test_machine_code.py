@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -22,16 +23,23 @@ def compile_kernels(folder, *arguments, target="sm_90"):
 
 def check_sm_90(kernels):
     for kernel in {each["hash"]: each for each in kernels}.values():
-        assert kernel["spill_bytes"] == kernel["shuffled_products"] == 0, kernel
-        assert kernel["asserts"] == (kernel["kernel"] == "merge"), kernel
+        assert kernel["shuffled_products"] == 0, kernel
+        assert kernel["asserts"] == (kernel["kernel"] in ("merge", "merge_ids")), kernel
         tile = kernel.get("tile")
+        if tile is not None and tile["rows"] == 1:
+            assert kernel["resident_warps"] >= listings.MOST_WARPS // 2, kernel
+            assert kernel["spills_in_loop"] == 0, kernel
+        else:
+            assert kernel["spill_bytes"] == 0, kernel
         if tile is None or "stride=2" in kernel["variant"] or "strided" in kernel["variant"]:
             continue
         vectors = tile["rows"] * tile["columns"] // (32 * tile["warps"] * tile["vector"])
         assert tile["vector"] > 1 and kernel["wide_loads"] >= vectors, kernel
         assert "gradient" not in kernel["kernel"] or kernel["wide_stores"] >= vectors, kernel
         if tile["rows"] == 1:  # the others have no loop, so their counts include the edges
-            has_maxima = kernel["variant"] == "top-k"  # which threads find together
+            has_maxima = re.search(
+                r"top-k|\bk=[1-9]", kernel["variant"]
+            )  # threads find them together
             assert has_maxima or kernel["narrow_stores"] == kernel["exchanges"] == 0, kernel
             # Class weights are read singly where they are not aligned like the logits.
             assert kernel["narrow_loads"] == 0 or "weighted=True" in kernel["variant"], kernel
@@ -42,7 +50,7 @@ def test_main_variants_for_sm_90(tmp_path):
     check_sm_90(kernels)
     loops = [each for each in kernels if "instructions" in each]
     alone = [each for each in loops if each["kernel"] in ("statistics", "gradient")]
-    assert (len(alone), len(loops)) == (27, 38) and max(each["special"] for each in alone) <= 2.5
+    assert (len(alone), len(loops)) == (29, 40) and max(each["special"] for each in alone) <= 2.5
     either_kl = [each for each in loops if each["variant"].endswith(" KL")]
     assert {listings.bound(each, listings.CARDS[0])[0] for each in alone + either_kl} == {"memory"}
 
@@ -63,6 +71,20 @@ def test_main_variants_for_sm_90(tmp_path):
 def test_the_estimate_names_the_slowest_unit(instructions, special, unit):
     row = {"bytes": 2, "instructions": instructions, "special": special}
     assert listings.bound(row, listings.CARDS[1])[0] == unit
+
+
+@pytest.mark.parametrize(
+    "registers, warps, resident", [(32, 8, 64), (48, 8, 40), (64, 8, 32), (65, 8, 24), (101, 8, 16)]
+)
+def test_resident_warps(registers, warps, resident):
+    assert listings.resident_warps(registers, warps) == resident
+
+
+def test_bytes_in_flight_end_at_the_first_use():
+    loads = ["LDG.E.128 R4, desc[UR4][R2.64]", "LDG.E.128 R8, desc[UR4][R2.64+0x10]"]
+    uses = ["FMUL R20, R5, R21", "FMUL R20, R11, R21"]
+    assert listings.bytes_awaited([*loads, *uses]) == 32
+    assert listings.bytes_awaited([loads[0], uses[0], loads[1], uses[1]]) == 16
 
 
 @pytest.mark.exhaustive
@@ -87,7 +109,8 @@ from machine_code import *
 with compiling_for(TARGETS["sm_90"]) as launches:
     for rows, width in zip([1, 2, 16, 17, 1000, 2048], [32768, 40001, 50257] * 2):
         run_launchers(Variant(Options(), width=width, rows=rows))
-assert len(launches) == 18 and len({id(each.compiled) for each in launches}) == 3
+# The merge has two shapes, for few rows and for many.
+assert len(launches) == 18 and len({id(each.compiled) for each in launches}) == 4
 """
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     subprocess.run([sys.executable, "-c", script], cwd=ROOT / "bench", env=environment, check=True)

@@ -71,13 +71,31 @@ def _listed(result):
     return [result] if torch.is_tensor(result) else [each for each in result if each is not None]
 
 
-def backward(result, scale=1.0):
-    """Backpropagates seeded upstream gradients that differ per token and per output."""
+def _upstream(result, scale):
+    """Outputs, and seeded upstream gradients that differ per token and per output."""
     generator = torch.Generator().manual_seed(1)
     outputs = [each for each in _listed(result) if each.requires_grad]
     # Multiples of 1/8, which every dtype holds exactly.
     grads = [torch.randint(4, 17, out.shape, generator=generator) / 8 * scale for out in outputs]
-    torch.autograd.backward(outputs, [_like(g, out) for g, out in zip(grads, outputs, strict=True)])
+    return outputs, [_like(g, out) for g, out in zip(grads, outputs, strict=True)]
+
+
+def backward(result, scale=1.0):
+    torch.autograd.backward(*_upstream(result, scale))
+
+
+def _cancelled(result, leaf, scale):
+    """How much of the outputs' gradients cancels in their sum. It is 0 where their signs agree."""
+    pairs = list(zip(*_upstream(result, scale), strict=True))
+    if len(pairs) < 2:
+        return None
+    each = torch.stack(
+        [
+            torch.autograd.grad(output, leaf, grad, retain_graph=True, materialize_grads=True)[0]
+            for output, grad in pairs
+        ]
+    )
+    return (each.abs().sum(0) - each.sum(0).abs()).nan_to_num(0, 0, 0)
 
 
 def _like(tensor, output):
@@ -112,10 +130,12 @@ class Expected:
     """Results and gradients of `function(*inputs)`, exact and as stock PyTorch gives them."""
 
     def __init__(self, function, *inputs, scale=1.0, stock_dtype=torch.float32):
-        self.runs = []
+        self.runs, self.cancelled = [], None
         for dtype in (torch.float64, stock_dtype):
             leaves = [x.detach().to("cpu", dtype, copy=True).requires_grad_() for x in inputs]
             result = function(*leaves)
+            if len(leaves) == 1 and not self.runs:
+                self.cancelled = _cancelled(result, leaves[0], scale)
             backward(result, scale)
             self.runs.append((_listed(result), [leaf.grad for leaf in leaves]))
 
@@ -130,6 +150,8 @@ class Expected:
             # A matrix product's small elements are sums of terms as large as its typical ones.
             typical = exact[index][exact[index].isfinite()].square().mean().sqrt()
             terms = typical.nan_to_num() * (exact[index] != 0)
+        elif terms is None:
+            terms = self.cancelled
         assert_accurate(whole(grad), exact[index], stock[index], f"gradient {index}", terms)
 
 

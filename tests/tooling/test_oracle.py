@@ -40,6 +40,29 @@ def test_a_wrong_16_bit_gradient_fails(dtype, spoil):
         expected.check_gradient(spoil(right))
 
 
+def test_only_what_cancels_between_outputs_widens_a_bound():
+    x = torch.tensor([1.0, 1.0])
+    factors = torch.tensor([-1.0, 1.0])
+    expected = Expected(lambda x: (x * 1000, x * 1000 * factors), x)
+    first, second = oracle._upstream([x.requires_grad_(), x], 1.0)[1]
+    assert expected.cancelled.tolist() == [2000 * min(first[0], second[0]), 0]
+
+
+def test_pytorch_in_another_order_keeps_the_bound_of_summed_gradients():
+    """The yardstick must not be one order of summation's luck."""
+    for seed in range(60):
+        torch.manual_seed(seed)
+        (logits, target), temperature = batch(2, 40, 21), torch.rand(2, 40) + 0.5
+
+        def function(x, target=target, temperature=temperature):
+            stats = oracle.token_stats(x, target, temperature=temperature, entropy=True)
+            return oracle.cross_entropy(x, target, **oracle.ALL_LOSS_OPTIONS), *stats
+
+        reversed_target = torch.where(target < 0, target, 20 - target)
+        oracle.backward(function(logits.requires_grad_().flip(-1), reversed_target))
+        Expected(function, logits).check_gradient(logits.grad)
+
+
 @on_ranks(4)
 def test_gathering_on_the_host(ranks):
     """The way that a GPU's results are joined over gloo."""

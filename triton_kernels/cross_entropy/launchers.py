@@ -39,9 +39,10 @@ def row_launcher(
     # With a column or a class weight beside each element, there are registers for half as many.
     tensors = 1 + (argmax or weighted)
     name = kernel.__name__.removesuffix("_kernel")
-    if tensors > 1 or (capped and smoothing):
+    extra = smoothing or entropy or block or call.dtype.itemsize == 4
+    if tensors > 1 or (capped and extra):
         name += ", heavy"
-    elif capped or smoothing or entropy or block or call.dtype.itemsize == 4:
+    elif capped or extra:
         name += ", medium"
     tuning = TUNINGS[name]
     tile = tile_for(plan.width, call.dtype.itemsize, contiguous, tensors, tuning)

@@ -1,5 +1,6 @@
 """From a caller's tensors to the engine: checks them, and picks their frame."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -27,9 +28,11 @@ def _call(frame: Placed, like: Tensor, given: Tokens, options: Options, group: G
     """A target of None counts every token."""
     shape, target = like.shape[:-1], given.target
     if target is None and (options.k or options.beta is not None):
+        checks.check_token_count(math.prod(shape))
         target = torch.zeros(shape, dtype=torch.int64, device=like.device)
         given, options = given._replace(target=target), options._replace(ignore_index=-100)
     elif options.token_stats and checks.has_several_ids(target, like):
+        checks.check_token_count(math.prod(shape))
         ids = frame.per_token("target", target).long().contiguous()
         tokens = checks.beside_target(
             frame, like, shape, given._replace(target=first_ids(ids, options.ignore_index, like))

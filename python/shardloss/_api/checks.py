@@ -120,6 +120,11 @@ def check_teacher(name: str, teacher: Tensor, student: Tensor) -> None:
         )
 
 
+def check_token_count(count: int) -> None:
+    if count > MAX_ROWS:
+        raise ValueError(f"a call takes at most {MAX_ROWS} tokens, got {count}")
+
+
 def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Tokens) -> Tokens:
     """Checks what goes with logits `like` of token shape `shape`, and takes this rank's part."""
     target = given.target
@@ -129,6 +134,7 @@ def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Token
             f"target must have shape {tuple(shape)}, one class index per token, got "
             f"{tuple(target.shape)}"
         )
+    check_token_count(target.numel())
     target = frame.per_token("target", target)
     if target is not given.target or target.dtype is not torch.int64 or not target.is_contiguous():
         given = given._replace(target=target.long().contiguous())
@@ -138,8 +144,6 @@ def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Token
 def beside_target(frame: Placed, like: Tensor, shape: Sequence[int], given: Tokens) -> Tokens:
     """The same, where the target is ready for the kernels."""
     target, weight, temperature = given
-    if target.numel() > MAX_ROWS:
-        raise ValueError(f"a call takes at most {MAX_ROWS} tokens, got {target.numel()}")
     if weight is None and temperature is None:
         return given
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
