@@ -15,7 +15,7 @@ demo: $(READY)
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/demo.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not (slow or exhaustive)" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -26,8 +26,11 @@ from triton.backends.compiler import GPUTarget
 import listings
 from shardloss import triton_kernels
 from shardloss._commands.bench import peers
-from shardloss._contract.options import Options
-from shardloss._contract.plan import AT_ONCE, Tokens, Upstream, make_plan, parts_for
+from shardloss._contract.fields import HeadAgreed
+from shardloss._contract.options import Options, make_options
+from shardloss._contract.plan import make_plan, parts_for
+from shardloss._contract.tensors import AT_ONCE, Targets, Upstream
+from shardloss._engine.head.products import Sum
 from shardloss.triton_kernels import launch
 from shardloss.triton_kernels.tuning import Tile
 
@@ -48,10 +51,11 @@ class Variant(NamedTuple):
     width: int = 131072
     stride: int = 1
     weighted: bool = False
+    head: bool = False
     rows: int = 2
 
 
-_EVERYTHING = Options(label_smoothing=0.1, z_loss=1e-4, logit_scale=0.5, softcap=30.0)
+_EVERYTHING = make_options(label_smoothing=0.1, z_loss=1e-4, logit_scale=0.5, softcap=30.0)
 _HARD: dict[str, Any] = {"temperature": 2.0, "hard_weight": 0.5, "cross_entropy": True}
 MAIN = {
     "plain": Variant(Options()),
@@ -59,23 +63,26 @@ MAIN = {
     "plain, 16032 classes": Variant(Options(), width=16032),
     "plain, float16": Variant(Options(), torch.float16),
     "plain, float32": Variant(Options(), torch.float32),
-    "smoothing": Variant(Options(label_smoothing=0.1)),
-    "soft cap": Variant(Options(softcap=30.0)),
+    "smoothing": Variant(make_options(label_smoothing=0.1)),
+    "soft cap": Variant(make_options(softcap=30.0)),
     "all loss options": Variant(_EVERYTHING),
     "all, with class weights": Variant(_EVERYTHING, weighted=True),
-    "soft cap, float32": Variant(Options(softcap=30.0), torch.float32),
+    "soft cap, float32": Variant(make_options(softcap=30.0), torch.float32),
     "narrow rows": Variant(Options(), width=100),
-    "narrow rows, entropy": Variant(Options(token_stats=True, entropy=True), width=100),
+    "narrow rows, entropy": Variant(make_options(kind="token_stats", entropy=True), width=100),
     "strided classes": Variant(Options(), stride=2),
-    "entropy": Variant(Options(token_stats=True, entropy=True)),
-    "entropy and argmax": Variant(Options(token_stats=True, entropy=True, argmax=True)),
-    "several ids": Variant(Options(token_stats=True, ids=64)),
-    "top-k": Variant(Options(k=64)),
-    "forward KL": Variant(Options(beta=0.0)),
-    "reverse KL": Variant(Options(beta=1.0)),
-    "JSD": Variant(Options(beta=0.5)),
-    "KL and cross-entropy": Variant(Options(beta=0.0, **_HARD)),
-    "KL with both soft caps": Variant(Options(beta=0.0, softcap=30.0, teacher_softcap=30.0)),
+    "entropy": Variant(make_options(kind="token_stats", entropy=True)),
+    "entropy and argmax": Variant(make_options(kind="token_stats", entropy=True, argmax=True)),
+    "several ids": Variant(make_options(kind="several_ids", ids=64)),
+    "top-k": Variant(make_options(kind="top_k", k=64)),
+    "head": Variant(Options(), head=True),
+    "forward KL": Variant(make_options(kind="distillation", beta=0.0)),
+    "reverse KL": Variant(make_options(kind="distillation", beta=1.0)),
+    "JSD": Variant(make_options(kind="distillation", beta=0.5)),
+    "KL and cross-entropy": Variant(make_options(kind="distillation", beta=0.0, **_HARD)),
+    "KL with both soft caps": Variant(
+        make_options(kind="distillation", beta=0.0, softcap=30.0, teacher_softcap=30.0)
+    ),
 }
 
 
@@ -84,18 +91,24 @@ def all_variants(dtype: torch.dtype) -> Iterator[Variant]:
     caps, flags = (None, 30.0, 1000.0), (False, True)
     for width, stride, cap in itertools.product(WIDTHS, (1, 2), caps):
         for smoothing, weighted, odd in itertools.product((0.0, 0.1), flags, flags):
-            options = Options(label_smoothing=smoothing, softcap=cap)
+            options = make_options(label_smoothing=smoothing, softcap=cap)
             yield Variant(options, dtype, width - odd, stride, weighted)
         for entropy, argmax in itertools.product(flags, flags):
-            options = Options(token_stats=True, entropy=entropy, argmax=argmax, softcap=cap)
+            options = make_options(kind="token_stats", entropy=entropy, argmax=argmax, softcap=cap)
             yield Variant(options, dtype, width, stride)
     for width, k in itertools.product(WIDTHS, (8, 200)):
-        yield Variant(Options(k=min(k, width), softcap=30.0), dtype, width)
+        yield Variant(make_options(kind="top_k", k=min(k, width), softcap=30.0), dtype, width)
     for ids in (8, 64):
-        yield Variant(Options(token_stats=True, ids=ids, entropy=True, softcap=30.0), dtype)
+        yield Variant(make_options(kind="several_ids", ids=ids, entropy=True, softcap=30.0), dtype)
     # With a teacher: each divergence on each tile, at its heaviest.
     for width, beta in itertools.product(WIDTHS, (0.0, 0.5, 1.0)):
-        yield Variant(Options(beta=beta, softcap=30.0, teacher_softcap=30.0, **_HARD), dtype, width)
+        yield Variant(
+            make_options(
+                kind="distillation", beta=beta, softcap=30.0, teacher_softcap=30.0, **_HARD
+            ),
+            dtype,
+            width,
+        )
 
 
 class Launch(NamedTuple):
@@ -121,44 +134,55 @@ def compiling_for(target: GPUTarget) -> Iterator[list[Launch]]:
 
 
 def run_launchers(variant: Variant) -> None:
-    options, dtype, width, stride, weighted, rows = variant
+    options, dtype, width, stride, weighted, head, rows = variant
     logits = torch.empty(rows, width * stride, dtype=dtype)[:, ::stride]
-    tokens = Tokens(torch.empty(rows, dtype=torch.int64), torch.empty(width) if weighted else None)
+    tokens = Targets(torch.empty(rows, dtype=torch.int64), torch.empty(width) if weighted else None)
     plan = make_plan(options, width, parts_for(rows), rank=0, world=8)
     kernels = triton_kernels.Kernels(plan, dtype, logits.device)
     kernels.prints = kernels.is_nvidia  # as for tensors on a GPU
-    if options.beta is not None:
+    if head:
+        message, sums = torch.empty(1), torch.empty(rows, 64, dtype=dtype)
+        kernels.write_head_checks(
+            message, HeadAgreed._make(0 for _ in HeadAgreed._fields), [logits], tokens.target
+        )
+        kernels.compare_inputs(message)
+        Sum(sums, wide=True).finish(kernels, message)
+        return
+    if options.kind == "distillation":
         buffer = kernels.pair_statistics(logits, logits, tokens)
         hard = kernels.merge(buffer, tokens, AT_ONCE)
-        merged = kernels.pair_merge(buffer, tokens, hard, None, "none")
-        if 0 < options.beta < 1:
-            kernels.mixture(logits, logits, tokens, merged.saved)
-        kernels.pair_gradient(logits, logits, logits, tokens, merged.saved, Upstream(merged.value))
+        pair = kernels.pair_merge(buffer, tokens, hard, None, "none")
+        if 0 < options.distillation.beta < 1:
+            kernels.mixture(logits, logits, tokens, pair.saved)
+        upstream = Upstream(pair.results.loss)
+        kernels.pair_gradient(logits, logits, logits, tokens, pair.saved, upstream)
         return
     buffer = kernels.statistics(logits, tokens)
-    merged = kernels.merge(buffer, tokens, AT_ONCE)
-    if options.k:
-        kernels.merge_top(kernels.select(logits, tokens, buffer), tokens, merged.saved)
+    outputs = kernels.merge(buffer, tokens, AT_ONCE)
+    if options.top_k.k:
+        kernels.merge_top(kernels.select(logits, tokens, buffer), tokens, outputs.saved)
         return
-    upstream = Upstream(*merged[:3])
-    kernels.gradient(logits, logits, tokens, merged.saved, upstream)
-    if options.ids:
-        triton_kernels.first_ids(ids := torch.empty(rows, options.ids, dtype=torch.int64), -100)
+    upstream = Upstream(*outputs[:3])
+    kernels.gradient(logits, logits, tokens, outputs.saved, upstream)
+    if options.stats.ids:
+        triton_kernels.first_ids(
+            ids := torch.empty(rows, options.stats.ids, dtype=torch.int64), -100
+        )
         kernels.gather_ids(logits, ids, tokens, buffer)
-        logprobs, saved = kernels.merge_ids(buffer, ids, tokens, merged, AT_ONCE)
+        logprobs, saved = kernels.merge_ids(buffer, ids, tokens, outputs, AT_ONCE)
         kernels.split_upstream(ids, tokens, saved, Upstream(logprobs))
         kernels.scatter_ids(logits, ids, tokens, saved, logprobs, upstream)
 
 
 def _exps(kernel: str, options: Options) -> int:
     """A kernel's exponentials per element, which tell how far its loop was unrolled."""
-    count = 1 + bool(options.softcap) + bool(options.teacher_softcap)
-    if options.beta is None:
+    count = 1 + bool(options.softcap) + bool(options.distillation.teacher_softcap)
+    if options.kind != "distillation":
         return count
     if kernel == "mixture":
         return count + 2
-    without_teacher = kernel == "pair_gradient" and options.beta == 1
-    return count + (not without_teacher) + options.cross_entropy
+    without_teacher = kernel == "pair_gradient" and options.distillation.beta == 1
+    return count + (not without_teacher) + options.distillation.cross_entropy
 
 
 def report(variants: dict[str, Variant], target: str, count: bool = True) -> list[dict[str, Any]]:
@@ -174,7 +198,7 @@ def report(variants: dict[str, Variant], target: str, count: bool = True) -> lis
                     rows.append({"variant": name, **listings.inspect(compiled, tile)})
                 if count and target in COUNTED and tile is not None and tile.rows == 1:
                     kernel = rows[-1]["kernel"]
-                    tensors = 1 + (variant.options.beta is not None) + ("gradient" in kernel)
+                    tensors = 1 + (variant.options.kind == "distillation") + ("gradient" in kernel)
                     per_step, exps = tile.columns // tile.lanes, _exps(kernel, variant.options)
                     rows[-1] |= listings.main_loop_facts(compiled, per_step, exps, has_loop=True)
                     rows[-1]["bytes"] = tensors * variant.dtype.itemsize

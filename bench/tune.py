@@ -25,8 +25,9 @@ import triton
 from torch import Tensor
 
 from shardloss import triton_kernels
-from shardloss._contract.options import Options
-from shardloss._contract.plan import AT_ONCE, Tokens, Upstream, make_plan
+from shardloss._contract.options import Options, make_options
+from shardloss._contract.plan import make_plan
+from shardloss._contract.tensors import AT_ONCE, Targets, Upstream
 from shardloss.triton_kernels.tuning import TUNINGS, WIDE_ROW, Tuning
 
 CANDIDATES = [
@@ -35,8 +36,8 @@ CANDIDATES = [
 NOISE = 0.01  # a candidate must win by more than this to replace the present entry
 _ALONE = {
     "": Options(),
-    "medium": Options(softcap=30.0),
-    "heavy": Options(softcap=30.0, label_smoothing=0.1),
+    "medium": make_options(softcap=30.0),
+    "heavy": make_options(softcap=30.0, label_smoothing=0.1),
 }
 Step = Callable[[], Tensor]
 
@@ -49,29 +50,33 @@ class Workload:
         paired = self.kernel not in ("statistics", "gradient")
         options = _ALONE[load]
         if paired:
-            options = Options(beta=0.5 * (self.kernel == "mixture"), softcap=30.0 if load else None)
+            options = make_options(
+                kind="distillation",
+                beta=0.5 * (self.kernel == "mixture"),
+                softcap=30.0 if load else None,
+            )
         self.plan = make_plan(options, width, parts=1)
         torch.manual_seed(0)
         self.both = torch.randn(2, rows, width, dtype=torch.bfloat16, device=device).unbind()
         self.out = torch.empty_like(self.both[0])
-        self.tokens = Tokens(torch.randint(width, (rows,), device=device))
+        self.tokens = Targets(torch.randint(width, (rows,), device=device))
         kernels = self._kernels()
         buffer = self._step(kernels, "pair_statistics" if paired else "statistics")
-        self.merged = kernels.merge(buffer, self.tokens, AT_ONCE)
+        self.outputs = kernels.merge(buffer, self.tokens, AT_ONCE)
         if paired:
-            self.merged = kernels.pair_merge(buffer, self.tokens, self.merged, None, "none")
+            self.outputs = kernels.pair_merge(buffer, self.tokens, self.outputs, None, "none")
 
     def _kernels(self) -> Any:
         return triton_kernels.Kernels(self.plan, self.out.dtype, self.out.device)
 
     def _step(self, kernels: Any, name: str) -> Any:
-        logits = self.both[:1] if self.plan.options.beta is None else self.both
+        logits = self.both[:1] if self.plan.options.kind != "distillation" else self.both
         if name.endswith("statistics"):
             return getattr(kernels, name)(*logits, self.tokens)
         if name == "mixture":
-            return kernels.mixture(*logits, self.tokens, self.merged.saved)
-        upstream = Upstream(self.merged.value)
-        getattr(kernels, name)(*logits, self.out, self.tokens, self.merged.saved, upstream)
+            return kernels.mixture(*logits, self.tokens, self.outputs.saved)
+        upstream = Upstream(self.outputs.value)
+        getattr(kernels, name)(*logits, self.out, self.tokens, self.outputs.saved, upstream)
         return self.out
 
     def compiled(self, tuning: Tuning) -> Step:

@@ -7,7 +7,7 @@
 
 namespace shardloss {
 
-struct Tokens {
+struct Targets {
   int64_t rows;
   const int64_t* target;
   const float* weight;       // or null
@@ -27,14 +27,14 @@ struct Strided {
 
 struct StatisticsCall {
   Plan plan;
-  Tokens tokens;
+  Targets targets;
   Rows logits;
   float* buffer;
 };
 
 struct MergeCall {
   Plan plan;
-  Tokens tokens;
+  Targets targets;
   float* buffer;
   float *value, *logsumexp, *entropy;
   int64_t* argmax;
@@ -43,7 +43,7 @@ struct MergeCall {
 
 struct GradientCall {
   Plan plan;
-  Tokens tokens;
+  Targets targets;
   Rows logits, out;
   const float* saved;
   Strided of_value, of_logsumexp, of_entropy;
@@ -53,7 +53,7 @@ struct GradientCall {
 // For a student and a teacher. Each kernel uses some of the last fields.
 struct PairCall {
   Plan plan;
-  Tokens tokens;
+  Targets targets;
   Rows logits, teacher;
   int teacher_dtype;
   float* result;  // the buffer, or the mixture's sums
@@ -66,7 +66,7 @@ struct PairCall {
 // For several ids per token. Each kernel uses some of the last fields.
 struct IdsCall {
   Plan plan;
-  Tokens tokens;
+  Targets targets;
   const int64_t* ids;  // [rows, plan.ids]
   Rows logits;         // or their gradient
   float *buffer, *value, *logprob;
@@ -80,7 +80,7 @@ struct IdsCall {
 // For the k most probable classes, likewise.
 struct TopCall {
   Plan plan;
-  Tokens tokens;
+  Targets targets;
   Rows logits;
   const float *maxima, *saved;
   float *candidates, *logprobs;
@@ -118,17 +118,17 @@ namespace {
 struct Token {
   int64_t target;
   bool counted, invalid;
-  float gain;
+  float scale;
 };
 
-inline Token token_at(const Tokens& tokens, const Plan& plan, int64_t row) {
-  Token token{tokens.target[row], tokens.target[row] != plan.ignore_index, false, float(plan.gain)};
+inline Token token_at(const Targets& targets, const Plan& plan, int64_t row) {
+  Token token{targets.target[row], targets.target[row] != plan.ignore_index, false, float(plan.scale)};
   if (!token.counted) return token;
   token.invalid = token.target < 0 || token.target >= plan.classes;
-  if (tokens.temperature) {
-    const float temperature = tokens.temperature[row];
+  if (targets.temperature) {
+    const float temperature = targets.temperature[row];
     token.invalid |= !(temperature > 0 && temperature < __builtin_inff());
-    token.gain = float(plan.gain / temperature);
+    token.scale = float(plan.scale / temperature);
   }
   return token;
 }
@@ -149,25 +149,25 @@ inline bool fingerprints_differ(const float* summed, int64_t world) {
   return variance != 0;
 }
 
-inline float squashed(float x, const Plan& plan) {
-  return plan.squash != 0 ? float(__builtin_tanh(x * plan.squash)) : x;
+inline float softcapped(float x, const Plan& plan) {
+  return plan.tanh_scale != 0 ? float(__builtin_tanh(x * plan.tanh_scale)) : x;
 }
 
 // The log-probabilities of a row's classes, from what the merge saved of it.
 class LogSoftmax {
  public:
   LogSoftmax(const float* saved, const Token& token, const Plan& plan)
-      : gain_(token.gain),
-        peak_(saved[plan.saved.peak]),
-        log_total_(__builtin_log(saved[plan.saved.total])) {}
+      : scale_(token.scale),
+        max_logit_(saved[plan.saved.max_logit]),
+        log_sum_(__builtin_log(saved[plan.saved.sum_exp])) {}
 
   float operator()(float v) const {
-    const double logprob = gain_ * (v - peak_) - log_total_;
+    const double logprob = scale_ * (v - max_logit_) - log_sum_;
     return logprob > 0 ? 0.0f : float(logprob);
   }
 
  private:
-  const double gain_, peak_, log_total_;
+  const double scale_, max_logit_, log_sum_;
 };
 
 }  // namespace

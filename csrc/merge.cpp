@@ -10,30 +10,30 @@ namespace shardloss {
 namespace {
 
 struct Row {
-  float peak = std::numeric_limits<float>::lowest();
-  double total = 0, spread = 0, mass = 0, moment = 0;
+  float max_logit = std::numeric_limits<float>::lowest();
+  double sum_exp = 0, sum_logits = 0, sum_weights = 0, moment = 0;
   int64_t argmax = -1;
 };
 
-// The sums leave the target out, but the peak does not.
-Row merge_slots(const float* slots, float picked, const Plan& plan, double gain) {
+// The sums leave the target out, but the maximum does not.
+Row merge_slots(const float* slots, float picked, const Plan& plan, double scale) {
   const auto& at = plan.slot;
   const float* const end = slots + plan.world * plan.parts * at.size;
   Row row;
-  row.peak = std::max(row.peak, picked);
+  row.max_logit = std::max(row.max_logit, picked);
   for (const float* slot = slots; slot != end; slot += at.size)
-    if (slot[at.total] != 0) row.peak = std::max(row.peak, slot[at.peak]);
+    if (slot[at.sum_exp] != 0) row.max_logit = std::max(row.max_logit, slot[at.max_logit]);
   float best = 0;
   for (const float* slot = slots; slot != end; slot += at.size) {
-    const double drop = double(slot[at.peak]) - row.peak;
-    if (slot[at.total] != 0) {
-      const double keep = std::exp(drop * gain);
-      row.total += keep * slot[at.total];
-      if (plan.entropy) row.moment += keep * (slot[at.moment] + slot[at.total] * drop);
+    const double drop = double(slot[at.max_logit]) - row.max_logit;
+    if (slot[at.sum_exp] != 0) {
+      const double keep = std::exp(drop * scale);
+      row.sum_exp += keep * slot[at.sum_exp];
+      if (plan.entropy) row.moment += keep * (slot[at.moment] + slot[at.sum_exp] * drop);
     }
     if (plan.smoothing != 0) {
-      row.spread += slot[at.spread] + slot[at.mass] * drop;
-      row.mass += slot[at.mass];
+      row.sum_logits += slot[at.sum_logits] + slot[at.sum_weights] * drop;
+      row.sum_weights += slot[at.sum_weights];
     }
     if (plan.argmax && slot[at.winner] != 0) {
       const float candidate = slot[at.best];
@@ -83,39 +83,39 @@ bool tokens_differ(const float* record, const Plan& plan) {
 struct Result {
   double value = 0, logsumexp = 0, entropy = 0, weight = 0;
   int64_t argmax = -1;
-  double peak = 0, total = 0, on_softmax = 0, at_target = 0, excess = 0;
+  double max_logit = 0, sum_exp = 0, on_softmax = 0, at_target = 0, excess = 0;
 };
 
 Result merge_row(const MergeCall& call, const float* record, const Token& token) {
   const Plan& plan = call.plan;
   const float picked = record[plan.record.picked];
-  const double gain = token.gain;
-  const Row row = merge_slots(record + plan.record.slots, picked, plan, gain);
-  const double gap = double(picked) - row.peak, own = std::exp(gap * gain), total = own + row.total;
-  const double log_total = gap == 0 ? std::log1p(row.total) : std::log(total);
+  const double scale = token.scale;
+  const Row row = merge_slots(record + plan.record.slots, picked, plan, scale);
+  const double gap = double(picked) - row.max_logit, own = std::exp(gap * scale), sum_exp = own + row.sum_exp;
+  const double log_sum = gap == 0 ? std::log1p(row.sum_exp) : std::log(sum_exp);
   Result result;
-  result.logsumexp = gain * row.peak + log_total;
-  result.weight = call.tokens.weight ? call.tokens.weight[token.target] : 1.0;
+  result.logsumexp = scale * row.max_logit + log_sum;
+  result.weight = call.targets.weight ? call.targets.weight[token.target] : 1.0;
   // A log-probability is the loss of a class that weighs -1.
   const double on_target = result.weight * (plan.token_stats ? -1 : 1 - plan.smoothing);
   double on_all = 0;
-  result.value = on_target * (log_total - gain * gap);
+  result.value = on_target * (log_sum - scale * gap);
   if (plan.smoothing != 0) {
-    const double share = plan.smoothing / double(plan.classes), mass = row.mass + result.weight;
-    result.value += share * (mass * log_total - gain * (row.spread + result.weight * gap));
-    on_all = share * mass;
+    const double share = plan.smoothing / double(plan.classes), sum_weights = row.sum_weights + result.weight;
+    result.value += share * (sum_weights * log_sum - scale * (row.sum_logits + result.weight * gap));
+    on_all = share * sum_weights;
   }
   if (plan.z_loss != 0) {
     result.value += plan.z_loss * result.logsumexp * result.logsumexp;
     on_all += 2 * plan.z_loss * result.logsumexp;
   }
-  if (plan.entropy) result.excess = -gain * (row.moment + (own > 0 ? own * gap : 0)) / total;
-  result.entropy = log_total + result.excess;
+  if (plan.entropy) result.excess = -scale * (row.moment + (own > 0 ? own * gap : 0)) / sum_exp;
+  result.entropy = log_sum + result.excess;
   result.argmax = row.argmax;
-  result.peak = row.peak;
-  result.total = total;
+  result.max_logit = row.max_logit;
+  result.sum_exp = sum_exp;
   result.on_softmax = on_target + on_all;
-  result.at_target = (on_all * own - on_target * row.total) / total;
+  result.at_target = (on_all * own - on_target * row.sum_exp) / sum_exp;
   return result;
 }
 
@@ -131,9 +131,9 @@ void merge(const MergeCall& call) {
   const Plan& plan = call.plan;
   const float* header = call.buffer + plan.header;
   double loss = 0, weight = 0, faults = bad_shards(header, plan) || ranks_disagree(header, plan);
-  for (int64_t row = 0; row < call.tokens.rows; ++row) {
+  for (int64_t row = 0; row < call.targets.rows; ++row) {
     const float* record = call.buffer + plan.records + row * plan.record_size;
-    const Token token = token_at(call.tokens, plan, row);
+    const Token token = token_at(call.targets, plan, row);
     faults += token.invalid || tokens_differ(record, plan);
     const Result result = token.counted && !token.invalid ? merge_row(call, record, token) : Result{};
     loss += result.value;
@@ -143,8 +143,8 @@ void merge(const MergeCall& call) {
     if (plan.entropy) call.entropy[row] = float(result.entropy);
     if (plan.argmax) call.argmax[row] = result.argmax;
     float* saved = call.saved + row * plan.saved.size;
-    saved[plan.saved.peak] = float(result.peak);
-    saved[plan.saved.total] = float(result.total);
+    saved[plan.saved.max_logit] = float(result.max_logit);
+    saved[plan.saved.sum_exp] = float(result.sum_exp);
     saved[plan.saved.on_softmax] = float(result.on_softmax);
     saved[plan.saved.at_target] = float(result.at_target);
     saved[plan.saved.excess] = float(result.excess);

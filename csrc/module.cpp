@@ -73,7 +73,7 @@ class Reader {
     else if (!PyErr_Occurred())
       PyErr_SetString(PyExc_TypeError, "expected what describe() returned");
   }
-  void read(Tokens& t) { (*this)(t.rows, t.target, t.weight, t.temperature); }
+  void read(Targets& t) { (*this)(t.rows, t.target, t.weight, t.temperature); }
   void read(Rows& r) { (*this)(r.data, r.inner, r.outer_stride, r.row_stride, r.stride); }
   void read(Strided& s) { (*this)(s.data, s.stride); }
 
@@ -93,7 +93,7 @@ class Reader {
 
 template <class Call>
 PyObject* run_rows(RowKernel kernel, Call& call) {
-  const int64_t rows = call.tokens.rows;
+  const int64_t rows = call.targets.rows;
   const int64_t grain = 1 + kElementsPerTask / std::max<int64_t>(call.plan.width, 1);
   int32_t status = 0;
   Py_BEGIN_ALLOW_THREADS;
@@ -109,7 +109,7 @@ PyObject* run_rows(RowKernel kernel, Call& call) {
 PyObject* statistics(PyObject*, PyObject* arguments) {
   StatisticsCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.logits, call.buffer);
+  read(call.plan, call.targets, call.logits, call.buffer);
   if (!read.complete()) return nullptr;
   write_header(call.plan, call.buffer);
   return run_rows(kernels->statistics, call);
@@ -118,7 +118,7 @@ PyObject* statistics(PyObject*, PyObject* arguments) {
 PyObject* merge_buffer(PyObject*, PyObject* arguments) {
   MergeCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.buffer, call.value, call.logsumexp, call.entropy, call.argmax,
+  read(call.plan, call.targets, call.buffer, call.value, call.logsumexp, call.entropy, call.argmax,
        call.saved, call.totals);
   if (!read.complete()) return nullptr;
   Py_BEGIN_ALLOW_THREADS;
@@ -130,7 +130,7 @@ PyObject* merge_buffer(PyObject*, PyObject* arguments) {
 PyObject* gradient(PyObject*, PyObject* arguments) {
   GradientCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.logits, call.out, call.saved, call.of_value,
+  read(call.plan, call.targets, call.logits, call.out, call.saved, call.of_value,
        call.of_logsumexp, call.of_entropy, call.totals);
   return read.complete() ? run_rows(kernels->gradient, call) : nullptr;
 }
@@ -138,18 +138,18 @@ PyObject* gradient(PyObject*, PyObject* arguments) {
 PyObject* ids_gather(PyObject*, PyObject* arguments) {
   IdsCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.ids, call.logits, call.buffer);
+  read(call.plan, call.targets, call.ids, call.logits, call.buffer);
   return read.complete() ? run_rows(gather_ids, call) : nullptr;
 }
 
 PyObject* ids_merge(PyObject*, PyObject* arguments) {
   IdsCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.ids, call.buffer, call.value, call.row_saved, call.logprob,
+  read(call.plan, call.targets, call.ids, call.buffer, call.value, call.row_saved, call.logprob,
        call.saved);
   if (!read.complete()) return nullptr;
   Py_BEGIN_ALLOW_THREADS;
-  merge_ids(0, call.tokens.rows, &call);  // on one thread, for all rows share the count of faults
+  merge_ids(0, call.targets.rows, &call);  // on one thread, for all rows share the count of faults
   Py_END_ALLOW_THREADS;
   Py_RETURN_NONE;
 }
@@ -157,7 +157,7 @@ PyObject* ids_merge(PyObject*, PyObject* arguments) {
 PyObject* ids_split(PyObject*, PyObject* arguments) {
   IdsCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.ids, call.saved, call.grad, call.grad_id_stride,
+  read(call.plan, call.targets, call.ids, call.saved, call.grad, call.grad_id_stride,
        call.of_logsumexp, call.row_saved, call.on_target, call.on_all);
   return read.complete() ? run_rows(split_upstream, call) : nullptr;
 }
@@ -165,7 +165,7 @@ PyObject* ids_split(PyObject*, PyObject* arguments) {
 PyObject* ids_scatter(PyObject*, PyObject* arguments) {
   IdsCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.ids, call.saved, call.grad, call.grad_id_stride, call.of_value,
+  read(call.plan, call.targets, call.ids, call.saved, call.grad, call.grad_id_stride, call.of_value,
        call.of_logsumexp, call.of_entropy, call.logits);
   return read.complete() ? run_rows(scatter_ids, call) : nullptr;
 }
@@ -173,21 +173,21 @@ PyObject* ids_scatter(PyObject*, PyObject* arguments) {
 PyObject* top_select(PyObject*, PyObject* arguments) {
   TopCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.logits, call.maxima, call.candidates);
+  read(call.plan, call.targets, call.logits, call.maxima, call.candidates);
   return read.complete() ? run_rows(select_top, call) : nullptr;
 }
 
 PyObject* top_merge(PyObject*, PyObject* arguments) {
   TopCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.candidates, call.saved, call.logprobs, call.ids);
+  read(call.plan, call.targets, call.candidates, call.saved, call.logprobs, call.ids);
   return read.complete() ? run_rows(merge_top, call) : nullptr;
 }
 
 PyObject* pair_statistics(PyObject*, PyObject* arguments) {
   PairCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.logits, call.teacher, call.teacher_dtype, call.result);
+  read(call.plan, call.targets, call.logits, call.teacher, call.teacher_dtype, call.result);
   if (!read.complete()) return nullptr;
   write_header(call.plan, call.result);
   return run_rows(pair_kernels->statistics, call);
@@ -196,14 +196,14 @@ PyObject* pair_statistics(PyObject*, PyObject* arguments) {
 PyObject* mixture(PyObject*, PyObject* arguments) {
   PairCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.logits, call.teacher, call.teacher_dtype, call.saved, call.result);
+  read(call.plan, call.targets, call.logits, call.teacher, call.teacher_dtype, call.saved, call.result);
   return read.complete() ? run_rows(pair_kernels->mixture, call) : nullptr;
 }
 
 PyObject* pair_gradient(PyObject*, PyObject* arguments) {
   PairCall call{};
   Reader read(arguments);
-  read(call.plan, call.tokens, call.logits, call.teacher, call.teacher_dtype, call.saved, call.out,
+  read(call.plan, call.targets, call.logits, call.teacher, call.teacher_dtype, call.saved, call.out,
        call.of_loss, call.totals);
   return read.complete() ? run_rows(pair_kernels->gradient, call) : nullptr;
 }

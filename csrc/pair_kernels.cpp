@@ -5,13 +5,11 @@
 namespace shardloss {
 namespace {
 
-constexpr float kFarthest = -1e20f;  // below a peak: its exponential is 0, its differences finite
-
 // One block at a time of a row in any format.
 class Reader {
  public:
-  Reader(const Rows& rows, int dtype, double squash, int64_t row)
-      : rows_(rows), dtype_(dtype), squash_(float(squash)), row_(row) {}
+  Reader(const Rows& rows, int dtype, double tanh_scale, int64_t row)
+      : rows_(rows), dtype_(dtype), tanh_scale_(float(tanh_scale)), row_(row) {}
 
   // Fills `values`, with -inf for the target and up to a whole step, and returns their maximum.
   float load(int64_t column, int64_t count, int64_t target) {
@@ -23,13 +21,13 @@ class Reader {
       top = widen_block<decltype(format)>(whole_steps(source, rows_.stride, count, spare), count, values);
       source_ = source, size_ = sizeof(Element);
     });
-    if (squash_ != 0) squash_block(values, count, squash_), top = squash_one(top, squash_);
+    if (tanh_scale_ != 0) softcap_block(values, count, tanh_scale_), top = softcap_one(top, tanh_scale_);
     if (target < 0 || target >= count) return top;
     picked = values[target];
     return leave_out(values, count, target);
   }
 
-  Floats gap(int64_t i, float peak) const { return read<Floats>(values + i) - peak; }
+  Floats gap(int64_t i, float max_logit) const { return read<Floats>(values + i) - max_logit; }
   // The next block is fetched from memory behind the arithmetic.
   void fetch_ahead(int64_t i) const { prefetch(source_, i * size_ + kPrefetchBytes); }
 
@@ -39,7 +37,7 @@ class Reader {
  private:
   const Rows& rows_;
   const int dtype_;
-  const float squash_;
+  const float tanh_scale_;
   const int64_t row_;
   const void* source_ = nullptr;
   int64_t size_ = 0;
@@ -48,113 +46,137 @@ class Reader {
 struct Pair {
   Reader q, p;
   Pair(const PairCall& call, int64_t row)
-      : q(call.logits, call.plan.dtype, call.plan.squash, row),
-        p(call.teacher, call.teacher_dtype, call.plan.soft.teacher_squash, row) {}
+      : q(call.logits, call.plan.dtype, call.plan.tanh_scale, row),
+        p(call.teacher, call.teacher_dtype, call.plan.soft.teacher_tanh_scale, row) {}
   void fetch_ahead(int64_t i) const { q.fetch_ahead(i), p.fetch_ahead(i); }
 };
 
-inline Floats exp_of(Floats gap, float gain) {
-  return exp2_nonpositive(at_least(splat(kSmallestPower), gap * (gain * kLog2E)));
+inline Floats exp_of(Floats gap, float scale) {
+  return exp2_nonpositive(at_least(splat(kSmallestPower), gap * (scale * kLog2E)));
 }
 
-struct Sums {
-  float peak = kLowest, teacher_peak = kLowest;
-  double total = 0, soft_total = 0, teacher_total = 0, cross = 0;
-
-  void raise_peaks(float top, float teacher_top, const Plan& plan) {
-    if (top <= peak && teacher_top <= teacher_peak) return;
-    const float higher = top > peak ? top : peak;
-    const float teacher_higher = teacher_top > teacher_peak ? teacher_top : teacher_peak;
-    const double drop = double(peak) - higher, teacher_drop = double(teacher_peak) - teacher_higher;
-    const double keep = __builtin_exp(drop * plan.soft.gain);
-    const double teacher_keep = __builtin_exp(teacher_drop * plan.soft.teacher_gain);
-    total *= __builtin_exp(drop * plan.gain), soft_total *= keep, teacher_total *= teacher_keep;
-    const bool reverse = plan.soft.beta != 0;
-    const double under = reverse ? soft_total : teacher_total;
-    const double apart = drop - plan.soft.teacher_gain / plan.soft.gain * teacher_drop;
-    cross = under > 0 ? cross * (reverse ? keep : teacher_keep) + under * apart : 0;
-    peak = higher, teacher_peak = teacher_higher;
+// A term of a slot's `cross`.
+struct Apart {
+  float of_student, of_teacher;
+  explicit Apart(const Plan& plan)
+      : of_student(float(plan.cross_scale)),
+        of_teacher(float(plan.soft.teacher_scale / plan.soft.scale * plan.cross_scale)) {}
+  Floats operator()(Floats gap, Floats teacher_gap) const {
+    return gap * of_student - teacher_gap * of_teacher;
   }
 };
 
-template <bool kReverse, bool kSecondGain>
+struct Sums {
+  float max_logit = kLowest, teacher_max = kLowest;
+  double sum_exp = 0, soft_sum_exp = 0, teacher_sum_exp = 0, cross = 0;
+
+  void raise_maxima(float top, float teacher_top, const Plan& plan) {
+    if (top <= max_logit && teacher_top <= teacher_max) return;
+    const float higher = top > max_logit ? top : max_logit;
+    const float teacher_higher = teacher_top > teacher_max ? teacher_top : teacher_max;
+    const double drop = double(max_logit) - higher, teacher_drop = double(teacher_max) - teacher_higher;
+    const double keep = __builtin_exp(drop * plan.soft.scale);
+    const double teacher_keep = __builtin_exp(teacher_drop * plan.soft.teacher_scale);
+    sum_exp *= __builtin_exp(drop * plan.scale), soft_sum_exp *= keep, teacher_sum_exp *= teacher_keep;
+    const bool reverse = plan.soft.beta != 0;
+    const double under = reverse ? soft_sum_exp : teacher_sum_exp;
+    const double apart = (drop - plan.soft.teacher_scale / plan.soft.scale * teacher_drop) * plan.cross_scale;
+    cross = under > 0 ? cross * (reverse ? keep : teacher_keep) + under * apart : 0;
+    max_logit = higher, teacher_max = teacher_higher;
+  }
+};
+
+template <bool kReverse, bool kSecondScale>
 void add_block(const Pair& pair, int64_t count, const Plan& plan, Sums& sums) {
-  const float gain = float(plan.soft.gain), teacher_gain = float(plan.soft.teacher_gain);
-  const float relative = float(plan.soft.teacher_gain / plan.soft.gain), hard_gain = float(plan.gain);
-  const float peak = sums.peak, teacher_peak = sums.teacher_peak;
-  Floats total = {}, soft_total = {}, teacher_total = {}, cross = {};
+  const float scale = float(plan.soft.scale), teacher_scale = float(plan.soft.teacher_scale);
+  const float hard_scale = float(plan.scale);
+  const Apart apart(plan);
+  const float max_logit = sums.max_logit, teacher_max = sums.teacher_max;
+  Floats sum_exp = {}, soft_sum_exp = {}, teacher_sum_exp = {}, cross = {};
   for (int64_t i = 0; i < count; i += kLanes) {
     pair.fetch_ahead(i);
-    const Floats gap = pair.q.gap(i, peak), teacher_gap = pair.p.gap(i, teacher_peak);
-    const Floats q = exp_of(gap, gain), p = exp_of(teacher_gap, teacher_gain), under = kReverse ? q : p;
-    soft_total += q, teacher_total += p;
-    if (kSecondGain) total += exp_of(gap, hard_gain);
-    cross += under * (under > 0 ? gap - relative * teacher_gap : Floats{});
+    const Floats gap = pair.q.gap(i, max_logit), teacher_gap = pair.p.gap(i, teacher_max);
+    const Floats q = exp_of(gap, scale), p = exp_of(teacher_gap, teacher_scale), under = kReverse ? q : p;
+    soft_sum_exp += q, teacher_sum_exp += p;
+    if (kSecondScale) sum_exp += exp_of(gap, hard_scale);
+    cross += under * (under > 0 ? apart(gap, teacher_gap) : Floats{});
   }
-  sums.total += sum_of(kSecondGain ? total : soft_total);
-  sums.soft_total += sum_of(soft_total);
-  sums.teacher_total += sum_of(teacher_total);
+  sums.sum_exp += sum_of(kSecondScale ? sum_exp : soft_sum_exp);
+  sums.soft_sum_exp += sum_of(soft_sum_exp);
+  sums.teacher_sum_exp += sum_of(teacher_sum_exp);
   sums.cross += sum_of(cross);
 }
 
 void row_statistics(const PairCall& call, int64_t row) {
   const Plan& plan = call.plan;
   float* record = call.result + plan.records + row * plan.record_size;
-  const Token token = token_at(call.tokens, plan, row);
-  open_record(record, token, call.tokens, plan);
-  if (!token.counted || token.invalid || plan.live == 0) return;
+  const Token token = token_at(call.targets, plan, row);
+  open_record(record, token, call.targets, plan);
+  if (!token.counted || token.invalid || plan.valid_width == 0) return;
 
   Pair pair(call, row);
   Sums sums;
-  for (int64_t column = 0, count; column < plan.live; column += count) {
-    count = block_length(plan.live - column);
+  for (int64_t column = 0, count; column < plan.valid_width; column += count) {
+    count = block_length(plan.valid_width - column);
     const int64_t target = token.target - plan.start - column;
-    sums.raise_peaks(pair.q.load(column, count, target), pair.p.load(column, count, target), plan);
+    sums.raise_maxima(pair.q.load(column, count, target), pair.p.load(column, count, target), plan);
     const auto add = [&](auto reverse, auto second) { add_block<reverse.on, second.on>(pair, count, plan, sums); };
-    with_flags(add, plan.soft.beta != 0, plan.gain != plan.soft.gain);
+    with_flags(add, plan.soft.beta != 0, plan.scale != plan.soft.scale);
   }
   record[plan.record.picked] = pair.q.picked;
   record[plan.tail] = pair.p.picked;
   const auto& at = plan.slot;
   float* slot = record + plan.record.slots + plan.rank * plan.parts * at.size;
-  slot[at.peak] = sums.peak;
-  slot[at.total] = float(sums.total);
-  slot[at.soft_total] = float(sums.soft_total);
-  slot[at.teacher_peak] = sums.teacher_peak;
-  slot[at.teacher_total] = float(sums.teacher_total);
+  slot[at.max_logit] = sums.max_logit;
+  slot[at.sum_exp] = float(sums.sum_exp);
+  slot[at.soft_sum_exp] = float(sums.soft_sum_exp);
+  slot[at.teacher_max] = sums.teacher_max;
+  slot[at.teacher_sum_exp] = float(sums.teacher_sum_exp);
   slot[at.cross] = float(sums.cross);
 }
 
 // A row's two distributions, once their normalisers are known.
 struct Normalised {
-  float peak, teacher_peak, share, teacher_share, shift, gain, teacher_gain, relative, beta;
+  float max_logit, teacher_max, share, teacher_share, shift, scale, teacher_scale;
+  float beta, one_minus_beta, farthest, ratio_scale;
+  Apart apart;
 
   Normalised(const Plan& plan, const float* saved)
-      : peak(saved[plan.pair_saved.peak]),
-        teacher_peak(saved[plan.pair_saved.teacher_peak]),
+      : max_logit(saved[plan.pair_saved.max_logit]),
+        teacher_max(saved[plan.pair_saved.teacher_max]),
         share(saved[plan.pair_saved.share]),
         teacher_share(saved[plan.pair_saved.teacher_share]),
         shift(saved[plan.pair_saved.shift]),
-        gain(float(plan.soft.gain)),
-        teacher_gain(float(plan.soft.teacher_gain)),
-        relative(float(plan.soft.teacher_gain / plan.soft.gain)),
-        beta(float(plan.soft.beta)) {}
+        scale(float(plan.soft.scale)),
+        teacher_scale(float(plan.soft.teacher_scale)),
+        beta(float(plan.soft.beta)),
+        one_minus_beta(float(plan.soft.one_minus_beta)),
+        farthest(float(plan.farthest)),
+        ratio_scale(float(plan.soft.scale / plan.cross_scale)),
+        apart(plan) {}
 
   // `at_least` keeps the product from being fused into Q - P, which must be 0 for equal rows.
   Floats q(const Pair& pair, int64_t i) const {
-    return at_least(Floats{}, exp_of(pair.q.gap(i, peak), gain) * share);
+    return at_least(Floats{}, exp_of(pair.q.gap(i, max_logit), scale) * share);
   }
   Floats p(const Pair& pair, int64_t i) const {
-    return at_least(Floats{}, exp_of(pair.p.gap(i, teacher_peak), teacher_gain) * teacher_share);
+    return at_least(Floats{}, exp_of(pair.p.gap(i, teacher_max), teacher_scale) * teacher_share);
   }
+  // log(Q / P), kept finite. Where that changes it, Q or P is 0.
   Floats log_ratio(const Pair& pair, int64_t i) const {
-    const Floats far = splat(kFarthest), teacher_gap = at_least(far, pair.p.gap(i, teacher_peak));
-    return gain * (at_least(far, pair.q.gap(i, peak)) - relative * teacher_gap) + shift;
+    const Floats gap = at_least(splat(farthest), pair.q.gap(i, max_logit));
+    const Floats teacher_gap = at_least(splat(kLowest), pair.p.gap(i, teacher_max));
+    return -at_least(splat(kLowest), -(ratio_scale * apart(gap, teacher_gap) + shift));
   }
   // log(M / max(Q, P))
   Floats log_mixture(Floats ratio) const {
-    const Floats shrink = exp_of((Floats)((Words)ratio | 0x80000000u), 1.0f) - 1.0f;
-    return log_of(at_least(splat(1e-30f), 1.0f + (ratio >= 0 ? splat(beta) : splat(1 - beta)) * shrink));
+    const Floats smaller = exp_of((Floats)((Words)ratio | 0x80000000u), 1.0f);
+    const Floats of_smaller = ratio >= 0 ? splat(beta) : splat(one_minus_beta);
+    const Floats of_larger = ratio >= 0 ? splat(one_minus_beta) : splat(beta);
+    // The first form is exact for equal rows, and the second keeps a small mixture's digits.
+    const Floats mixture =
+        smaller > 0.5f ? 1.0f + of_smaller * (smaller - 1.0f) : of_larger + of_smaller * smaller;
+    return log_of(at_least(splat(1e-30f), mixture));
   }
 };
 
@@ -162,13 +184,13 @@ inline Floats below_zero(Floats x) { return x < 0 ? x : Floats{}; }
 
 void row_mixture(const PairCall& call, int64_t row) {
   const Plan& plan = call.plan;
-  const Token token = token_at(call.tokens, plan, row);
+  const Token token = token_at(call.targets, plan, row);
   const Normalised both(plan, call.saved + row * plan.pair_saved.size);
-  const int64_t live = token.counted && !token.invalid ? plan.live : 0;
+  const int64_t valid_width = token.counted && !token.invalid ? plan.valid_width : 0;
   Pair pair(call, row);
   double of_q = 0, of_p = 0;
-  for (int64_t column = 0, count; column < live; column += count) {
-    count = block_length(live - column);
+  for (int64_t column = 0, count; column < valid_width; column += count) {
+    count = block_length(valid_width - column);
     const int64_t target = token.target - plan.start - column;
     pair.q.load(column, count, target), pair.p.load(column, count, target);
     Floats q = {}, p = {};
@@ -181,11 +203,11 @@ void row_mixture(const PairCall& call, int64_t row) {
     of_q += sum_of(q), of_p += sum_of(p);
   }
   call.result[row] = float(of_q);
-  call.result[call.tokens.rows + row] = float(of_p);
+  call.result[call.targets.rows + row] = float(of_p);
 }
 
 struct Coefficients {
-  float on_soft, on_hard, hard_gain, mean;
+  float on_soft, on_hard, hard_scale, mean;
   bool softcap;
 };
 
@@ -202,7 +224,7 @@ void gradient_block(Pair& pair, int64_t count, const Normalised both, const Coef
       grad -= both.p(pair, i);
     }
     grad *= c.on_soft;
-    if (kHard) grad += c.on_hard * exp_of(pair.q.gap(i, both.peak), c.hard_gain);
+    if (kHard) grad += c.on_hard * exp_of(pair.q.gap(i, both.max_logit), c.hard_scale);
     const Floats v = read<Floats>(pair.q.values + i);
     write(pair.p.values + i, c.softcap ? grad * (1.0f - v * v) : grad);
   }
@@ -212,25 +234,25 @@ template <class Format>
 void row_gradient(const PairCall& call, int64_t row) {
   using Element = typename Format::Element;
   const Plan& plan = call.plan;
-  const Token token = token_at(call.tokens, plan, row);
+  const Token token = token_at(call.targets, plan, row);
   Element* out = row_at<Element>(call.out, row);
-  const int64_t live = token.counted && !token.invalid ? plan.live : 0, stride = call.out.stride;
-  zero_rest(out, stride, live, plan.width);
+  const int64_t valid_width = token.counted && !token.invalid ? plan.valid_width : 0, stride = call.out.stride;
+  zero_rest(out, stride, valid_width, plan.width);
 
   const auto& at = plan.pair_saved;
   const float* saved = call.saved + row * at.size;
   double of_loss = call.of_loss.data ? call.of_loss.data[row * call.of_loss.stride] : 0.0f;
-  of_loss *= (plan.squash != 0 ? plan.squash : 1) / (call.totals ? call.totals[plan.totals.weight] : 1);
+  of_loss *= (plan.tanh_scale != 0 ? plan.tanh_scale : 1) / (call.totals ? call.totals[plan.totals.weight] : 1);
   const bool mixture = plan.soft.beta > 0 && plan.soft.beta < 1;
   const Coefficients c{
-      float(of_loss * plan.soft.soft_weight * plan.soft.gain * (mixture ? 1 - plan.soft.beta : 1)),
-      float(of_loss * plan.soft.hard_weight * plan.gain * saved[at.hard_share]), float(plan.gain),
-      saved[at.mean], plan.squash != 0};
+      float(of_loss * plan.soft.soft_weight * plan.soft.scale * (mixture ? plan.soft.one_minus_beta : 1)),
+      float(of_loss * plan.soft.hard_weight * plan.scale * saved[at.hard_share]), float(plan.scale),
+      saved[at.mean], plan.tanh_scale != 0};
   const Normalised both(plan, saved);
   Pair pair(call, row);
   alignas(64) Element spare[kBlock];
-  for (int64_t column = 0, count; column < live; column += count) {
-    count = block_length(live - column);
+  for (int64_t column = 0, count; column < valid_width; column += count) {
+    count = block_length(valid_width - column);
     const int64_t target = token.target - plan.start - column;
     pair.q.load(column, count, target), pair.p.load(column, count, target);
     const auto block = [&](auto reverse, auto mixed, auto hard) {

@@ -43,30 +43,32 @@ void read_options(const Object& options, Plan& p) {
   p.reduces = !options["reduction"].is("none");
   p.mean = options["reduction"].is("mean");
   options["token_stats"].into(p.token_stats);
-  options["entropy"].into(p.entropy);
-  options["argmax"].into(p.argmax);
+  options["stats"]["entropy"].into(p.entropy);
+  options["stats"]["argmax"].into(p.argmax);
   options["ignore_index"].into(p.ignore_index);
-  options["label_smoothing"].into(p.smoothing);
-  options["z_loss"].into(p.z_loss);
-  options["ids"].into(p.ids);
-  options["k"].into(p.k);
+  options["loss"]["label_smoothing"].into(p.smoothing);
+  options["loss"]["z_loss"].into(p.z_loss);
+  options["stats"]["ids"].into(p.ids);
+  options["top_k"]["k"].into(p.k);
 }
 
 void read_fields(const Object& fields, Plan& p) {
 #define OFFSET(part, name) fields[#part][#name].into(p.part.name)
   fields["faults"].into(p.faults);
   fields["header"].into(p.header);
+  fields["farthest"].into(p.farthest);
+  fields["cross_scale"].into(p.cross_scale);
   OFFSET(entry, start), OFFSET(entry, width), OFFSET(entry, vocab_size);
   OFFSET(entry, agreed), OFFSET(entry, rounded), OFFSET(entry, size);
   OFFSET(record, picked), OFFSET(record, digits);
   OFFSET(record, factor), OFFSET(record, factor_squared), OFFSET(record, slots);
-  OFFSET(slot, peak), OFFSET(slot, total), OFFSET(slot, spread), OFFSET(slot, mass);
+  OFFSET(slot, max_logit), OFFSET(slot, sum_exp), OFFSET(slot, sum_logits), OFFSET(slot, sum_weights);
   OFFSET(slot, moment), OFFSET(slot, best), OFFSET(slot, winner), OFFSET(slot, size);
-  OFFSET(saved, peak), OFFSET(saved, total), OFFSET(saved, on_softmax);
+  OFFSET(saved, max_logit), OFFSET(saved, sum_exp), OFFSET(saved, on_softmax);
   OFFSET(saved, at_target), OFFSET(saved, excess), OFFSET(saved, size);
   OFFSET(totals, loss), OFFSET(totals, weight), OFFSET(totals, faults);
-  OFFSET(slot, soft_total), OFFSET(slot, teacher_peak), OFFSET(slot, teacher_total);
-  OFFSET(slot, cross), OFFSET(pair_saved, peak), OFFSET(pair_saved, teacher_peak);
+  OFFSET(slot, soft_sum_exp), OFFSET(slot, teacher_max), OFFSET(slot, teacher_sum_exp);
+  OFFSET(slot, cross), OFFSET(pair_saved, max_logit), OFFSET(pair_saved, teacher_max);
   OFFSET(pair_saved, share), OFFSET(pair_saved, teacher_share), OFFSET(pair_saved, hard_share);
   OFFSET(pair_saved, shift), OFFSET(pair_saved, mean), OFFSET(pair_saved, at_target);
   OFFSET(pair_saved, size);
@@ -81,13 +83,13 @@ PyObject* describe(PyObject*, PyObject* arguments) {
   if (!PyArg_ParseTuple(arguments, "OOi", &given, &module, &p.dtype)) return nullptr;
   const Object plan(Py_NewRef(given)), faults(Py_NewRef(module));
 #define NUMBER(name) plan[#name].into(p.name)
-  NUMBER(rank), NUMBER(world), NUMBER(classes), NUMBER(start), NUMBER(width), NUMBER(live);
-  NUMBER(parts), NUMBER(records), NUMBER(record_size), NUMBER(gain), NUMBER(squash);
+  NUMBER(rank), NUMBER(world), NUMBER(classes), NUMBER(start), NUMBER(width), NUMBER(valid_width);
+  NUMBER(parts), NUMBER(records), NUMBER(record_size), NUMBER(scale), NUMBER(tanh_scale);
   NUMBER(tail), NUMBER(block), NUMBER(blocks);
 #undef NUMBER
 #define SOFT(name) plan["soft"][#name].into(p.soft.name)
-  SOFT(gain), SOFT(teacher_gain), SOFT(teacher_squash), SOFT(beta), SOFT(soft_weight);
-  SOFT(hard_weight);
+  SOFT(scale), SOFT(teacher_scale), SOFT(teacher_tanh_scale), SOFT(beta), SOFT(soft_weight);
+  SOFT(hard_weight), SOFT(one_minus_beta);
 #undef SOFT
   read_options(plan["options"], p);
   read_fields(plan["fields"], p);

@@ -6,31 +6,33 @@
 namespace shardloss {
 
 enum Dtype : int { kFloat32, kBFloat16, kFloat16 };
-constexpr int kMostEntryFields = 32;
+constexpr int kMostEntryFields = 40;
 
 struct Plan {
   int dtype;
   bool reduces, mean, token_stats, entropy, argmax;
-  int64_t rank, world, classes, start, width, live, parts, records, tail, record_size, ignore_index;
+  int64_t rank, world, classes, start, width, valid_width, parts, records, tail, record_size, ignore_index;
   int64_t ids, k, block, blocks;
-  double gain, squash, smoothing, z_loss;
-  struct { double gain, teacher_gain, teacher_squash, beta, soft_weight, hard_weight; } soft;
+  double scale, tanh_scale, smoothing, z_loss;
+  struct {
+    double scale, teacher_scale, teacher_tanh_scale, beta, one_minus_beta, soft_weight, hard_weight;
+  } soft;
   int64_t no_class, fingerprint_size;
   uint32_t digest_factors[3];
-  double rounding, factor_spread, smallest_factor;
+  double rounding, factor_spread, smallest_factor, farthest, cross_scale;
   float own_entry[kMostEntryFields];
 
   int faults, header;
   struct { int start, width, vocab_size, agreed, rounded, size; } entry;
   struct { int picked, digits, factor, factor_squared, slots; } record;
   struct {
-    int peak, total, spread, mass, moment, best, winner;
-    int soft_total, teacher_peak, teacher_total, cross, size;
+    int max_logit, sum_exp, sum_logits, sum_weights, moment, best, winner;
+    int soft_sum_exp, teacher_max, teacher_sum_exp, cross, size;
   } slot;
-  struct { int peak, total, on_softmax, at_target, excess, size; } saved;
+  struct { int max_logit, sum_exp, on_softmax, at_target, excess, size; } saved;
   struct { int loss, weight, faults; } totals;
   struct {
-    int peak, teacher_peak, share, teacher_share, hard_share, shift, mean, at_target, size;
+    int max_logit, teacher_max, share, teacher_share, hard_share, shift, mean, at_target, size;
   } pair_saved;
 };
 

@@ -7,54 +7,54 @@ namespace {
 
 // A slot's fields, over the columns seen so far.
 struct Sums {
-  float peak = kLowest, best = -kInfinity;
-  double total = 0, spread = 0, mass = 0, moment = 0;
+  float max_logit = kLowest, best = -kInfinity;
+  double sum_exp = 0, sum_logits = 0, sum_weights = 0, moment = 0;
   int64_t index = 0;
 
-  void raise_peak(float higher, float gain) {
-    const double drop = double(peak) - higher, keep = __builtin_exp(drop * gain);
-    total *= keep;
-    moment = moment * keep + total * drop;
-    spread += mass * drop;
-    peak = higher;
+  void raise_peak(float higher, float scale) {
+    const double drop = double(max_logit) - higher, keep = __builtin_exp(drop * scale);
+    sum_exp *= keep;
+    moment = moment * keep + sum_exp * drop;
+    sum_logits += sum_weights * drop;
+    max_logit = higher;
   }
 };
 
 // The next block is fetched from memory here, behind the arithmetic.
 template <bool kEntropy, class Element>
-void add_exponentials(const float* values, int64_t count, float gain, const Element* source,
+void add_exponentials(const float* values, int64_t count, float scale, const Element* source,
                       Sums& sums) {
-  const float rate = gain * kLog2E, peak = sums.peak;
-  Floats total[kUnroll] = {}, moment[kUnroll] = {};
+  const float rate = scale * kLog2E, max_logit = sums.max_logit;
+  Floats sum_exp[kUnroll] = {}, moment[kUnroll] = {};
   for (int64_t i = 0; i < count; i += kStep) {
     for (size_t line = 0; line < kStep * sizeof(Element); line += 64)
       prefetch(source, i * sizeof(Element) + line + kPrefetchBytes);
     for (int u = 0; u < kUnroll; ++u) {
-      const Floats gap = read<Floats>(values + i + u * kLanes) - peak;
+      const Floats gap = read<Floats>(values + i + u * kLanes) - max_logit;
       const Floats power = at_least(splat(kSmallestPower), gap * rate);
       const Floats exp = exp2_nonpositive(power);
-      total[u] += exp;
+      sum_exp[u] += exp;
       if (kEntropy) moment[u] += exp * power;
     }
   }
-  sums.total += sum_of((total[0] + total[1]) + (total[2] + total[3]));
+  sums.sum_exp += sum_of((sum_exp[0] + sum_exp[1]) + (sum_exp[2] + sum_exp[3]));
   if (kEntropy) sums.moment += sum_of((moment[0] + moment[1]) + (moment[2] + moment[3])) / double(rate);
 }
 
 inline void add_spread(const float* values, int64_t count, const float* weight, Sums& sums) {
-  Floats spread = {}, mass = {};
+  Floats sum_logits = {}, sum_weights = {};
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
     const Floats w = weight ? read<Floats>(weight + i) : splat(1.0f);
-    spread += w * (read<Floats>(values + i) - sums.peak);
-    mass += w;
+    sum_logits += w * (read<Floats>(values + i) - sums.max_logit);
+    sum_weights += w;
   }
-  sums.spread += sum_of(spread);
-  sums.mass += sum_of(mass);
+  sums.sum_logits += sum_of(sum_logits);
+  sums.sum_weights += sum_of(sum_weights);
   for (; i < count; ++i) {
     const float w = weight ? weight[i] : 1.0f;
-    sums.spread += w * (values[i] - sums.peak);
-    sums.mass += w;
+    sums.sum_logits += w * (values[i] - sums.max_logit);
+    sums.sum_weights += w;
   }
 }
 
@@ -72,12 +72,12 @@ template <class Format>
 Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, const Token& token,
               float* maxima) {
   const Plan& plan = call.plan;
-  const float gain = token.gain;
+  const float scale = token.scale;
   alignas(64) typename Format::Element spare[kBlock];
   alignas(64) float values[kBlock];
   Sums sums;
-  for (int64_t column = 0, count; column < plan.live; column += count) {
-    count = block_length(plan.live - column);
+  for (int64_t column = 0, count; column < plan.valid_width; column += count) {
+    count = block_length(plan.valid_width - column);
     const int64_t first = plan.start + column;
     const auto* source = row + column * call.logits.stride;
     float top = widen_block<Format>(whole_steps(source, call.logits.stride, count, spare), count, values);
@@ -88,23 +88,23 @@ Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, c
       sums.best = top;
       sums.index = first + i + 1;
     }
-    if (plan.squash != 0) {
-      squash_block(values, count, float(plan.squash));
-      top = squash_one(top, float(plan.squash));
+    if (plan.tanh_scale != 0) {
+      softcap_block(values, count, float(plan.tanh_scale));
+      top = softcap_one(top, float(plan.tanh_scale));
     }
     const int64_t target = token.target - first;
     const bool holds_target = target >= 0 && target < count;
     if (holds_target) top = leave_out(values, count, target);
-    if (top > sums.peak) sums.raise_peak(top, gain);
+    if (top > sums.max_logit) sums.raise_peak(top, scale);
     if (plan.entropy)
-      add_exponentials<true>(values, count, gain, source, sums);
+      add_exponentials<true>(values, count, scale, source, sums);
     else
-      add_exponentials<false>(values, count, gain, source, sums);
+      add_exponentials<false>(values, count, scale, source, sums);
     if (plan.smoothing != 0) {
-      const float* weight = call.tokens.weight ? call.tokens.weight + first : nullptr;
-      if (holds_target) values[target] = sums.peak;  // which adds its weight, but no spread
+      const float* weight = call.targets.weight ? call.targets.weight + first : nullptr;
+      if (holds_target) values[target] = sums.max_logit;  // which adds its weight, but nothing to sum_logits
       add_spread(values, count, weight, sums);
-      if (holds_target) sums.mass -= weight ? weight[target] : 1.0f;
+      if (holds_target) sums.sum_weights -= weight ? weight[target] : 1.0f;
     }
   }
   return sums;
@@ -114,23 +114,23 @@ template <class Format>
 void row_statistics(const StatisticsCall& call, int64_t row) {
   const Plan& plan = call.plan;
   float* record = call.buffer + plan.records + row * plan.record_size;
-  const Token token = token_at(call.tokens, plan, row);
-  open_record(record, token, call.tokens, plan);
-  if (!token.counted || token.invalid || plan.live == 0) return;
+  const Token token = token_at(call.targets, plan, row);
+  open_record(record, token, call.targets, plan);
+  if (!token.counted || token.invalid || plan.valid_width == 0) return;
 
   const auto* logits = row_at<const typename Format::Element>(call.logits, row);
   const int64_t column = token.target - plan.start;
-  if (column >= 0 && column < plan.live) {
+  if (column >= 0 && column < plan.valid_width) {
     const float x = load_one<Format>(logits + column * call.logits.stride);
-    record[plan.record.picked] = plan.squash != 0 ? squash_one(x, float(plan.squash)) : x;
+    record[plan.record.picked] = plan.tanh_scale != 0 ? softcap_one(x, float(plan.tanh_scale)) : x;
   }
-  float* maxima = call.buffer + plan.records + call.tokens.rows * plan.record_size;
+  float* maxima = call.buffer + plan.records + call.targets.rows * plan.record_size;
   const Sums sums = scan_row<Format>(logits, call, token, maxima + row * plan.blocks);
   const auto& at = plan.slot;
   float* slot = record + plan.record.slots + plan.rank * plan.parts * at.size;
-  slot[at.peak] = sums.peak;
-  slot[at.total] = float(sums.total);
-  if (plan.smoothing != 0) slot[at.spread] = float(sums.spread), slot[at.mass] = float(sums.mass);
+  slot[at.max_logit] = sums.max_logit;
+  slot[at.sum_exp] = float(sums.sum_exp);
+  if (plan.smoothing != 0) slot[at.sum_logits] = float(sums.sum_logits), slot[at.sum_weights] = float(sums.sum_weights);
   if (plan.entropy) slot[at.moment] = float(sums.moment);
   if (plan.argmax) slot[at.best] = sums.best, slot[at.winner] = float(sums.index);
 }
@@ -138,26 +138,26 @@ void row_statistics(const StatisticsCall& call, int64_t row) {
 // grad = (2^power * (on_exp + on_power * power) - on_class * w) * v'
 // The target has an `on_exp` of its own, and `at_target` is added inside the brackets.
 struct Coefficients {
-  float peak, rate, squash, on_exp, on_power, on_class, target_on_exp, at_target;
+  float max_logit, rate, tanh_scale, on_exp, on_power, on_class, target_on_exp, at_target;
 };
 
-inline Coefficients coefficients_at(const GradientCall& call, int64_t row, float gain) {
+inline Coefficients coefficients_at(const GradientCall& call, int64_t row, float scale) {
   const Plan& plan = call.plan;
   const auto& at = plan.saved;
   const float* saved = call.saved + row * at.size;
-  const double chain = plan.squash != 0 ? gain * plan.squash : gain, total = saved[at.total];
+  const double chain = plan.tanh_scale != 0 ? scale * plan.tanh_scale : scale, sum_exp = saved[at.sum_exp];
   const auto upstream = [&](Strided of) { return of.data ? of.data[row * of.stride] * chain : 0.0; };
   const double divisor = call.totals ? call.totals[plan.totals.weight] : 1.0f;
   const double of_value = upstream(call.of_value) / divisor;
   const double of_entropy = upstream(call.of_entropy);
   const double on_all = upstream(call.of_logsumexp) - of_entropy * saved[at.excess];
-  return {saved[at.peak],
-          gain * kLog2E,
-          float(plan.squash),
-          float((of_value * saved[at.on_softmax] + on_all) / total),
-          float(-of_entropy / (total * kLog2E)),
+  return {saved[at.max_logit],
+          scale * kLog2E,
+          float(plan.tanh_scale),
+          float((of_value * saved[at.on_softmax] + on_all) / sum_exp),
+          float(-of_entropy / (sum_exp * kLog2E)),
           float(of_value * plan.smoothing / double(plan.classes)),
-          float(on_all / total),
+          float(on_all / sum_exp),
           float(of_value * saved[at.at_target])};
 }
 
@@ -167,8 +167,8 @@ void gradient_block(const typename Format::Element* source, typename Format::Ele
                     int64_t count, const float* weight, int64_t target, const Coefficients c) {
   const auto step = [&](int64_t i, auto holds_target) {
     Floats v = Format::load(source + i);
-    if (kSoftcap) v = tanh_of(v * c.squash);
-    const Floats power = at_least(splat(kSmallestPower), (v - c.peak) * c.rate);
+    if (kSoftcap) v = tanh_of(v * c.tanh_scale);
+    const Floats power = at_least(splat(kSmallestPower), (v - c.max_logit) * c.rate);
     Floats factor = splat(c.on_exp);
     if (holds_target.on) factor[target - i] = c.target_on_exp;
     Floats grad = exp2_nonpositive(power) * (kEntropy ? factor + c.on_power * power : factor);
@@ -194,21 +194,21 @@ template <class Format, bool kSoftcap, bool kEntropy, bool kSmoothing>
 void row_gradient(const GradientCall& call, int64_t row) {
   using Element = typename Format::Element;
   const Plan& plan = call.plan;
-  const Token token = token_at(call.tokens, plan, row);
+  const Token token = token_at(call.targets, plan, row);
   const Element* logits = row_at<const Element>(call.logits, row);
   Element* out = row_at<Element>(call.out, row);
-  const int64_t live = token.counted && !token.invalid ? plan.live : 0, stride = call.out.stride;
-  zero_rest(out, stride, live, plan.width);
-  if (live == 0) return;
+  const int64_t valid_width = token.counted && !token.invalid ? plan.valid_width : 0, stride = call.out.stride;
+  zero_rest(out, stride, valid_width, plan.width);
+  if (valid_width == 0) return;
 
-  const Coefficients coefficients = coefficients_at(call, row, token.gain);
+  const Coefficients coefficients = coefficients_at(call, row, token.scale);
   alignas(64) Element spare[kBlock];
   alignas(64) float spare_weight[kStep];
-  for (int64_t column = 0, count; column < live; column += count) {
-    count = block_length(live - column);
+  for (int64_t column = 0, count; column < valid_width; column += count) {
+    count = block_length(valid_width - column);
     const int64_t first = plan.start + column;
-    const float* weight = kSmoothing && call.tokens.weight
-                              ? whole_steps(call.tokens.weight + first, 1, count, spare_weight)
+    const float* weight = kSmoothing && call.targets.weight
+                              ? whole_steps(call.targets.weight + first, 1, count, spare_weight)
                               : nullptr;
     const Element* source =
         whole_steps(logits + column * call.logits.stride, call.logits.stride, count, spare);
@@ -234,7 +234,7 @@ void gradient(int64_t begin, int64_t end, void* context) {
       for (int64_t row = begin; row < end; ++row)
         row_gradient<decltype(format), softcap.on, entropy.on, smoothing.on>(call, row);
     };
-    with_flags(rows, call.plan.squash != 0, call.of_entropy.data != nullptr, call.plan.smoothing != 0);
+    with_flags(rows, call.plan.tanh_scale != 0, call.of_entropy.data != nullptr, call.plan.smoothing != 0);
   });
 }
 

@@ -100,11 +100,11 @@ float widen_block(const typename Format::Element* source, int64_t count, float* 
   return top;
 }
 
-inline float squash_one(float x, float squash) { return tanh_of(splat(x) * squash)[0]; }
+inline float softcap_one(float x, float tanh_scale) { return tanh_of(splat(x) * tanh_scale)[0]; }
 
-inline void squash_block(float* values, int64_t count, float squash) {
+inline void softcap_block(float* values, int64_t count, float tanh_scale) {
   for (int64_t i = 0; i < count; i += kLanes)
-    write(values + i, tanh_of(read<Floats>(values + i) * squash));
+    write(values + i, tanh_of(read<Floats>(values + i) * tanh_scale));
   for (int64_t i = count; i % kStep; ++i) values[i] = -kInfinity;
 }
 
@@ -117,25 +117,25 @@ inline float leave_out(float* values, int64_t count, int64_t column) {
 }
 
 // Starts a record: zeros, but for the checks.
-inline void open_record(float* record, const Token& token, const Tokens& tokens, const Plan& plan) {
+inline void open_record(float* record, const Token& token, const Targets& targets, const Plan& plan) {
   std::memset(record, 0, plan.record_size * sizeof(float));
   const int64_t code = token.invalid ? plan.no_class : token.counted ? token.target + 1 : 0;
   write_fingerprint(record + plan.record.digits, code);
   if (!token.counted || token.invalid) return;
-  const float weight = tokens.weight ? tokens.weight[token.target] : 1.0f;
-  const float size = __builtin_fabsf(token.gain * weight), least = float(plan.smallest_factor);
+  const float weight = targets.weight ? targets.weight[token.target] : 1.0f;
+  const float size = __builtin_fabsf(token.scale * weight), least = float(plan.smallest_factor);
   const float factor = __builtin_log2f(size < least ? least : size);
   record[plan.record.factor] = factor;
   record[plan.record.factor_squared] = factor * factor;
 }
 
-// Zeros the gradient from column `live` on.
+// Zeros the gradient from column `valid_width` on.
 template <class Element>
-void zero_rest(Element* out, int64_t stride, int64_t live, int64_t width) {
+void zero_rest(Element* out, int64_t stride, int64_t valid_width, int64_t width) {
   if (stride == 1)
-    std::memset(out + live, 0, (width - live) * sizeof(Element));
+    std::memset(out + valid_width, 0, (width - valid_width) * sizeof(Element));
   else
-    for (int64_t column = live; column < width; ++column) out[column * stride] = 0;
+    for (int64_t column = valid_width; column < width; ++column) out[column * stride] = 0;
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ bool is_bad(int64_t id, const Plan& plan) {
 }
 
 bool is_here(int64_t id, const Plan& plan) {
-  return id != plan.ignore_index && id >= plan.start && id < plan.start + plan.live;
+  return id != plan.ignore_index && id >= plan.start && id < plan.start + plan.valid_width;
 }
 
 // `digest` in shardloss/_contract/faults.py.
@@ -44,21 +44,21 @@ double grad_of(const IdsCall& call, int64_t row, int64_t place) {
 double upstream(Strided of, int64_t row) { return of.data ? of.data[row * of.stride] : 0.0; }
 
 // The gradient of a class that is not the target, given that of its own log-probability.
-double further_gradient(const IdsCall& call, int64_t row, double gain, double v, double own) {
+double further_gradient(const IdsCall& call, int64_t row, double scale, double v, double own) {
   const Plan& plan = call.plan;
   const float* saved = saved_of(call, row);
-  const double shifted = gain * (v - saved[plan.saved.peak]);
+  const double shifted = scale * (v - saved[plan.saved.max_logit]);
   const double surprise = std::max(shifted, -1e3) + saved[plan.saved.excess];
   const double factor = upstream(call.of_logsumexp, row) - upstream(call.of_value, row) -
                         upstream(call.of_entropy, row) * surprise;
-  const double chain = plan.squash != 0 ? gain * plan.squash * (1 - v * v) : gain;
-  return (own + std::exp(shifted) * factor / saved[plan.saved.total]) * chain;
+  const double chain = plan.tanh_scale != 0 ? scale * plan.tanh_scale * (1 - v * v) : scale;
+  return (own + std::exp(shifted) * factor / saved[plan.saved.sum_exp]) * chain;
 }
 
 template <class Format>
 void scatter_row(const IdsCall& call, int64_t row, std::vector<int64_t>& places) {
   const Plan& plan = call.plan;
-  const Token token = token_at(call.tokens, plan, row);
+  const Token token = token_at(call.targets, plan, row);
   const int64_t* ids = call.ids + row * plan.ids;
   places.clear();
   for (int64_t i = 0; i < plan.ids; ++i)
@@ -71,7 +71,7 @@ void scatter_row(const IdsCall& call, int64_t row, std::vector<int64_t>& places)
     const float v = saved_of(call, row)[plan.saved.size + *place];
     double own = 0;
     for (; place != places.end() && ids[*place] == id; ++place) own += grad_of(call, row, *place);
-    const double grad = further_gradient(call, row, token.gain, v, own);
+    const double grad = further_gradient(call, row, token.scale, v, own);
     store_one<Format>(out + (id - plan.start) * call.logits.stride, float(grad));
   }
 }
@@ -91,7 +91,7 @@ void gather_ids(int64_t begin, int64_t end, void* context) {
         if (!is_here(ids[i], plan)) continue;  // the statistics kernel has left a 0
         const auto* logits = row_at<const typename Format::Element>(call.logits, row);
         const float x = load_one<Format>(logits + (ids[i] - plan.start) * call.logits.stride);
-        tail[plan.fingerprint_size + i] = squashed(x, plan);
+        tail[plan.fingerprint_size + i] = softcapped(x, plan);
       }
     }
   });
@@ -101,7 +101,7 @@ void merge_ids(int64_t begin, int64_t end, void* context) {
   const auto& call = *static_cast<const IdsCall*>(context);
   const Plan& plan = call.plan;
   for (int64_t row = begin; row < end; ++row) {
-    const Token token = token_at(call.tokens, plan, row);
+    const Token token = token_at(call.targets, plan, row);
     const float *tail = tail_of(call, row), *v = tail + plan.fingerprint_size;
     const float* row_saved = call.row_saved + row * plan.saved.size;
     const LogSoftmax log_softmax(row_saved, token, plan);
@@ -125,7 +125,7 @@ void split_upstream(int64_t begin, int64_t end, void* context) {
     for (int64_t i = 0; i < plan.ids; ++i) {
       const int64_t id = call.ids[row * plan.ids + i];
       if (id == plan.ignore_index) continue;
-      if (id == call.tokens.target[row])
+      if (id == call.targets.target[row])
         on_target += grad_of(call, row, i);
       else
         on_all -= grad_of(call, row, i);

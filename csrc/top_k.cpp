@@ -62,7 +62,7 @@ void select_row(const TopCall& call, int64_t row, Largest& blocks, Largest& colu
   const auto offer = [&](int64_t low, int64_t high) {
     for (int64_t column = low; column < high; ++column) columns.offer(key_of(logit(column), column));
   };
-  const int64_t whole = plan.blocks ? plan.live / plan.block : 0;
+  const int64_t whole = plan.blocks ? plan.valid_width / plan.block : 0;
   blocks.restart(0);
   for (int64_t block = 0; block < whole; ++block)
     blocks.offer(key_of(call.maxima[row * plan.blocks + block], block));
@@ -70,7 +70,7 @@ void select_row(const TopCall& call, int64_t row, Largest& blocks, Largest& colu
   // Each chosen block has a logit as large as the last one's maximum.
   columns.restart(chosen.empty() ? 0 : chosen.back() >> 32 << 32);
   for (const Key key : chosen) offer(index_of(key) * plan.block, (index_of(key) + 1) * plan.block);
-  offer(whole * plan.block, plan.live);
+  offer(whole * plan.block, plan.valid_width);
 
   float *out = call.candidates + row * plan.k * 2, *const end = out + plan.k * 2;
   for (const Key key : columns.descending())
@@ -97,12 +97,12 @@ void merge_top(int64_t begin, int64_t end, void* context) {
   };
   std::vector<const float*> heads(plan.world);
   for (int64_t row = begin; row < end; ++row) {
-    const LogSoftmax log_softmax(call.saved + row * plan.saved.size, token_at(call.tokens, plan, row), plan);
+    const LogSoftmax log_softmax(call.saved + row * plan.saved.size, token_at(call.targets, plan, row), plan);
     for (int64_t rank = 0; rank < plan.world; ++rank)
-      heads[rank] = call.candidates + (rank * call.tokens.rows + row) * plan.k * 2;
+      heads[rank] = call.candidates + (rank * call.targets.rows + row) * plan.k * 2;
     for (int64_t i = row * plan.k; i < (row + 1) * plan.k; ++i) {
       const float*& best = *std::max_element(heads.begin(), heads.end(), is_worse);
-      call.logprobs[i] = log_softmax(squashed(best[0], plan));
+      call.logprobs[i] = log_softmax(softcapped(best[0], plan));
       call.ids[i] = int64_t(best[1]);
       best += 2;
     }

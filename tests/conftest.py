@@ -9,6 +9,8 @@ os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 import pytest
 import torch
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
@@ -16,7 +18,7 @@ pytest.register_assert_rewrite("oracle")
 
 import backends  # noqa: E402
 from ranks import Pool  # noqa: E402
-from shardloss._engine.head import selection  # noqa: E402
+from shardloss._engine.head import exchange  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -72,7 +74,7 @@ def compiled_device(request):
 @pytest.fixture(params=["skipping", "masking"])
 def either_way(request):
     """A head on a CPU skips ignored tokens. This also gives it a GPU's default, which is not to."""
-    with mock.patch.object(selection, "counts_for_free", lambda _: request.param == "skipping"):
+    with mock.patch.object(exchange, "counts_for_free", lambda _: request.param == "skipping"):
         yield
 
 

@@ -6,6 +6,8 @@ from .distillation import gradient as pair_gradient
 from .distillation import merge as pair_merge
 from .distillation import mixture
 from .distillation import statistics as pair_statistics
+from .head import checks as head_checks
+from .head import round_sum
 from .launch import describe, obstacle
 from .several_ids import backward as ids_backward
 from .several_ids import forward as ids_forward
@@ -27,6 +29,9 @@ class Kernels(Prepared):
     scatter_ids = ids_backward.scatter_ids
     select = select.select
     merge_top = top_merge.merge_top
+    write_head_checks = head_checks.write_head_checks
+    compare_inputs = head_checks.compare_inputs
+    round_sum = round_sum.round_sum
     pair_statistics = pair_statistics.pair_statistics
     pair_merge = pair_merge.pair_merge
     mixture = mixture.mixture

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from shardloss._contract.fields import Fields
 from shardloss._contract.options import MAX_VOCAB_SIZE
-from shardloss._contract.plan import MAX_ROWS, Plan, Reporting, Tokens, row_strides
+from shardloss._contract.plan import Plan
+from shardloss._contract.tensors import MAX_ROWS, Reporting, Targets, row_strides
 
 from . import launch
 from .launch import INTERPRETED, Int64, Launcher
@@ -36,15 +37,15 @@ class Variant(NamedTuple):
     class_weights: bool = False  # of every class, which only smoothing needs
     weights_aligned: bool = False
     block: int = 0  # columns that share a maximum, on the way to the most probable classes
-    teacher_dtype: str = ""
+    dtypes: str = ""  # of tensors other than the logits
     teacher_softcap: bool = False
     reverse: bool = False  # the reverse KL
     mixture: bool = False  # the JSD; with neither, the forward KL
     hard: bool = False  # a cross-entropy beside the divergence
-    second_gain: bool = False  # at another temperature
+    second_scale: bool = False  # at another temperature
 
 
-class Numbers(NamedTuple):
+class KernelParams(NamedTuple):
     """The plan at run time."""
 
     rank: int
@@ -52,21 +53,21 @@ class Numbers(NamedTuple):
     classes: int
     start: int
     width: int
-    live: int
+    valid_width: int
     parts: int
     records: int
     tail: int
     record_size: int
     ignore_index: Int64
-    gain: float
-    squash: float
+    scale: float
+    tanh_scale: float
     smoothing: float
     share: float  # of the smoothing, per class
     z_loss: float
 
 
 class Batch(NamedTuple):
-    """`Tokens`. Some other float32 tensor stands in for an absent one."""
+    """`Targets`. Some other float32 tensor stands in for an absent one."""
 
     target: Any
     weight: Any
@@ -98,8 +99,8 @@ class Report(NamedTuple):
     deferred: int
 
 
-def batch_of(tokens: Tokens, stand_in: Tensor) -> Batch:
-    target, weight, temperature = tokens
+def batch_of(targets: Targets, stand_in: Tensor) -> Batch:
+    target, weight, temperature = targets
     if weight is None and temperature is None:
         return make(Batch, (target, stand_in, stand_in, 0, 0, target.numel()))
     return Batch(
@@ -147,23 +148,23 @@ class Prepared:
     def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
         self.plan, self.dtype, self.device = plan, dtype, device
         options = plan.options
-        self.numbers = Numbers(
+        self.params = KernelParams(
             rank=plan.rank,
             world=plan.world,
             classes=plan.classes,
             start=plan.start,
             width=min(plan.width, MAX_VOCAB_SIZE),  # a wider shard is refused
-            live=plan.live,
+            valid_width=plan.valid_width,
             parts=plan.parts,
             records=plan.records,
             tail=plan.tail,
             record_size=plan.record_size,
             ignore_index=options.ignore_index,
-            gain=plan.gain,
-            squash=plan.squash,
-            smoothing=options.label_smoothing,
-            share=options.label_smoothing / max(plan.classes, 1),
-            z_loss=options.z_loss,
+            scale=plan.scale,
+            tanh_scale=plan.tanh_scale,
+            smoothing=options.loss.label_smoothing,
+            share=options.loss.label_smoothing / max(plan.classes, 1),
+            z_loss=options.loss.z_loss,
         )
         self.is_nvidia = launch.is_nvidia()
         # Only there can one thread print, and only from a GPU is there anywhere to print to.
@@ -187,12 +188,12 @@ class Prepared:
         """Where nothing is printed, a deferred fault would lose its cause."""
         return make(Report, (reporting.first_token, +(reporting.deferred and self.is_nvidia)))
 
-    def tanh_switches(self, element_size: int, gain: float, capped: bool) -> dict[str, Any]:
+    def tanh_switches(self, element_size: int, scale: float, capped: bool) -> dict[str, Any]:
         # Only long rows of 16-bit logits are short of instructions per byte.
         long_rows = element_size == 2 and self.plan.width > LONGEST_SHARED_ROW
-        short = long_rows and gain <= _LARGEST_CAP_FOR_SHORT_TANH
-        return {"softcap": self.plan.squash > 0, "exact_tanh": capped and not short}
+        short = long_rows and scale <= _LARGEST_CAP_FOR_SHORT_TANH
+        return {"softcap": self.plan.tanh_scale > 0, "exact_tanh": capped and not short}
 
     def own_tanh(self) -> dict[str, Any]:
         """The switches for a call without a teacher."""
-        return self.tanh_switches(self.dtype.itemsize, self.plan.gain, self.plan.squash > 0)
+        return self.tanh_switches(self.dtype.itemsize, self.plan.scale, self.plan.tanh_scale > 0)

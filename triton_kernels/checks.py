@@ -5,7 +5,7 @@ import triton.language as tl
 
 from shardloss._contract import faults, fields, plan
 
-from .arguments import Batch, Numbers, Report
+from .arguments import Batch, KernelParams, Report
 from .formulas import INFINITY, NO_CLASS, Token, load_token, record_of, target_weight
 from .reports import fail_if, is_first_to_report, report_token
 
@@ -26,15 +26,15 @@ FACTORS_DIFFER = tl.constexpr(faults.FACTORS_DIFFER)
 
 
 @triton.jit
-def store_header(buffer: tl.tensor, entry: tl.tuple, numbers: Numbers, V: tl.constexpr) -> None:
+def store_header(buffer: tl.tensor, entry: tl.tuple, params: KernelParams, V: tl.constexpr) -> None:
     """This rank's entry, and zeros in the ticket and the other entries."""
-    for block in range(0, numbers.records, 128):
+    for block in range(0, params.records, 128):
         position = block + tl.arange(0, 128)
-        field = position - V.fields.header - numbers.rank * V.fields.entry.size
+        field = position - V.fields.header - params.rank * V.fields.entry.size
         values = tl.zeros(position.shape, tl.float32)
         for index in tl.static_range(ENTRY_SIZE):
             values = tl.where(field == index, entry[index], values)
-        tl.store(buffer + position, values, position < numbers.records)
+        tl.store(buffer + position, values, position < params.records)
 
 
 @triton.jit
@@ -61,15 +61,15 @@ def store_token(record: tl.tensor, batch: Batch, token: Token, V: tl.constexpr) 
     invalid = token.bad_target | token.bad_temperature
     code = tl.where(invalid, NO_CLASS, token.target + 1)
     store_fingerprint(record + V.fields.record.digits, code, token.exists)
-    factor = tl.log2(tl.maximum(tl.abs(token.gain * target_weight(batch, token)), SMALLEST_FACTOR))
+    factor = tl.log2(tl.maximum(tl.abs(token.scale * target_weight(batch, token)), SMALLEST_FACTOR))
     factor = tl.where(token.counted & ~invalid, factor, 0.0)
     tl.store(record + V.fields.record.factor, factor, token.exists)
     tl.store(record + V.fields.record.factor_squared, factor * factor, token.exists)
 
 
 @triton.jit
-def own_slot(numbers: Numbers, part: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return V.fields.record.slots + (numbers.rank * numbers.parts + part) * V.fields.slot.size
+def own_slot(params: KernelParams, part: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return V.fields.record.slots + (params.rank * params.parts + part) * V.fields.slot.size
 
 
 @triton.jit
@@ -77,14 +77,14 @@ def open_record(
     record: tl.tensor,
     batch: Batch,
     token: Token,
-    numbers: Numbers,
+    params: KernelParams,
     V: tl.constexpr,
 ) -> None:
     """The checks, and zeros in the slots that no program of this rank has."""
     store_token(record, batch, token, V)
-    low, high = own_slot(numbers, 0, V), own_slot(numbers, tl.num_programs(1), V)
-    end = tl.where(token.exists, numbers.tail, 0)
-    for block in range(V.fields.record.slots, numbers.tail, 128):
+    low, high = own_slot(params, 0, V), own_slot(params, tl.num_programs(1), V)
+    end = tl.where(token.exists, params.tail, 0)
+    for block in range(V.fields.record.slots, params.tail, 128):
         position = block + tl.arange(0, 128)[None, :]
         tl.store(record + position, 0.0, ((position < low) | (position >= high)) & (position < end))
 
@@ -130,13 +130,13 @@ def judge(
     buffer: tl.tensor,
     row: tl.tensor,
     batch: Batch,
-    numbers: Numbers,
+    params: KernelParams,
     report: Report,
     V: tl.constexpr,
 ) -> tl.tensor:
     """Reports any fault, and returns whether there is one."""
-    token, record = load_token(batch, row, numbers), record_of(buffer, row, numbers)
-    world = numbers.world
+    token, record = load_token(batch, row, params), record_of(buffer, row, params)
+    world = params.world
     targets_differ = fingerprints_differ(record + V.fields.record.digits, token.exists, world)
     mean = tl.load(record + V.fields.record.factor, token.exists, 0.0) / world
     square = tl.load(record + V.fields.record.factor_squared, token.exists, 0.0) / world
@@ -154,7 +154,7 @@ def judge(
     if found != 0:
         target = tl.load(batch.target + row, token.exists, 0)
         temperature = tl.load(batch.temperature + row, token.bad_temperature, 1.0)
-        factor = token.gain * target_weight(batch, token)
+        factor = token.scale * target_weight(batch, token)
         report_token(token.bad_target, row, target, BAD_TARGET, buffer, report, V)
         report_token(token.bad_temperature, row, temperature, BAD_TEMPERATURE, buffer, report, V)
         report_token(targets_differ, row, target, TARGETS_DIFFER, buffer, report, V)

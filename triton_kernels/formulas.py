@@ -7,7 +7,7 @@ import triton.language as tl
 
 from shardloss._contract import fields
 
-from .arguments import Batch, Numbers, Strided
+from .arguments import Batch, KernelParams, Strided
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -18,10 +18,10 @@ NO_CLASS = tl.constexpr(fields.NO_CLASS)
 class Sums(NamedTuple):
     """A slot's fields (see `shardloss._contract.fields`), over the columns seen so far."""
 
-    peak: tl.tensor
-    total: tl.tensor
-    spread: tl.tensor
-    mass: tl.tensor
+    max_logit: tl.tensor
+    sum_exp: tl.tensor
+    sum_logits: tl.tensor
+    sum_weights: tl.tensor
     moment: tl.tensor
     best: tl.tensor
     first: tl.tensor
@@ -33,7 +33,7 @@ class Token(NamedTuple):
     counted: tl.tensor
     bad_target: tl.tensor
     bad_temperature: tl.tensor
-    gain: tl.tensor
+    scale: tl.tensor
 
 
 @triton.jit
@@ -43,24 +43,24 @@ def block_of_rows(V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def record_of(buffer: tl.tensor, row: tl.tensor, numbers: Numbers) -> tl.tensor:
-    return buffer + numbers.records + row.to(tl.int64) * numbers.record_size
+def record_of(buffer: tl.tensor, row: tl.tensor, params: KernelParams) -> tl.tensor:
+    return buffer + params.records + row.to(tl.int64) * params.record_size
 
 
 @triton.jit
-def load_token(batch: Batch, row: tl.tensor, numbers: Numbers) -> Token:
+def load_token(batch: Batch, row: tl.tensor, params: KernelParams) -> Token:
     exists = row < batch.rows
     target = tl.load(batch.target + row, exists, 0)
-    counted = exists & (target != numbers.ignore_index)
-    bad_target = counted & ((target < 0) | (target >= numbers.classes))
-    gain = tl.zeros(row.shape, tl.float32) + numbers.gain
+    counted = exists & (target != params.ignore_index)
+    bad_target = counted & ((target < 0) | (target >= params.classes))
+    scale = tl.zeros(row.shape, tl.float32) + params.scale
     bad_temperature = tl.zeros(row.shape, tl.int1)
     if batch.has_temperature != 0:
         temperature = tl.load(batch.temperature + row, counted, 1.0)
         bad_temperature = ~((temperature > 0) & (temperature < INFINITY))
-        gain = tl.div_rn(gain, temperature)
+        scale = tl.div_rn(scale, temperature)
     target = tl.where(counted & ~bad_target, target, -1).to(tl.int32)
-    return Token(target, exists, counted, bad_target, bad_temperature, gain)
+    return Token(target, exists, counted, bad_target, bad_temperature, scale)
 
 
 @triton.jit
@@ -109,14 +109,16 @@ def _tanh(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def squashed(x: tl.tensor, squash: tl.tensor, CAPPED: tl.constexpr, V: tl.constexpr) -> tl.tensor:
-    """`tanh(squash * x)` under a soft cap, else `x`."""
+def softcapped(
+    x: tl.tensor, tanh_scale: tl.tensor, CAPPED: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
+    """`tanh(tanh_scale * x)` under a soft cap, else `x`."""
     v = x
     if CAPPED:
-        v = _tanh(x, squash)
+        v = _tanh(x, tanh_scale)
         if V.exact_tanh:
             # Near 0 that difference cancels. There a minimax correction keeps y's own digits.
-            y = x * squash
+            y = x * tanh_scale
             s = y * y
             tail = -0.05385233 + s * (0.02130299 + s * (-0.007409557 + s * 0.0015847558))
             v = tl.where(s < 0.64, y + y * s * (-0.33333299 + s * (0.13332221 + s * tail)), v)
@@ -133,41 +135,41 @@ def log1p(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def log_softmax(v: tl.tensor, saved: tl.tensor, token: Token, V: tl.constexpr) -> tl.tensor:
     """Of some classes of each row. `saved` points at what the merge saved of the row."""
-    peak = tl.load(saved + V.fields.saved.peak, token.counted, 0.0)
-    total = tl.load(saved + V.fields.saved.total, token.counted, 1.0)
-    logprob = token.gain * (v - peak) - tl.log(total)
+    max_logit = tl.load(saved + V.fields.saved.max_logit, token.counted, 0.0)
+    sum_exp = tl.load(saved + V.fields.saved.sum_exp, token.counted, 1.0)
+    logprob = token.scale * (v - max_logit) - tl.log(sum_exp)
     return tl.where(logprob > 0, 0.0, logprob)  # a minimum would hide NaN
 
 
 @triton.jit
 def empty_sums(ROWS: tl.constexpr, LANES: tl.constexpr) -> Sums:
     zero = tl.zeros((ROWS, LANES), tl.float32)
-    # A finite first peak keeps `v - peak` from being NaN where v is -inf.
-    peak = tl.full((ROWS, LANES), LOWEST, tl.float32)
+    # A finite first maximum keeps `v - max` from being NaN where v is -inf.
+    max_logit = tl.full((ROWS, LANES), LOWEST, tl.float32)
     first = tl.full((ROWS, LANES), NO_CLASS, tl.int32)
-    return Sums(peak, zero, zero, zero, zero, zero - INFINITY, first)
+    return Sums(max_logit, zero, zero, zero, zero, zero - INFINITY, first)
 
 
 @triton.jit
-def rebased(sums: Sums, peak: tl.tensor, gain: tl.tensor) -> Sums:
-    """The same sums, measured from a peak that is at least their own."""
-    drop = tl.maximum(sums.peak - peak, LOWEST)
-    keep = tl.exp2(drop * (gain * LOG2_E))
-    total = sums.total * keep
-    spread = sums.spread + sums.mass * drop
-    moment = sums.moment * keep + total * drop
-    return Sums(peak, total, spread, sums.mass, moment, sums.best, sums.first)
+def rebased(sums: Sums, max_logit: tl.tensor, scale: tl.tensor) -> Sums:
+    """The same sums, measured from a maximum that is at least their own."""
+    drop = tl.maximum(sums.max_logit - max_logit, LOWEST)
+    keep = tl.exp2(drop * (scale * LOG2_E))
+    sum_exp = sums.sum_exp * keep
+    sum_logits = sums.sum_logits + sums.sum_weights * drop
+    moment = sums.moment * keep + sum_exp * drop
+    return Sums(max_logit, sum_exp, sum_logits, sums.sum_weights, moment, sums.best, sums.first)
 
 
 @triton.jit
 def added(a: Sums, b: Sums) -> Sums:
-    """Joins sums that are measured from the same peak."""
+    """Joins sums that are measured from the same maximum."""
     b_wins = (b.best > a.best) | ((b.best == a.best) & (b.first < a.first))
     return Sums(
-        a.peak,
-        a.total + b.total,
-        a.spread + b.spread,
-        a.mass + b.mass,
+        a.max_logit,
+        a.sum_exp + b.sum_exp,
+        a.sum_logits + b.sum_logits,
+        a.sum_weights + b.sum_weights,
         a.moment + b.moment,
         tl.where(b_wins, b.best, a.best),
         tl.where(b_wins, b.first, a.first),

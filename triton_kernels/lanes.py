@@ -68,14 +68,14 @@ def _row_min(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def across_lanes(sums: Sums, gain: tl.tensor) -> Sums:
+def across_lanes(sums: Sums, scale: tl.tensor) -> Sums:
     """From each thread's sums to each row's."""
-    sums, best = rebased(sums, row_max(sums.peak), gain), row_max(sums.best)
+    sums, best = rebased(sums, row_max(sums.max_logit), scale), row_max(sums.best)
     return Sums(
-        sums.peak,
-        row_sum(sums.total),
-        row_sum(sums.spread),
-        row_sum(sums.mass),
+        sums.max_logit,
+        row_sum(sums.sum_exp),
+        row_sum(sums.sum_logits),
+        row_sum(sums.sum_weights),
         row_sum(sums.moment),
         best,
         _row_min(tl.where(sums.best == best, sums.first, NO_CLASS)),

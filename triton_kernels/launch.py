@@ -5,7 +5,7 @@ compiled once for stand-ins that promise nothing, so only its variant, the logit
 device can call for another. The kernels find each row's alignment for themselves.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Annotated, Any, NamedTuple, TypeAlias
@@ -137,6 +137,7 @@ class Launcher:
 
 @cache
 def launcher(
-    kernel: Any, variant: NamedTuple, dtype: torch.dtype, device: torch.device, **options: int
+    kernel: Any, variant: NamedTuple, dtypes: Hashable, device: torch.device, **options: int
 ) -> Launcher:
+    """A kernel is compiled for its tensors' `dtypes`, so they are part of the key."""
     return Launcher(kernel, variant, device, **options)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arguments import Numbers, Rows, Strided
-from .formulas import Token, squashed
+from .arguments import KernelParams, Rows, Strided
+from .formulas import Token, softcapped
 from .launch import INTERPRETED
 
 # Kinds of step.
@@ -192,37 +192,39 @@ def _zero_span(destination: Strided, span: Span, V: tl.constexpr) -> None:
 
 @triton.jit
 def statistics_span(
-    row: Strided, token: Token, numbers: Numbers, length: tl.tensor, V: tl.constexpr
+    row: Strided, token: Token, params: KernelParams, length: tl.tensor, V: tl.constexpr
 ) -> Span:
-    """This program's live columns. An ignored row has none, so it is never read."""
+    """This program's valid columns. An ignored row has none, so it is never read."""
     low = tl.program_id(1) * length
-    high = tl.where(token.counted, tl.minimum(low + length, numbers.live), 0)
+    high = tl.where(token.counted, tl.minimum(low + length, params.valid_width), 0)
     return make_span(row, tl.zeros_like(high) + low, high, V)
 
 
 @triton.jit
 def gradient_span(
-    destination: Strided, token: Token, numbers: Numbers, length: tl.tensor, V: tl.constexpr
+    destination: Strided, token: Token, params: KernelParams, length: tl.tensor, V: tl.constexpr
 ) -> Span:
     """The same. It zeros this program's other columns."""
     low = tl.zeros_like(token.target) + tl.program_id(1) * length
-    high = tl.where(token.exists, tl.minimum(low + length, numbers.width), low)
-    live = tl.where(token.counted, tl.minimum(tl.maximum(numbers.live, low), high), low)
-    if most(high - live) > 0:
-        _zero_span(destination, make_span(destination, live, high, V), V)
-    return make_span(destination, low, live, V)
+    high = tl.where(token.exists, tl.minimum(low + length, params.width), low)
+    valid_width = tl.where(
+        token.counted, tl.minimum(tl.maximum(params.valid_width, low), high), low
+    )
+    if most(high - valid_width) > 0:
+        _zero_span(destination, make_span(destination, valid_width, high, V), V)
+    return make_span(destination, low, valid_width, V)
 
 
 @triton.jit
 def pick(
     row: Strided,
     column: tl.tensor,
-    squash: tl.tensor,
-    numbers: Numbers,
+    tanh_scale: tl.tensor,
+    params: KernelParams,
     CAPPED: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tensor:
     """The `v` of a column, or 0 if another rank holds it."""
-    owned = (column >= 0) & (column < numbers.live)
+    owned = (column >= 0) & (column < params.valid_width)
     x = tl.load(row.pointer + column.to(tl.int64) * row.stride, owned, 0.0)
-    return tl.where(owned, squashed(x.to(tl.float32), squash, CAPPED, V), 0.0)
+    return tl.where(owned, softcapped(x.to(tl.float32), tanh_scale, CAPPED, V), 0.0)

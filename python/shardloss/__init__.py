@@ -4,9 +4,8 @@ import sys
 
 from shardloss._api import functional as _functional
 from shardloss._api import module as _module
-from shardloss._api.distillation import Distillation, distillation_loss, linear_distillation_loss
+from shardloss._api.distillation import distillation_loss, linear_distillation_loss
 from shardloss._api.functional import (
-    TokenStats,
     cross_entropy,
     linear_cross_entropy,
     linear_token_loss,
@@ -14,7 +13,8 @@ from shardloss._api.functional import (
     token_stats,
 )
 from shardloss._api.module import CrossEntropyLoss
-from shardloss._api.top import TopLogprobs, linear_top_logprobs, top_logprobs
+from shardloss._api.top import linear_top_logprobs, top_logprobs
+from shardloss._contract.results import Distillation, TokenStats, TopLogprobs
 from shardloss._dispatch import context as _context
 from shardloss._dispatch.context import loss_parallel
 

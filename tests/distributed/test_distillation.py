@@ -16,7 +16,7 @@ from heads import check_all, head, leaves_on
 from oracle import Expected
 from ranks import counted_collectives, on_ranks
 from shardloss._commands.bench.memory import peak_bytes
-from shardloss._engine.head import chunks
+from shardloss._engine.head import schedule
 from teachers import ALL_OPTIONS, BETAS, check_distillation, pair
 
 each_beta = pytest.mark.parametrize("beta", BETAS)
@@ -173,8 +173,8 @@ def test_operations(chunk_size):
 def test_memory(count):
     (x, w), target = head(count, hidden=128, classes=4000, dtype=torch.bfloat16, bias=False)
     leaves, teacher, target = leaves_on("cpu", [x, w]), [x.flip(0), w], target.abs()
-    sizes = chunks._Sizes(elements=1 << 17, usual=64, shortest=64, block=256)
-    with peak_bytes(scratch=False) as ours, mock.patch.object(chunks, "_ON_CPU", sizes):
+    sizes = schedule._Sizes(elements=1 << 17, usual=64, shortest=64, block=256)
+    with peak_bytes(scratch=False) as ours, mock.patch.object(schedule, "_ON_CPU", sizes):
         torch.autograd.grad(fused(leaves, teacher, target).loss, leaves)
     with peak_bytes(scratch=False) as whole:
         out = shardloss.distillation_loss(

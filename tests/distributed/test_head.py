@@ -17,8 +17,8 @@ from dtensors import spread
 from heads import check_all, fused, head, leaves_on, unfused
 from oracle import ALL_LOSS_OPTIONS, Expected
 from ranks import counted_collectives, on_ranks
-from shardloss._engine.head import forward, operands, selection
-from shardloss._engine.head import loss as head_loss
+from shardloss._engine.head import exchange, projection
+from shardloss._engine.head import step as passes
 
 CASES = {
     "mean": ("cross_entropy", {}),
@@ -55,7 +55,7 @@ def test_plain_shards(ranks, device, case, skips):
     span, expected = ranks.span(classes), unfused(name, target, tensors, **options)
     leaves = leaves_on(device, [tensors[0], tensors[1][span], tensors[2][span]])
     placing = {"group": ranks.group, "vocab_size": classes, "chunk_size": 4}
-    as_on_a_gpu = mock.patch.object(selection, "counts_for_free", lambda _: skips)
+    as_on_a_gpu = mock.patch.object(exchange, "counts_for_free", lambda _: skips)
     with as_on_a_gpu, counted_collectives() as collectives:
         result = fused(name, leaves, target, **placing, **options)
         in_forward = len(collectives)
@@ -105,9 +105,9 @@ def test_collectives_overlap_the_products(ranks):
 
     with (
         mock.patch.object(dist, "all_reduce", started),
-        logged(operands, "project", "logits"),
-        logged(forward, "multiply_into", "input"),
-        logged(operands.ParameterGradients, "add", "weight"),
+        logged(projection, "project", "logits"),
+        logged(projection.Projection, "add_input_grad", "input"),
+        logged(projection.ParameterGrads, "add", "weight"),
     ):
         fused("cross_entropy", leaves, target.abs() % 20, group=ranks.group, chunk_size=4)
     first, rest = "logits start wait input weight", "logits start logits start wait input weight"
@@ -171,7 +171,7 @@ def test_pytorchs_function_takes_the_fused_path(ranks):
         leaves = [
             spread(t, mesh, p).requires_grad_() for t, p in zip(tensors, placements, strict=True)
         ]
-        spy = mock.patch.object(head_loss, "forward", wraps=head_loss.forward)
+        spy = mock.patch.object(passes, "forward", wraps=passes.forward)
         with shardloss.loss_parallel(), spy as fused_pass:
             check_all(expected, function(*leaves), leaves)
         assert fused_pass.called
@@ -317,8 +317,8 @@ def test_skipping_on_request(ranks, case, ignored):
         places = zip(tensors, (Shard(1), Shard(0), Shard(0)), strict=True)
         leaves = [spread(tensor, ranks.mesh(), place).requires_grad_() for tensor, place in places]
         with (
-            mock.patch.object(selection, "counts_for_free", lambda _: False),
-            mock.patch.object(operands, "project", wraps=operands.project) as project,
+            mock.patch.object(exchange, "counts_for_free", lambda _: False),
+            mock.patch.object(projection, "project", wraps=projection.project) as project,
         ):
             check_all(expected, run(*leaves), leaves)
         rows = sum(len(call.args[0]) for call in project.call_args_list)
@@ -336,7 +336,7 @@ def test_recomputing_by_blocks_of_classes(compiled_device, either_way, case, dty
     leaves, target = leaves_on(compiled_device, tensors), target.clamp(max=1089)
     result = fused(name, leaves, target, chunk_size=8, **options)
     torch.autograd.grad(result[0].sum() if case == "stats" else result, leaves, retain_graph=True)
-    with mock.patch.object(operands, "project", wraps=operands.project) as project:
+    with mock.patch.object(projection, "project", wraps=projection.project) as project:
         check_all(unfused(name, target, tensors, **options), result, leaves)
     assert project.call_count > 2
 

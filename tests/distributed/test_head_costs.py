@@ -12,12 +12,12 @@ import shardloss
 from heads import fused, head, leaves_on
 from ranks import on_ranks
 from shardloss._commands.bench.memory import peak_bytes
-from shardloss._engine.head import chunks
+from shardloss._engine.head import schedule
 
 HIDDEN, CLASSES = 128, 4000
 # The defaults, scaled down like the hidden size of 4096 and the 128256 classes that they are for.
-SMALL_CHUNKS = chunks._Sizes(
-    *(size // by for size, by in zip(chunks._ON_GPU, (1024, 32, 16, 32), strict=True))
+SMALL_CHUNKS = schedule._Sizes(
+    *(size // by for size, by in zip(schedule._ON_GPU, (1024, 32, 16, 32), strict=True))
 )
 
 
@@ -71,7 +71,7 @@ def _check_peaks(group, counts):
             count, hidden=HIDDEN, classes=CLASSES, dtype=torch.bfloat16, bias=False
         )
         leaves, target = leaves_on("cpu", tensors), target.abs()
-        with mock.patch.object(chunks, "_ON_CPU", SMALL_CHUNKS):
+        with mock.patch.object(schedule, "_ON_CPU", SMALL_CHUNKS):
             peaks = {
                 kind: _peak(kind, leaves, target, group)
                 for kind in ("unfused", "mean", "token loss", "none", "stats")

@@ -10,7 +10,8 @@ import backends
 import shardloss
 from oracle import batch
 from shardloss._contract.options import Options
-from shardloss._contract.plan import AT_ONCE, Tokens, Upstream, make_plan
+from shardloss._contract.plan import make_plan
+from shardloss._contract.tensors import AT_ONCE, Targets, Upstream
 
 cpu = pytest.importorskip("shardloss._backends.cpu", reason="the C++ kernels are not built")
 LOGITS, TARGET = torch.randn(1, 4, 6), torch.zeros(4, dtype=torch.long)
@@ -39,11 +40,11 @@ def freed():
         ("logits", freed),
         ("out", lambda: LOGITS[:, :3]),
         ("out", lambda: LOGITS.half()),
-        ("tokens", lambda: Tokens(TARGET.int())),
-        ("tokens", lambda: Tokens(TARGET[:3])),
-        ("tokens", lambda: Tokens(TARGET[:1].expand(4))),
-        ("tokens", lambda: Tokens(TARGET, torch.ones(5))),
-        ("tokens", lambda: Tokens(TARGET, None, torch.ones(3))),
+        ("tokens", lambda: Targets(TARGET.int())),
+        ("tokens", lambda: Targets(TARGET[:3])),
+        ("tokens", lambda: Targets(TARGET[:1].expand(4))),
+        ("tokens", lambda: Targets(TARGET, torch.ones(5))),
+        ("tokens", lambda: Targets(TARGET, None, torch.ones(3))),
         ("saved", lambda: torch.ones(4, 4)),
         ("upstream", lambda: Upstream(torch.ones(3))),
         ("upstream", lambda: Upstream(torch.ones(4), totals=torch.ones(1))),
@@ -51,7 +52,7 @@ def freed():
 )
 def test_no_unchecked_pointer_crosses(name, value):
     out = torch.zeros_like(LOGITS)
-    arguments = {"logits": LOGITS, "out": out, "tokens": Tokens(TARGET)}
+    arguments = {"logits": LOGITS, "out": out, "tokens": Targets(TARGET)}
     arguments |= {"saved": torch.ones(4, 5), "upstream": Upstream(torch.ones(4)), name: value()}
     try:
         kernels_of(6).gradient(**arguments)
@@ -63,7 +64,7 @@ def test_no_unchecked_pointer_crosses(name, value):
 
 def test_a_buffer_of_the_wrong_size_is_refused():
     with pytest.raises(ValueError, match="buffer"):
-        kernels_of(6).merge(torch.zeros(5), Tokens(TARGET), AT_ONCE)
+        kernels_of(6).merge(torch.zeros(5), Targets(TARGET), AT_ONCE)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -103,7 +104,7 @@ def test_the_gil_is_released():
     )
     kernels = kernels_of(100_000)
     buffer = torch.empty(kernels.plan.buffer_size(500))
-    fields = *kernels._call(Tokens(target), 500), *kernels._rows("logits", logits, 500)
+    fields = *kernels._call(Targets(target), 500), *kernels._rows("logits", logits, 500)
     go, seen = threading.Event(), []
     other = threading.Thread(target=lambda: seen.append(go.wait()))
     interval = sys.getswitchinterval()

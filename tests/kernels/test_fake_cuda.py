@@ -15,23 +15,25 @@ from torch.utils._pytree import tree_leaves
 
 import backends
 from shardloss._api import checks
-from shardloss._contract.options import Options
-from shardloss._contract.plan import Tokens, Upstream
+from shardloss._contract.options import make_options
+from shardloss._contract.tensors import Targets
 from shardloss._engine import call as calls
 from shardloss._engine import rows
-from shardloss._engine.head import loss as head_loss
-from shardloss._engine.head.forward import Early, Request
-from shardloss._engine.head.operands import Head, Needs
-from shardloss._engine.head.selection import Selection
+from shardloss._engine.head import step as passes
+from shardloss._engine.head.exchange import ReplicatedTokens
+from shardloss._engine.head.objectives import Objective
+from shardloss._engine.head.projection import Head
+from shardloss._engine.head.setup import Request, Setup
+from shardloss._engine.kinds import KINDS
 from shardloss._placement.plain import PLAIN
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore:.*data pointer of FakeTensor")
 
 OPTIONS = {
-    "mean": Options(reduction="mean"),
-    "none": Options(label_smoothing=0.1, z_loss=1e-4, softcap=30.0, valid_vocab_size=4000),
-    "stats": Options(token_stats=True, entropy=True, argmax=True),
+    "mean": make_options(reduction="mean"),
+    "none": make_options(label_smoothing=0.1, z_loss=1e-4, softcap=30.0, valid_vocab_size=4000),
+    "stats": make_options(kind="token_stats", entropy=True, argmax=True),
 }
 
 
@@ -79,18 +81,18 @@ def fake_cuda(backend):
 
 def _call(like, shape, options):
     group, stats = mock.Mock(rank=lambda: 1, size=lambda: 2), options.token_stats
-    given = Tokens(
+    given = Targets(
         torch.empty(shape, dtype=torch.int32, device="cuda"),
         None if stats else torch.empty(4002, device="cuda"),
         torch.empty(shape, device="cuda") if stats else None,
     )
-    tokens = checks.local_tokens(PLAIN, like, shape, given)
+    tokens = checks.local_targets(PLAIN, like, shape, given)
     return calls.Call(options, tokens, group, (group,) * (options.reduction == "mean"))
 
 
-def _upstream(merged):
-    grads = [None if out is None else torch.ones_like(out).flatten() for out in merged[:3]]
-    return Upstream(*grads, merged.totals)
+def _upstream(call, outputs):
+    grads = [None if each is None else torch.ones_like(each) for each in outputs.results]
+    return KINDS[call.options.kind].upstream(grads, outputs.totals)
 
 
 def test_the_trap_catches_a_sync_and_a_cpu_tensor():
@@ -109,10 +111,10 @@ def test_loss(backend, name):
             (2, 8, 2001), (9 * 2001, 2001, 1), dtype=torch.bfloat16, device="cuda"
         )
         call = _call(logits, (2, 8), OPTIONS[name])
-        kernels = calls.kernels_for(call, logits, 2001)
-        merged = rows.forward(call, kernels, logits)
-        grad = rows.backward(call, kernels, logits, merged.saved, _upstream(merged))
-    assert grad.shape == logits.shape and grad.is_cuda and merged.value.is_cuda
+        kernels = calls.kernels_for(call, logits.dtype, 2001)
+        outputs = rows.forward(call, kernels, logits)
+        grad = rows.backward(call, kernels, logits, outputs.saved, _upstream(call, outputs))
+    assert grad.shape == logits.shape and grad.is_cuda and outputs.results[0].is_cuda
     assert grad.stride(0) % 8 == logits.stride(0) % 8  # which keeps the stores 16 bytes wide
 
 
@@ -120,32 +122,35 @@ def test_loss(backend, name):
 @pytest.mark.parametrize("tokens", [500, 50000])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_head(name, tokens, dtype):
-    shapes, needs = [(tokens, 64), (2001, 64), (2001,)], Needs(True, True, True)
+    shapes = [(tokens, 64), (2001, 64), (2001,)]
+    request = Request(
+        dtype, True, True, True, in_checkpoint=False, early=name == "mean", traced=False
+    )
     with fake_cuda("triton"):
         head = Head(*(torch.empty(shape, dtype=dtype, device="cuda") for shape in shapes))
         call = _call(head.input, (tokens,), OPTIONS[name])
-        merged, held, scale = head_loss._forward(call, head, Request(dtype, needs, name == "mean"))
-        late = head_loss._run_backward(call, *head, dtype, needs, merged.saved, *_upstream(merged))
-        if isinstance(held, Early):
-            assert [
-                grad.shape for grad in head_loss.finish_early(call, head, held, scale)
-            ] == shapes
-    assert [(grad.shape, grad.dtype) for grad in late] == [(shape, dtype) for shape in shapes]
+        step, objective = Setup(call, request, head, None), Objective(call)
+        outputs, pending = passes.forward(step, objective)
+        for each in (pending, passes.Recompute()):
+            grads = each.finish(step, objective, outputs.saved, _upstream(call, outputs))
+            assert [(grad.shape, grad.dtype) for grad in grads] == [(s, dtype) for s in shapes]
 
 
 def test_skipping_is_refused_while_a_graph_is_captured():
     with fake_cuda("triton"), mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
-        call = _call(torch.empty(8, 4, device="cuda"), (8,), Options(skip_ignored=True))
+        call = _call(torch.empty(8, 4, device="cuda"), (8,), make_options(skip_ignored=True))
         with pytest.raises(RuntimeError, match="skip_ignored=False while capturing"):
-            Selection(call)
+            ReplicatedTokens(call)
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        Options(reduction="mean", beta=0.5, hard_weight=1.0, cross_entropy=True),
-        Options(token_stats=True, entropy=True, ids=5),
-        Options(k=5),
+        make_options(
+            kind="distillation", reduction="mean", beta=0.5, hard_weight=1.0, cross_entropy=True
+        ),
+        make_options(kind="several_ids", entropy=True, ids=5),
+        make_options(kind="top_k", k=5),
     ],
     ids=["distillation", "several ids", "top"],
 )
@@ -153,11 +158,14 @@ def test_the_other_kinds(options):
     with fake_cuda("triton"), mock.patch.object(dist, "all_gather_into_tensor"):
         logits = torch.empty(16, 2001, dtype=torch.bfloat16, device="cuda")
         ids = torch.empty(16, 5, dtype=torch.int64, device="cuda")
-        others = calls.Others(ids if options.ids else None, logits if options.beta else None)
-        call = _call(logits, (16,), options)._replace(others=others)
-        call = call._replace(tokens=call.tokens._replace(weight=None))
-        merged = rows.forward(call, kernels := calls.kernels_for(call, logits, 2001), logits)
-        if not options.k:
-            upstream = _upstream(merged)._replace(value=torch.ones_like(merged.value))
-            assert rows.backward(call, kernels, logits, merged.saved, upstream).is_cuda
-    assert merged.value.shape == (() if options.beta else (16, 5))
+        teacher = logits if options.kind == "distillation" else None
+        call = _call(logits, (16,), options)._replace(
+            ids=ids if options.stats.ids else None, teacher=teacher
+        )
+        call = call._replace(targets=call.targets._replace(weight=None))
+        outputs = rows.forward(call, kernels := calls.kernels_for(call, logits.dtype, 2001), logits)
+        if options.kind != "top_k":
+            assert rows.backward(
+                call, kernels, logits, outputs.saved, _upstream(call, outputs)
+            ).is_cuda
+    assert outputs.results[0].shape == ((16, 5) if teacher is None else ())

@@ -24,7 +24,9 @@ def compile_kernels(folder, *arguments, target="sm_90"):
 def check_sm_90(kernels):
     for kernel in {each["hash"]: each for each in kernels}.values():
         assert kernel["shuffled_products"] == 0, kernel
-        assert kernel["asserts"] == (kernel["kernel"] in ("merge", "merge_ids")), kernel
+        assert kernel["asserts"] == (
+            kernel["kernel"] in ("merge", "merge_ids", "compare_inputs")
+        ), kernel
         tile = kernel.get("tile")
         if tile is not None and tile["rows"] == 1:
             assert kernel["resident_warps"] >= listings.MOST_WARPS // 2, kernel
@@ -45,6 +47,16 @@ def check_sm_90(kernels):
             assert kernel["narrow_loads"] == 0 or "weighted=True" in kernel["variant"], kernel
 
 
+_EVERY_KERNEL = ["all, with class weights", "several ids", "top-k", "JSD", "head"]
+
+
+def test_every_kernel_for_sm_90(tmp_path):
+    kernels = compile_kernels(tmp_path, "--only", "plain", *_EVERY_KERNEL)
+    check_sm_90(kernels)
+    assert len({each["kernel"] for each in kernels}) == 17
+
+
+@pytest.mark.slow
 def test_main_variants_for_sm_90(tmp_path):
     kernels = compile_kernels(tmp_path)
     check_sm_90(kernels)
@@ -95,11 +107,15 @@ def test_every_variant_for_sm_90(tmp_path, dtype):
     check_sm_90(kernels)
 
 
+@pytest.mark.parametrize(
+    "variants",
+    [["plain"], pytest.param([*_EVERY_KERNEL, "entropy and argmax"], marks=pytest.mark.slow)],
+    ids=["plain", "every kernel"],
+)
 @pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
-def test_other_gpus(tmp_path, target):
-    variants = ["plain", "all, with class weights", "entropy and argmax", "top-k", "JSD"]
+def test_other_gpus(tmp_path, target, variants):
     kernels = compile_kernels(tmp_path, "--only", *variants, target=target)
-    assert len({each["hash"] for each in kernels}) == 3 * 3 + 1 + 5
+    assert {each["variant"] for each in kernels} == set(variants)
     assert not any(each.get("shuffled_products") for each in kernels)
 
 

@@ -5,20 +5,25 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from heads import fused, head, leaves_on
+from shardloss._contract.options import Options
+from shardloss._contract.tensors import Targets
+from shardloss._engine.call import Call, kernels_for
 from shardloss._engine.head import products
 
 
-@pytest.mark.parametrize("rows", [1, 15, 16, 17, 100, 2049])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_sum_is_rounded_once(rows, dtype):
-    """Small integers keep float32 exact, while each product has more digits than `dtype`."""
-    a, b = torch.randint(-40, 41, (5, rows, 70)), torch.randint(-40, 41, (5, 70, 3))
-    result = torch.full((rows, 3), torch.nan, dtype=dtype)
-    total = products.Sum(result, terms=5)
-    for left, right in zip(a, b, strict=True):
-        total.add(left.to(dtype), right.to(dtype))
-    total.finish(torch.tensor(0.375))
-    assert torch.equal(result, ((a @ b).sum(0) * 0.375).to(dtype))
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (17, 3), (3, 16), (5, 50), (2, 4112), (0, 32), (9000, 1)], ids=str
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_a_sum_is_rounded_once(device, shape, dtype):
+    """Small integers keep float32 exact, while each product has more digits than 16 bits."""
+    a, b = torch.randint(-40, 41, (5, shape[0], 70)), torch.randint(-40, 41, (5, 70, shape[1]))
+    result = torch.full(shape, torch.nan, dtype=dtype, device=device)
+    total, call = products.Sum(result, wide=True), Call(Options(), Targets(a.to(device)))
+    for index, (left, right) in enumerate(zip(a, b, strict=True)):
+        total.add(slice(None), left.to(result), right.to(result), is_first=index == 0)
+    total.finish(kernels_for(call, dtype, 1), torch.tensor(0.375, device=device))
+    assert torch.equal(result.cpu(), ((a @ b).sum(0) * 0.375).to(dtype))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -9,14 +9,9 @@ import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardloss._backends import cpu
-from shardloss._engine.head.chunks import Chunking
+from shardloss._engine.head import schedule
 
 CHUNK = 4  # the `chunk_size` that the watched heads get
-
-
-def _small_blocks(chunking, count, live, hidden):
-    """A backward pass recomputes by blocks of 128 classes or more, which a tiny model lacks."""
-    return [slice(first, min(first + 8, live)) for first in range(0, live, 8)]
 
 
 @contextmanager
@@ -43,7 +38,8 @@ def watched(classes, ranks=1):
 
     with (
         mock.patch.object(cpu.Kernels, "statistics", counted),
-        mock.patch.object(Chunking, "blocks", _small_blocks),
+        # A backward pass recomputes by blocks of 128 classes or more, which a tiny model lacks.
+        mock.patch.object(schedule, "_block_width", lambda *_: 8),
         CommDebugMode(),
     ):
         yield seen

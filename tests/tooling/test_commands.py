@@ -38,6 +38,7 @@ def read_results(folder, suite):
     return results["rows"]
 
 
+@pytest.mark.slow
 def test_the_gpu_check(tmp_path):
     pytest.importorskip("triton")
     assert "no part failed" in run("bench/gpu_check.py", "--small", "--out", tmp_path)

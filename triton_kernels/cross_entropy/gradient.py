@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.plan import Tokens, Upstream
+from shardloss._contract.tensors import Targets, Upstream
 
 from .. import tiles
 from ..arguments import (
     Batch,
-    Numbers,
+    KernelParams,
     Prepared,
     Rows,
     Strided,
@@ -27,7 +27,7 @@ from ..arguments import (
     rows_of,
     strided,
 )
-from ..formulas import LOG2_E, Token, averaged, load_token, load_upstream, squashed
+from ..formulas import LOG2_E, Token, averaged, load_token, load_upstream, softcapped
 from ..launch import Launcher
 from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
 from ..tuning import Tile, split_gradient
@@ -46,7 +46,7 @@ class Gradients(NamedTuple):
 
 
 class Coefficients(NamedTuple):
-    peak: tl.tensor
+    max_logit: tl.tensor
     rate: tl.tensor
     on_exp: tl.tensor
     on_power: tl.tensor
@@ -54,7 +54,7 @@ class Coefficients(NamedTuple):
     target_on_exp: tl.tensor
     at_target: tl.tensor
     target_column: tl.tensor
-    squash: tl.tensor
+    tanh_scale: tl.tensor
 
 
 class Work(NamedTuple):
@@ -70,12 +70,12 @@ def coefficients(
     upstream: Gradients,
     row: tl.tensor,
     token: Token,
-    numbers: Numbers,
+    params: KernelParams,
     V: tl.constexpr,
 ) -> Coefficients:
     """`saved` points at the row's."""
-    total = tl.load(saved + V.fields.saved.total, token.counted, 1.0)
-    chain = token.gain * numbers.squash if V.softcap else token.gain
+    sum_exp = tl.load(saved + V.fields.saved.sum_exp, token.counted, 1.0)
+    chain = token.scale * params.tanh_scale if V.softcap else token.scale
     of_value = averaged(load_upstream(upstream.value, row, token) * chain, upstream.totals, V)
     on_softmax = of_value * tl.load(saved + V.fields.saved.on_softmax, token.counted, 0.0)
     on_all = load_upstream(upstream.logsumexp, row, token) * chain
@@ -83,15 +83,15 @@ def coefficients(
     if V.entropy:
         on_all -= of_entropy * tl.load(saved + V.fields.saved.excess, token.counted, 0.0)
     return Coefficients(
-        peak=tl.load(saved + V.fields.saved.peak, token.counted, 0.0),
-        rate=token.gain * LOG2_E,
-        on_exp=tl.div_rn(on_softmax + on_all, total),
-        on_power=tl.div_rn(of_entropy, total * -LOG2_E),
-        on_class=of_value * numbers.share,
-        target_on_exp=tl.div_rn(on_all, total),
+        max_logit=tl.load(saved + V.fields.saved.max_logit, token.counted, 0.0),
+        rate=token.scale * LOG2_E,
+        on_exp=tl.div_rn(on_softmax + on_all, sum_exp),
+        on_power=tl.div_rn(of_entropy, sum_exp * -LOG2_E),
+        on_class=of_value * params.share,
+        target_on_exp=tl.div_rn(on_all, sum_exp),
         at_target=of_value * tl.load(saved + V.fields.saved.at_target, token.counted, 0.0),
-        target_column=token.target - numbers.start,
-        squash=numbers.squash,
+        target_column=token.target - params.start,
+        tanh_scale=params.tanh_scale,
     )
 
 
@@ -99,10 +99,13 @@ def coefficients(
 def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> None:
     """A whole step must not hold the target."""
     row = work.row
-    v = squashed(
-        tiles.load(tiles.pointers(work.source, step, KIND, V), step, KIND), row.squash, V.softcap, V
+    v = softcapped(
+        tiles.load(tiles.pointers(work.source, step, KIND, V), step, KIND),
+        row.tanh_scale,
+        V.softcap,
+        V,
     )
-    power = (v - row.peak) * row.rate
+    power = (v - row.max_logit) * row.rate
     factor, is_target = row.on_exp, tiles.is_column(step, row.target_column)
     if KIND != WHOLE:
         factor = tl.where(is_target, row.target_on_exp, factor)
@@ -139,19 +142,19 @@ def gradient_kernel(
     saved: tl.tensor,
     upstream: Gradients,
     batch: Batch,
-    numbers: Numbers,
+    params: KernelParams,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
     row = tiles.program_rows(V)
-    token = load_token(batch, row, numbers)
+    token = load_token(batch, row, params)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
     destination = tiles.row_at(out, nearest)
     saved += row.to(tl.int64) * V.fields.saved.size
-    of_row = coefficients(saved, upstream, row, token, numbers, V)
-    work = Work(tiles.row_at(logits, nearest), destination, batch.weight + numbers.start, of_row)
+    of_row = coefficients(saved, upstream, row, token, params, V)
+    work = Work(tiles.row_at(logits, nearest), destination, batch.weight + params.start, of_row)
 
-    _write_span(work, tiles.gradient_span(destination, token, numbers, length, V), V)
+    _write_span(work, tiles.gradient_span(destination, token, params, length, V), V)
 
 
 def _launcher(
@@ -161,17 +164,17 @@ def _launcher(
 
 
 def gradient(
-    call: Prepared, logits: Tensor, out: Tensor, tokens: Tokens, saved: Tensor, upstream: Upstream
+    call: Prepared, logits: Tensor, out: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
 ) -> None:
-    batch, width = batch_of(tokens, saved), call.plan.width
+    batch, width = batch_of(targets, saved), call.plan.width
     if batch.rows == 0 or width == 0:
         return
     source, destination = rows_of(logits), rows_of(out)
     lined_up = line_up(destination, source, batch.rows)
-    weights = NO_WEIGHTS if tokens.weight is None else class_weights(call, source, tokens.weight)
+    weights = NO_WEIGHTS if targets.weight is None else class_weights(call, source, targets.weight)
     launch, tile = call.once(_launcher, lined_up, weights, upstream.entropy is not None)
     length, spans = split_gradient(width, batch.rows, tile)
     absent = make(Strided, (saved, -1))
     grads = make(Gradients, [absent if grad is None else strided(grad, saved) for grad in upstream])
     grid = -(-batch.rows // tile.rows), spans, 1
-    launch.run(grid, source, destination, saved, grads, batch, call.numbers, length)
+    launch.run(grid, source, destination, saved, grads, batch, call.params, length)

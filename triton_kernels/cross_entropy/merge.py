@@ -7,10 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from shardloss._contract.fields import TOTALS
-from shardloss._contract.plan import Merged, Reporting, Tokens, new_merged
+from shardloss._contract.tensors import ForwardOutputs, Reporting, Targets, new_outputs
 
 from .. import checks, totals
-from ..arguments import Batch, Numbers, Prepared, Report, Variant, batch_of, make
+from ..arguments import Batch, KernelParams, Prepared, Report, Variant, batch_of, make
 from ..formulas import (
     INFINITY,
     LOG2_E,
@@ -34,7 +34,7 @@ from ..tuning import merge_tile
 
 
 class Outputs(NamedTuple):
-    """`Merged`, with stand-ins for what is absent, and what is asked for."""
+    """`ForwardOutputs`, with stand-ins for what is absent, and what is asked for."""
 
     value: Any
     logsumexp: Any
@@ -50,19 +50,19 @@ class Outputs(NamedTuple):
 
 @triton.jit
 def _load_slots(slot: tl.tensor, mask: tl.tensor, V: tl.constexpr) -> Sums:
-    _, _, spread, mass, moment, best, first = empty_sums(V.rows, V.columns)
-    total = tl.load(slot + V.fields.slot.total, mask, 0.0)
-    peak = tl.where(total == 0, LOWEST, tl.load(slot + V.fields.slot.peak, mask, 0.0))
+    _, _, sum_logits, sum_weights, moment, best, first = empty_sums(V.rows, V.columns)
+    sum_exp = tl.load(slot + V.fields.slot.sum_exp, mask, 0.0)
+    max_logit = tl.where(sum_exp == 0, LOWEST, tl.load(slot + V.fields.slot.max_logit, mask, 0.0))
     if V.smoothing:
-        spread = tl.load(slot + V.fields.slot.spread, mask, 0.0)
-        mass = tl.load(slot + V.fields.slot.mass, mask, 0.0)
+        sum_logits = tl.load(slot + V.fields.slot.sum_logits, mask, 0.0)
+        sum_weights = tl.load(slot + V.fields.slot.sum_weights, mask, 0.0)
     if V.entropy:
         moment = tl.load(slot + V.fields.slot.moment, mask, 0.0)
     if V.argmax:
         winner = tl.load(slot + V.fields.slot.winner, mask, 0.0).to(tl.int32)
         best = tl.where(winner == 0, -INFINITY, tl.load(slot + V.fields.slot.best, mask, 0.0))
         first = tl.where(winner == 0, NO_CLASS, winner - 1)
-    return Sums(peak, total, spread, mass, moment, best, first)
+    return Sums(max_logit, sum_exp, sum_logits, sum_weights, moment, best, first)
 
 
 @triton.jit
@@ -71,54 +71,59 @@ def _merge_slots(slots: tl.tensor, count: tl.tensor, token: Token, V: tl.constex
     for block in range(0, count, V.columns):
         slot = block + tl.arange(0, V.columns)[None, :]
         more = _load_slots(slots + slot * V.fields.slot.size, token.counted & (slot < count), V)
-        peak = tl.maximum(sums.peak, more.peak)
-        sums = added(rebased(sums, peak, token.gain), rebased(more, peak, token.gain))
-    return across_lanes(sums, token.gain)
+        max_logit = tl.maximum(sums.max_logit, more.max_logit)
+        sums = added(rebased(sums, max_logit, token.scale), rebased(more, max_logit, token.scale))
+    return across_lanes(sums, token.scale)
 
 
 # Triton drops device_assert unless `debug` is set.
 @triton.jit(debug=True)
 def merge_kernel(
-    buffer: tl.tensor, out: Outputs, batch: Batch, numbers: Numbers, report: Report, V: tl.constexpr
+    buffer: tl.tensor,
+    out: Outputs,
+    batch: Batch,
+    params: KernelParams,
+    report: Report,
+    V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    token, record = load_token(batch, row, numbers), record_of(buffer, row, numbers)
-    faults = checks.judge(buffer, row, batch, numbers, report, V)
+    token, record = load_token(batch, row, params), record_of(buffer, row, params)
+    faults = checks.judge(buffer, row, batch, params, report, V)
 
-    sums = _merge_slots(record + V.fields.record.slots, numbers.world * numbers.parts, token, V)
+    sums = _merge_slots(record + V.fields.record.slots, params.world * params.parts, token, V)
     picked = tl.load(record + V.fields.record.picked, token.exists, 0.0)
-    sums = rebased(sums, tl.maximum(sums.peak, picked), token.gain)
-    gap = picked - sums.peak
-    own = tl.exp2(gap * (token.gain * LOG2_E))
-    total = own + sums.total
-    log_total = tl.where(gap == 0, log1p(sums.total), tl.log(total))
-    logsumexp = token.gain * sums.peak + log_total
+    sums = rebased(sums, tl.maximum(sums.max_logit, picked), token.scale)
+    gap = picked - sums.max_logit
+    own = tl.exp2(gap * (token.scale * LOG2_E))
+    sum_exp = own + sums.sum_exp
+    log_sum = tl.where(gap == 0, log1p(sums.sum_exp), tl.log(sum_exp))
+    logsumexp = token.scale * sums.max_logit + log_sum
     weight = target_weight(batch, token)
-    on_target, on_all = weight * (1.0 - numbers.smoothing), tl.zeros_like(total)
+    on_target, on_all = weight * (1.0 - params.smoothing), tl.zeros_like(sum_exp)
     if out.token_stats != 0:
         on_target = -weight  # a log-probability is the loss of a class that weighs -1
         store_counted(out.logsumexp + row, logsumexp, token)
-    value = on_target * (log_total - token.gain * gap)
+    value = on_target * (log_sum - token.scale * gap)
     if V.smoothing:
-        mass, spread = sums.mass + weight, sums.spread + weight * gap
-        value += numbers.share * (mass * log_total - token.gain * spread)
-        on_all += numbers.share * mass
-    if numbers.z_loss != 0:
-        value += numbers.z_loss * logsumexp * logsumexp
-        on_all += 2.0 * numbers.z_loss * logsumexp
+        sum_weights, sum_logits = sums.sum_weights + weight, sums.sum_logits + weight * gap
+        value += params.share * (sum_weights * log_sum - token.scale * sum_logits)
+        on_all += params.share * sum_weights
+    if params.z_loss != 0:
+        value += params.z_loss * logsumexp * logsumexp
+        on_all += 2.0 * params.z_loss * logsumexp
     excess = tl.zeros_like(value)
     if V.entropy:
-        excess = -token.gain * tl.div_rn(sums.moment + own * tl.maximum(gap, LOWEST), total)
-        store_counted(out.entropy + row, log_total + excess, token)
+        excess = -token.scale * tl.div_rn(sums.moment + own * tl.maximum(gap, LOWEST), sum_exp)
+        store_counted(out.entropy + row, log_sum + excess, token)
     if V.argmax:
         first = tl.where(sums.first == NO_CLASS, 0, sums.first)  # only a row of NaN has none
         tl.store(out.argmax + row, tl.where(token.counted, first, -1).to(tl.int64), token.exists)
 
     saved = out.saved + row.to(tl.int64) * V.fields.saved.size
-    store_counted(saved + V.fields.saved.peak, sums.peak, token)
-    store_counted(saved + V.fields.saved.total, total, token)
+    store_counted(saved + V.fields.saved.max_logit, sums.max_logit, token)
+    store_counted(saved + V.fields.saved.sum_exp, sum_exp, token)
     store_counted(saved + V.fields.saved.on_softmax, on_target + on_all, token)
-    at_target = tl.div_rn(on_all * own - on_target * sums.total, total)
+    at_target = tl.div_rn(on_all * own - on_target * sums.sum_exp, sum_exp)
     store_counted(saved + V.fields.saved.at_target, at_target, token)
     store_counted(saved + V.fields.saved.excess, excess, token)
     if out.reduces == 0:
@@ -136,21 +141,21 @@ def merge_kernel(
 def _launcher(call: Prepared) -> Launcher:
     plan, options = call.plan, call.plan.options
     rows, slots = merge_tile(plan.world, plan.parts)
-    switches = options.label_smoothing > 0, options.entropy, options.argmax
+    switches = options.loss.label_smoothing > 0, options.stats.entropy, options.stats.argmax
     variant = Variant(plan.fields, *switches, rows=rows, columns=slots, prints=call.prints)
     return call.launcher(merge_kernel, variant, sanitize_overflow=False)
 
 
-def merge(call: Prepared, buffer: Tensor, tokens: Tokens, reporting: Reporting) -> Merged:
-    options, batch, launch = call.plan.options, batch_of(tokens, buffer), call.once(_launcher)
+def merge(call: Prepared, buffer: Tensor, targets: Targets, reporting: Reporting) -> ForwardOutputs:
+    options, batch, launch = call.plan.options, batch_of(targets, buffer), call.once(_launcher)
     grid = launch.grid(batch.rows)
-    merged = new_merged(buffer, tokens.target, options)
-    value, logsumexp, entropy, argmax, saved, summed, _, _ = merged
+    outputs = new_outputs(buffer, targets.target, options)
+    value, logsumexp, entropy, argmax, saved, summed = outputs
     fields = (
         value,
         buffer if logsumexp is None else logsumexp,
         buffer if entropy is None else entropy,
-        tokens.target if argmax is None else argmax,
+        targets.target if argmax is None else argmax,
         saved,
         buffer if summed is None else summed,
         buffer if summed is None else buffer.new_empty(grid[0] * TOTALS.size),
@@ -158,6 +163,5 @@ def merge(call: Prepared, buffer: Tensor, tokens: Tokens, reporting: Reporting) 
         +(summed is not None),
         +(options.reduction == "mean"),
     )
-    outputs, report = make(Outputs, fields), call.report(reporting)
-    launch.run(grid, buffer, outputs, batch, call.numbers, report)
-    return merged
+    launch.run(grid, buffer, make(Outputs, fields), batch, call.params, call.report(reporting))
+    return outputs

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.plan import Tokens
+from shardloss._contract.tensors import Targets
 
 from .. import checks, tiles
-from ..arguments import Batch, Numbers, Prepared, Rows, Strided, batch_of, rows_of
+from ..arguments import Batch, KernelParams, Prepared, Rows, Strided, batch_of, rows_of
 from ..formulas import (
     INFINITY,
     LOG2_E,
@@ -22,7 +22,7 @@ from ..formulas import (
     load_token,
     rebased,
     record_of,
-    squashed,
+    softcapped,
 )
 from ..lanes import across_lanes, by_lane, lane_max, lane_sum, masked, per_element
 from ..launch import Launcher
@@ -36,8 +36,8 @@ class Source(NamedTuple):
 
     row: Strided
     weight: tl.tensor
-    gain: tl.tensor
-    squash: tl.tensor
+    scale: tl.tensor
+    tanh_scale: tl.tensor
     target_column: tl.tensor
     maxima: tl.tensor
     blocks: tl.tensor
@@ -58,18 +58,18 @@ def _absorb(sums: Sums, source: Source, step: Step, KIND: tl.constexpr, V: tl.co
         _store_maxima(source, x, step, V)
     x, exists = by_lane(x, V), by_lane(step.exists, V)
     others = by_lane(step.exists & ~tiles.is_column(step, source.target_column), V)
-    v = masked(squashed(x, source.squash, V.softcap, V), others, -INFINITY, KIND)
-    peak = tl.maximum(sums.peak, lane_max(v))
-    gap = v - per_element(peak)
-    exp = tl.exp2(gap * per_element(source.gain * LOG2_E))
-    _, _, spread, mass, moment, best, first = sums
+    v = masked(softcapped(x, source.tanh_scale, V.softcap, V), others, -INFINITY, KIND)
+    max_logit = tl.maximum(sums.max_logit, lane_max(v))
+    gap = v - per_element(max_logit)
+    exp = tl.exp2(gap * per_element(source.scale * LOG2_E))
+    _, _, sum_logits, sum_weights, moment, best, first = sums
     if V.smoothing:
         weights = by_lane(tiles.class_weights(source.weight, step, KIND, V), V)
-        spread = lane_sum(masked(weights * gap, others, 0.0, KIND))
+        sum_logits = lane_sum(masked(weights * gap, others, 0.0, KIND))
         if KIND != WHOLE and not V.class_weights:
             # Ones alone would be counted across threads; tied to the logits, they lie as those do.
             weights = tl.where(gap == gap, weights, gap)
-        mass = lane_sum(masked(tl.broadcast_to(weights, gap.shape), others, 0.0, KIND))
+        sum_weights = lane_sum(masked(tl.broadcast_to(weights, gap.shape), others, 0.0, KIND))
     if V.entropy:
         if KIND != WHOLE or not V.softcap:
             gap = tl.maximum(gap, LOWEST)  # 0 * -inf would be NaN
@@ -81,8 +81,8 @@ def _absorb(sums: Sums, source: Source, step: Step, KIND: tl.constexpr, V: tl.co
         within = by_lane(step.offsets + (step.first - step.start), V)
         hits = masked(tl.where(x == per_element(best), within, NO_CLASS), exists, NO_CLASS, KIND)
         first = tl.minimum(step.start + tl.min(tl.min(hits, 3), 1), NO_CLASS)
-    more = Sums(peak, lane_sum(exp), spread, mass, moment, best, first)
-    return added(rebased(sums, peak, source.gain), more)
+    more = Sums(max_logit, lane_sum(exp), sum_logits, sum_weights, moment, best, first)
+    return added(rebased(sums, max_logit, source.scale), more)
 
 
 @triton.jit
@@ -96,18 +96,18 @@ def _scan(source: Source, span: tiles.Span, V: tl.constexpr) -> Sums:
         sums = _absorb(sums, source, tiles.partial_step(span, route, turn, V), PARTIAL, V)
     if V.tile.vector > 1:
         sums = _absorb(sums, source, tiles.edge_step(span, V), EDGE, V)
-    return across_lanes(sums, source.gain)
+    return across_lanes(sums, source.scale)
 
 
 @triton.jit
 def _store_slot(
     slot: tl.tensor, sums: Sums, start: tl.tensor, exists: tl.tensor, V: tl.constexpr
 ) -> None:
-    tl.store(slot + V.fields.slot.peak, sums.peak, exists)
-    tl.store(slot + V.fields.slot.total, sums.total, exists)
+    tl.store(slot + V.fields.slot.max_logit, sums.max_logit, exists)
+    tl.store(slot + V.fields.slot.sum_exp, sums.sum_exp, exists)
     if V.smoothing:
-        tl.store(slot + V.fields.slot.spread, sums.spread, exists)
-        tl.store(slot + V.fields.slot.mass, sums.mass, exists)
+        tl.store(slot + V.fields.slot.sum_logits, sums.sum_logits, exists)
+        tl.store(slot + V.fields.slot.sum_weights, sums.sum_weights, exists)
     if V.entropy:
         tl.store(slot + V.fields.slot.moment, sums.moment, exists)
     if V.argmax:
@@ -121,30 +121,30 @@ def statistics_kernel(
     logits: Rows,
     buffer: tl.tensor,
     batch: Batch,
-    numbers: Numbers,
+    params: KernelParams,
     entry: tl.tuple,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
     row, part = tiles.program_rows(V), tl.program_id(1)
-    token = load_token(batch, row, numbers)
-    own_row, column = tiles.row_at(logits, row), token.target - numbers.start
-    weight, maxima, blocks = batch.weight + numbers.start, buffer, 0
+    token = load_token(batch, row, params)
+    own_row, column = tiles.row_at(logits, row), token.target - params.start
+    weight, maxima, blocks = batch.weight + params.start, buffer, 0
     if V.block:  # of whole blocks, and in the logits' dtype, which holds them exactly
-        maxima = record_of(buffer, batch.rows, numbers).to(logits.pointer.dtype)
-        maxima += row.to(tl.int64) * tl.cdiv(numbers.live, V.block)
-        blocks = tl.where(token.exists, numbers.live // V.block, 0)
-    source = Source(own_row, weight, token.gain, numbers.squash, column, maxima, blocks)
-    sums = _scan(source, tiles.statistics_span(own_row, token, numbers, length, V), V)
+        maxima = record_of(buffer, batch.rows, params).to(logits.pointer.dtype)
+        maxima += row.to(tl.int64) * tl.cdiv(params.valid_width, V.block)
+        blocks = tl.where(token.exists, params.valid_width // V.block, 0)
+    source = Source(own_row, weight, token.scale, params.tanh_scale, column, maxima, blocks)
+    sums = _scan(source, tiles.statistics_span(own_row, token, params, length, V), V)
 
-    record = record_of(buffer, row, numbers)
-    _store_slot(record + checks.own_slot(numbers, part, V), sums, numbers.start, token.exists, V)
+    record = record_of(buffer, row, params)
+    _store_slot(record + checks.own_slot(params, part, V), sums, params.start, token.exists, V)
     if part == 0:
-        picked = tiles.pick(own_row, column, numbers.squash, numbers, V.softcap, V)
+        picked = tiles.pick(own_row, column, params.tanh_scale, params, V.softcap, V)
         tl.store(record + V.fields.record.picked, picked, token.exists)
-        checks.open_record(record, batch, token, numbers, V)
+        checks.open_record(record, batch, token, params, V)
         if tl.program_id(0) == 0:
-            checks.store_header(buffer, entry, numbers, V)
+            checks.store_header(buffer, entry, params, V)
 
 
 def _starts_aligned(rows: Rows) -> bool:
@@ -154,18 +154,18 @@ def _starts_aligned(rows: Rows) -> bool:
 
 def _launcher(call: Prepared, in_vectors: bool, weights: Weights) -> tuple[Launcher, int, int, int]:
     """With a program's rows and columns, and the programs that share a row."""
-    plan, switches = call.plan, (call.plan.options.entropy, call.plan.options.argmax)
+    plan, switches = call.plan, (call.plan.options.stats.entropy, call.plan.options.stats.argmax)
     launch, tile = row_launcher(call, statistics_kernel, in_vectors, weights, *switches, plan.block)
-    return launch, tile.rows, *split(plan.live, tile, plan.parts)
+    return launch, tile.rows, *split(plan.valid_width, tile, plan.parts)
 
 
-def statistics(call: Prepared, logits: Tensor, tokens: Tokens) -> Tensor:
-    plan, rows, source = call.plan, tokens.target.numel(), rows_of(logits)
+def statistics(call: Prepared, logits: Tensor, targets: Targets) -> Tensor:
+    plan, rows, source = call.plan, targets.target.numel(), rows_of(logits)
     size = plan.records + rows * (plan.record_size + plan.blocks)
     buffer = logits.new_empty(size, dtype=torch.float32)
     in_vectors = source.stride == 1 and (not plan.blocks or _starts_aligned(source))
-    weights = NO_WEIGHTS if tokens.weight is None else class_weights(call, source, tokens.weight)
+    weights = NO_WEIGHTS if targets.weight is None else class_weights(call, source, targets.weight)
     launch, together, length, spans = call.once(_launcher, in_vectors, weights)
     grid = -(-rows // together) or 1, spans, 1
-    launch.run(grid, source, buffer, batch_of(tokens, buffer), call.numbers, plan.entry, length)
+    launch.run(grid, source, buffer, batch_of(targets, buffer), call.params, plan.entry, length)
     return buffer

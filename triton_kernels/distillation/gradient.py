@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.plan import Soft, Tokens, Upstream
+from shardloss._contract.plan import Soft
+from shardloss._contract.tensors import Targets, Upstream
 
 from .. import tiles
 from ..arguments import (
     Batch,
-    Numbers,
+    KernelParams,
     Prepared,
     Rows,
     Strided,
@@ -49,11 +50,11 @@ def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> 
     v, u = pairs.load_pair(pair, step, KIND, V)
     q, p, ratio = pairs.normalised(v, u, pair, work.row)
     if V.mixture:
-        ratio, _ = pairs.over_mixture(ratio, pair.soft.beta)
+        ratio, _ = pairs.over_mixture(ratio, pair.soft)
     grad = work.on_soft * (q * (ratio - work.mean) if V.mixture or V.reverse else q - p)
     if V.hard:
-        gain = pair.hard_gain if V.second_gain else pair.soft.gain  # then it is Q's exponential
-        grad = tl.fma(work.on_hard, pairs.exp_of(v - work.row.peak, gain), grad)
+        scale = pair.hard_scale if V.second_scale else pair.soft.scale  # then it is Q's exponential
+        grad = tl.fma(work.on_hard, pairs.exp_of(v - work.row.max_logit, scale), grad)
     if KIND != WHOLE:
         grad = tl.where(tiles.is_column(step, pair.target_column), work.at_target, grad)
     if V.softcap:
@@ -70,31 +71,34 @@ def pair_gradient_kernel(
     upstream: Strided,
     totals: Strided,
     batch: Batch,
-    numbers: Numbers,
+    params: KernelParams,
     soft: Soft,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
     row = tiles.program_rows(V)
-    token = load_token(batch, row, numbers)
+    token = load_token(batch, row, params)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
     student, theirs = tiles.row_at(logits, nearest), tiles.row_at(teacher, nearest)
     of_loss = averaged(load_upstream(upstream, row, token), totals, V)
     if V.softcap:
-        of_loss *= numbers.squash
+        of_loss *= params.tanh_scale
     kept = saved + row.to(tl.int64) * V.fields.pair_saved.size
     hard_share = tl.load(kept + V.fields.pair_saved.hard_share, token.counted, 0.0)
     work = Work(
-        pair=pairs.make_pair(student, theirs, token, numbers, soft),
+        pair=pairs.make_pair(student, theirs, token, params, soft),
         destination=tiles.row_at(out, nearest),
         row=pairs.load_normalisers(kept, token, V),
         mean=tl.load(kept + V.fields.pair_saved.mean, token.counted, 0.0),
-        on_soft=of_loss * soft.soft_weight * soft.gain * (1.0 - soft.beta if V.mixture else 1.0),
-        on_hard=of_loss * soft.hard_weight * numbers.gain * hard_share,
+        on_soft=of_loss
+        * soft.soft_weight
+        * soft.scale
+        * (soft.one_minus_beta if V.mixture else 1.0),
+        on_hard=of_loss * soft.hard_weight * params.scale * hard_share,
         at_target=of_loss * tl.load(kept + V.fields.pair_saved.at_target, token.counted, 0.0),
     )
 
-    span = tiles.gradient_span(work.destination, token, numbers, length, V)
+    span = tiles.gradient_span(work.destination, token, params, length, V)
     route = tiles.make_route(span, work.pair.target_column, V)
     if V.tile.rows == 1:
         for turn in range(route.whole):
@@ -110,11 +114,11 @@ def pair_gradient(
     logits: Tensor,
     teacher: Tensor,
     out: Tensor,
-    tokens: Tokens,
+    targets: Targets,
     saved: Tensor,
     upstream: Upstream,
 ) -> None:
-    plan, batch = call.plan, batch_of(tokens, saved)
+    plan, batch = call.plan, batch_of(targets, saved)
     if batch.rows == 0 or plan.width == 0:
         return
     *sources, destination = tensors = rows_of(logits), rows_of(teacher), rows_of(out)
@@ -123,4 +127,4 @@ def pair_gradient(
     length, spans = split_gradient(plan.width, batch.rows, tile)
     grads = strided(upstream.value, saved), strided(upstream.totals, saved)
     grid = -(-batch.rows // tile.rows), spans, 1
-    launch.run(grid, *tensors, saved, *grads, batch, call.numbers, plan.soft, length)
+    launch.run(grid, *tensors, saved, *grads, batch, call.params, plan.soft, length)

@@ -23,19 +23,19 @@ def pair_launcher(
 ) -> tuple[Launcher, Tile]:
     """For a kernel that walks a student's and a teacher's rows side by side."""
     plan, sizes = call.plan, (call.dtype.itemsize, teacher.itemsize)
-    capped = plan.squash > 0 or plan.soft.teacher_squash > 0
-    gain, second_gain = (
-        max(plan.gain, plan.soft.gain, plan.soft.teacher_gain),
-        plan.gain != plan.soft.gain,
+    capped = plan.tanh_scale > 0 or plan.soft.teacher_tanh_scale > 0
+    scale, second_scale = (
+        max(plan.scale, plan.soft.scale, plan.soft.teacher_scale),
+        plan.scale != plan.soft.scale,
     )
-    tuning = TUNINGS[kernel.__name__.removesuffix("_kernel") + ", heavy" * (capped or second_gain)]
+    tuning = TUNINGS[kernel.__name__.removesuffix("_kernel") + ", heavy" * (capped or second_scale)]
     tile = tile_for(plan.width, min(sizes), lined_up, 2, tuning)
     variant = variant_of(plan)._replace(
         tile=tile,
-        teacher_dtype=str(teacher),
-        teacher_softcap=plan.soft.teacher_squash > 0,
-        second_gain=second_gain,
-        **call.tanh_switches(max(sizes), gain, capped),
+        dtypes=str(teacher),
+        teacher_softcap=plan.soft.teacher_tanh_scale > 0,
+        second_scale=second_scale,
+        **call.tanh_switches(max(sizes), scale, capped),
     )
     registers = tuning.registers if tile.rows == 1 else None
     # Unfused, equal rows get equal sums, and so a divergence and a gradient of exactly 0.

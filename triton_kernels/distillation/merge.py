@@ -7,21 +7,22 @@ import triton.language as tl
 from torch import Tensor
 
 from shardloss._contract.fields import PAIR_TOTALS
-from shardloss._contract.plan import Merged, Soft, Tokens, new_distilled
+from shardloss._contract.plan import Soft
+from shardloss._contract.tensors import ForwardOutputs, Outputs, Targets, new_distilled
 
 from .. import totals
-from ..arguments import Batch, Numbers, Prepared, Strided, batch_of, strided
+from ..arguments import Batch, KernelParams, Prepared, Strided, batch_of, strided
 from ..formulas import LOWEST, Token, block_of_rows, load_token, log1p, record_of, store_counted
 from ..lanes import row_max, row_sum
 from ..launch import Launcher
 from ..tuning import merge_tile
 from . import pairs
 from .launchers import variant_of
-from .pairs import FARTHEST, Pair, PairSums, exp_of
+from .pairs import CROSS_SCALE, Pair, PairSums, exp_of
 
 
 class Tensors(NamedTuple):
-    """The cross-entropy's `Merged`, and this one's, with stand-ins for what is absent."""
+    """The cross-entropy's outputs, and this one's, with stand-ins for what is absent."""
 
     hard_value: Any
     hard_saved: Any
@@ -38,20 +39,20 @@ class Tensors(NamedTuple):
 
 class Softmax(NamedTuple):
     gap: tl.tensor  # of the target
-    own: tl.tensor  # the target's term of the total
+    own: tl.tensor  # the target's term of the sum
     rest: tl.tensor  # the others'
-    total: tl.tensor
+    sum_exp: tl.tensor
 
 
 @triton.jit
 def _load_slots(slot: tl.tensor, mask: tl.tensor, V: tl.constexpr) -> PairSums:
-    total = tl.load(slot + V.fields.slot.soft_total, mask, 0.0)
-    teacher_total = tl.load(slot + V.fields.slot.teacher_total, mask, 0.0)
-    peak = tl.where(total == 0, LOWEST, tl.load(slot + V.fields.slot.peak, mask, 0.0))
-    teacher_peak = tl.load(slot + V.fields.slot.teacher_peak, mask, 0.0)
-    teacher_peak = tl.where(teacher_total == 0, LOWEST, teacher_peak)
+    sum_exp = tl.load(slot + V.fields.slot.soft_sum_exp, mask, 0.0)
+    teacher_sum_exp = tl.load(slot + V.fields.slot.teacher_sum_exp, mask, 0.0)
+    max_logit = tl.where(sum_exp == 0, LOWEST, tl.load(slot + V.fields.slot.max_logit, mask, 0.0))
+    teacher_max = tl.load(slot + V.fields.slot.teacher_max, mask, 0.0)
+    teacher_max = tl.where(teacher_sum_exp == 0, LOWEST, teacher_max)
     cross = tl.load(slot + V.fields.slot.cross, mask, 0.0)
-    return PairSums(peak, total, total, teacher_peak, teacher_total, cross)
+    return PairSums(max_logit, sum_exp, sum_exp, teacher_max, teacher_sum_exp, cross)
 
 
 @triton.jit
@@ -62,18 +63,18 @@ def _merge_slots(
     for block in range(0, count, V.columns):
         slot = block + tl.arange(0, V.columns)[None, :]
         more = _load_slots(slots + slot * V.fields.slot.size, token.counted & (slot < count), V)
-        peak = tl.maximum(sums.peak, more.peak)
-        teacher_peak = tl.maximum(sums.teacher_peak, more.teacher_peak)
+        max_logit = tl.maximum(sums.max_logit, more.max_logit)
+        teacher_max = tl.maximum(sums.teacher_max, more.teacher_max)
         sums = pairs.joined(
-            pairs.rebased(sums, peak, teacher_peak, pair, V),
-            pairs.rebased(more, peak, teacher_peak, pair, V),
+            pairs.rebased(sums, max_logit, teacher_max, pair, V),
+            pairs.rebased(more, max_logit, teacher_max, pair, V),
         )
     return sums
 
 
 @triton.jit
-def _softmax(gap: tl.tensor, rest: tl.tensor, gain: tl.tensor) -> Softmax:
-    own = exp_of(gap, gain)
+def _softmax(gap: tl.tensor, rest: tl.tensor, scale: tl.tensor) -> Softmax:
+    own = exp_of(gap, scale)
     return Softmax(gap, own, rest, own + rest)
 
 
@@ -91,14 +92,15 @@ def _kl(
 ) -> tl.tuple:
     """The divergence, the mean of log(Q / P) under Q or P, and the target's derivative."""
     under = q if V.reverse else p
-    others = tl.div_rn(pair.soft.gain * cross + under.rest * shift, under.total)
-    ratio = tl.where(under.own > 0, pair.soft.gain * (q.gap - pair.relative * p.gap) + shift, 0.0)
-    mean = others + tl.div_rn(under.own, under.total) * ratio
-    q_own, q_rest = tl.div_rn(q.own, q.total), tl.div_rn(q.rest, q.total)
+    scale = pair.soft.scale * (1 / CROSS_SCALE)
+    others = tl.div_rn(cross, under.sum_exp) * scale + tl.div_rn(under.rest * shift, under.sum_exp)
+    ratio = tl.where(under.own > 0, pairs.apart(q.gap, p.gap, pair) * scale + shift, 0.0)
+    mean = others + tl.div_rn(under.own, under.sum_exp) * ratio
+    q_own, q_rest = tl.div_rn(q.own, q.sum_exp), tl.div_rn(q.rest, q.sum_exp)
     if V.reverse:
         divergence, at_target = mean, q_own * (q_rest * ratio - others)
     else:
-        p_own, p_rest = tl.div_rn(p.own, p.total), tl.div_rn(p.rest, p.total)
+        p_own, p_rest = tl.div_rn(p.own, p.sum_exp), tl.div_rn(p.rest, p.sum_exp)
         both_sure = tl.minimum(q_own, p_own) > 0.5
         divergence, at_target = 0.0 - mean, tl.where(both_sure, p_rest - q_rest, q_own - p_own)
     return divergence, mean, at_target
@@ -106,14 +108,20 @@ def _kl(
 
 @triton.jit
 def _jsd(q: Softmax, p: Softmax, others: tl.tuple, shift: tl.tensor, pair: Pair) -> tl.tuple:
-    beta, apart = pair.soft.beta, tl.maximum(q.gap, FARTHEST)
-    ratio = pair.soft.gain * (apart - pair.relative * tl.maximum(p.gap, FARTHEST)) + shift
-    from_larger = log1p(tl.where(ratio >= 0, beta, 1.0 - beta) * _expm1(-tl.abs(ratio)))
-    of_q, of_p = tl.minimum(ratio, 0.0) - from_larger, tl.minimum(-ratio, 0.0) - from_larger
-    q_own, q_rest = tl.div_rn(q.own, q.total), tl.div_rn(q.rest, q.total)
+    beta, rest, ratio = (
+        pair.soft.beta,
+        pair.soft.one_minus_beta,
+        pairs.log_ratio(q.gap, p.gap, shift, pair),
+    )
+    shrink = tl.where(ratio >= 0, beta, rest) * _expm1(-tl.abs(ratio))
+    from_larger = log1p(shrink)
+    near_q, near_p = tl.minimum(ratio, 0.0) - from_larger, tl.minimum(-ratio, 0.0) - from_larger
+    far_q, far_p = pairs.over_mixture(ratio, pair.soft)
+    of_q, of_p = tl.where(shrink > -0.5, near_q, far_q), tl.where(shrink > -0.5, near_p, far_p)
+    q_own, q_rest = tl.div_rn(q.own, q.sum_exp), tl.div_rn(q.rest, q.sum_exp)
     mean = others[0] + q_own * of_q
-    divergence = beta * (others[1] + tl.div_rn(p.own, p.total) * of_p) + (1.0 - beta) * mean
-    return divergence, mean, (1.0 - beta) * q_own * (q_rest * of_q - others[0])
+    divergence = beta * (others[1] + tl.div_rn(p.own, p.sum_exp) * of_p) + rest * mean
+    return divergence, mean, rest * q_own * (q_rest * of_q - others[0])
 
 
 @triton.jit
@@ -142,26 +150,24 @@ def pair_merge_kernel(
     mixture: Strided,
     at: Tensors,
     batch: Batch,
-    numbers: Numbers,
+    params: KernelParams,
     soft: Soft,
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    token, record = load_token(batch, row, numbers), record_of(buffer, row, numbers)
+    token, record = load_token(batch, row, params), record_of(buffer, row, params)
     row, rows = row.to(tl.int64), tl.cast(batch.rows, tl.int64)
-    pair = pairs.make_pair(mixture, mixture, token, numbers, soft)  # no row is read
-    sums = _merge_slots(
-        record + V.fields.record.slots, numbers.world * numbers.parts, pair, token, V
-    )
+    pair = pairs.make_pair(mixture, mixture, token, params, soft)  # no row is read
+    sums = _merge_slots(record + V.fields.record.slots, params.world * params.parts, pair, token, V)
     picked = tl.load(record + V.fields.record.picked, token.exists, 0.0)
-    teacher_picked = tl.load(record + numbers.tail, token.exists, 0.0)
-    peak = tl.maximum(row_max(sums.peak), picked)
-    teacher_peak = tl.maximum(row_max(sums.teacher_peak), teacher_picked)
-    sums = pairs.rebased(sums, peak, teacher_peak, pair, V)
-    q = _softmax(picked - peak, row_sum(sums.soft_total), soft.gain)
-    p = _softmax(teacher_picked - teacher_peak, row_sum(sums.teacher_total), soft.teacher_gain)
+    teacher_picked = tl.load(record + params.tail, token.exists, 0.0)
+    max_logit = tl.maximum(row_max(sums.max_logit), picked)
+    teacher_max = tl.maximum(row_max(sums.teacher_max), teacher_picked)
+    sums = pairs.rebased(sums, max_logit, teacher_max, pair, V)
+    q = _softmax(picked - max_logit, row_sum(sums.soft_sum_exp), soft.scale)
+    p = _softmax(teacher_picked - teacher_max, row_sum(sums.teacher_sum_exp), soft.teacher_scale)
     excess = (p.own - q.own) + (p.rest - q.rest)
-    shift = log1p(tl.div_rn(tl.abs(excess), tl.minimum(q.total, p.total)))
+    shift = log1p(tl.div_rn(tl.abs(excess), tl.minimum(q.sum_exp, p.sum_exp)))
     shift = tl.where(excess < 0, -shift, shift)
     if V.mixture:
         given = token.counted & (tl.zeros_like(row) + mixture.stride >= 0)
@@ -174,19 +180,19 @@ def pair_merge_kernel(
     divergence = tl.where(divergence < 0, 0.0, divergence)
     cross_entropy = tl.load(at.hard_value + row, token.counted, 0.0)
     hard = at.hard_saved + row * V.fields.saved.size
-    loss, at_target = soft.soft_weight * divergence, soft.soft_weight * soft.gain * at_target
+    loss, at_target = soft.soft_weight * divergence, soft.soft_weight * soft.scale * at_target
     if V.hard:
         loss += soft.hard_weight * cross_entropy
         of_hard = tl.load(hard + V.fields.saved.at_target, token.counted, 0.0)
-        at_target += soft.hard_weight * numbers.gain * of_hard
+        at_target += soft.hard_weight * params.scale * of_hard
     one = tl.zeros_like(loss) + 1.0
     saved = at.saved + row * V.fields.pair_saved.size
-    hard_total = tl.load(hard + V.fields.saved.total, token.counted, 1.0)
-    store_counted(saved + V.fields.pair_saved.peak, peak, token)
-    store_counted(saved + V.fields.pair_saved.teacher_peak, teacher_peak, token)
-    store_counted(saved + V.fields.pair_saved.share, tl.div_rn(one, q.total), token)
-    store_counted(saved + V.fields.pair_saved.teacher_share, tl.div_rn(one, p.total), token)
-    store_counted(saved + V.fields.pair_saved.hard_share, tl.div_rn(one, hard_total), token)
+    hard_sum_exp = tl.load(hard + V.fields.saved.sum_exp, token.counted, 1.0)
+    store_counted(saved + V.fields.pair_saved.max_logit, max_logit, token)
+    store_counted(saved + V.fields.pair_saved.teacher_max, teacher_max, token)
+    store_counted(saved + V.fields.pair_saved.share, tl.div_rn(one, q.sum_exp), token)
+    store_counted(saved + V.fields.pair_saved.teacher_share, tl.div_rn(one, p.sum_exp), token)
+    store_counted(saved + V.fields.pair_saved.hard_share, tl.div_rn(one, hard_sum_exp), token)
     store_counted(saved + V.fields.pair_saved.shift, shift, token)
     store_counted(saved + V.fields.pair_saved.mean, mean, token)
     store_counted(saved + V.fields.pair_saved.at_target, at_target, token)
@@ -210,27 +216,30 @@ def _launcher(call: Prepared) -> Launcher:
 def pair_merge(
     call: Prepared,
     buffer: Tensor,
-    tokens: Tokens,
-    hard: Merged,
+    targets: Targets,
+    hard: ForwardOutputs,
     mixture: Tensor | None,
     reduction: str,
-) -> Merged:
-    batch, launch = batch_of(tokens, buffer), call.once(_launcher)
+) -> Outputs:
+    batch, launch = batch_of(targets, buffer), call.once(_launcher)
     grid = launch.grid(batch.rows)
-    merged = new_distilled(buffer, tokens.target, reduction, call.plan.options.cross_entropy)
+    outputs = new_distilled(
+        buffer, targets.target, reduction, call.plan.options.distillation.cross_entropy
+    )
+    loss, divergence, cross_entropy = outputs.results
     tensors = Tensors(
         hard_value=hard.value,
         hard_saved=hard.saved,
-        loss=merged.value,
-        divergence=merged.divergence,
-        cross_entropy=buffer if merged.cross_entropy is None else merged.cross_entropy,
-        saved=merged.saved,
-        totals=buffer if merged.totals is None else merged.totals,
-        subtotals=buffer if merged.totals is None else buffer.new_empty(grid[0], PAIR_TOTALS.size),
-        with_cross_entropy=+(merged.cross_entropy is not None),
+        loss=loss,
+        divergence=divergence,
+        cross_entropy=buffer if cross_entropy is None else cross_entropy,
+        saved=outputs.saved,
+        totals=buffer if outputs.totals is None else outputs.totals,
+        subtotals=buffer if outputs.totals is None else buffer.new_empty(grid[0], PAIR_TOTALS.size),
+        with_cross_entropy=+(cross_entropy is not None),
         reduces=+(reduction != "none"),
         mean=+(reduction == "mean"),
     )
     others = strided(mixture, buffer)
-    launch.run(grid, buffer, others, tensors, batch, call.numbers, call.plan.soft)
-    return merged
+    launch.run(grid, buffer, others, tensors, batch, call.params, call.plan.soft)
+    return outputs

@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.plan import Soft, Tokens
+from shardloss._contract.plan import Soft
+from shardloss._contract.tensors import Targets
 
 from .. import tiles
-from ..arguments import Batch, Numbers, Prepared, Rows, batch_of, line_up, rows_of
+from ..arguments import Batch, KernelParams, Prepared, Rows, batch_of, line_up, rows_of
 from ..formulas import load_token
 from ..lanes import by_lane, lane_sum, masked, row_sum
 from ..tiles import EDGE, PARTIAL, WHOLE, Step
@@ -23,7 +24,7 @@ def _absorb(
 ) -> tl.tuple:
     v, u = pairs.load_pair(pair, step, KIND, V)
     q, p, ratio = pairs.normalised(v, u, pair, row)
-    of_q, of_p = pairs.over_mixture(ratio, pair.soft.beta)
+    of_q, of_p = pairs.over_mixture(ratio, pair.soft)
     others = step.exists & ~tiles.is_column(step, pair.target_column)
     return (
         sums[0] + lane_sum(by_lane(masked(q * of_q, others, 0.0, KIND), V)),
@@ -38,21 +39,21 @@ def mixture_kernel(
     saved: tl.tensor,
     out: tl.tensor,  # [programs per row, 2, rows]
     batch: Batch,
-    numbers: Numbers,
+    params: KernelParams,
     soft: Soft,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
     row = tiles.program_rows(V)
-    token = load_token(batch, row, numbers)
+    token = load_token(batch, row, params)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
     student = tiles.row_at(logits, nearest)
-    pair = pairs.make_pair(student, tiles.row_at(teacher, nearest), token, numbers, soft)
+    pair = pairs.make_pair(student, tiles.row_at(teacher, nearest), token, params, soft)
     both = pairs.load_normalisers(saved + row.to(tl.int64) * V.fields.pair_saved.size, token, V)
 
-    span = tiles.statistics_span(student, token, numbers, length, V)
+    span = tiles.statistics_span(student, token, params, length, V)
     route = tiles.make_route(span, pair.target_column, V)
-    zero = pairs.empty_sums(V.tile.rows, V.tile.lanes).total
+    zero = pairs.empty_sums(V.tile.rows, V.tile.lanes).sum_exp
     sums = zero, zero
     if V.tile.rows == 1:
         for turn in range(route.whole):
@@ -67,14 +68,14 @@ def mixture_kernel(
 
 
 def mixture(
-    call: Prepared, logits: Tensor, teacher: Tensor, tokens: Tokens, saved: Tensor
+    call: Prepared, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor
 ) -> Tensor:
-    plan, batch, both = call.plan, batch_of(tokens, saved), (rows_of(logits), rows_of(teacher))
+    plan, batch, both = call.plan, batch_of(targets, saved), (rows_of(logits), rows_of(teacher))
     launch, tile = call.once(
         pair_launcher, mixture_kernel, teacher.dtype, line_up(*both, batch.rows)
     )
-    length, spans = split(plan.live, tile, plan.parts)
+    length, spans = split(plan.valid_width, tile, plan.parts)
     out = saved.new_empty(spans, 2, batch.rows)
     grid = -(-batch.rows // tile.rows) or 1, spans, 1
-    launch.run(grid, *both, saved, out, batch, call.numbers, plan.soft, length)
+    launch.run(grid, *both, saved, out, batch, call.params, plan.soft, length)
     return out.sum(0) if spans > 1 else out.squeeze(0)

@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.plan import Soft, Tokens
+from shardloss._contract.plan import Soft
+from shardloss._contract.tensors import Targets
 
 from .. import checks, tiles
-from ..arguments import Batch, Numbers, Prepared, Rows, batch_of, line_up, rows_of
+from ..arguments import Batch, KernelParams, Prepared, Rows, batch_of, line_up, rows_of
 from ..formulas import INFINITY, load_token, record_of
 from ..lanes import by_lane, lane_max, lane_sum, masked, per_element, row_max, row_sum
 from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
@@ -26,16 +27,16 @@ def _absorb(
     others = by_lane(step.exists & ~tiles.is_column(step, pair.target_column), V)
     v = masked(by_lane(v, V), others, -INFINITY, KIND)
     u = masked(by_lane(u, V), others, -INFINITY, KIND)
-    peak = tl.maximum(sums.peak, lane_max(v))
-    teacher_peak = tl.maximum(sums.teacher_peak, lane_max(u))
-    gap, teacher_gap = v - per_element(peak), u - per_element(teacher_peak)
-    q, p = exp_of(gap, pair.soft.gain), exp_of(teacher_gap, pair.soft.teacher_gain)
-    total, cross = lane_sum(exp_of(gap, pair.hard_gain) if V.second_gain else q), sums.cross
+    max_logit = tl.maximum(sums.max_logit, lane_max(v))
+    teacher_max = tl.maximum(sums.teacher_max, lane_max(u))
+    gap, teacher_gap = v - per_element(max_logit), u - per_element(teacher_max)
+    q, p = exp_of(gap, pair.soft.scale), exp_of(teacher_gap, pair.soft.teacher_scale)
+    sum_exp, cross = lane_sum(exp_of(gap, pair.hard_scale) if V.second_scale else q), sums.cross
     if not V.mixture:
         under = q if V.reverse else p
-        cross = lane_sum(tl.where(under > 0, under * (gap - pair.relative * teacher_gap), 0.0))
-    more = PairSums(peak, total, lane_sum(q), teacher_peak, lane_sum(p), cross)
-    return pairs.joined(pairs.rebased(sums, peak, teacher_peak, pair, V), more)
+        cross = lane_sum(tl.where(under > 0, under * pairs.apart(gap, teacher_gap, pair), 0.0))
+    more = PairSums(max_logit, sum_exp, lane_sum(q), teacher_max, lane_sum(p), cross)
+    return pairs.joined(pairs.rebased(sums, max_logit, teacher_max, pair, V), more)
 
 
 @triton.jit
@@ -49,7 +50,7 @@ def _scan(pair: Pair, span: Span, V: tl.constexpr) -> PairSums:
         sums = _absorb(sums, pair, tiles.partial_step(span, route, turn, V), PARTIAL, V)
     if V.tile.vector > 1:
         sums = _absorb(sums, pair, tiles.edge_step(span, V), EDGE, V)
-    return pairs.rebased(sums, row_max(sums.peak), row_max(sums.teacher_peak), pair, V)
+    return pairs.rebased(sums, row_max(sums.max_logit), row_max(sums.teacher_max), pair, V)
 
 
 @triton.jit
@@ -58,46 +59,46 @@ def pair_statistics_kernel(
     teacher: Rows,
     buffer: tl.tensor,
     batch: Batch,
-    numbers: Numbers,
+    params: KernelParams,
     soft: Soft,
     entry: tl.tuple,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
     row, part = tiles.program_rows(V), tl.program_id(1)
-    token = load_token(batch, row, numbers)
+    token = load_token(batch, row, params)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
     student, theirs = tiles.row_at(logits, nearest), tiles.row_at(teacher, nearest)
-    pair = pairs.make_pair(student, theirs, token, numbers, soft)
-    sums = _scan(pair, tiles.statistics_span(student, token, numbers, length, V), V)
+    pair = pairs.make_pair(student, theirs, token, params, soft)
+    sums = _scan(pair, tiles.statistics_span(student, token, params, length, V), V)
 
-    record = record_of(buffer, row, numbers)
-    slot = record + checks.own_slot(numbers, part, V)
-    tl.store(slot + V.fields.slot.peak, sums.peak, token.exists)
-    tl.store(slot + V.fields.slot.total, row_sum(sums.total), token.exists)
-    tl.store(slot + V.fields.slot.soft_total, row_sum(sums.soft_total), token.exists)
-    tl.store(slot + V.fields.slot.teacher_peak, sums.teacher_peak, token.exists)
-    tl.store(slot + V.fields.slot.teacher_total, row_sum(sums.teacher_total), token.exists)
+    record = record_of(buffer, row, params)
+    slot = record + checks.own_slot(params, part, V)
+    tl.store(slot + V.fields.slot.max_logit, sums.max_logit, token.exists)
+    tl.store(slot + V.fields.slot.sum_exp, row_sum(sums.sum_exp), token.exists)
+    tl.store(slot + V.fields.slot.soft_sum_exp, row_sum(sums.soft_sum_exp), token.exists)
+    tl.store(slot + V.fields.slot.teacher_max, sums.teacher_max, token.exists)
+    tl.store(slot + V.fields.slot.teacher_sum_exp, row_sum(sums.teacher_sum_exp), token.exists)
     tl.store(slot + V.fields.slot.cross, row_sum(sums.cross), token.exists)
     if part == 0:
         column = pair.target_column
-        picked = tiles.pick(student, column, numbers.squash, numbers, V.softcap, V)
+        picked = tiles.pick(student, column, params.tanh_scale, params, V.softcap, V)
         tl.store(record + V.fields.record.picked, picked, token.exists)
-        picked = tiles.pick(theirs, column, soft.teacher_squash, numbers, V.teacher_softcap, V)
-        tl.store(record + numbers.tail, picked, token.exists)
-        checks.open_record(record, batch, token, numbers, V)
+        picked = tiles.pick(theirs, column, soft.teacher_tanh_scale, params, V.teacher_softcap, V)
+        tl.store(record + params.tail, picked, token.exists)
+        checks.open_record(record, batch, token, params, V)
         if tl.program_id(0) == 0:
-            checks.store_header(buffer, entry, numbers, V)
+            checks.store_header(buffer, entry, params, V)
 
 
-def pair_statistics(call: Prepared, logits: Tensor, teacher: Tensor, tokens: Tokens) -> Tensor:
-    plan, rows = call.plan, tokens.target.numel()
+def pair_statistics(call: Prepared, logits: Tensor, teacher: Tensor, targets: Targets) -> Tensor:
+    plan, rows = call.plan, targets.target.numel()
     buffer = logits.new_empty(plan.buffer_size(rows), dtype=torch.float32)
     both = rows_of(logits), rows_of(teacher)
     launch, tile = call.once(
         pair_launcher, pair_statistics_kernel, teacher.dtype, line_up(*both, rows)
     )
-    length, spans = split(plan.live, tile, plan.parts)
-    grid, batch = (-(-rows // tile.rows) or 1, spans, 1), batch_of(tokens, buffer)
-    launch.run(grid, *both, buffer, batch, call.numbers, plan.soft, plan.entry, length)
+    length, spans = split(plan.valid_width, tile, plan.parts)
+    grid, batch = (-(-rows // tile.rows) or 1, spans, 1), batch_of(targets, buffer)
+    launch.run(grid, *both, buffer, batch, call.params, plan.soft, plan.entry, length)
     return buffer

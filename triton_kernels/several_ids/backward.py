@@ -10,10 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from shardloss._contract.fields import SAVED
-from shardloss._contract.plan import Tokens, Upstream
+from shardloss._contract.tensors import Targets, Upstream
 
 from .. import tiles
-from ..arguments import Batch, Numbers, Prepared, Rows, Strided, batch_of, rows_of, strided
+from ..arguments import Batch, KernelParams, Prepared, Rows, Strided, batch_of, rows_of, strided
 from ..cross_entropy.gradient import SMALLEST_POWER, Gradients, coefficients
 from ..formulas import Token, block_of_rows, load_token, load_upstream
 from ..launch import Int64, Launcher
@@ -56,15 +56,15 @@ def split_upstream_kernel(
     of_logsumexp: Strided,
     out: Split,
     batch: Batch,
-    numbers: Numbers,
+    params: KernelParams,
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    token = load_token(batch, row, numbers)
+    token = load_token(batch, row, params)
     on_target = tl.zeros((V.rows, V.columns), tl.float32)
     further = tl.zeros((V.rows, V.columns), tl.float32)
     for block in range(0, ids.per_row, V.columns):
-        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], token.counted, numbers)
+        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], token.counted, params)
         each = _load_grad(grad, row, step.place, step.counted)
         on_target += tl.where(step.id == token.target, each, 0.0)
         further += tl.where(step.id == token.target, 0.0, each)
@@ -77,12 +77,17 @@ def split_upstream_kernel(
 
 @triton.jit
 def _load_further(
-    ids: Ids, grad: IdGradient, block: tl.tensor, token: Token, numbers: Numbers, V: tl.constexpr
+    ids: Ids,
+    grad: IdGradient,
+    block: tl.tensor,
+    token: Token,
+    params: KernelParams,
+    V: tl.constexpr,
 ) -> Further:
     row = tl.program_id(0)
-    step = load_ids(ids, row, block + tl.arange(0, V.columns), token.counted, numbers)
-    wanted = is_here(step, numbers) & (step.id != token.target)
-    column = tl.where(wanted, step.id, numbers.start - 1).to(tl.int32) - numbers.start
+    step = load_ids(ids, row, block + tl.arange(0, V.columns), token.counted, params)
+    wanted = is_here(step, params) & (step.id != token.target)
+    column = tl.where(wanted, step.id, params.start - 1).to(tl.int32) - params.start
     return Further(step.place, column, _load_grad(grad, row, step.place, wanted))
 
 
@@ -102,30 +107,30 @@ def scatter_ids_kernel(
     grad: IdGradient,
     rest: Gradients,
     batch: Batch,
-    numbers: Numbers,
+    params: KernelParams,
     V: tl.constexpr,
 ) -> None:
     """A program per row. Of repeated ids the first writes, so there is no atomic sum."""
     row = tl.program_id(0)
-    token, destination = load_token(batch, row, numbers), tiles.row_at(out, row)
+    token, destination = load_token(batch, row, params), tiles.row_at(out, row)
     saved = saved_of(saved, row, ids, V)
-    of_row = coefficients(saved, rest, row, token, numbers, V)
+    of_row = coefficients(saved, rest, row, token, params, V)
     for block in range(0, ids.per_row, V.columns):
-        own = _load_further(ids, grad, block, token, numbers, V)
+        own = _load_further(ids, grad, block, token, params, V)
         if tl.max(own.column) >= 0:
             summed, earlier = _repeats(own, own)
             for other in range(0, ids.per_row, V.columns):
                 if other != block:
-                    more = _repeats(own, _load_further(ids, grad, other, token, numbers, V))
+                    more = _repeats(own, _load_further(ids, grad, other, token, params, V))
                     summed, earlier = summed + more[0], earlier + more[1]
             writes = (own.column >= 0) & (earlier == 0)
             v = tl.load(saved + V.fields.saved.size + own.place, writes, 0.0)
-            power = tl.maximum((v - of_row.peak) * of_row.rate, SMALLEST_POWER)
+            power = tl.maximum((v - of_row.max_logit) * of_row.rate, SMALLEST_POWER)
             result = tl.exp2(power) * (of_row.on_exp + of_row.on_power * power)
             if V.softcap:
-                result = (result + summed * token.gain * numbers.squash) * (1.0 - v * v)
+                result = (result + summed * token.scale * params.tanh_scale) * (1.0 - v * v)
             else:
-                result += summed * token.gain
+                result += summed * token.scale
             pointers = destination.pointer + own.column.to(tl.int64) * destination.stride
             tl.store(pointers, tiles.narrowed(result, out.pointer.dtype.element_ty), writes)
 
@@ -135,19 +140,19 @@ def _split_launcher(call: Prepared) -> Launcher:
 
 
 def _scatter_launcher(call: Prepared, entropy: bool) -> Launcher:
-    variant = ids_variant(call)._replace(rows=1, entropy=entropy, softcap=call.plan.squash > 0)
+    variant = ids_variant(call)._replace(rows=1, entropy=entropy, softcap=call.plan.tanh_scale > 0)
     return call.launcher(scatter_ids_kernel, variant, num_warps=variant.columns // 16)
 
 
 def split_upstream(
-    call: Prepared, ids: Tensor, tokens: Tokens, saved: Tensor, upstream: Upstream
+    call: Prepared, ids: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
 ) -> tuple[Tensor, Upstream]:
-    launch, batch, grad = call.once(_split_launcher), batch_of(tokens, saved), upstream.value
+    launch, batch, grad = call.once(_split_launcher), batch_of(targets, saved), upstream.value
     assert grad is not None
     rows = batch.rows
     out = Split(saved.new_empty(rows, SAVED.size), saved.new_empty(rows), saved.new_empty(rows))
     grads = IdGradient(grad, *grad.stride()), strided(upstream.logsumexp, saved)
-    launch.run(launch.grid(rows), ids_of(ids), saved, *grads, out, batch, call.numbers)
+    launch.run(launch.grid(rows), ids_of(ids), saved, *grads, out, batch, call.params)
     return out.row_saved, Upstream(out.on_target, out.on_all, upstream.entropy)
 
 
@@ -155,14 +160,14 @@ def scatter_ids(
     call: Prepared,
     out: Tensor,
     ids: Tensor,
-    tokens: Tokens,
+    targets: Targets,
     saved: Tensor,
     grad: Tensor,
     rest: Upstream,
 ) -> None:
-    batch = batch_of(tokens, saved)
-    if batch.rows == 0 or call.plan.live == 0:
+    batch = batch_of(targets, saved)
+    if batch.rows == 0 or call.plan.valid_width == 0:
         return
     launch = call.once(_scatter_launcher, rest.entropy is not None)
     grads = IdGradient(grad, *grad.stride()), Gradients(*(strided(each, saved) for each in rest))
-    launch.run((batch.rows, 1, 1), rows_of(out), ids_of(ids), saved, *grads, batch, call.numbers)
+    launch.run((batch.rows, 1, 1), rows_of(out), ids_of(ids), saved, *grads, batch, call.params)

@@ -7,11 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from shardloss._contract import faults, fields
-from shardloss._contract.plan import Merged, Reporting, Tokens, new_id_results
+from shardloss._contract.tensors import ForwardOutputs, Reporting, Targets, new_id_results
 
 from .. import checks, tiles
-from ..arguments import Batch, Numbers, Prepared, Report, Rows, batch_of, rows_of
-from ..formulas import NO_CLASS, block_of_rows, load_token, log_softmax, record_of, squashed
+from ..arguments import Batch, KernelParams, Prepared, Report, Rows, batch_of, rows_of
+from ..formulas import NO_CLASS, block_of_rows, load_token, log_softmax, record_of, softcapped
 from ..launch import Launcher
 from ..reports import report_token
 from .ids import Ids, IdStep, copy_saved, ids_of, ids_variant, is_bad, is_here, load_ids, saved_of
@@ -30,9 +30,9 @@ class Tensors(NamedTuple):
 
 
 @triton.jit
-def _hashed(step: IdStep, numbers: Numbers) -> tl.tensor:
+def _hashed(step: IdStep, params: KernelParams) -> tl.tensor:
     """The terms of `shardloss._contract.faults.digest`."""
-    code = tl.where(is_bad(step, numbers), NO_CLASS, tl.where(step.counted, step.id + 1, 0))
+    code = tl.where(is_bad(step, params), NO_CLASS, tl.where(step.counted, step.id + 1, 0))
     mixed = code.to(tl.uint32) * OF_ID + step.place.to(tl.uint32) * OF_PLACE
     mixed = (mixed ^ mixed >> 15) * MIXING
     return tl.where(step.exists, mixed ^ mixed >> 13, 0)
@@ -40,19 +40,24 @@ def _hashed(step: IdStep, numbers: Numbers) -> tl.tensor:
 
 @triton.jit
 def gather_ids_kernel(
-    logits: Rows, ids: Ids, buffer: tl.tensor, rows: tl.tensor, numbers: Numbers, V: tl.constexpr
+    logits: Rows,
+    ids: Ids,
+    buffer: tl.tensor,
+    rows: tl.tensor,
+    params: KernelParams,
+    V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    source, tail = tiles.row_at(logits, row), record_of(buffer, row, numbers) + numbers.tail
+    source, tail = tiles.row_at(logits, row), record_of(buffer, row, params) + params.tail
     hashes = tl.zeros((V.rows, V.columns), tl.uint32)
     for block in range(0, ids.per_row, V.columns):
-        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], row < rows, numbers)
-        here = is_here(step, numbers)
-        column = tl.where(here, step.id, numbers.start) - numbers.start
+        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], row < rows, params)
+        here = is_here(step, params)
+        column = tl.where(here, step.id, params.start) - params.start
         x = tl.load(source.pointer + column * source.stride, here, 0.0).to(tl.float32)
-        v = tl.where(here, squashed(x, numbers.squash, V.softcap, V), 0.0)
+        v = tl.where(here, softcapped(x, params.tanh_scale, V.softcap, V), 0.0)
         tl.store(tail + FINGERPRINT_SIZE + step.place, v, step.exists)
-        hashes += _hashed(step, numbers)
+        hashes += _hashed(step, params)
     digest = (tl.sum(hashes, 1, keep_dims=True) & NO_CLASS).to(tl.int32)
     checks.store_fingerprint(tail, digest, row < rows)
 
@@ -63,27 +68,27 @@ def merge_ids_kernel(
     ids: Ids,
     at: Tensors,
     batch: Batch,
-    numbers: Numbers,
+    params: KernelParams,
     report: Report,
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    token, tail = load_token(batch, row, numbers), record_of(buffer, row, numbers) + numbers.tail
+    token, tail = load_token(batch, row, params), record_of(buffer, row, params) + params.tail
     row_saved = at.row_saved + row.to(tl.int64) * V.fields.saved.size
     saved, first = saved_of(at.saved, row, ids, V), row.to(tl.int64) * ids.per_row
     copy_saved(saved, row_saved, token.exists, V)
     of_target = tl.load(at.target_logprob + row, token.exists)
     first_bad = tl.zeros((V.rows, V.columns), tl.int32) + ids.per_row
     for block in range(0, ids.per_row, V.columns):
-        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], token.exists, numbers)
+        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], token.exists, params)
         v = tl.load(tail + FINGERPRINT_SIZE + step.place, step.exists, 0.0)
         logprob = tl.where(step.id == token.target, of_target, log_softmax(v, row_saved, token, V))
         tl.store(at.logprob + first + step.place, tl.where(step.counted, logprob, 0.0), step.exists)
         tl.store(saved + V.fields.saved.size + step.place, v, step.exists)
-        first_bad = tl.where(is_bad(step, numbers), tl.minimum(first_bad, step.place), first_bad)
+        first_bad = tl.where(is_bad(step, params), tl.minimum(first_bad, step.place), first_bad)
 
     place = tl.min(first_bad, 1, keep_dims=True)
-    bad, differ = place < ids.per_row, checks.fingerprints_differ(tail, token.exists, numbers.world)
+    bad, differ = place < ids.per_row, checks.fingerprints_differ(tail, token.exists, params.world)
     if tl.max((bad | differ).to(tl.int32)) != 0:
         bad_id = tl.load(ids.pointer + first + place, bad, 0)
         report_token(bad, row, bad_id, BAD_ID, buffer, report, V)
@@ -100,21 +105,23 @@ def _merge_launcher(call: Prepared) -> Launcher:
     return call.launcher(merge_ids_kernel, variant, sanitize_overflow=False)
 
 
-def gather_ids(call: Prepared, logits: Tensor, ids: Tensor, tokens: Tokens, buffer: Tensor) -> None:
-    launch, rows = call.once(_gather_launcher), tokens.target.numel()
-    launch.run(launch.grid(rows), rows_of(logits), ids_of(ids), buffer, rows, call.numbers)
+def gather_ids(
+    call: Prepared, logits: Tensor, ids: Tensor, targets: Targets, buffer: Tensor
+) -> None:
+    launch, rows = call.once(_gather_launcher), targets.target.numel()
+    launch.run(launch.grid(rows), rows_of(logits), ids_of(ids), buffer, rows, call.params)
 
 
 def merge_ids(
     call: Prepared,
     buffer: Tensor,
     ids: Tensor,
-    tokens: Tokens,
-    merged: Merged,
+    targets: Targets,
+    outputs: ForwardOutputs,
     reporting: Reporting,
 ) -> tuple[Tensor, Tensor]:
-    launch, batch = call.once(_merge_launcher), batch_of(tokens, buffer)
+    launch, batch = call.once(_merge_launcher), batch_of(targets, buffer)
     results = new_id_results(buffer, ids)
-    tensors, report = Tensors(merged.value, merged.saved, *results), call.report(reporting)
-    launch.run(launch.grid(batch.rows), buffer, ids_of(ids), tensors, batch, call.numbers, report)
+    tensors, report = Tensors(outputs.value, outputs.saved, *results), call.report(reporting)
+    launch.run(launch.grid(batch.rows), buffer, ids_of(ids), tensors, batch, call.params, report)
     return results

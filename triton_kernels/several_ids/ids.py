@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..arguments import Numbers, Prepared, Variant, make
+from ..arguments import KernelParams, Prepared, Variant, make
 
 
 class Ids(NamedTuple):
@@ -26,27 +26,27 @@ def ids_of(ids: Tensor) -> Ids:
 
 
 def ids_variant(call: Prepared) -> Variant:
-    columns = 16 if (call.plan.options.ids or 0) <= 16 else 64
+    columns = 16 if (call.plan.options.stats.ids) <= 16 else 64
     return Variant(call.plan.fields, rows=512 // columns, columns=columns)
 
 
 @triton.jit
 def load_ids(
-    ids: Ids, row: tl.tensor, place: tl.tensor, row_exists: tl.tensor, numbers: Numbers
+    ids: Ids, row: tl.tensor, place: tl.tensor, row_exists: tl.tensor, params: KernelParams
 ) -> IdStep:
     exists = place < tl.where(row_exists, ids.per_row, 0)
     id = tl.load(ids.pointer + row.to(tl.int64) * ids.per_row + place, exists, 0)
-    return IdStep(place, exists, exists & (id != numbers.ignore_index), id)
+    return IdStep(place, exists, exists & (id != params.ignore_index), id)
 
 
 @triton.jit
-def is_bad(step: IdStep, numbers: Numbers) -> tl.tensor:
-    return step.counted & ((step.id < 0) | (step.id >= numbers.classes))
+def is_bad(step: IdStep, params: KernelParams) -> tl.tensor:
+    return step.counted & ((step.id < 0) | (step.id >= params.classes))
 
 
 @triton.jit
-def is_here(step: IdStep, numbers: Numbers) -> tl.tensor:
-    return step.counted & (step.id >= numbers.start) & (step.id < numbers.start + numbers.live)
+def is_here(step: IdStep, params: KernelParams) -> tl.tensor:
+    return step.counted & (step.id >= params.start) & (step.id < params.start + params.valid_width)
 
 
 @triton.jit

@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.plan import Tokens, new_top
+from shardloss._contract.tensors import Targets, new_top
 
-from ..arguments import Batch, Numbers, Prepared, Variant, batch_of
-from ..formulas import NO_CLASS, block_of_rows, load_token, log_softmax, squashed
+from ..arguments import Batch, KernelParams, Prepared, Variant, batch_of
+from ..formulas import NO_CLASS, block_of_rows, load_token, log_softmax, softcapped
 from ..launch import Launcher
 from .keys import ABSENT, float_of, key_of
 
@@ -34,14 +34,14 @@ def _load_key(candidate: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def merge_top_kernel(
-    at: Tensors, k: tl.tensor, batch: Batch, numbers: Numbers, V: tl.constexpr
+    at: Tensors, k: tl.tensor, batch: Batch, params: KernelParams, V: tl.constexpr
 ) -> None:
     """A row has a lane for each rank. The lanes also collect its results, one each."""
     row, lane = block_of_rows(V), tl.arange(0, V.columns)[None, :]
-    token, alone = load_token(batch, row, numbers), numbers.world == 1
+    token, alone = load_token(batch, row, params), params.world == 1
     row = row.to(tl.int64)
     heads = at.candidates + (lane.to(tl.int64) * batch.rows + row) * k * 2
-    keys = _load_key(heads, token.exists & (lane < numbers.world))
+    keys = _load_key(heads, token.exists & (lane < params.world))
     for block in range(0, k, V.columns):
         place = row * k + block + lane
         exists = token.exists & (block + lane < k)
@@ -49,17 +49,19 @@ def merge_top_kernel(
         for turn in range(tl.where(alone, 0, tl.minimum(k - block, V.columns))):
             winner = tl.max(keys, 1, keep_dims=True)
             best = tl.where(lane == turn, winner, best)
-            advances = token.exists & (keys == winner) & (block + turn + 1 < k)
+            advances = (
+                token.exists & (keys == winner) & (tl.zeros_like(lane) + block + turn + 1 < k)
+            )
             heads += tl.where(advances, 2, 0)
             keys = tl.where(advances, _load_key(heads, advances), keys)
-        v = squashed(float_of((best >> 32).to(tl.int32)), numbers.squash, V.softcap, V)
+        v = softcapped(float_of((best >> 32).to(tl.int32)), params.tanh_scale, V.softcap, V)
         logprobs = log_softmax(v, at.saved + row * V.fields.saved.size, token, V)
         tl.store(at.logprobs + place, logprobs, exists)
         tl.store(at.ids + place, best & NO_CLASS ^ NO_CLASS, exists)
 
 
 def _launcher(call: Prepared) -> Launcher:
-    world, capped = call.plan.world, call.plan.squash > 0
+    world, capped = call.plan.world, call.plan.tanh_scale > 0
     lanes = 32 if world == 1 else max(triton.next_power_of_2(world), 8)
     # The short tanh depends on the shard's width and dtype, and all ranks must get the same bits.
     switches: dict[str, Any] = {"softcap": capped, "exact_tanh": capped}
@@ -68,11 +70,9 @@ def _launcher(call: Prepared) -> Launcher:
 
 
 def merge_top(
-    call: Prepared, candidates: Tensor, tokens: Tokens, saved: Tensor
+    call: Prepared, candidates: Tensor, targets: Targets, saved: Tensor
 ) -> tuple[Tensor, Tensor]:
-    launch, batch, k = call.once(_launcher), batch_of(tokens, saved), candidates.shape[1]
-    results = new_top(saved, tokens.target, k)
-    launch.run(
-        launch.grid(batch.rows), Tensors(candidates, saved, *results), k, batch, call.numbers
-    )
+    launch, batch, k = call.once(_launcher), batch_of(targets, saved), candidates.shape[1]
+    results = new_top(saved, targets.target, k)
+    launch.run(launch.grid(batch.rows), Tensors(candidates, saved, *results), k, batch, call.params)
     return results

@@ -12,10 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.plan import LARGEST_K_FOR_KERNELS, Tokens
+from shardloss._contract.plan import LARGEST_K_FOR_KERNELS
+from shardloss._contract.tensors import Targets
 
 from .. import tiles
-from ..arguments import Numbers, Prepared, Rows, Strided, rows_of
+from ..arguments import KernelParams, Prepared, Rows, Strided, rows_of
 from ..formulas import INFINITY, NO_CLASS
 from ..launch import Launcher
 from .keys import ABSENT, LARGEST, key_of
@@ -108,10 +109,10 @@ def _select(
 
 @triton.jit
 def _store_sorted(
-    out: tl.tensor, logits: Strided, kept: tl.tensor, k: tl.tensor, numbers: Numbers
+    out: tl.tensor, logits: Strided, kept: tl.tensor, k: tl.tensor, params: KernelParams
 ) -> None:
     """Each logit goes after as many as beat it. Padding ties with -inf, and so stays last."""
-    count = tl.minimum(k, numbers.live)
+    count = tl.minimum(k, params.valid_width)
     for block in range(0, k, SORTED_AT_ONCE):
         place = block + tl.arange(0, SORTED_AT_ONCE)
         column = tl.load(kept + place, place < count, 0)
@@ -122,7 +123,7 @@ def _store_sorted(
             their_x = _load(logits, tl.load(kept + theirs, theirs < count, 0), theirs < count)
             earlier = (theirs[None, :] < place[:, None]).to(tl.int32)
             rank += tl.sum((key_of(their_x)[None, :] + earlier > key).to(tl.int32), 1)
-        id = tl.where(place < count, numbers.start + column, NO_CLASS)
+        id = tl.where(place < count, params.start + column, NO_CLASS)
         tl.store(out + 2 * rank, x, place < k)
         tl.store(out + 2 * rank + 1, id.to(tl.float32), place < k)
 
@@ -134,27 +135,27 @@ def select_kernel(
     scratch: tl.tensor,  # [rows, 2, k]
     out: tl.tensor,  # [rows, k, 2]
     k: tl.tensor,
-    numbers: Numbers,
+    params: KernelParams,
     V: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     source, offset = tiles.row_at(logits, row), row.to(tl.int64) * 2 * k
     chosen, kept = scratch + offset, scratch + offset + k
     floor = tl.full((), -LARGEST >> V.spare_bits, tl.int32)
-    blocks = tl.cdiv(numbers.live, V.block)
+    blocks = tl.cdiv(params.valid_width, V.block)
     if V.maxima:
         own = maxima.to(logits.pointer.dtype) + row.to(tl.int64) * blocks
-        if numbers.live % V.block != 0:  # the statistics kernel leaves a ragged block out
+        if params.valid_width % V.block != 0:  # the statistics kernel leaves a ragged block out
             column = (blocks - 1) * V.block + tl.arange(0, V.block)
-            largest = tl.max(_load(source, column, column < numbers.live))
+            largest = tl.max(_load(source, column, column < params.valid_width))
             tl.store(own + blocks - 1, largest.to(own.dtype.element_ty))
             tl.debug_barrier()
         of_maxima = Stream(Strided(own, 1), blocks, chosen, tl.cdiv(blocks, V.block))
         floor = _select(of_maxima, chosen, floor, k, False, V.maxima, V)
         blocks = k
-    columns = Stream(source, numbers.live, chosen, blocks)
+    columns = Stream(source, params.valid_width, chosen, blocks)
     _select(columns, kept, floor, k, V.maxima > 0, V.columns, V)
-    _store_sorted(out + offset, source, kept, k, numbers)
+    _store_sorted(out + offset, source, kept, k, params)
 
 
 def _step(size: int) -> int:
@@ -164,18 +165,18 @@ def _step(size: int) -> int:
 
 def _launcher(call: Prepared) -> Launcher:
     plan, spare_bits = call.plan, _SPARE_BITS[call.dtype]
-    shape = Shape(32, 0, _step(plan.live), spare_bits)
+    shape = Shape(32, 0, _step(plan.valid_width), spare_bits)
     if plan.blocks:
-        columns = _step((plan.options.k or 0) * plan.block)
+        columns = _step(plan.options.top_k.k * plan.block)
         shape = Shape(plan.block, _step(plan.blocks), columns, spare_bits)
     return call.launcher(select_kernel, shape)
 
 
-def select(call: Prepared, logits: Tensor, tokens: Tokens, maxima: Tensor) -> Tensor:
-    rows, k = tokens.target.numel(), call.plan.options.k or 0
+def select(call: Prepared, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
+    rows, k = targets.target.numel(), call.plan.options.top_k.k
     out, scratch = maxima.new_empty(rows, k, 2), maxima.new_empty(rows, 2, k, dtype=torch.int32)
     if rows:
         maxima = maxima if call.plan.blocks else out  # a stand-in
         launch = call.once(_launcher)
-        launch.run((rows, 1, 1), rows_of(logits), maxima, scratch, out, k, call.numbers)
+        launch.run((rows, 1, 1), rows_of(logits), maxima, scratch, out, k, call.params)
     return out

@@ -1,4 +1,4 @@
-"""From a caller's tensors to the engine: checks them, and picks their frame."""
+"""From a caller's tensors to the engine: checks them, and takes this rank's part."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,38 +8,46 @@ import torch
 from torch import Tensor
 
 from shardloss._api import checks
+from shardloss._backends.reference_ids import first_ids as traceable_first_ids
 from shardloss._contract.options import Options
-from shardloss._contract.plan import Tokens
-from shardloss._engine.call import Call, Others
-from shardloss._engine.head.loss import head_loss
-from shardloss._engine.head.operands import Head
-from shardloss._engine.head.token_loss import TokenLoss, head_token_loss
-from shardloss._engine.kinds.several_ids import first_ids
+from shardloss._contract.tensors import Targets
+from shardloss._engine.alignment import align_teacher
+from shardloss._engine.call import Call, backend_for
+from shardloss._engine.head.loss import head_loss, head_token_loss
+from shardloss._engine.head.objectives import TokenLoss
+from shardloss._engine.head.projection import Head
 from shardloss._engine.logits_loss import logits_loss
+from shardloss._engine.ops import is_traced
 from shardloss._placement.plain import PLAIN, Group, Placed, is_dtensor
 
 if TYPE_CHECKING:
-    from shardloss._placement.dtensor import Manner
+    from shardloss._placement.dtensor import ContextOptions
 
-_MannerFor: TypeAlias = "Callable[[torch.dtype], Manner] | None"
+_ContextFor: TypeAlias = "Callable[[torch.dtype], ContextOptions] | None"
 
 
-def _call(frame: Placed, like: Tensor, given: Tokens, options: Options, group: Group) -> Call:
-    """A target of None counts every token."""
-    shape, target = like.shape[:-1], given.target
-    if target is None and (options.k or options.beta is not None):
+def _with_several_ids(
+    sharding: Placed, like: Tensor, given: Targets, options: Options, group: Group
+) -> Call:
+    checks.check_token_count(math.prod(like.shape[:-1]))
+    ids = sharding.per_token("target", given.target).long().contiguous()
+    first_ids = traceable_first_ids if is_traced(ids) else backend_for(like).first_ids
+    given = given._replace(target=first_ids(ids, options.ignore_index))
+    targets = checks.beside_target(sharding, like, like.shape[:-1], given)
+    options = options._replace(kind="several_ids", stats=options.stats._replace(ids=ids.shape[-1]))
+    return sharding.call(options, targets, group)._replace(ids=ids)
+
+
+def _call(sharding: Placed, like: Tensor, given: Targets, options: Options, group: Group) -> Call:
+    """For logits or hidden states `like`. Where the target is optional, None counts every token."""
+    shape = like.shape[:-1]
+    if given.target is None and options.kind in ("top_k", "distillation"):
         checks.check_token_count(math.prod(shape))
         target = torch.zeros(shape, dtype=torch.int64, device=like.device)
         given, options = given._replace(target=target), options._replace(ignore_index=-100)
-    elif options.token_stats and checks.has_several_ids(target, like):
-        checks.check_token_count(math.prod(shape))
-        ids = frame.per_token("target", target).long().contiguous()
-        tokens = checks.beside_target(
-            frame, like, shape, given._replace(target=first_ids(ids, options.ignore_index, like))
-        )
-        call = frame.call(options._replace(ids=ids.shape[-1]), tokens, group)
-        return call._replace(others=Others(ids=ids))
-    return frame.call(options, checks.local_tokens(frame, like, shape, given), group)
+    elif options.kind == "token_stats" and checks.has_several_ids(given.target, like):
+        return _with_several_ids(sharding, like, given, options, group)
+    return sharding.call(options, checks.local_targets(sharding, like, shape, given), group)
 
 
 def _served(dtype: torch.dtype, student: torch.dtype) -> torch.dtype:
@@ -47,68 +55,96 @@ def _served(dtype: torch.dtype, student: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float64 and student != dtype else dtype
 
 
-def on_logits(
-    logits: Any, given: Tokens, options: Options, group: Group, teacher: Any = None
-) -> Sequence[Tensor]:
-    checks.check_rows("logits", logits)
-    frame: Placed = PLAIN
-    if is_dtensor(logits):
-        from shardloss._placement import dtensor  # importing DTensor takes a second
+def _aligned(
+    call: Call, size: int | None, tensor: Tensor, bias: Tensor | None, *student: Any
+) -> Any:
+    """A teacher's tensors with the student's classes. They have those if `size` is None."""
+    if size is None:
+        return tensor, bias
+    own = call.options.distillation._replace(teacher_vocab_size=size)
+    return align_teacher(
+        call._replace(options=call.options._replace(distillation=own)), tensor, bias, *student
+    )
 
-        frame = dtensor.LogitsFrame(logits, -1, options.reduction, dtensor.Manner())
-    call = _call(frame, logits, given, options, group)
-    if options.beta is not None:
-        checks.check_teacher("teacher_logits", teacher, logits)
-        local = frame.local_teacher(teacher.detach()).to(_served(teacher.dtype, logits.dtype))
-        call = call._replace(others=Others(teacher=local))
-    return logits_loss(call, logits.detach() if options.k else logits, frame)
+
+def _logits_sharding(logits: Any, options: Options) -> Placed:
+    checks.check_rows("logits", logits)
+    if not is_dtensor(logits):
+        return PLAIN
+    from shardloss._placement import dtensor  # importing DTensor takes a second
+
+    return dtensor.LogitsSharding(logits, -1, options.reduction, dtensor.ContextOptions())
+
+
+def on_logits(logits: Tensor, given: Targets, options: Options, group: Group) -> Sequence[Any]:
+    """This and the others return the fields of their kind's results."""
+    sharding = _logits_sharding(logits, options)
+    return logits_loss(_call(sharding, logits, given, options, group), logits, sharding)
+
+
+def on_two_logits(
+    logits: Tensor, teacher: Tensor, given: Targets, options: Options, group: Group
+) -> Sequence[Any]:
+    sharding = _logits_sharding(logits, options)
+    call = _call(sharding, logits, given, options, group)
+    checks.check_teacher("teacher_logits", teacher, logits)
+    with torch.no_grad():
+        local = sharding.local_teacher(teacher).detach().to(_served(teacher.dtype, logits.dtype))
+        size, width = (
+            sharding.teacher_vocab_size(options, teacher.shape[-1]),
+            sharding.local(logits).shape[-1],
+        )
+        local, _ = _aligned(call, size, local, None, -1, width, logits.dtype)
+    return logits_loss(call._replace(teacher=local), logits, sharding)
 
 
 def _local_head(
-    head: Head, given: Tokens, options: Options, group: Group, manner_for: _MannerFor = None
-) -> tuple[Call, Head, torch.dtype, Placed]:
+    head: Head, given: Targets, options: Options, group: Group, context_for: _ContextFor = None
+) -> tuple[Call, torch.dtype, Head, Placed]:
     input, weight, bias = head
     dtype = checks.check_head(input, weight, bias)
-    frame: Placed = PLAIN
+    sharding: Placed = PLAIN
     if is_dtensor(input) or is_dtensor(weight):
         from shardloss._placement import dtensor
 
-        manner = dtensor.Manner() if manner_for is None else manner_for(dtype)
-        frame = dtensor.HeadFrame(input, weight, options, manner)
-    call = _call(frame, input, given, options, group)
+        context = dtensor.ContextOptions() if context_for is None else context_for(dtype)
+        sharding = dtensor.HeadSharding(input, weight, options, context)
+    call = _call(sharding, input, given, options, group)
     local = Head(
-        frame.local_input(input),
-        frame.local_parameter("linear_weight", weight),
-        None if bias is None else frame.local_parameter("linear_bias", bias),
+        sharding.local_input(input),
+        sharding.local_parameter("linear_weight", weight),
+        None if bias is None else sharding.local_parameter("linear_bias", bias),
     )
-    return call, local, dtype, frame
+    return call, dtype, local, sharding
 
 
 def on_head(
-    head: Head, given: Tokens, options: Options, group: Group, manner_for: _MannerFor = None
-) -> Sequence[Tensor]:
-    return head_loss(*_local_head(head, given, options, group, manner_for))
+    head: Head, given: Targets, options: Options, group: Group, context_for: _ContextFor = None
+) -> Sequence[Any]:
+    call, dtype, local, sharding = _local_head(head, given, options, group, context_for)
+    return sharding.results(head_loss(call, dtype, local, None, sharding))
 
 
 def on_two_heads(
-    head: Head, teacher: Head, given: Tokens, options: Options, group: Group
-) -> Sequence[Tensor]:
-    call, local, dtype, frame = _local_head(head, given, options, group)
+    head: Head, teacher: Head, given: Targets, options: Options, group: Group
+) -> Sequence[Any]:
+    call, dtype, local, sharding = _local_head(head, given, options, group)
     own = _served(checks.check_head(*teacher, "teacher_input teacher_weight teacher_bias"), dtype)
     input, weight, bias = teacher
     checks.check_teacher("teacher_input", input, head.input)
-    others = Others(
-        teacher=frame.per_token("teacher_input", input.detach()).to(own),
-        teacher_weight=frame.local_parameter("teacher_weight", weight.detach()).to(own),
-        teacher_bias=None if bias is None else frame.local_parameter("teacher_bias", bias.detach()),
-    )
-    return head_loss(call._replace(others=others), local, dtype, frame)
+    size = sharding.teacher_vocab_size(options, weight.shape[0])
+    with torch.no_grad():
+        input = sharding.per_token("teacher_input", input).detach()
+        weight = sharding.local_parameter("teacher_weight", weight).detach().to(own)
+        bias = None if bias is None else sharding.local_parameter("teacher_bias", bias).detach()
+        weight, bias = _aligned(call, size, weight, bias, 0, local.weight.shape[0], dtype)
+    return sharding.results(head_loss(call, dtype, local, Head(input, weight, bias), sharding))
 
 
 def on_head_with_loss(
-    head: Head, given: Tokens, options: Options, group: Group, loss: TokenLoss
-) -> tuple[Tensor, Sequence[Tensor]]:
-    call, local, dtype, frame = _local_head(head, given, options, group)
-    per_token = checks.local_per_token(frame, head.input, loss.per_token)
-    total, *results = head_token_loss(call, local, dtype, TokenLoss(loss.function, per_token))
-    return frame.total(total), [frame.result(each) for each in results]
+    head: Head, given: Targets, options: Options, group: Group, loss: TokenLoss
+) -> tuple[Tensor, Sequence[Any]]:
+    call, dtype, local, sharding = _local_head(head, given, options, group)
+    loss = loss._replace(per_token=checks.local_per_token(sharding, head.input, loss.per_token))
+    total, *stats = head_token_loss(call, dtype, local, loss, sharding)
+    return sharding.total(total), sharding.results(stats)

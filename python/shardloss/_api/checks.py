@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardloss import _torch_private
-from shardloss._contract.plan import MAX_ROWS, Tokens
+from shardloss._contract.tensors import MAX_ROWS, Targets
 from shardloss._placement.plain import Placed
 
 _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
@@ -125,7 +125,7 @@ def check_token_count(count: int) -> None:
         raise ValueError(f"a call takes at most {MAX_ROWS} tokens, got {count}")
 
 
-def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Tokens) -> Tokens:
+def local_targets(sharding: Placed, like: Tensor, shape: Sequence[int], given: Targets) -> Targets:
     """Checks what goes with logits `like` of token shape `shape`, and takes this rank's part."""
     target = given.target
     _check_target(target, like)
@@ -135,13 +135,25 @@ def local_tokens(frame: Placed, like: Tensor, shape: Sequence[int], given: Token
             f"{tuple(target.shape)}"
         )
     check_token_count(target.numel())
-    target = frame.per_token("target", target)
+    target = sharding.per_token("target", target)
     if target is not given.target or target.dtype is not torch.int64 or not target.is_contiguous():
         given = given._replace(target=target.long().contiguous())
-    return beside_target(frame, like, shape, given)
+    return beside_target(sharding, like, shape, given)
 
 
-def beside_target(frame: Placed, like: Tensor, shape: Sequence[int], given: Tokens) -> Tokens:
+def _broadcasts(tensor: Tensor, shape: Sequence[int]) -> bool:
+    """Whether its first dimensions are the tokens', or 1."""
+    sizes = zip(tensor.shape, shape, strict=False)
+    return tensor.dim() >= len(shape) and all(own == size or own == 1 for own, size in sizes)
+
+
+def _local_broadcast(sharding: Placed, name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    if tuple(tensor.shape[: len(shape)]) != tuple(shape):
+        tensor = sharding.whole(name, tensor).expand(*shape, *tensor.shape[len(shape) :])
+    return sharding.per_token(name, tensor)
+
+
+def beside_target(sharding: Placed, like: Tensor, shape: Sequence[int], given: Targets) -> Targets:
     """The same, where the target is ready for the kernels."""
     target, weight, temperature = given
     if weight is None and temperature is None:
@@ -149,33 +161,33 @@ def beside_target(frame: Placed, like: Tensor, shape: Sequence[int], given: Toke
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if weight is not None:
         check_class_weights(weight, like)
-        weight = frame.whole("weight", weight).to(dtype).contiguous()
+        weight = sharding.whole("weight", weight).to(dtype).contiguous()
     if temperature is not None:
         _check_constant("temperature", temperature, like)
         if temperature.dim() == 0:
-            temperature = frame.whole("temperature", temperature).expand(target.shape)
-        elif temperature.shape == shape:
-            temperature = frame.per_token("temperature", temperature)
+            temperature = sharding.whole("temperature", temperature).expand(target.shape)
+        elif temperature.dim() == len(shape) and _broadcasts(temperature, shape):
+            temperature = _local_broadcast(sharding, "temperature", temperature, shape)
         else:
             raise ValueError(
-                f"temperature must be a number or have the tokens' shape {tuple(shape)}, got "
-                f"{tuple(temperature.shape)}"
+                f"temperature must be a number or have the tokens' shape {tuple(shape)}, in which "
+                f"any size may be 1, got {tuple(temperature.shape)}"
             )
         temperature = temperature.to(dtype).contiguous()
-    return Tokens(target, weight, temperature)
+    return Targets(target, weight, temperature)
 
 
-def local_per_token(frame: Placed, input: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+def local_per_token(sharding: Placed, input: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """This rank's rows of each tensor, with the tokens in one dimension."""
     rows, shape = [], input.shape[:-1]
     for index, tensor in enumerate(tensors):
         name = f"per_token[{index}]"
         _check_tensor(name, tensor, input)
         _refuse_gradient(name, tensor)
-        if tensor.shape[: len(shape)] != shape:
+        if not _broadcasts(tensor, shape):
             raise ValueError(
-                f"the shape of {name} must start with the tokens', {tuple(shape)}, got "
-                f"{tuple(tensor.shape)}"
+                f"the shape of {name} must start with the tokens', {tuple(shape)}, in which any "
+                f"size may be 1, got {tuple(tensor.shape)}"
             )
-        rows.append(frame.per_token(name, tensor)[None].flatten(0, len(shape)))
+        rows.append(_local_broadcast(sharding, name, tensor, shape)[None].flatten(0, len(shape)))
     return rows

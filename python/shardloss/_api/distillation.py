@@ -1,45 +1,23 @@
 """Distillation from a teacher."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from shardloss._api import calls
 from shardloss._contract.options import Options, make_options
-from shardloss._contract.plan import Tokens
-from shardloss._engine.head.operands import Head
+from shardloss._contract.results import Distillation
+from shardloss._contract.tensors import Targets
+from shardloss._engine.head.projection import Head
 from shardloss._placement.plain import Group
 
 
-class Distillation(NamedTuple):
-    """`loss = soft_weight * divergence + hard_weight * cross_entropy`. Only `loss` has a gradient.
-
-    Example:
-        >>> import torch, shardloss
-        >>> logits = torch.randn(2, 4)
-        >>> shardloss.distillation_loss(logits, logits)
-        Distillation(loss=tensor(0.), divergence=tensor(0.), cross_entropy=None)
-    """
-
-    loss: Tensor
-    divergence: Tensor
-    cross_entropy: Tensor | None  # None if its weight is 0
-
-
-def _options(target: Any, **given: Any) -> tuple[Tokens, Options]:
-    if given["beta"] is None:
-        raise TypeError("beta must be a Python number, got None")
+def _options(target: Any, **given: Any) -> tuple[Targets, Options]:
     hard = not isinstance(given["hard_weight"], Tensor) and bool(given["hard_weight"] != 0)
-    options = make_options(cross_entropy=hard, **given)
+    options = make_options(kind="distillation", cross_entropy=hard, **given)
     if hard and target is None:
         raise ValueError("hard_weight needs a target")
-    return Tokens(target), options
-
-
-def _result(results: Sequence[Tensor]) -> Distillation:
-    loss, divergence, *hard = results
-    return Distillation(loss, divergence.detach(), hard[0].detach() if hard else None)
+    return Targets(target), options
 
 
 def distillation_loss(
@@ -54,6 +32,7 @@ def distillation_loss(
     reduction: str = "mean",
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
+    teacher_vocab_size: int | None = None,
     ignore_index: int = -100,
     group: Group = None,
     vocab_size: int | None = None,
@@ -74,6 +53,8 @@ def distillation_loss(
         temperature: divides both logits in the divergence, which gets no factor of its square.
         soft_weight, hard_weight: of the divergence, and of the cross-entropy at temperature 1.
         teacher_logit_scale, teacher_softcap: the teacher's `logit_scale` and `softcap`.
+        teacher_vocab_size: for plain shards of a teacher that is padded differently. They follow
+            `torch.chunk` over this size, and the classes that the student has elsewhere are sent.
 
     The other arguments are `cross_entropy`'s.
 
@@ -93,6 +74,7 @@ def distillation_loss(
         reduction=reduction,
         teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_softcap,
+        teacher_vocab_size=teacher_vocab_size,
         ignore_index=ignore_index,
         vocab_size=vocab_size,
         vocab_start=vocab_start,
@@ -101,7 +83,7 @@ def distillation_loss(
         softcap=softcap,
         inplace_backward=inplace_backward,
     )
-    return _result(calls.on_logits(logits, given, options, group, teacher_logits))
+    return Distillation(*calls.on_two_logits(logits, teacher_logits, given, options, group))
 
 
 def linear_distillation_loss(
@@ -123,6 +105,7 @@ def linear_distillation_loss(
     reduction: str = "mean",
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
+    teacher_vocab_size: int | None = None,
     ignore_index: int = -100,
     group: Group = None,
     vocab_size: int | None = None,
@@ -152,6 +135,7 @@ def linear_distillation_loss(
         reduction=reduction,
         teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_softcap,
+        teacher_vocab_size=teacher_vocab_size,
         ignore_index=ignore_index,
         vocab_size=vocab_size,
         vocab_start=vocab_start,
@@ -166,4 +150,4 @@ def linear_distillation_loss(
         Head(input, linear_weight, linear_bias),
         Head(teacher_input, teacher_weight, teacher_bias),
     )
-    return _result(calls.on_two_heads(*heads, given, options, group))
+    return Distillation(*calls.on_two_heads(*heads, given, options, group))

@@ -1,43 +1,21 @@
 """The public functions that take a target."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from shardloss._api import calls
-from shardloss._contract.options import Options, make_options
-from shardloss._contract.plan import Tokens
-from shardloss._engine.head.operands import Head
-from shardloss._engine.head.token_loss import TokenLoss
+from shardloss._contract.options import make_options
+from shardloss._contract.results import TokenStats
+from shardloss._contract.tensors import Targets
+from shardloss._engine.head.objectives import TokenLoss
+from shardloss._engine.head.projection import Head
 from shardloss._placement.plain import Group
-
-
-class TokenStats(NamedTuple):
-    """`logprob` has the target's shape, the others the tokens'. What is ignored is 0, or argmax -1.
-
-    Example:
-        >>> import torch, shardloss
-        >>> stats = shardloss.token_stats(torch.zeros(2, 4), torch.tensor([3, -100]))
-        >>> stats.logprob.exp(), stats.entropy
-        (tensor([0.2500, 1.0000]), None)
-    """
-
-    logprob: Tensor
-    logsumexp: Tensor
-    entropy: Tensor | None
-    argmax: Tensor | None
 
 
 def split_temperature(temperature: float | Tensor) -> tuple[float, Tensor | None]:
     return (1.0, temperature) if isinstance(temperature, Tensor) else (temperature, None)
-
-
-def _as_stats(results: Sequence[Tensor], options: Options) -> TokenStats:
-    logprob, logsumexp, *extras = results
-    entropy = extras[0] if options.entropy else None
-    return TokenStats(logprob, logsumexp, entropy, extras[-1] if options.argmax else None)
 
 
 def cross_entropy(
@@ -98,7 +76,8 @@ def cross_entropy(
         z_loss=z_loss,
         inplace_backward=inplace_backward,
     )
-    return calls.on_logits(logits, Tokens(target, weight), options, group)[0]
+    (loss,) = calls.on_logits(logits, Targets(target, weight), options, group)
+    return loss
 
 
 def token_stats(
@@ -119,9 +98,10 @@ def token_stats(
 ) -> TokenStats:
     """Each token's log-probability and log-sum-exp, and on request its entropy and argmax.
 
-    The first three are differentiable in the logits. `temperature`, a number or one value per
-    token, divides the logits after the cap. `target` may be `[..., K]`, for the log-probabilities
-    of K ids per token. The other arguments are `cross_entropy`'s.
+    The first three are differentiable in the logits. `temperature` divides the logits after the
+    cap. It is a number, or a tensor that broadcasts to the tokens' shape. `target` may be
+    `[..., K]`, for the log-probabilities of K ids per token. The other arguments are
+    `cross_entropy`'s.
 
     Example:
         >>> import torch, shardloss
@@ -132,7 +112,7 @@ def token_stats(
     """
     fixed, per_token = split_temperature(temperature)
     options = make_options(
-        token_stats=True,
+        kind="token_stats",
         temperature=fixed,
         ignore_index=ignore_index,
         vocab_size=vocab_size,
@@ -144,8 +124,8 @@ def token_stats(
         argmax=argmax,
         inplace_backward=inplace_backward,
     )
-    given = Tokens(target, None, per_token)
-    return _as_stats(calls.on_logits(logits, given, options, group), options)
+    given = Targets(target, None, per_token)
+    return TokenStats(*calls.on_logits(logits, given, options, group))
 
 
 def linear_cross_entropy(
@@ -204,7 +184,8 @@ def linear_cross_entropy(
         skip_ignored=skip_ignored,
     )
     head = Head(input, linear_weight, linear_bias)
-    return calls.on_head(head, Tokens(target, weight), options, group)[0]
+    (loss,) = calls.on_head(head, Targets(target, weight), options, group)
+    return loss
 
 
 def linear_token_stats(
@@ -238,7 +219,7 @@ def linear_token_stats(
     """
     fixed, per_token = split_temperature(temperature)
     options = make_options(
-        token_stats=True,
+        kind="token_stats",
         temperature=fixed,
         ignore_index=ignore_index,
         vocab_size=vocab_size,
@@ -252,8 +233,8 @@ def linear_token_stats(
         reduce_input_grad=reduce_input_grad,
         skip_ignored=skip_ignored,
     )
-    head, given = Head(input, linear_weight, linear_bias), Tokens(target, None, per_token)
-    return _as_stats(calls.on_head(head, given, options, group), options)
+    head, given = Head(input, linear_weight, linear_bias), Targets(target, None, per_token)
+    return TokenStats(*calls.on_head(head, given, options, group))
 
 
 def linear_token_loss(
@@ -305,7 +286,7 @@ def linear_token_loss(
         raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
     fixed, of_tokens = split_temperature(temperature)
     options = make_options(
-        token_stats=True,
+        kind="token_stats",
         temperature=fixed,
         ignore_index=ignore_index,
         vocab_size=vocab_size,
@@ -322,7 +303,7 @@ def linear_token_loss(
     run = calls.on_head_with_loss
     if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
         run = torch.compiler.disable(run)  # in a graph it would have to recompute the logits
-    head, given = Head(input, linear_weight, linear_bias), Tokens(target, None, of_tokens)
-    loss = TokenLoss(lambda results, *rows: loss_fn(_as_stats(results, options), *rows), per_token)
+    head, given = Head(input, linear_weight, linear_bias), Targets(target, None, of_tokens)
+    loss = TokenLoss(loss_fn, per_token)
     total, results = run(head, given, options, group, loss)
-    return total, _as_stats(results, options)
+    return total, TokenStats(*results)

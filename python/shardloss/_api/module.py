@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardloss._api.functional import cross_entropy
-from shardloss._contract.options import Options, make_options
+from shardloss._contract.options import OPTION_TYPES, make_options
 from shardloss._placement.plain import Group, process_group
 
-_OPTIONS = tuple(name for name in cross_entropy.__kwdefaults__ or () if name in Options._fields)
+_OPTIONS = tuple(name for name in cross_entropy.__kwdefaults__ or () if name in OPTION_TYPES)
 
 
 class CrossEntropyLoss(nn.Module):

@@ -1,6 +1,6 @@
 """The most probable classes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,31 +8,12 @@ from torch import Tensor
 from shardloss._api import calls
 from shardloss._api.functional import split_temperature
 from shardloss._contract.options import make_options
-from shardloss._contract.plan import Tokens
-from shardloss._engine.head.operands import Head
+from shardloss._contract.results import TopLogprobs
+from shardloss._contract.tensors import Targets
+from shardloss._engine.head.projection import Head
 from shardloss._placement.plain import Group
 
 _NO_TARGET: Any = None
-
-
-class TopLogprobs(NamedTuple):
-    """Both are `[..., k]`: the most probable first, and the lower id first on a tie.
-
-    Example:
-        >>> import torch, shardloss
-        >>> top = shardloss.top_logprobs(torch.zeros(4), 2)
-        >>> top.logprobs.exp(), top.ids
-        (tensor([0.2500, 0.2500]), tensor([0, 1]))
-    """
-
-    logprobs: Tensor
-    ids: Tensor
-
-
-def _checked(k: int) -> int:
-    if k is None:
-        raise TypeError("k must be an int, got None")
-    return k
 
 
 def top_logprobs(
@@ -59,7 +40,8 @@ def top_logprobs(
     """
     fixed, per_token = split_temperature(temperature)
     options = make_options(
-        k=_checked(k),
+        kind="top_k",
+        k=k,
         temperature=fixed,
         vocab_size=vocab_size,
         vocab_start=vocab_start,
@@ -67,9 +49,10 @@ def top_logprobs(
         logit_scale=logit_scale,
         softcap=softcap,
     )
-    return TopLogprobs(
-        *calls.on_logits(logits, Tokens(_NO_TARGET, None, per_token), options, group)
-    )
+    with torch.no_grad():
+        return TopLogprobs(
+            *calls.on_logits(logits, Targets(_NO_TARGET, None, per_token), options, group)
+        )
 
 
 def linear_top_logprobs(
@@ -98,7 +81,8 @@ def linear_top_logprobs(
     """
     fixed, per_token = split_temperature(temperature)
     options = make_options(
-        k=_checked(k),
+        kind="top_k",
+        k=k,
         temperature=fixed,
         chunk_size=chunk_size,
         vocab_size=vocab_size,
@@ -107,6 +91,6 @@ def linear_top_logprobs(
         logit_scale=logit_scale,
         softcap=softcap,
     )
-    head, given = Head(input, linear_weight, linear_bias), Tokens(_NO_TARGET, None, per_token)
+    head, given = Head(input, linear_weight, linear_bias), Targets(_NO_TARGET, None, per_token)
     with torch.no_grad():
         return TopLogprobs(*calls.on_head(head, given, options, group))

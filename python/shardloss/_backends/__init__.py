@@ -2,6 +2,7 @@
 
 import importlib
 import warnings
+from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
 from typing import Protocol
@@ -9,7 +10,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from shardloss._contract.plan import Merged, Plan, Reporting, Tokens, Upstream
+from shardloss._contract.fields import HeadAgreed
+from shardloss._contract.plan import Plan
+from shardloss._contract.tensors import ForwardOutputs, Outputs, Reporting, Targets, Upstream
 
 _MODULES = {
     "triton": "shardloss.triton_kernels",
@@ -32,29 +35,34 @@ class Kernels(Protocol):
     plan: Plan
     asserts: bool  # on the device; otherwise the host must read the buffer's count of faults
 
-    def statistics(self, logits: Tensor, tokens: Tokens) -> Tensor:
+    def statistics(self, logits: Tensor, targets: Targets) -> Tensor:
         """Returns this rank's share of the buffer, followed by any maxima that `select` wants."""
 
-    def merge(self, buffer: Tensor, tokens: Tokens, reporting: Reporting) -> Merged:
+    def merge(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> ForwardOutputs:
         """Reads the summed buffer, once."""
 
     def gradient(
-        self, logits: Tensor, out: Tensor, tokens: Tokens, saved: Tensor, upstream: Upstream
+        self, logits: Tensor, out: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
     ) -> None:
         """Fills `out`, which may be `logits`."""
 
     # For several ids per token, contiguous `[..., K]`. The target is the first that is not ignored.
 
-    def gather_ids(self, logits: Tensor, ids: Tensor, tokens: Tokens, buffer: Tensor) -> None:
+    def gather_ids(self, logits: Tensor, ids: Tensor, targets: Targets, buffer: Tensor) -> None:
         """Fills the records' tails."""
 
     def merge_ids(
-        self, buffer: Tensor, ids: Tensor, tokens: Tokens, merged: Merged, reporting: Reporting
+        self,
+        buffer: Tensor,
+        ids: Tensor,
+        targets: Targets,
+        outputs: ForwardOutputs,
+        reporting: Reporting,
     ) -> tuple[Tensor, Tensor]:
         """Checks the ids, and returns what `new_id_results` describes."""
 
     def split_upstream(
-        self, ids: Tensor, tokens: Tokens, saved: Tensor, upstream: Upstream
+        self, ids: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
     ) -> tuple[Tensor, Upstream]:
         """What `gradient` needs to be right in every column but those of the further ids.
 
@@ -63,7 +71,13 @@ class Kernels(Protocol):
         """
 
     def scatter_ids(
-        self, out: Tensor, ids: Tensor, tokens: Tokens, saved: Tensor, grad: Tensor, rest: Upstream
+        self,
+        out: Tensor,
+        ids: Tensor,
+        targets: Targets,
+        saved: Tensor,
+        grad: Tensor,
+        rest: Upstream,
     ) -> None:
         """Writes those columns anew, so that they too are rounded once.
 
@@ -72,26 +86,49 @@ class Kernels(Protocol):
 
     # For the k most probable classes.
 
-    def select(self, logits: Tensor, tokens: Tokens, maxima: Tensor) -> Tensor:
+    def select(self, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
         """This shard's k largest logits and their ids, as `[rows, k, 2]` in the results' order.
 
         NaN counts as the largest. A narrower shard ends with pairs of -inf and `NO_CLASS`.
         """
 
-    def merge_top(self, candidates: Tensor, tokens: Tokens, saved: Tensor) -> tuple[Tensor, Tensor]:
+    def merge_top(
+        self, candidates: Tensor, targets: Targets, saved: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """From `[world * rows, k, 2]`, the log-probabilities and the ids."""
 
-    # The rest is for a teacher, whose logits have the student's rows and at least its live columns.
+    # For a head. Its first message is the buffer, padded with zeros.
 
-    def pair_statistics(self, logits: Tensor, teacher: Tensor, tokens: Tokens) -> Tensor:
+    def write_head_checks(
+        self, message: Tensor, agreed: HeadAgreed, inputs: Sequence[Tensor], target: Tensor
+    ) -> None:
+        """`inputs` are the `[tokens, hidden]` states of the head and of any teacher."""
+
+    def compare_inputs(self, message: Tensor) -> None:
+        """Counts a fault if the summed samples show different states. NaN and overflow pass."""
+
+    def round_sum(self, out: Tensor, pieces: Sequence[Tensor], factor: Tensor | None) -> None:
+        """`out = cat(pieces, 1) * factor`, rounded once. A 0 stays 0 whatever the factor.
+
+        The first piece lies in the contiguous `out`'s own rows, and a lone piece is `out`.
+        """
+
+    # For a teacher, whose logits have the student's rows and at least its valid columns.
+
+    def pair_statistics(self, logits: Tensor, teacher: Tensor, targets: Targets) -> Tensor:
         """Returns this rank's share of the buffer. `merge` finds the cross-entropy in it."""
 
     def pair_merge(
-        self, buffer: Tensor, tokens: Tokens, hard: Merged, mixture: Tensor | None, reduction: str
-    ) -> Merged:
+        self,
+        buffer: Tensor,
+        targets: Targets,
+        hard: ForwardOutputs,
+        mixture: Tensor | None,
+        reduction: str,
+    ) -> Outputs:
         """For a JSD it runs twice: first for the normalisers alone, then with the `mixture`."""
 
-    def mixture(self, logits: Tensor, teacher: Tensor, tokens: Tokens, saved: Tensor) -> Tensor:
+    def mixture(self, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor) -> Tensor:
         """This rank's share of KL(Q, M) and KL(P, M), less the target's terms: `[2, rows]`."""
 
     def pair_gradient(
@@ -99,7 +136,7 @@ class Kernels(Protocol):
         logits: Tensor,
         teacher: Tensor,
         out: Tensor,
-        tokens: Tokens,
+        targets: Targets,
         saved: Tensor,
         upstream: Upstream,
     ) -> None:

@@ -8,18 +8,20 @@ import torch
 from torch import Tensor
 
 import shardloss._cpu_kernels as compiled
+from shardloss._backends.reference_head import HeadKernels
 from shardloss._backends.reference_ids import first_ids
 from shardloss._backends.reference_pairs import merge_pair
 from shardloss._contract import faults
 from shardloss._contract.fields import PAIR_SAVED, PAIR_TOTALS, SAVED, TOTALS
-from shardloss._contract.plan import (
-    Merged,
-    Plan,
+from shardloss._contract.plan import Plan
+from shardloss._contract.tensors import (
+    ForwardOutputs,
+    Outputs,
     Reporting,
-    Tokens,
+    Targets,
     Upstream,
     new_id_results,
-    new_merged,
+    new_outputs,
     new_top,
     row_strides,
 )
@@ -97,15 +99,15 @@ def _prepare_pages(out: Tensor, logits: Tensor) -> bool:
     return out.numel() > 0
 
 
-class Kernels:
+class Kernels(HeadKernels):
     name, asserts = "cpu", False
 
     def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
         self.plan, self.dtype = plan, dtype
         self.described = compiled.describe(plan, faults, _DTYPES.index(dtype))
 
-    def _call(self, tokens: Tokens, rows: int) -> tuple[bytes | int, ...]:
-        target, weight, temperature = tokens
+    def _call(self, targets: Targets, rows: int) -> tuple[bytes | int, ...]:
+        target, weight, temperature = targets
         given = self.described, rows, _address("target", target, torch.int64, rows)
         if weight is None and temperature is None:
             return *given, 0, 0
@@ -122,32 +124,32 @@ class Kernels:
         address = _address(name, tensor, self.dtype, rows * self.plan.width, dense=False)
         return address, *row_strides(tensor)
 
-    def statistics(self, logits: Tensor, tokens: Tokens) -> Tensor:
-        rows = tokens.target.numel()
+    def statistics(self, logits: Tensor, targets: Targets) -> Tensor:
+        rows = targets.target.numel()
         buffer = logits.new_empty(
             self.plan.buffer_size(rows) + rows * self.plan.blocks, dtype=torch.float32
         )
         source = self._rows("logits", logits, rows)
-        compiled.statistics(*self._call(tokens, rows), *source, buffer.data_ptr())
+        compiled.statistics(*self._call(targets, rows), *source, buffer.data_ptr())
         return buffer
 
     def _buffer(self, buffer: Tensor, rows: int) -> int:
         return _address("the buffer", buffer, torch.float32, self.plan.buffer_size(rows))
 
-    def merge(self, buffer: Tensor, tokens: Tokens, reporting: Reporting) -> Merged:
-        rows = tokens.target.numel()
+    def merge(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> ForwardOutputs:
+        rows = targets.target.numel()
         address = self._buffer(buffer, rows)
-        merged = new_merged(buffer, tokens.target, self.plan.options)
-        outputs = [0 if tensor is None else tensor.data_ptr() for tensor in merged[:-2]]
-        compiled.merge(*self._call(tokens, rows), address, *outputs)
-        return merged
+        outputs = new_outputs(buffer, targets.target, self.plan.options)
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in outputs]
+        compiled.merge(*self._call(targets, rows), address, *addresses)
+        return outputs
 
     def gradient(
-        self, logits: Tensor, out: Tensor, tokens: Tokens, saved: Tensor, upstream: Upstream
+        self, logits: Tensor, out: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
     ) -> None:
-        rows = tokens.target.numel()
+        rows = targets.target.numel()
         arguments = (
-            *self._call(tokens, rows),
+            *self._call(targets, rows),
             *self._rows("logits", logits, rows),
             *self._rows("the gradient", out, rows),
             _saved(saved, rows * SAVED.size),
@@ -157,43 +159,48 @@ class Kernels:
         if _prepare_pages(out, logits):
             compiled.gradient(*arguments)
 
-    def _ids(self, ids: Tensor, tokens: Tokens) -> tuple[bytes | int, ...]:
-        rows, count = tokens.target.numel(), self.plan.options.ids or 0
-        return *self._call(tokens, rows), _address("target", ids, torch.int64, rows * count)
+    def _ids(self, ids: Tensor, targets: Targets) -> tuple[bytes | int, ...]:
+        rows, count = targets.target.numel(), self.plan.options.stats.ids
+        return *self._call(targets, rows), _address("target", ids, torch.int64, rows * count)
 
     def _of_ids(self, saved: Tensor, grad: Tensor | None, rows: int) -> tuple[int, ...]:
-        count = self.plan.options.ids or 0
+        count = self.plan.options.stats.ids
         if grad is None or grad.shape != (rows, count):
             raise ValueError(f"the CPU kernels need an upstream gradient of {rows} x {count}")
         address = _address("the upstream gradient", grad, torch.float32, rows * count, dense=False)
         return _saved(saved, rows * (SAVED.size + count)), address, *grad.stride()
 
-    def gather_ids(self, logits: Tensor, ids: Tensor, tokens: Tokens, buffer: Tensor) -> None:
-        rows = tokens.target.numel()
+    def gather_ids(self, logits: Tensor, ids: Tensor, targets: Targets, buffer: Tensor) -> None:
+        rows = targets.target.numel()
         source = self._rows("logits", logits, rows)
-        compiled.gather_ids(*self._ids(ids, tokens), *source, self._buffer(buffer, rows))
+        compiled.gather_ids(*self._ids(ids, targets), *source, self._buffer(buffer, rows))
 
     def merge_ids(
-        self, buffer: Tensor, ids: Tensor, tokens: Tokens, merged: Merged, reporting: Reporting
+        self,
+        buffer: Tensor,
+        ids: Tensor,
+        targets: Targets,
+        outputs: ForwardOutputs,
+        reporting: Reporting,
     ) -> tuple[Tensor, Tensor]:
-        rows, (logprob, saved) = tokens.target.numel(), new_id_results(buffer, ids)
+        rows, (logprob, saved) = targets.target.numel(), new_id_results(buffer, ids)
         compiled.merge_ids(
-            *self._ids(ids, tokens),
+            *self._ids(ids, targets),
             self._buffer(buffer, rows),
-            _address("the log-probabilities", merged.value, torch.float32, rows),
-            _saved(merged.saved, rows * SAVED.size),
+            _address("the log-probabilities", outputs.value, torch.float32, rows),
+            _saved(outputs.saved, rows * SAVED.size),
             logprob.data_ptr(),
             saved.data_ptr(),
         )
         return logprob, saved
 
     def split_upstream(
-        self, ids: Tensor, tokens: Tokens, saved: Tensor, upstream: Upstream
+        self, ids: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
     ) -> tuple[Tensor, Upstream]:
-        rows = tokens.target.numel()
+        rows = targets.target.numel()
         results = saved.new_empty(rows, SAVED.size), saved.new_empty(rows), saved.new_empty(rows)
         compiled.split_upstream(
-            *self._ids(ids, tokens),
+            *self._ids(ids, targets),
             *self._of_ids(saved, upstream.value, rows),
             *_upstream(upstream.logsumexp, rows),
             *(result.data_ptr() for result in results),
@@ -201,32 +208,40 @@ class Kernels:
         return results[0], Upstream(*results[1:], upstream.entropy)
 
     def scatter_ids(
-        self, out: Tensor, ids: Tensor, tokens: Tokens, saved: Tensor, grad: Tensor, rest: Upstream
+        self,
+        out: Tensor,
+        ids: Tensor,
+        targets: Targets,
+        saved: Tensor,
+        grad: Tensor,
+        rest: Upstream,
     ) -> None:
-        rows = tokens.target.numel()
+        rows = targets.target.numel()
         compiled.scatter_ids(
-            *self._ids(ids, tokens),
+            *self._ids(ids, targets),
             *self._of_ids(saved, grad, rows),
             *_upstreams(rest, rows),
             *self._rows("the gradient", out, rows),
         )
 
-    def select(self, logits: Tensor, tokens: Tokens, maxima: Tensor) -> Tensor:
-        rows = tokens.target.numel()
-        best = maxima.new_empty(rows, self.plan.options.k or 0, 2)
+    def select(self, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
+        rows = targets.target.numel()
+        best = maxima.new_empty(rows, self.plan.options.top_k.k, 2)
         compiled.select_top(
-            *self._call(tokens, rows),
+            *self._call(targets, rows),
             *self._rows("logits", logits, rows),
             _address("the maxima", maxima, torch.float32, rows * self.plan.blocks),
             best.data_ptr(),
         )
         return best
 
-    def merge_top(self, candidates: Tensor, tokens: Tokens, saved: Tensor) -> tuple[Tensor, Tensor]:
-        rows, k = tokens.target.numel(), self.plan.options.k or 0
-        logprobs, ids = new_top(saved, tokens.target, k)
+    def merge_top(
+        self, candidates: Tensor, targets: Targets, saved: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        rows, k = targets.target.numel(), self.plan.options.top_k.k
+        logprobs, ids = new_top(saved, targets.target, k)
         compiled.merge_top(
-            *self._call(tokens, rows),
+            *self._call(targets, rows),
             _address("the candidates", candidates, torch.float32, self.plan.world * rows * k * 2),
             _saved(saved, rows * SAVED.size),
             logprobs.data_ptr(),
@@ -234,29 +249,36 @@ class Kernels:
         )
         return logprobs, ids
 
-    def _pair(self, logits: Tensor, teacher: Tensor, tokens: Tokens) -> tuple[bytes | int, ...]:
-        rows, width = tokens.target.numel(), max(teacher.shape[-1], self.plan.live)
+    def _pair(self, logits: Tensor, teacher: Tensor, targets: Targets) -> tuple[bytes | int, ...]:
+        rows, width = targets.target.numel(), max(teacher.shape[-1], self.plan.valid_width)
         address = _address(
             "the teacher's logits", teacher, teacher.dtype, rows * width, dense=False
         )
-        student = *self._call(tokens, rows), *self._rows("logits", logits, rows)
+        student = *self._call(targets, rows), *self._rows("logits", logits, rows)
         return *student, address, *row_strides(teacher), _DTYPES.index(teacher.dtype)
 
-    def pair_statistics(self, logits: Tensor, teacher: Tensor, tokens: Tokens) -> Tensor:
-        buffer = logits.new_empty(self.plan.buffer_size(tokens.target.numel()), dtype=torch.float32)
-        compiled.pair_statistics(*self._pair(logits, teacher, tokens), buffer.data_ptr())
+    def pair_statistics(self, logits: Tensor, teacher: Tensor, targets: Targets) -> Tensor:
+        buffer = logits.new_empty(
+            self.plan.buffer_size(targets.target.numel()), dtype=torch.float32
+        )
+        compiled.pair_statistics(*self._pair(logits, teacher, targets), buffer.data_ptr())
         return buffer
 
     def pair_merge(
-        self, buffer: Tensor, tokens: Tokens, hard: Merged, mixture: Tensor | None, reduction: str
-    ) -> Merged:
+        self,
+        buffer: Tensor,
+        targets: Targets,
+        hard: ForwardOutputs,
+        mixture: Tensor | None,
+        reduction: str,
+    ) -> Outputs:
         """A few numbers per row, for which the reference is fast enough."""
-        return merge_pair(self.plan, buffer.double(), tokens, hard, mixture, reduction)
+        return merge_pair(self.plan, buffer.double(), targets, hard, mixture, reduction)
 
-    def mixture(self, logits: Tensor, teacher: Tensor, tokens: Tokens, saved: Tensor) -> Tensor:
-        sums, pair = saved.new_empty((2, len(saved))), self._pair(logits, teacher, tokens)
+    def mixture(self, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor) -> Tensor:
+        sums, pair = saved.new_empty((2, len(saved))), self._pair(logits, teacher, targets)
         compiled.mixture(
-            *pair, _saved(saved, tokens.target.numel() * PAIR_SAVED.size), sums.data_ptr()
+            *pair, _saved(saved, targets.target.numel() * PAIR_SAVED.size), sums.data_ptr()
         )
         return sums
 
@@ -265,13 +287,13 @@ class Kernels:
         logits: Tensor,
         teacher: Tensor,
         out: Tensor,
-        tokens: Tokens,
+        targets: Targets,
         saved: Tensor,
         upstream: Upstream,
     ) -> None:
-        rows = tokens.target.numel()
+        rows = targets.target.numel()
         arguments = (
-            *self._pair(logits, teacher, tokens),
+            *self._pair(logits, teacher, targets),
             _saved(saved, rows * PAIR_SAVED.size),
             *self._rows("the gradient", out, rows),
             *_upstream(upstream.value, rows),

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from shardloss._contract import faults
 from shardloss._contract.fields import SAVED
-from shardloss._contract.plan import Plan, Tokens
+from shardloss._contract.plan import Plan
+from shardloss._contract.tensors import Targets
 
 _BLOCK_ELEMENTS = 1 << 21  # bounds the float32 temporaries
 
@@ -34,22 +35,24 @@ class Rows:
         self.dtype = torch.promote_types(dtype, torch.float32)
         self.lowest = torch.finfo(self.dtype).min
 
-    def _values(self, block: Tensor, squash: float) -> tuple[Tensor, Tensor]:
-        """The live columns as `x` and as `v`."""
-        x = block[..., : self.plan.live].flatten(0, 1).to(self.dtype)
-        return x, torch.tanh(x * squash) if squash else x
+    def _values(self, block: Tensor, tanh_scale: float) -> tuple[Tensor, Tensor]:
+        """The valid columns as `x` and as `v`."""
+        x = block[..., : self.plan.valid_width].flatten(0, 1).to(self.dtype)
+        return x, torch.tanh(x * tanh_scale) if tanh_scale else x
 
-    def _logprobs(self, v: Tensor, tokens: Tokens, saved: Tensor) -> Tensor:
+    def _logprobs(self, v: Tensor, targets: Targets, saved: Tensor) -> Tensor:
         """Of some classes of each row."""
-        gain = faults.gains(tokens, self.plan, self.dtype)[:, None]
-        logprobs = gain * (v - saved[:, SAVED.peak, None]) - saved[:, SAVED.total, None].log()
+        scale = faults.scales(targets, self.plan, self.dtype)[:, None]
+        logprobs = (
+            scale * (v - saved[:, SAVED.max_logit, None]) - saved[:, SAVED.sum_exp, None].log()
+        )
         return logprobs.clamp(max=0)
 
-    def _class_weights(self, tokens: Tokens, like: Tensor) -> Tensor:
-        if tokens.weight is None:
-            return like.new_ones(self.plan.live)
-        return tokens.weight[self.plan.start : self.plan.start + self.plan.live]
+    def _class_weights(self, targets: Targets, like: Tensor) -> Tensor:
+        if targets.weight is None:
+            return like.new_ones(self.plan.valid_width)
+        return targets.weight[self.plan.start : self.plan.start + self.plan.valid_width]
 
     def _is_target(self, target: Tensor) -> Tensor:
-        """From `[rows, 1]` to `[rows, live]`."""
-        return torch.arange(self.plan.live, device=target.device) == target - self.plan.start
+        """From `[rows, 1]` to `[rows, valid_width]`."""
+        return torch.arange(self.plan.valid_width, device=target.device) == target - self.plan.start

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from shardloss._backends.reference_rows import Rows, pieces
 from shardloss._contract.fields import NO_CLASS
-from shardloss._contract.plan import Plan, Tokens
+from shardloss._contract.plan import Plan
+from shardloss._contract.tensors import Targets
 
 
 def _descending(x: Tensor) -> Tensor:
@@ -15,12 +16,12 @@ def _descending(x: Tensor) -> Tensor:
     )
 
 
-def select_by_sorting(plan: Plan, logits: Tensor, tokens: Tokens) -> Tensor:
-    k, dtype = plan.options.k or 0, torch.promote_types(logits.dtype, torch.float32)
-    best = logits.new_full((tokens.target.numel(), k, 2), NO_CLASS, dtype=dtype)
+def select_by_sorting(plan: Plan, logits: Tensor, targets: Targets) -> Tensor:
+    k, dtype = plan.options.top_k.k, torch.promote_types(logits.dtype, torch.float32)
+    best = logits.new_full((targets.target.numel(), k, 2), NO_CLASS, dtype=dtype)
     best[..., 0].fill_(-torch.inf)
-    if own := min(k, plan.live):
-        for some, block in pieces(logits[..., : plan.live]):
+    if own := min(k, plan.valid_width):
+        for some, block in pieces(logits[..., : plan.valid_width]):
             x = block.flatten(0, 1)
             columns = _descending(x)[:, :own]
             best[some, :own, 0], best[some, :own, 1] = x.gather(1, columns), columns + plan.start
@@ -28,15 +29,19 @@ def select_by_sorting(plan: Plan, logits: Tensor, tokens: Tokens) -> Tensor:
 
 
 class TopKernels(Rows):
-    def select(self, logits: Tensor, tokens: Tokens, maxima: Tensor) -> Tensor:
-        return select_by_sorting(self.plan, logits, tokens)
+    def select(self, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
+        return select_by_sorting(self.plan, logits, targets)
 
-    def merge_top(self, candidates: Tensor, tokens: Tokens, saved: Tensor) -> tuple[Tensor, Tensor]:
+    def merge_top(
+        self, candidates: Tensor, targets: Targets, saved: Tensor
+    ) -> tuple[Tensor, Tensor]:
         plan, k = self.plan, candidates.shape[1]
         by_row = candidates.view(plan.world, len(saved), k, 2).transpose(0, 1).flatten(1, 2)
         ids, by_id = by_row[..., 1].sort(dim=1)
         x = by_row[..., 0].gather(1, by_id)
         best = _descending(x)[:, :k]
-        x, ids, shape = x.gather(1, best), ids.gather(1, best), (*tokens.target.shape, k)
-        logprobs = self._logprobs(torch.tanh(x * plan.squash) if plan.squash else x, tokens, saved)
+        x, ids, shape = x.gather(1, best), ids.gather(1, best), (*targets.target.shape, k)
+        logprobs = self._logprobs(
+            torch.tanh(x * plan.tanh_scale) if plan.tanh_scale else x, targets, saved
+        )
         return logprobs.view(shape).clone(), ids.view(shape).long()

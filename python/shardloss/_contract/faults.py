@@ -4,50 +4,67 @@ Every verdict but that on a rank's own tokens comes from summed numbers, so all 
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from shardloss._contract.fields import ANY, ENTRY, FINGERPRINT_SIZE, NO_CLASS, RECORD, Agreed
-from shardloss._contract.plan import REFUSED_HEAD, REFUSED_SHARD, REFUSED_TEACHER, Plan, Tokens
+from shardloss._contract.fields import (
+    AGREED_NAMES,
+    ANY,
+    ENTRY,
+    FINGERPRINT_SIZE,
+    NO_CLASS,
+    RECORD,
+)
+from shardloss._contract.options import as_keywords
+from shardloss._contract.plan import REFUSED_HEAD, REFUSED_SHARD, REFUSED_TEACHER, Plan
+from shardloss._contract.tensors import Targets
 
 Findings = Iterator[tuple[str, Tensor]]
 
 ROUNDING = 2.0**-21  # between numbers that ranks worked out in different ways
 FACTOR_SPREAD = 0.01  # in log2: passes a temperature or class weight that was rounded to bfloat16
 SMALLEST_FACTOR = 2.0**-100
+# The mean over a sample of hidden states of each element's variance between the ranks, relative to
+# its square plus the typical one. Two ranks pass until they differ by about a tenth.
+SAMPLE_VARIANCE = 2.0**-8
 DIGEST_FACTORS = (0x2545F491, 0x61C88647, 0x5BD1E995)  # odd, and with no pattern in their bits
 
+_SKIPPED = "the tokens that they skip: they hold different targets, or skip_ignored"
 _SUBJECTS = {
     "head_tokens": "the number of tokens, and so the head's chunks",
-    "ignored_tokens": "the tokens that they skip: they hold different targets, or skip_ignored",
+    "skipped_low": _SKIPPED,
+    "skipped_high": _SKIPPED,
+    "objective": "the head's function or reduction, which scales the input's summed gradient",
+    "checkpoint": "whether the head runs under activation checkpointing",
+    "divergence": "beta: it must be 0 on all, 1 on all, or between on all",
     "chunk": "the head's chunks: check chunk_size and vocab_size",
     "parts": "the number of tokens",
     "extra_sums": "label_smoothing, entropy or argmax",
     "classes": "valid_vocab_size",
     "input_grad": "whether and when the head's input gets a summed gradient (requires_grad, "
-    "no_grad, reduce_input_grad, reduction)",
+    "no_grad, reduce_input_grad, z_loss in float16)",
     "input_dtype": "the head's dtype",
     "hidden_size": "the head's hidden size",
-    "squash": "logit_scale or softcap",
-    "gain": "logit_scale, softcap, temperature or hard_weight",
-    "gain_per_token": "logit_scale or softcap",
+    "tanh_scale": "logit_scale or softcap",
+    "scale": "logit_scale, softcap, temperature or hard_weight",
+    "scale_per_token": "logit_scale or softcap",
     "label_smoothing": "label_smoothing",
     "z_loss": "z_loss",
     "ids": "the number of ids per token",
     "k": "k",
-    "soft_gain": "temperature, logit_scale or softcap",
-    "teacher_gain": "teacher_logit_scale or teacher_softcap",
-    "teacher_squash": "teacher_logit_scale or teacher_softcap",
+    "soft_scale": "temperature, logit_scale or softcap",
+    "teacher_scale": "teacher_logit_scale or teacher_softcap",
+    "teacher_tanh_scale": "teacher_logit_scale or teacher_softcap",
     "beta": "beta",
     "soft_weight": "soft_weight",
     "hard_weight": "hard_weight",
 }
 # A device-side assert carries fixed text.
-DISAGREEMENTS = tuple(f"shardloss: the ranks differ in {_SUBJECTS[n]}" for n in Agreed._fields)
+DISAGREEMENTS = tuple(f"shardloss: the ranks differ in {_SUBJECTS[n]}" for n in AGREED_NAMES)
 BAD_SHARDS = "shardloss: the shards do not tile the vocabulary; check vocab_size and vocab_start"
 BAD_HEAD = "shardloss: a rank's linear_weight or linear_bias, or the teacher's, does not fit"
 BAD_TEACHER = "shardloss: on a rank, the teacher's shard does not line up with the student's"
@@ -57,6 +74,10 @@ TARGETS_DIFFER = "shardloss: the ranks of the group hold different targets"
 BAD_ID = "shardloss: one of a token's targets is out of range and is not ignore_index"
 IDS_DIFFER = "shardloss: the ranks of the group hold different targets, past a token's first id"
 FACTORS_DIFFER = "shardloss: the ranks differ in a token's temperature or class weight"
+INPUTS_DIFFER = (
+    "shardloss: the ranks of the group hold different hidden states in the head's input or "
+    "teacher_input. Give them the same batch, and the same seed for dropout"
+)
 
 
 def entries(buffer: Tensor, plan: Plan) -> Tensor:
@@ -67,21 +88,21 @@ def records(buffer: Tensor, plan: Plan) -> Tensor:
     return buffer[plan.records :].view(-1, plan.record_size)
 
 
-def gains(tokens: Tokens, plan: Plan, dtype: torch.dtype) -> Tensor:
-    gain = torch.full_like(tokens.target, plan.gain, dtype=dtype)
-    return (gain if tokens.temperature is None else gain / tokens.temperature).flatten()
+def scales(targets: Targets, plan: Plan, dtype: torch.dtype) -> Tensor:
+    scale = torch.full_like(targets.target, plan.scale, dtype=dtype)
+    return (scale if targets.temperature is None else scale / targets.temperature).flatten()
 
 
-def target_weights(tokens: Tokens, plan: Plan, dtype: torch.dtype) -> Tensor:
-    target = tokens.target.flatten()
-    if tokens.weight is None or not plan.classes:
+def target_weights(targets: Targets, plan: Plan, dtype: torch.dtype) -> Tensor:
+    target = targets.target.flatten()
+    if targets.weight is None or not plan.classes:
         return torch.ones_like(target, dtype=dtype)
-    return tokens.weight[target.clamp(0, plan.classes - 1)]
+    return targets.weight[target.clamp(0, plan.classes - 1)]
 
 
-def _bad_tokens(tokens: Tokens, plan: Plan) -> tuple[Tensor, Tensor]:
+def _bad_tokens(targets: Targets, plan: Plan) -> tuple[Tensor, Tensor]:
     """Which rows have a bad target, and which a bad temperature."""
-    target, _, temperature = tokens
+    target, _, temperature = targets
     counted = target != plan.options.ignore_index
     usable = counted if temperature is None else (temperature > 0) & temperature.isfinite()
     outside = (target < 0) | (target >= plan.classes)
@@ -113,16 +134,16 @@ def digest(ids: Tensor, plan: Plan) -> Tensor:
     return (mixed ^ mixed >> 13).sum(1) & NO_CLASS
 
 
-def new_buffer(tokens: Tokens, plan: Plan, dtype: torch.dtype) -> Tensor:
+def new_buffer(targets: Targets, plan: Plan, dtype: torch.dtype) -> Tensor:
     """Zeros, but for this rank's entry and what each record holds for the checks."""
-    target = tokens.target.flatten()
+    target = targets.target.flatten()
     buffer = target.new_zeros(plan.buffer_size(target.shape[0]), dtype=dtype)
     for place, number in zip(entries(buffer, plan)[plan.rank], plan.entry, strict=True):
         place.fill_(number)  # a copy from the host would wait for the device
     counted = target != plan.options.ignore_index
-    invalid = torch.logical_or(*_bad_tokens(tokens, plan))
+    invalid = torch.logical_or(*_bad_tokens(targets, plan))
     code = torch.where(counted, target + 1, 0).masked_fill(invalid, NO_CLASS)
-    factor = gains(tokens, plan, dtype) * target_weights(tokens, plan, dtype)
+    factor = scales(targets, plan, dtype) * target_weights(targets, plan, dtype)
     factor = torch.where(counted & ~invalid, factor.abs().clamp(min=SMALLEST_FACTOR).log2(), 0)
     rows = records(buffer, plan)
     rows[:, RECORD.digits : RECORD.digits + FINGERPRINT_SIZE] = fingerprint(code)
@@ -131,7 +152,7 @@ def new_buffer(tokens: Tokens, plan: Plan, dtype: torch.dtype) -> Tensor:
     return buffer
 
 
-def findings(buffer: Tensor, tokens: Tokens, plan: Plan) -> Findings:
+def findings(buffer: Tensor, targets: Targets, plan: Plan) -> Findings:
     """Each fault's text and flags, causes before their symptoms."""
     header, rows = entries(buffer, plan), records(buffer, plan)
     start, width = header[:, ENTRY.start].long(), header[:, ENTRY.width].long()
@@ -149,7 +170,7 @@ def findings(buffer: Tensor, tokens: Tokens, plan: Plan) -> Findings:
     slack[: ENTRY.rounded - ENTRY.agreed].zero_()
     yield from zip(DISAGREEMENTS, most - least > slack, strict=True)
 
-    yield from zip((BAD_TARGET, BAD_TEMPERATURE), _bad_tokens(tokens, plan), strict=True)
+    yield from zip((BAD_TARGET, BAD_TEMPERATURE), _bad_tokens(targets, plan), strict=True)
     yield TARGETS_DIFFER, _fingerprints_differ(rows, RECORD.digits, plan.world)
     mean, square = (rows[:, at] / plan.world for at in (RECORD.factor, RECORD.factor_squared))
     # The slack grows with the roundings in the two sums.
@@ -173,20 +194,25 @@ def count_faults(found: Findings) -> Tensor:
 
 def raise_fault(
     buffer: Tensor,
-    tokens: Tokens,
+    targets: Targets,
     ids: Tensor | None,
     plan: Plan,
-    position: Callable[[int], int] = int,
+    first_token: int,
+    positions: Tensor | None,
 ) -> NoReturn:
     """Names the cause of a refusal, or of a fault that the merge counted.
 
-    `position` gives a row's place among the caller's tokens.
+    The rows start at `first_token`, and `positions` maps those to the caller's tokens.
     """
     if plan.refusal:
         raise ValueError(plan.refusal)
-    of_ids = () if ids is None else id_findings(buffer, ids, plan)
-    found = (each for each in chain(findings(buffer, tokens, plan), of_ids) if each[1].any())
-    text, flags = next(found, (FACTORS_DIFFER, None))  # which kernels round in their own way
+    size = plan.buffer_size(targets.target.numel())
+    of_ids = () if ids is None else id_findings(buffer[:size], ids, plan)
+    found = (
+        each for each in chain(findings(buffer[:size], targets, plan), of_ids) if each[1].any()
+    )
+    # The samples lie past the buffer, and kernels round the factors in their own way.
+    text, flags = next(found, (INPUTS_DIFFER if len(buffer) > size else FACTORS_DIFFER, None))
     header = entries(buffer, plan)
     if text == BAD_SHARDS:
         shards = "; ".join(
@@ -200,13 +226,14 @@ def raise_fault(
         )
     if text in DISAGREEMENTS:
         named = set(re.findall(r"\w+", text)) - {"reduction", "ids"}
-        own = [f"{name}={value}" for name, value in plan.options._asdict().items() if name in named]
+        own = [f"{n}={value}" for n, value in as_keywords(plan.options).items() if n in named]
         given = f" Rank {plan.rank} has {', '.join(own)}." if own else ""
         raise ValueError(f"{text}.{given} Make the same call on every rank of the group")
     if text in (BAD_HEAD, BAD_TEACHER) or flags is None:
         raise ValueError(text)
     row = int(flags.nonzero()[0])
-    token, target = position(row), int(tokens.target.flatten()[row])
+    token = first_token + row if positions is None else int(positions[first_token + row])
+    target = int(targets.target.flatten()[row])
     if text == BAD_ID and ids is not None:
         target = int(ids[_bad_ids(ids, plan)][0])
     if text in (BAD_TARGET, BAD_ID):
@@ -215,12 +242,12 @@ def raise_fault(
             f"{plan.classes - 1}, or ignore_index={plan.options.ignore_index}"
             + (". If the logits are a shard, pass their group" if plan.world == 1 else "")
         )
-    if text == BAD_TEMPERATURE and tokens.temperature is not None:
-        got = float(tokens.temperature.flatten()[row])
+    if text == BAD_TEMPERATURE and targets.temperature is not None:
+        got = float(targets.temperature.flatten()[row])
         raise ValueError(f"temperature must be positive and finite, got {got} for token {token}")
     if text in (FACTORS_DIFFER, IDS_DIFFER):
         raise ValueError(f"{text}, first at token {token}. Give every rank the same values")
-    also = "" if tokens.temperature is None else " (or one has a bad temperature)"
+    also = "" if targets.temperature is None else " (or one has a bad temperature)"
     raise ValueError(
         f"the ranks of the group hold different targets{also}: token {token} has target {target} "
         f"on rank {plan.rank}, but not on all. Give every rank the same global class indices"

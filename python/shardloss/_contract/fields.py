@@ -1,12 +1,13 @@
 """Where each number lies in the buffers that the kernels share. Triton and C++ are told from here.
 
-With `v = tanh(squash * x)` under a soft cap and `v = x` without, a row's logits are `z = gain * v`.
+A row's logits are `z = scale * v`, where `v` is `x`, or `tanh(tanh_scale * x)` under a soft cap.
 The statistics kernel fills one flat buffer, which is summed over the group:
 
     ticket | count of faults | an `Entry` per rank | a `Record` per row
 
 A record goes on with `world * parts` `Slot`s, and then a tail: the teacher's `v` at the target, or
 a fingerprint of several ids and then each one's `v`.
+A head's first message goes on with padding, and ends with samples of its hidden states.
 A rank writes zeros in the other ranks' entries and slots, so the sum carries those unchanged.
 The tuples below hold offsets; -1 marks a field that is off.
 """
@@ -14,34 +15,48 @@ The tuples below hold offsets; -1 marks a field that is off.
 from typing import NamedTuple
 
 NO_CLASS = 2**24 - 1  # in a fingerprint, marks a bad target or temperature
-FARTHEST = -1e20  # below a peak: its exponential is 0, and its differences are finite
+FARTHEST = -1e20  # below a maximum: its exponential is 0, and its differences are finite
+# Differences between a student and a teacher are scaled by it. Even where every class is masked
+# with the lowest float32, their sum then stays finite.
+CROSS_SCALE = 2.0**-26
+SAMPLES = 128  # elements of a head's hidden states that the ranks compare
+SAMPLE_STEP = 40503  # between their channels, in 65536ths of the hidden size: the golden ratio
 FINGERPRINT_SIZE = 4  # three centred bytes, and the sum of their squares
 ANY = -1.0  # agrees with every value. A NaN would trip the process group's NaN check.
 
 
-class Agreed(NamedTuple):
-    """Values that all ranks must share. None is negative, except `ANY`."""
+class HeadAgreed(NamedTuple):
+    """What decides a head's collectives, or the scale of its summed gradient. Set per call."""
 
     hidden_size: float
     input_dtype: float
     head_tokens: float
-    ignored_tokens: float
+    skipped_low: float  # two halves of a digest of the skipped tokens' places
+    skipped_high: float
     chunk: float
+    objective: float
+    checkpoint: float
     input_grad: float
+
+
+class Agreed(NamedTuple):
+    """The other values that all ranks must share. None is negative, except `ANY`."""
+
     parts: float
     extra_sums: float
     classes: float
     ids: float
     k: float
+    divergence: float  # which one: the JSD has a second all-reduce
     # From here on they may differ by rounding.
-    squash: float
-    gain: float
-    gain_per_token: float  # before a temperature per token
+    tanh_scale: float
+    scale: float
+    scale_per_token: float  # before a temperature per token
     label_smoothing: float
     z_loss: float
-    soft_gain: float
-    teacher_gain: float
-    teacher_squash: float
+    soft_scale: float
+    teacher_scale: float
+    teacher_tanh_scale: float
     beta: float
     soft_weight: float
     hard_weight: float
@@ -51,7 +66,7 @@ class Entry(NamedTuple):
     start: int  # the shard's first class
     width: int
     vocab_size: int  # negative if the rank refuses its arguments
-    agreed: int
+    agreed: int  # a `HeadAgreed`, which is zeros without a head, and then an `Agreed`
     rounded: int  # the first agreed value that may differ by rounding
     size: int
 
@@ -62,7 +77,7 @@ class Record(NamedTuple):
     picked: int  # the target's v
     digits: int  # the fingerprint: three centred bytes of the target
     digits_squared: int
-    factor: int  # log2 of the row's gain times its target's class weight
+    factor: int  # log2 of the row's scale times its target's class weight
     factor_squared: int
     slots: int
 
@@ -73,19 +88,19 @@ class Slot(NamedTuple):
     All but the argmax leave the target out. So `1 - p` is a sum of small terms, not a difference.
     """
 
-    peak: int  # max v
-    total: int  # sum exp(z - max z)
-    spread: int  # sum w * (v - peak)                with label smoothing
-    mass: int  # sum w                               with label smoothing
-    moment: int  # sum exp(z - max z) * (v - peak)   with entropy
-    best: int  # max x                               with argmax
-    winner: int  # 1 + the first class that holds it   with argmax
+    max_logit: int  # max v
+    sum_exp: int  # sum exp(z - max z)
+    sum_logits: int  # sum w * (v - max v), with label smoothing
+    sum_weights: int  # sum w, with label smoothing
+    moment: int  # sum exp(z - max z) * (v - max v), with entropy
+    best: int  # max x, with argmax
+    winner: int  # 1 + the first class that holds it, with argmax
     # With a teacher, whose `v` is called `u`, and at the divergence's temperature:
-    soft_total: int
-    teacher_peak: int
-    teacher_total: int
-    # sum e * ((v - peak) - (u - teacher_peak) * teacher_gain / gain), where `e` are the terms of
-    # the teacher's total in the forward KL, and of the student's in the reverse KL
+    soft_sum_exp: int
+    teacher_max: int
+    teacher_sum_exp: int
+    # CROSS_SCALE * sum e * ((v - max v) - (u - max u) * teacher_scale / scale), where `e` are the
+    # terms of the teacher's sum in the forward KL, and of the student's in the reverse KL
     cross: int
     size: int
 
@@ -93,11 +108,11 @@ class Slot(NamedTuple):
 class Saved(NamedTuple):
     """What the merge keeps of each row for the gradient."""
 
-    peak: int
-    total: int
+    max_logit: int
+    sum_exp: int
     on_softmax: int  # the value's derivative in z, over the class's probability
     at_target: int  # its derivative in the target's z, but for the smoothing's even share
-    excess: int  # the entropy less log(total)
+    excess: int  # the entropy less log(sum_exp)
     size: int
 
 
@@ -109,14 +124,14 @@ class Totals(NamedTuple):
 
 
 class PairSaved(NamedTuple):
-    """The same for a student Q and a teacher P. A share is 1 over a total."""
+    """The same for a student Q and a teacher P. A share is 1 over a sum of exponentials."""
 
-    peak: int
-    teacher_peak: int
+    max_logit: int
+    teacher_max: int
     share: int
     teacher_share: int
     hard_share: int  # at temperature 1
-    shift: int  # log(teacher's total / student's)
+    shift: int  # log(teacher's sum / student's)
     mean: int  # KL(Q, P) in the reverse KL, and KL(Q, mixture) in the JSD
     at_target: int  # the loss's derivative in the target's v
     size: int
@@ -144,10 +159,13 @@ class Fields(NamedTuple):
     totals: Totals
     pair_saved: PairSaved
     pair_totals: PairTotals
+    farthest: float = FARTHEST
+    cross_scale: float = CROSS_SCALE
 
 
 TICKET, FAULTS, HEADER = range(3)
-ENTRY = Entry(0, 1, 2, 3, 3 + Agreed._fields.index("squash"), 3 + len(Agreed._fields))
+AGREED_NAMES = (*HeadAgreed._fields, *Agreed._fields)
+ENTRY = Entry(0, 1, 2, 3, 3 + AGREED_NAMES.index("tanh_scale"), 3 + len(AGREED_NAMES))
 RECORD = Record(0, 1, 4, 5, 6, 7)
 SAVED = Saved(*range(6))
 TOTALS = Totals(*range(4))

@@ -65,46 +65,104 @@ def _scale(name: str, value: object) -> float:
     return number
 
 
-class Options(NamedTuple):
-    """The public keywords that are no tensor or group. The custom ops take them by these names."""
+def _kind(name: str, value: object) -> object:
+    return value
 
-    token_stats: Annotated[bool, _flag] = False
+
+class LossOptions(NamedTuple):
+    label_smoothing: Annotated[float, _share] = 0.0
+    z_loss: Annotated[float, _amount] = 0.0
+
+
+class StatsOptions(NamedTuple):
+    entropy: Annotated[bool, _flag] = False
+    argmax: Annotated[bool, _flag] = False
+    ids: Annotated[int, _integer] = 0  # per token, in a target that has a dimension for them
+
+
+class TopKOptions(NamedTuple):
+    k: Annotated[int, _count] = 0
+
+
+class DistillationOptions(NamedTuple):
+    beta: Annotated[float, _share] = 0.0
+    cross_entropy: Annotated[bool, _flag] = False  # beside the divergence
+    soft_weight: Annotated[float, _amount] = 1.0
+    hard_weight: Annotated[float, _amount] = 0.0
+    teacher_logit_scale: Annotated[float, _scale] = 1.0
+    teacher_softcap: Annotated[float | None, _scale] = None
+    teacher_vocab_size: Annotated[int | None, _classes] = None
+
+
+class HeadOptions(NamedTuple):
+    chunk_size: Annotated[int | None, _count] = None
+    skip_ignored: Annotated[bool, _flag] = False
+    reduce_input_grad: Annotated[bool, _flag] = True
+    dtensor_reduces: Annotated[bool, _flag] = False  # the partial gradient that is left otherwise
+
+
+class Options(NamedTuple):
+    """The keywords that are no tensor or group. Each kind of call has its own in a part."""
+
+    # cross_entropy, token_stats, several_ids, top_k or distillation; see `_engine.kinds`
+    kind: Annotated[str, _kind] = "cross_entropy"
     reduction: Annotated[str, _reduction] = "none"
     ignore_index: Annotated[int, _integer] = -100
     vocab_size: Annotated[int | None, _classes] = None
     vocab_start: Annotated[int | None, _integer] = None
     valid_vocab_size: Annotated[int | None, _count] = None
-    entropy: Annotated[bool, _flag] = False
-    argmax: Annotated[bool, _flag] = False
-    label_smoothing: Annotated[float, _share] = 0.0
-    z_loss: Annotated[float, _amount] = 0.0
     logit_scale: Annotated[float, _scale] = 1.0
     softcap: Annotated[float | None, _scale] = None
     temperature: Annotated[float, _scale] = 1.0
     inplace_backward: Annotated[bool, _flag] = False
-    chunk_size: Annotated[int | None, _count] = None
-    reduce_input_grad: Annotated[bool, _flag] = True
-    skip_ignored: Annotated[bool, _flag] = False
-    ids: Annotated[int | None, _count] = None  # per token, in a target that has several
-    k: Annotated[int | None, _count] = None  # most probable classes
-    beta: Annotated[float | None, _share] = None  # None without a teacher
-    cross_entropy: Annotated[bool, _flag] = False  # beside a divergence
-    soft_weight: Annotated[float, _amount] = 1.0
-    hard_weight: Annotated[float, _amount] = 0.0
-    teacher_logit_scale: Annotated[float, _scale] = 1.0
-    teacher_softcap: Annotated[float | None, _scale] = None
+    loss: LossOptions = LossOptions()
+    stats: StatsOptions = StatsOptions()
+    top_k: TopKOptions = TopKOptions()
+    distillation: DistillationOptions = DistillationOptions()
+    head: HeadOptions = HeadOptions()
+
+    @property
+    def token_stats(self) -> bool:
+        return self.kind in ("token_stats", "several_ids")
 
 
-OPTION_TYPES = get_type_hints(Options)
-_CHECKS = {n: h.__metadata__[0] for n, h in get_type_hints(Options, include_extras=True).items()}
-_OPTIONAL = tuple(name for name, default in Options._field_defaults.items() if default is None)
+_PARTS: dict[str, Any] = {
+    n: type(d) for n, d in Options._field_defaults.items() if isinstance(d, tuple)
+}
+_COMMON = tuple(name for name in Options._fields if name not in _PARTS)
+_HINTS = {
+    name: hint
+    for owner in (Options, *_PARTS.values())
+    for name, hint in get_type_hints(owner, include_extras=True).items()
+    if name not in _PARTS
+}
+OPTION_TYPES = {name: hint.__origin__ for name, hint in _HINTS.items()}
+_CHECKS = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
+_OPTIONAL = tuple(name for name, kind in OPTION_TYPES.items() if isinstance(None, kind))
+
+
+def as_keywords(options: Options) -> dict[str, Any]:
+    """Every option by its name, in the order of `OPTION_TYPES`."""
+    keywords = {name: getattr(options, name) for name in _COMMON}
+    for name, part in _PARTS.items():
+        keywords.update({field: getattr(getattr(options, name), field) for field in part._fields})
+    return keywords
+
+
+def from_keywords(given: dict[str, Any]) -> Options:
+    """Unchecked. Options that are not given keep their defaults."""
+    parts = {
+        name: part(**{field: given[field] for field in part._fields if field in given})
+        for name, part in _PARTS.items()
+    }
+    return Options(**{name: given[name] for name in _COMMON if name in given}, **parts)
 
 
 def _checked(**given: Any) -> Options:
     for name, value in list(given.items()):
         if value is not None or name not in _OPTIONAL:
             given[name] = _CHECKS[name](name, value)
-    options = Options(**given)
+    options = from_keywords(given)
     if options.vocab_start is not None and options.vocab_size is None:
         raise ValueError("vocab_start needs vocab_size, the size of the whole vocabulary")
     return options

@@ -1,24 +1,18 @@
-"""One rank's description of a call, and the tensors that its kernels take and give."""
+"""One rank's description of a call: its shard, its scales and the layout of its buffer."""
 
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import NamedTuple
 
 from shardloss._contract.fields import (
     ANY,
     FINGERPRINT_SIZE,
-    PAIR_SAVED,
-    PAIR_TOTALS,
-    SAVED,
-    TOTALS,
     Agreed,
     Fields,
+    HeadAgreed,
     make_fields,
 )
 from shardloss._contract.options import MAX_VOCAB_SIZE, Options
 
 MAX_WORLD_SIZE = 256  # up to here, summed fingerprints are exact in float32
-MAX_ROWS = 2**31 - 256
 REFUSED_SHARD, REFUSED_HEAD, REFUSED_TEACHER = -1, -2, -3  # in place of the vocabulary's size
 LARGEST_K_FOR_KERNELS = 1024  # they rank by counting, which a sort beats from here on
 
@@ -27,63 +21,14 @@ _WANTED_PROGRAMS = 1024
 _MAX_PARTS = 32
 
 
-class Tokens(NamedTuple):
-    """Contiguous inputs beside the logits; the floats have the buffer's dtype."""
-
-    target: Tensor  # int64, in the tokens' shape
-    weight: Tensor | None = None  # [vocabulary]
-    temperature: Tensor | None = None  # in the tokens' shape
-
-
-class Merged(NamedTuple):
-    value: Tensor  # the loss, reduced if asked, or the log-probabilities
-    logsumexp: Tensor | None
-    entropy: Tensor | None
-    argmax: Tensor | None
-    saved: Tensor  # [rows, SAVED.size]
-    totals: Tensor | None  # [TOTALS.size], if the loss is reduced
-    divergence: Tensor | None = None
-    cross_entropy: Tensor | None = None
-
-
-class Upstream(NamedTuple):
-    """Gradients of the results, each one number or `[rows]` with any stride."""
-
-    value: Tensor | None
-    logsumexp: Tensor | None = None
-    entropy: Tensor | None = None
-    totals: Tensor | None = None  # for a mean: `value` is divided by the summed weight
-
-
-class Reporting(NamedTuple):
-    """How a kernel reports a fault in a token."""
-
-    first_token: int = 0  # the number of the first row, if the rows are a chunk
-    deferred: bool = False  # print it, but leave the assert until more ranks know of it
-
-
-AT_ONCE = Reporting()
-
-
-class HeadFacts(NamedTuple):
-    """What a head adds to `Agreed`, and why this rank's weight or bias cannot be right."""
-
-    head_tokens: int = 0
-    ignored_tokens: int = 0  # a digest of their places
-    chunk: int = 0
-    input_grad: int = 0  # summed never, in forward, or in backward
-    input_dtype: float = 0
-    hidden_size: int = 0
-    refusal: str | None = None
-
-
 class Soft(NamedTuple):
-    """A distillation's numbers. The plan's own gain is the cross-entropy's, if there is one."""
+    """A distillation's numbers. The plan's own scale is the cross-entropy's, if there is one."""
 
-    gain: float = 0.0
-    teacher_gain: float = 0.0
-    teacher_squash: float = 0.0
+    scale: float = 0.0
+    teacher_scale: float = 0.0
+    teacher_tanh_scale: float = 0.0
     beta: float = 0.0
+    one_minus_beta: float = 1.0  # which float32 cannot work out from a beta near 1
     soft_weight: float = 0.0
     hard_weight: float = 0.0
 
@@ -96,10 +41,10 @@ class Plan(NamedTuple):
     classes: int  # of the whole vocabulary, less its padding
     start: int
     width: int
-    live: int  # columns of this shard that are not padding
+    valid_width: int  # columns of this shard that are not padding
     parts: int  # slots per rank
-    gain: float
-    squash: float  # 0 without a cap
+    scale: float
+    tanh_scale: float  # 0 without a cap
     soft: Soft
     block: int  # columns that share a maximum, on the way to the most probable classes
     blocks: int  # whose maxima follow the buffer, as `[rows, blocks]`, and stay on this rank
@@ -160,24 +105,31 @@ def _teacher_refusal(options: Options, start: int, width: int, teacher_width: in
         return None
     return (
         f"the teacher's shard does not line up with the student's: from class {start}, it has "
-        f"{teacher_width} classes and the student's has {width}. They may differ only in padding "
-        "past valid_vocab_size"
+        f"{teacher_width} classes and the student's has {width}. If their vocabularies are padded "
+        "differently, pass valid_vocab_size and teacher_vocab_size"
     )
 
 
-def _gain_and_squash(scale: float, cap: float | None, temperature: float) -> tuple[float, float]:
-    return (cap or scale) / temperature, scale / cap if cap else 0.0
+def _scales(logit_scale: float, cap: float | None, temperature: float) -> tuple[float, float]:
+    """Outside and inside a cap's tanh."""
+    return (cap or logit_scale) / temperature, logit_scale / cap if cap else 0.0
 
 
-def _maxima_block(k: int, live: int) -> int:
+def _soft(options: Options, scale: float) -> Soft:
+    own = options.distillation
+    teacher = _scales(own.teacher_logit_scale, own.teacher_softcap, options.temperature)
+    return Soft(scale, *teacher, own.beta, 1 - own.beta, own.soft_weight, own.hard_weight)
+
+
+def _maxima_block(k: int, valid_width: int) -> int:
     """Its maxima are written and read, and k blocks are read again. This balances those bytes.
 
     It is 0 unless the maxima rule out most of the shard.
     """
     if not 0 < k <= LARGEST_K_FOR_KERNELS:
         return 0
-    block = 32 if live < 512 * k else 64 if live < 2048 * k else 128
-    return block if 2 * k * block <= live > 1024 else 0
+    block = 32 if valid_width < 512 * k else 64 if valid_width < 2048 * k else 128
+    return block if 2 * k * block <= valid_width > 1024 else 0
 
 
 def make_plan(
@@ -188,8 +140,8 @@ def make_plan(
     world: int = 1,
     weight_size: int | None = None,
     has_temperature: bool = False,
-    head: HeadFacts = HeadFacts(),  # noqa: B008
     teacher_width: int | None = None,
+    head_refusal: str | None = None,
 ) -> Plan:
     """A rank that raised over its own shard would leave the others waiting in the all-reduce.
 
@@ -197,55 +149,51 @@ def make_plan(
     """
     if world > MAX_WORLD_SIZE:
         raise ValueError(f"group may hold at most {MAX_WORLD_SIZE} ranks, got {world}")
+    (entropy, argmax, ids), k = options.stats, options.top_k.k
     start, vocab_size, refusal = _locate(options, width, rank, world)
     classes = options.valid_vocab_size or vocab_size
     refusal, code = refusal or _size_refusal(vocab_size, classes, weight_size), REFUSED_SHARD
-    if head.refusal:
-        refusal, code = head.refusal, REFUSED_HEAD
+    if head_refusal:
+        refusal, code = head_refusal, REFUSED_HEAD
     if not refusal and teacher_width is not None:
         refusal, code = _teacher_refusal(options, start, width, teacher_width), REFUSED_TEACHER
-    if not refusal and (options.k or 0) > classes:
-        refusal, code = f"k={options.k} exceeds the {classes} valid classes", REFUSED_SHARD
+    if not refusal and k > classes:
+        refusal, code = f"k={k} exceeds the {classes} valid classes", REFUSED_SHARD
     if refusal:
         start, classes, vocab_size = 0, 0, code
-    scale, cap, temperature = options.logit_scale, options.softcap, options.temperature
-    (gain, squash), soft = _gain_and_squash(scale, cap, temperature), Soft()
-    if options.beta is not None:
-        teacher = options.teacher_logit_scale, options.teacher_softcap, temperature
-        weights = options.soft_weight, options.hard_weight
-        soft = Soft(gain, *_gain_and_squash(*teacher), options.beta, *weights)
-        gain = (cap or scale) if options.cross_entropy else gain
-        options = options._replace(reduction="none")  # the engine reduces a distillation
-    smoothing = options.label_smoothing > 0
+
+    scale, tanh_scale = _scales(options.logit_scale, options.softcap, options.temperature)
+    soft, has_teacher = Soft(), options.kind == "distillation"
+    if has_teacher:
+        soft = _soft(options, scale)
+        if options.distillation.cross_entropy:
+            scale = options.softcap or options.logit_scale
+        options = options._replace(reduction="none")  # of the cross-entropy beside the divergence
+    smoothing = options.loss.label_smoothing > 0
     agreed = Agreed(
         parts=parts,
-        extra_sums=smoothing + 2 * options.entropy + 4 * options.argmax,
+        extra_sums=smoothing + 2 * entropy + 4 * argmax,
         classes=classes,
-        ids=options.ids or 0,
-        k=min(options.k or 0, MAX_VOCAB_SIZE),
-        head_tokens=head.head_tokens % 2**24,
-        ignored_tokens=head.ignored_tokens,
-        chunk=head.chunk % 2**24,
-        input_grad=head.input_grad,
-        input_dtype=head.input_dtype,
-        hidden_size=head.hidden_size,
-        squash=squash,
-        gain=ANY if has_temperature else gain,
-        gain_per_token=gain if has_temperature else ANY,
-        label_smoothing=options.label_smoothing,
-        z_loss=options.z_loss,
-        soft_gain=soft.gain,
-        teacher_gain=soft.teacher_gain,
-        teacher_squash=soft.teacher_squash,
+        ids=ids,
+        k=min(k, MAX_VOCAB_SIZE),
+        divergence=(soft.beta > 0) + (soft.beta == 1),
+        tanh_scale=tanh_scale,
+        scale=ANY if has_temperature else scale,
+        scale_per_token=scale if has_temperature else ANY,
+        label_smoothing=options.loss.label_smoothing,
+        z_loss=options.loss.z_loss,
+        soft_scale=soft.scale,
+        teacher_scale=soft.teacher_scale,
+        teacher_tanh_scale=soft.teacher_tanh_scale,
         beta=soft.beta,
         soft_weight=soft.soft_weight,
         hard_weight=soft.hard_weight,
     )
-    fields = make_fields(smoothing, options.entropy, options.argmax, options.beta is not None)
-    live = max(0, min(width, classes - start))
+    of_head = [0] * len(HeadAgreed._fields)
+    fields = make_fields(smoothing, entropy, argmax, has_teacher)
+    valid_width = max(0, min(width, classes - start))
     tail = fields.record.slots + world * parts * fields.slot.size
-    tail_size = FINGERPRINT_SIZE + options.ids if options.ids else int(options.beta is not None)
-    block = _maxima_block(options.k or 0, live)
+    block = _maxima_block(k, valid_width)
     return Plan(
         options=options,
         fields=fields,
@@ -254,63 +202,16 @@ def make_plan(
         classes=classes,
         start=start,
         width=width,
-        live=live,
+        valid_width=valid_width,
         parts=parts,
-        gain=gain,
-        squash=squash,
+        scale=scale,
+        tanh_scale=tanh_scale,
         soft=soft,
         block=block,
-        blocks=block and -(-live // block),
-        entry=tuple(map(float, (start, width, vocab_size, *agreed))),
+        blocks=block and -(-valid_width // block),
+        entry=tuple(map(float, (start, width, vocab_size, *of_head, *agreed))),
         records=fields.header + world * fields.entry.size,
         tail=tail,
-        record_size=tail + tail_size,
+        record_size=tail + (FINGERPRINT_SIZE + ids if ids else has_teacher),
         refusal=refusal,
     )
-
-
-def new_merged(like: Tensor, target: Tensor, options: Options) -> Merged:
-    """Empty results, with the dtype of `like`."""
-    shape: Any = target.shape or ((),)  # PyTorch parses separate sizes faster than a tuple of them
-    reduces = options.reduction != "none"
-    return Merged(
-        like.new_empty(()) if reduces else like.new_empty(*shape),
-        like.new_empty(*shape) if options.token_stats else None,
-        like.new_empty(*shape) if options.entropy else None,
-        target.new_empty(*shape) if options.argmax else None,
-        like.new_empty(target.numel(), SAVED.size),
-        like.new_empty(TOTALS.size) if reduces else None,
-    )
-
-
-def new_distilled(like: Tensor, target: Tensor, reduction: str, cross_entropy: bool) -> Merged:
-    """The same for a distillation."""
-    shape = target.shape if reduction == "none" else ()
-    return Merged(
-        value=like.new_empty(shape),
-        logsumexp=None,
-        entropy=None,
-        argmax=None,
-        saved=like.new_empty(target.numel(), PAIR_SAVED.size),
-        totals=None if reduction == "none" else like.new_empty(PAIR_TOTALS.size),
-        divergence=like.new_empty(shape),
-        cross_entropy=like.new_empty(shape) if cross_entropy else None,
-    )
-
-
-def new_id_results(like: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each id's log-probability, and per row what the merge saved followed by each id's `v`."""
-    count = ids.shape[-1]
-    return like.new_empty(ids.shape), like.new_empty(ids.numel() // count, SAVED.size + count)
-
-
-def new_top(like: Tensor, target: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The log-probabilities and the ids of the most probable classes."""
-    return like.new_empty((*target.shape, k)), target.new_empty((*target.shape, k))
-
-
-def row_strides(logits: Tensor) -> tuple[int, ...]:
-    """Rows per outer index, and the outer, row and class strides."""
-    if logits.dim() == 2:
-        return (MAX_ROWS, 0, *logits.stride())
-    return (logits.shape[1] or 1, *logits.stride())

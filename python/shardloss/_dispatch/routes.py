@@ -12,12 +12,12 @@ from torch.distributed.tensor import DTensor
 from shardloss import _torch_private
 from shardloss._api import calls, checks
 from shardloss._contract.options import Options, make_options
-from shardloss._contract.plan import Tokens
+from shardloss._contract.tensors import Targets
 from shardloss._dispatch import activation, unfused
 from shardloss._engine.call import Call
-from shardloss._engine.head.operands import Head
+from shardloss._engine.head.projection import Head
 from shardloss._engine.logits_loss import logits_loss
-from shardloss._placement.dtensor import LogitsFrame, Manner, axes_sharding
+from shardloss._placement.dtensor import ContextOptions, LogitsSharding, axes_sharding
 
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's numbers
 _library = torch.library.Library("aten", "IMPL")
@@ -47,18 +47,18 @@ def _is_class_sharded(tensor: DTensor, dim: int) -> bool:
     )
 
 
-def _manner(like: Tensor, dtype: torch.dtype) -> Manner:
+def _context_options(like: Tensor, dtype: torch.dtype) -> ContextOptions:
     """Gives the result PyTorch's dtype, and lets a checkpoint recompute after the context."""
     if checks.autocasts(like):
         dtype = torch.promote_types(dtype, torch.float32)
     hooked = not torch.compiler.is_dynamo_compiling() and _torch_private.saved_tensor_hooks_active()
-    return Manner(dtype, activation.Inside if hooked else None)
+    return ContextOptions(dtype, activation.Inside if hooked else None)
 
 
-def _frame(logits: DTensor, dim: int, reduction: str, dtype: torch.dtype) -> LogitsFrame:
+def _sharding(logits: DTensor, dim: int, reduction: str, dtype: torch.dtype) -> LogitsSharding:
     checks.check_rows("logits", logits)
     try:
-        return LogitsFrame(logits, dim, reduction, _manner(logits, dtype))
+        return LogitsSharding(logits, dim, reduction, _context_options(logits, dtype))
     except ValueError as error:
         raise ValueError(f"under loss_parallel(), {error}") from None
 
@@ -70,12 +70,16 @@ def _options(reduction: int, ignore_index: int, label_smoothing: float = 0.0) ->
 
 
 def _call(
-    frame: LogitsFrame, logits: Tensor, target: Tensor, weight: Tensor | None, options: Options
+    sharding: LogitsSharding,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: Options,
 ) -> Call:
     if logits.dim() == 1 and target.shape == (1,):  # PyTorch takes that for a single row
         target = target.squeeze(0)
-    tokens = checks.local_tokens(frame, logits, frame.token_shape, Tokens(target, weight))
-    return frame.call(options, tokens)
+    targets = checks.local_targets(sharding, logits, sharding.token_shape, Targets(target, weight))
+    return sharding.call(options, targets)
 
 
 def _cross_entropy(
@@ -94,21 +98,21 @@ def _cross_entropy(
     options = _options(reduction, ignore_index, label_smoothing)
     soft = target.is_floating_point() and target.shape == logits.shape
     dtype = torch.promote_types(logits.dtype, target.dtype) if soft else logits.dtype
-    frame = _frame(logits, dim, options.reduction, dtype)
-    if frame.class_axis is None:
+    sharding = _sharding(logits, dim, options.reduction, dtype)
+    if sharding.class_axis is None:
         raise ValueError(
             f"loss_parallel() needs logits that are sharded on the class dimension ({dim}), got "
             f"placements {logits.placements}. Shard them so, or call the loss outside the context"
         )
     if soft:
-        return unfused.soft_cross_entropy(logits, target, weight, options, frame)
-    return logits_loss(_call(frame, logits, target, weight, options), logits, frame)[0]
+        return unfused.soft_cross_entropy(logits, target, weight, options, sharding)
+    return logits_loss(_call(sharding, logits, target, weight, options), logits, sharding)[0]
 
 
 def _log_softmax(logits: DTensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     if _is_ours(logits) and -logits.dim() <= dim < logits.dim() and _is_class_sharded(logits, dim):
-        frame = _frame(logits, dim, "none", logits.dtype)
-        return unfused.log_softmax(logits, dtype or logits.dtype, frame)
+        sharding = _sharding(logits, dim, "none", logits.dtype)
+        return unfused.log_softmax(logits, dtype or logits.dtype, sharding)
     return NotImplemented
 
 
@@ -122,8 +126,8 @@ def _nll_loss(
     if not (_is_ours(logprobs) and _is_class_sharded(logprobs, _class_dim(logprobs))):
         return NotImplemented
     options = _options(reduction, ignore_index)
-    frame = _frame(logprobs, _class_dim(logprobs), options.reduction, logprobs.dtype)
-    return unfused.nll_loss(logprobs, _call(frame, logprobs, target, weight, options), frame)
+    sharding = _sharding(logprobs, _class_dim(logprobs), options.reduction, logprobs.dtype)
+    return unfused.nll_loss(logprobs, _call(sharding, logprobs, target, weight, options), sharding)
 
 
 @functools.cache
@@ -164,8 +168,10 @@ def _fused_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
             label_smoothing=label_smoothing,
             chunk_size=getattr(options, "batch_chunk_size", None),
         )
-        head, given = Head(input, linear_weight, linear_bias), Tokens(target, weight)
-        return calls.on_head(head, given, ours, None, lambda dtype: _manner(input, dtype))[0]
+        head, given = Head(input, linear_weight, linear_bias), Targets(target, weight)
+        return calls.on_head(head, given, ours, None, lambda dtype: _context_options(input, dtype))[
+            0
+        ]
 
     return linear_cross_entropy
 

@@ -13,12 +13,13 @@ from shardloss._api import checks
 from shardloss._contract import faults
 from shardloss._contract.fields import RECORD, SAVED, TOTALS
 from shardloss._contract.options import Options
-from shardloss._contract.plan import Merged, Tokens
+from shardloss._contract.tensors import Targets
 from shardloss._engine.autograd import OnceDifferentiable, check_backward, saved_tensors
-from shardloss._engine.call import Call, fail, global_mean, kernels_for
-from shardloss._engine.logits_loss import forward_op
+from shardloss._engine.batch import fail, global_totals
+from shardloss._engine.call import Call, kernels_for
+from shardloss._engine.logits_loss import traced_forward
 from shardloss._engine.ops import Op
-from shardloss._placement.dtensor import LogitsFrame
+from shardloss._placement.dtensor import LogitsSharding
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -28,7 +29,7 @@ def _widened(tensor: Tensor) -> Tensor:
 def _sum(call: Call, tensor: Tensor, over_batch: bool) -> list[Tensor]:
     total = tensor.clone(memory_format=torch.contiguous_format)
     if over_batch:
-        global_mean(total, call)
+        global_totals(total, call)
     else:
         dist.all_reduce(total, group=call.group)
     return [total]
@@ -39,15 +40,15 @@ def _pick(call: Call, values: Tensor) -> tuple[Tensor, Tensor]:
 
     The buffer is the loss's without slots, so wrong shards and targets fail in the same way.
     """
-    plan = kernels_for(call, values, values.shape[1]).plan._replace(record_size=RECORD.slots)
-    buffer = faults.new_buffer(call.tokens, plan, torch.promote_types(values.dtype, torch.float32))
-    picked, target = faults.records(buffer, plan)[:, RECORD.picked], call.tokens.target.flatten()
+    plan = kernels_for(call, values.dtype, values.shape[1]).plan._replace(record_size=RECORD.slots)
+    buffer = faults.new_buffer(call.targets, plan, torch.promote_types(values.dtype, torch.float32))
+    picked, target = faults.records(buffer, plan)[:, RECORD.picked], call.targets.target.flatten()
     column = torch.where(target == call.options.ignore_index, -1, target - plan.start)
-    if plan.live:
-        safe = column.clamp(0, plan.live - 1)
+    if plan.valid_width:
+        safe = column.clamp(0, plan.valid_width - 1)
         picked.copy_(torch.where(column == safe, values.gather(1, safe[:, None])[:, 0], 0))
     dist.all_reduce(buffer, group=call.group)
-    found = faults.count_faults(faults.findings(buffer, call.tokens, plan))
+    found = faults.count_faults(faults.findings(buffer, call.targets, plan))
     if plan.refusal or (found.is_cpu and found):
         fail(buffer, plan, call)
     return picked.clone(memory_format=torch.contiguous_format), column
@@ -55,7 +56,7 @@ def _pick(call: Call, values: Tensor) -> tuple[Tensor, Tensor]:
 
 def _fake_pick(call: Call, values: Tensor) -> tuple[Tensor, Tensor]:
     rows = values.shape[0]
-    return _widened(values.new_empty(rows)), call.tokens.target.new_empty(rows)
+    return _widened(values.new_empty(rows)), call.targets.target.new_empty(rows)
 
 
 sum_op = Op(
@@ -81,13 +82,13 @@ class _Local(OnceDifferentiable):
     """`frame.local`. Under `to_local`, older releases give uneven shards' gradients odd strides."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, frame: LogitsFrame) -> Tensor:
-        ctx.frame = frame
-        return frame.local(tensor).detach()
+    def forward(ctx: Any, tensor: Tensor, sharding: LogitsSharding) -> Tensor:
+        ctx.sharding = sharding
+        return sharding.local(tensor).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.frame.like_logits(grad, None), None
+        return ctx.sharding.like_logits(grad, None), None
 
 
 class _Picked(OnceDifferentiable):
@@ -106,76 +107,83 @@ class _Picked(OnceDifferentiable):
         return torch.where(hit, grad.to(ctx.dtype)[:, None], 0), None
 
 
-def _any_class(local: Tensor, frame: LogitsFrame) -> Call:
-    return frame.call(Options(), Tokens(local.new_zeros(local.shape[:-1], dtype=torch.int64)))
+def _any_class(local: Tensor, sharding: LogitsSharding) -> Call:
+    return sharding.call(Options(), Targets(local.new_zeros(local.shape[:-1], dtype=torch.int64)))
 
 
 class _LogSoftmax(OnceDifferentiable):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, dtype: torch.dtype, frame: LogitsFrame) -> Tensor:
-        local = frame.local(logits)
+    def forward(ctx: Any, logits: Tensor, dtype: torch.dtype, sharding: LogitsSharding) -> Tensor:
+        local = sharding.local(logits)
         local = local.double() if dtype == torch.float64 else local
-        saved = Merged(*forward_op(_any_class(local, frame), local)).saved
-        peak, total = (
-            saved[:, at].reshape(*local.shape[:-1], 1) for at in (SAVED.peak, SAVED.total)
+        saved = traced_forward(_any_class(local, sharding), local).saved
+        max_logit, sum_exp = (
+            saved[:, at].reshape(*local.shape[:-1], 1) for at in (SAVED.max_logit, SAVED.sum_exp)
         )
-        ctx.save_for_backward(logits, peak, total)
-        ctx.frame = frame
-        return frame.like_logits((local - peak).sub_(total.log()).to(dtype), logits)
+        ctx.save_for_backward(logits, max_logit, sum_exp)
+        ctx.sharding = sharding
+        return sharding.like_logits((local - max_logit).sub_(sum_exp.log()).to(dtype), logits)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        frame, (logits, peak, total) = ctx.frame, saved_tensors(ctx)
-        grad = frame.local(grad).to(peak.dtype)
-        row_sum = sum_op(_any_class(grad, frame), grad.sum(-1, keepdim=True), False)
+        sharding, (logits, max_logit, sum_exp) = ctx.sharding, saved_tensors(ctx)
+        grad = sharding.local(grad).to(max_logit.dtype)
+        row_sum = sum_op(_any_class(grad, sharding), grad.sum(-1, keepdim=True), False)
         # From the logits: a log-probability rounded to 16 bits has lost its small complement.
-        result = (frame.local(logits) - peak).exp_().mul_(-row_sum / total).add_(grad)
-        return frame.like_logits(result.to(logits.dtype), logits), None, None
+        result = (sharding.local(logits) - max_logit).exp_().mul_(-row_sum / sum_exp).add_(grad)
+        return sharding.like_logits(result.to(logits.dtype), logits), None, None
 
 
-def log_softmax(logits: Tensor, dtype: torch.dtype, frame: LogitsFrame) -> Any:
+def log_softmax(logits: Tensor, dtype: torch.dtype, sharding: LogitsSharding) -> Any:
     if torch.promote_types(dtype, logits.dtype) != dtype:
         logits = logits.to(dtype)
-    return _LogSoftmax.apply(logits, dtype, frame)
+    return _LogSoftmax.apply(logits, dtype, sharding)
 
 
-def _reduced(losses: Tensor, weight: Tensor, call: Call, frame: LogitsFrame) -> Tensor:
-    if frame.reduction != "mean":
-        return frame.result(losses if frame.reduction == "none" else losses.sum())
+def _reduced(losses: Tensor, weight: Tensor, call: Call, sharding: LogitsSharding) -> Tensor:
+    if sharding.reduction != "mean":
+        return sharding.result(losses if sharding.reduction == "none" else losses.sum())
     totals = [losses.new_zeros(())] * TOTALS.size
     totals[TOTALS.loss], totals[TOTALS.weight] = losses.sum(), weight.sum()
     summed = torch.stack(totals)
     summed = _Summed.apply(summed, call, True) if call.batch_groups else summed
-    return frame.result(summed[TOTALS.loss] / summed[TOTALS.weight].detach())
+    return sharding.result(summed[TOTALS.loss] / summed[TOTALS.weight].detach())
 
 
 def soft_cross_entropy(
-    logits: Tensor, target: Tensor, weight: Tensor | None, options: Options, frame: LogitsFrame
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: Options,
+    sharding: LogitsSharding,
 ) -> Tensor:
     checks.check_floats("target", target, logits)
-    classes = frame.vocab_size
+    classes = sharding.vocab_size
     if options.ignore_index >= 0:
         raise ValueError("ignore_index does not apply to a target of probabilities; leave it out")
-    shares = _widened(frame.local(target))
-    if options.label_smoothing:
-        shares = shares * (1 - options.label_smoothing) + options.label_smoothing / classes
+    # Copies, because autograd would not see a DTensor change under its local tensor.
+    shares = sharding.local(target).to(torch.promote_types(target.dtype, torch.float32), copy=True)
+    if options.loss.label_smoothing:
+        shares = (
+            shares * (1 - options.loss.label_smoothing) + options.loss.label_smoothing / classes
+        )
     if weight is not None:
         checks.check_class_weights(weight, logits)
         if weight.shape[0] != classes:
             raise ValueError(f"weight must have {classes} entries, got {weight.shape[0]}")
-        shares = shares * frame.per_class("weight", weight)
+        shares = shares * sharding.per_class("weight", weight).clone()
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    logprobs = _Local.apply(log_softmax(logits, dtype, frame), frame)
-    call = _any_class(logprobs, frame)
+    logprobs = _Local.apply(log_softmax(logits, dtype, sharding), sharding)
+    call = _any_class(logprobs, sharding)
     losses = _Summed.apply(-(shares * logprobs).sum(-1), call, False)
-    return _reduced(losses, torch.ones_like(losses), call, frame)
+    return _reduced(losses, torch.ones_like(losses), call, sharding)
 
 
-def nll_loss(logprobs: Tensor, call: Call, frame: LogitsFrame) -> Tensor:
-    local, (target, class_weight, _) = _Local.apply(logprobs, frame), call.tokens
+def nll_loss(logprobs: Tensor, call: Call, sharding: LogitsSharding) -> Tensor:
+    local, (target, class_weight, _) = _Local.apply(logprobs, sharding), call.targets
     picked = _Picked.apply(local.reshape(target.numel(), local.shape[-1]), call).view(target.shape)
     counted = target != call.options.ignore_index
     weight = counted.to(picked.dtype)
     if class_weight is not None:
         weight = torch.where(counted, torch.take(class_weight, target * counted), 0)
-    return _reduced(torch.where(counted, -picked * weight, 0), weight, call, frame)
+    return _reduced(torch.where(counted, -picked * weight, 0), weight, call, sharding)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from shardloss import _torch_private
-from shardloss._contract.plan import Merged, Tokens, Upstream
-from shardloss._engine.call import NO_OTHERS, Call, Others
-from shardloss._engine.frame import Frame
+from shardloss._contract.tensors import Outputs, Targets
+from shardloss._engine.call import Call
+from shardloss._engine.sharding import Sharding
 
 
 class OnceDifferentiable(torch.autograd.Function):
@@ -32,52 +32,37 @@ def check_backward() -> None:
 
 
 def saved_tensors(ctx: Any) -> Any:
-    """Starts a backward pass whose `ctx` holds a frame."""
+    """Starts a backward pass whose `ctx` holds a sharding."""
     check_backward()
-    if ctx.frame.resume is None:
+    if ctx.sharding.resume is None:
         return ctx.saved_tensors
-    with ctx.frame.resume():
+    with ctx.sharding.resume():
         return ctx.saved_tensors
 
 
-def keep(
-    ctx: Any, call: Call, frame: Frame, merged: Merged, *inputs: Tensor | None
-) -> tuple[Tensor, ...]:
-    """Saves what `restore` gives back, and returns those results that were asked for."""
+def save(
+    ctx: Any, call: Call, sharding: Sharding, outputs: Outputs, *inputs: Tensor | None
+) -> None:
+    """So that a tensor which changes before the backward pass is either copied or noticed."""
     ctx.set_materialize_grads(False)
-    others = () if call.others is NO_OTHERS else call.others
-    ctx.save_for_backward(*call.tokens, merged.saved, merged.totals, *others, *inputs)
+    totals = outputs.totals if call.options.reduction == "mean" else None
+    given = [*call.targets, call.ids, call.teacher, *inputs]
+    for index, tensor in enumerate(given):
+        # Such a tensor cannot be saved, because nothing counts its changes.
+        if tensor is not None and tensor.is_inference() and ctx.next_functions:
+            given[index] = tensor.clone()
+    ctx.save_for_backward(outputs.saved, totals, *given, *sharding.originals(given))
     # The node outlives its backward pass, and must not keep a teacher's logits alive.
-    ctx.call, ctx.frame = call._replace(others=Others()) if others else call, frame
-    if not (others or call.options.token_stats or call.options.k):
-        return (frame.result(merged.value),)
-    results = *merged[:4], merged.divergence, merged.cross_entropy
-    return tuple(frame.result(result) for result in results if result is not None)
+    ctx.call, ctx.sharding = call if call.teacher is None else call._replace(teacher=None), sharding
 
 
-def _per_row(
-    grad: Tensor | None, frame: Frame, dtype: torch.dtype, ids: int | None = None
-) -> Tensor | None:
-    if grad is None:
-        return None
-    grad = frame.upstream(grad)
-    grad = grad.reshape(-1, ids) if ids else grad.reshape(-1) if grad.dim() > 1 else grad
-    return grad if grad.dtype is dtype else grad.to(dtype)
+def restore(ctx: Any) -> tuple[Call, Tensor, Tensor | None, list[Tensor]]:
+    """The call, the rows' saved numbers, a mean's totals, and the inputs and originals."""
+    saved, totals, target, weight, temperature, ids, teacher, *inputs = saved_tensors(ctx)
+    call, targets = ctx.call, Targets(target, weight, temperature)
+    call = Call(call.options, targets, call.group, call.batch_groups, ids, teacher, call.scheduled)
+    return call, saved, totals, inputs
 
 
-def restore(
-    ctx: Any, grads: Sequence[Tensor | None]
-) -> tuple[Call, Tensor, Upstream, list[Tensor]]:
-    """The call, the rows' saved numbers, the local gradients of the results, and the inputs."""
-    frame, call = ctx.frame, ctx.call
-    target, weight, temperature, saved, totals, *inputs = saved_tensors(ctx)
-    if target is not call.tokens.target:  # saved-tensor hooks give back copies
-        call = call._replace(tokens=Tokens(target, weight, temperature))
-    if call.others is not NO_OTHERS:
-        count = len(Others._fields)
-        call, inputs = call._replace(others=Others(*inputs[:count])), inputs[count:]
-    value, logsumexp, entropy = _per_row(grads[0], frame, saved.dtype, call.options.ids), None, None
-    if call.options.token_stats:
-        logsumexp, entropy = (_per_row(grad, frame, saved.dtype) for grad in (*grads, None)[1:3])
-    totals = totals if call.options.reduction == "mean" else None
-    return call, saved, Upstream(value, logsumexp, entropy, totals), inputs
+def mark_constants(ctx: Any, results: Sequence[Tensor | None]) -> None:
+    ctx.mark_non_differentiable(*(each for each in results if each is not None))

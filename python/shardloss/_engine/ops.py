@@ -5,32 +5,40 @@ the fused head's loop has a length that depends on the token count.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from shardloss import _torch_private
-from shardloss._contract.options import OPTION_TYPES, Options
-from shardloss._contract.plan import Tokens
+from shardloss._contract.options import OPTION_TYPES, as_keywords, from_keywords
 from shardloss._contract.revision import REVISION
-from shardloss._engine.call import NO_OTHERS, Call, Others
+from shardloss._contract.tensors import Outputs, Targets
+from shardloss._engine.call import Call, Scheduled
+from shardloss._engine.kinds import KINDS
 
+UPSTREAM = (
+    "Tensor saved, Tensor? of_value, Tensor? of_logsumexp, Tensor? of_entropy, Tensor? totals"
+)
+_RESULTS = max(len(kind.Results._fields) for kind in KINDS.values())
+OUTPUTS = _RESULTS + 2
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES = {bool: "bool", str: "str", int: "SymInt", float: "float"}
 _SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}  # type: ignore[misc]
-_NUMBERS = tuple(name for name, kind in OPTION_TYPES.items() if kind in (float, float | None))
 _CALL_ARGUMENTS = (
     "Tensor target",
-    "Tensor? weight",
-    "Tensor? token_temperature",
-    *(f"Tensor? {name}" for name in ("token_ids", *Others._fields[1:])),
-    "Tensor? scheduled",
+    *(f"Tensor? {name}" for name in ("weight", "token_temperature", "token_ids", "teacher")),
+    "Tensor? scheduled_values",
+    "str scheduled_names",
     "str groups",
     "int revision",
     *(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in OPTION_TYPES.items()),
 )
+
+
+def records_autograd() -> bool:
+    """Whether a tracer is at work above autograd, as those of `torch.compile` and export are."""
+    return torch.compiler.is_dynamo_compiling() or _torch_private.pre_dispatch()
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
@@ -44,53 +52,82 @@ def is_traced(*tensors: Tensor | None) -> bool:
     return bool(has_modes or _torch_private.pre_dispatch())
 
 
-def with_schedule(call: Call) -> Call:
+def fake_outputs(call: Call, dtype: torch.dtype) -> Outputs:
+    like = call.targets.target.new_empty(0, dtype=torch.promote_types(dtype, torch.float32))
+    return KINDS[call.options.kind].fake(call, like)
+
+
+def _padded(results: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return *results, *[None] * (_RESULTS - len(results))
+
+
+def _unpadded(call: Call, results: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    return results[: len(KINDS[call.options.kind].Results._fields)]
+
+
+def flatten(outputs: Outputs) -> tuple[Tensor | None, ...]:
+    """As an op returns them: `OUTPUTS` tensors, whatever the kind."""
+    return outputs.saved, outputs.totals, *_padded(outputs.results)
+
+
+def unflatten(call: Call, tensors: Sequence[Any]) -> Outputs:
+    saved, totals, *results = tensors
+    return Outputs(KINDS[call.options.kind].Results(*_unpadded(call, results)), saved, totals)
+
+
+def _with_schedule(call: Call) -> Call:
     """Moves numbers that Dynamo treats as variables into a tensor.
 
     As arguments of an op they would tie the graph to their values.
     """
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
-    numbers = [getattr(call.options, name) for name in _NUMBERS]
-    varying = [n for n, x in zip(_NUMBERS, numbers) if x is not None and not has_static_value(x)]  # noqa: B905
-    if not varying:
+    given = as_keywords(call.options)
+    names = [n for n, x in given.items() if isinstance(x, float) and not has_static_value(x)]
+    if not names:
         return call
     one = torch.ones((), dtype=torch.float64, device="cpu")
-    scheduled = torch.stack([one * (0.0 if number is None else number) for number in numbers])
-    marks: dict[str, Any] = dict.fromkeys(varying, -1.0)
-    options = call.options._replace(**marks)
-    return Call(options, call.tokens, call.group, call.batch_groups, scheduled, call.others)
+    values = torch.stack([one * given.pop(name) for name in names])
+    return call._replace(options=from_keywords(given), scheduled=Scheduled(tuple(names), values))
 
 
-def _flatten(call: Call) -> tuple[Any, ...]:
-    names = ["" if each is None else each.group_name for each in (call.group, *call.batch_groups)]
-    return *call.tokens, *call.others, call.scheduled, " ".join(names), REVISION, *call.options
+def _flatten_call(call: Call) -> tuple[Any, ...]:
+    names, values = call.scheduled or ((), None)
+    groups = ["" if each is None else each.group_name for each in (call.group, *call.batch_groups)]
+    tensors = *call.targets, call.ids, call.teacher, values
+    return (
+        *tensors,
+        " ".join(names),
+        " ".join(groups),
+        REVISION,
+        *as_keywords(call.options).values(),
+    )
 
 
-def _unflatten(arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
+def _unflatten_call(arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     """Returns the call, and the op's own arguments."""
-    count = len(arguments) - len(_CALL_ARGUMENTS)
-    given = iter(arguments[count:])
-    tokens = Tokens._make(islice(given, len(Tokens._fields)))
-    others = Others._make(islice(given, len(Others._fields)))
-    others = others if any(each is not None for each in others) else NO_OTHERS
-    scheduled, names, _, *options = given
-    own, *batch = names.split(" ")
-    group = _torch_private.group_named(own) if own else None
-    batch_groups = tuple(map(_torch_private.group_named, batch))
-    return Call(Options(*options), tokens, group, batch_groups, scheduled, others), arguments[
-        :count
-    ]
+    own, given = arguments[: -len(_CALL_ARGUMENTS)], arguments[-len(_CALL_ARGUMENTS) :]
+    target, weight, temperature, ids, teacher, values, names, groups, _, *options = given
+    group, *batch_groups = (_torch_private.group_named(n) if n else None for n in groups.split(" "))
+    return Call(
+        from_keywords(dict(zip(OPTION_TYPES, options, strict=True))),
+        Targets(target, weight, temperature),
+        group,
+        tuple(filter(None, batch_groups)),
+        ids,
+        teacher,
+        None if values is None else Scheduled(tuple(names.split()), values),
+    ), own
 
 
 def _runnable(call: Call) -> Call:
     options = call.options
     if call.scheduled is not None:
-        numbers = zip(_NUMBERS, call.scheduled.tolist(), strict=True)
-        options = options._replace(**{n: x for n, x in numbers if getattr(options, n) == -1.0})
+        numbers = zip(call.scheduled.names, call.scheduled.values.tolist(), strict=True)
+        options = from_keywords(as_keywords(options) | dict(numbers))
     # A compiler may drop a `contiguous()` that it takes for a mere matter of layout.
-    tokens = Tokens._make(None if tensor is None else tensor.contiguous() for tensor in call.tokens)
-    return Call(options, tokens, call.group, call.batch_groups, None, call.others)
+    targets = Targets._make(None if each is None else each.contiguous() for each in call.targets)
+    return call._replace(options=options, targets=targets, scheduled=None)
 
 
 def _refuse_gradient(ctx: Any, *grads: Tensor) -> NoReturn:
@@ -100,8 +137,8 @@ def _refuse_gradient(ctx: Any, *grads: Tensor) -> NoReturn:
     )
 
 
-def _signature(arguments: str) -> str:
-    return f"({arguments}, {', '.join(_CALL_ARGUMENTS)})"
+def _schema(arguments: str, results: int) -> str:
+    return f"({arguments}, {', '.join(_CALL_ARGUMENTS)}) -> ({', '.join(['Tensor'] * results)})"
 
 
 class Op:
@@ -120,18 +157,18 @@ class Op:
         communicates: bool = True,
     ) -> None:
         def run(*flat: Any) -> Any:
-            call, own = _unflatten(flat)
+            call, own = _unflatten_call(flat)
             return packed(body(_runnable(call), *own))
 
         def run_fake(*flat: Any) -> Any:
-            call, own = _unflatten(flat)
+            call, own = _unflatten_call(flat)
             return packed(fake(call, *own))
 
         def packed(tensors: Sequence[Tensor | None]) -> Any:
             return tuple(tensors) if results > 1 else tensors[0]
 
         def define(name: str, *tags: torch.Tag) -> Any:
-            schema = f"{_signature(arguments)} -> ({', '.join(['Tensor'] * results)})"
+            schema = _schema(arguments, results)
             op = torch.library.custom_op(
                 f"shardloss::{name}", run, mutates_args=(), schema=schema, tags=tags
             )
@@ -145,9 +182,9 @@ class Op:
         self.uncaptured = define(f"{name}_uncaptured", torch.Tag.cudagraph_unsafe)
 
     def __call__(self, call: Call, *arguments: Any) -> Any:
-        reads_on_host = call.scheduled is not None or call.options.skip_ignored
+        reads_on_host = call.scheduled is not None or call.options.head.skip_ignored
         op = self.uncaptured if reads_on_host else self.capturable
-        return op(*arguments, *_flatten(call))
+        return op(*arguments, *_flatten_call(call))
 
 
 class Differentiable:
@@ -157,20 +194,19 @@ class Differentiable:
     finds the same autograd function as an eager call does.
     """
 
-    def __init__(self, name: str, arguments: str, body: Callable[..., Sequence[Tensor]]) -> None:
-        def run(*flat: Any) -> list[Tensor]:
-            call, own = _unflatten(flat)
-            if call.scheduled is not None and not is_traced(call.scheduled):
+    def __init__(self, name: str, arguments: str, body: Callable[..., Sequence[Any]]) -> None:
+        def run(*flat: Any) -> tuple[Tensor | None, ...]:
+            call, own = _unflatten_call(flat)
+            if call.scheduled is not None and not is_traced(call.scheduled.values):
                 call = _runnable(call)
-            return list(body(call, *own))
+            return _padded(body(call, *own))
 
-        schema, tags = f"{_signature(arguments)} -> Tensor[]", (torch.Tag.pt2_compliant_tag,)
+        schema, tags = _schema(arguments, _RESULTS), (torch.Tag.pt2_compliant_tag,)
         torch.library.define(f"shardloss::{name}", schema, tags=tags)
         torch.library.impl(f"shardloss::{name}", "CompositeImplicitAutograd", run)
         self.op = torch.fx.node.has_side_effect(getattr(torch.ops.shardloss, name).default)
 
-    def __call__(self, call: Call, *arguments: Any) -> Sequence[Tensor]:
+    def __call__(self, call: Call, *arguments: Any) -> Sequence[Tensor | None]:
         if torch.compiler.is_dynamo_compiling():
-            call = with_schedule(call)
-        results: Sequence[Tensor] = self.op(*arguments, *_flatten(call))
-        return results
+            call = _with_schedule(call)
+        return _unpadded(call, self.op(*arguments, *_flatten_call(call)))

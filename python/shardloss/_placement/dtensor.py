@@ -1,6 +1,6 @@
 """DTensor placements: which mesh dimension holds the classes, and where results go.
 
-A frame is made for one call and never changed. None is cached, for it holds the mesh.
+A sharding is made for one call. None is cached, for it holds the mesh.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,17 +14,21 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from shardloss import _torch_private
 from shardloss._contract.options import Options
-from shardloss._contract.plan import Tokens
+from shardloss._contract.tensors import Targets
 from shardloss._engine.call import Call
 from shardloss._engine.ops import is_traced
 from shardloss._placement.plain import Group, Placed
 
 Placements = tuple[Placement, ...]
 _REPLICATE, _PARTIAL = Replicate(), Partial()
+_UNDER_FSDP = (
+    ". FSDP leaves a tensor-parallel weight so outside the forward pass of its own unit. Call "
+    "shardloss inside that forward pass, or put the head in the FSDP unit that makes the call"
+)
 _make_dtensor = _torch_private.dtensor_maker()
 
 
-class Manner(NamedTuple):
+class ContextOptions(NamedTuple):
     """How `loss_parallel()` wants its calls served."""
 
     result_dtype: torch.dtype | None = None
@@ -47,7 +51,7 @@ def _class_axis(name: str, placements: Sequence[Placement], ndim: int, dim: int)
     if len(found) > 1 or (found and not isinstance(placements[found[0]], Shard)):
         raise ValueError(
             f"{name} must have its classes (dimension {dim}) in a plain Shard on one mesh "
-            f"dimension, got placements {placements}"
+            f"dimension, got placements {placements}" + _UNDER_FSDP * (name == "linear_weight")
         )
     return found[0] if found else None
 
@@ -63,7 +67,7 @@ def _needs_no_node(local: Tensor) -> bool:
     return not (torch.is_grad_enabled() or is_traced(local))
 
 
-class MeshFrame(Placed):
+class MeshSharding(Placed):
     """Tokens laid out over a mesh, with the classes on mesh dimension `class_axis`, if any."""
 
     def __init__(
@@ -74,19 +78,21 @@ class MeshFrame(Placed):
         token_shape: tuple[int, ...],
         token_placements: Placements,
         reduction: str,
-        manner: Manner,
+        context: ContextOptions,
     ) -> None:
         self.mesh, self.class_axis, self.vocab_size = mesh, class_axis, vocab_size
         self.token_shape, self.token_placements = token_shape, token_placements
-        self.reduction, self.result_dtype, self.resume = reduction, *manner
+        self.reduction, self.result_dtype, self.resume = reduction, *context
         self.replicated: Placements = (_REPLICATE,) * len(token_placements)
         self.summed = tuple([p if p.is_replicate() else _PARTIAL for p in token_placements])
+        self._given: list[Tensor] | None = []  # the caller's DTensors, until autograd saves them
 
-    def call(self, options: Options, tokens: Tokens, group: Group = None) -> Call:
-        if group is not None or options.vocab_size is not None:
+    def call(self, options: Options, targets: Targets, group: Group = None) -> Call:
+        sizes = options.vocab_size, options.distillation.teacher_vocab_size
+        if group is not None or sizes != (None, None):
             raise ValueError(
-                "a DTensor carries its own group and sizes: leave out group, vocab_size and "
-                "vocab_start"
+                "a DTensor carries its own group and sizes: leave out group, vocab_size, "
+                "vocab_start and teacher_vocab_size"
             )
         mesh, axis = self.mesh, self.class_axis
         batch_groups = [
@@ -96,7 +102,22 @@ class MeshFrame(Placed):
         ]
         options = options._replace(vocab_size=self.vocab_size)
         group = None if axis is None else mesh.get_group(axis)
-        return Call(options, tokens, group, tuple(batch_groups))
+        return Call(options, targets, group, tuple(batch_groups))
+
+    def teacher_vocab_size(self, options: Options, classes: int) -> int | None:
+        world = 1 if self.class_axis is None else self.mesh.size(self.class_axis)
+        return None if world == 1 or -classes // world == -self.vocab_size // world else classes
+
+    def originals(self, saved: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        given, self._given = self._given or [], None
+        in_use = [_torch_private.local_of(each) for each in saved if each is not None]
+        if _torch_private.saved_tensor_hooks_active():
+            return ()  # autograd then counts no changes, and the hooks would copy these as well
+        return [
+            each
+            for each in given
+            if any(_torch_private.is_alias_of(_torch_private.local_of(each), x) for x in in_use)
+        ]
 
     def _localize(
         self, name: str, tensor: Tensor, placements: Placements, of_grad: Placements | None = None
@@ -109,6 +130,8 @@ class MeshFrame(Placed):
             tensor = DTensor.from_local(tensor, mesh, self.replicated, run_check=False)
         elif tensor.device_mesh is not mesh and tensor.device_mesh != mesh:
             raise ValueError(f"{name} is on the mesh {tensor.device_mesh}, but must be on {mesh}")
+        if self._given is not None and not torch.compiler.is_dynamo_compiling():
+            self._given.append(tensor)
         if tensor.placements != placements:
             tensor = tensor.redistribute(mesh, placements)
         return tensor.to_local(grad_placements=of_grad)
@@ -145,8 +168,12 @@ class MeshFrame(Placed):
     def total(self, local: Tensor) -> Tensor:
         return self._wrap(local, self.summed, (), ())
 
-    def upstream(self, grad: Tensor) -> Tensor:
-        return (self.per_token if self.reduction == "none" else self.whole)("gradient", grad)
+    def results(self, local: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        return tuple(each if each is None else self.result(each) for each in local)
+
+    def local_grads(self, grads: Sequence[Tensor | None], like: Tensor) -> Sequence[Tensor | None]:
+        place = self.per_token if self.reduction == "none" else self.whole
+        return [grad if grad is None else place("gradient", grad).to(like.dtype) for grad in grads]
 
 
 def _moved(placement: Placement, dim: int) -> Placement:
@@ -155,8 +182,10 @@ def _moved(placement: Placement, dim: int) -> Placement:
     return type(placement)(dim, split_factor=cast(Any, placement).split_factor)  # type: ignore[call-arg]
 
 
-class LogitsFrame(MeshFrame):
-    def __init__(self, logits: DTensor, class_dim: int, reduction: str, manner: Manner) -> None:
+class LogitsSharding(MeshSharding):
+    def __init__(
+        self, logits: DTensor, class_dim: int, reduction: str, context: ContextOptions
+    ) -> None:
         self.placements, self.shape = placements, shape = logits.placements, logits.shape
         self.class_dim = class_dim = class_dim % len(shape)
         self.is_last = class_dim == len(shape) - 1
@@ -179,7 +208,7 @@ class LogitsFrame(MeshFrame):
             (*shape[:class_dim], *shape[class_dim + 1 :]),
             tuple(of_tokens),
             reduction,
-            manner,
+            context,
         )
 
     def local(self, logits: Tensor) -> Tensor:
@@ -198,10 +227,12 @@ class LogitsFrame(MeshFrame):
         return self._wrap(local, self.placements, self.shape, stride)
 
 
-class HeadFrame(MeshFrame):
+class HeadSharding(MeshSharding):
     """A linear head whose weight has the classes in its rows."""
 
-    def __init__(self, input: Tensor, weight: Tensor, options: Options, manner: Manner) -> None:
+    def __init__(
+        self, input: Tensor, weight: Tensor, options: Options, context: ContextOptions
+    ) -> None:
         mesh = cast(DTensor, weight if isinstance(weight, DTensor) else input).device_mesh
         axis = None
         if isinstance(weight, DTensor):
@@ -213,15 +244,16 @@ class HeadFrame(MeshFrame):
             _REPLICATE if i == axis or _sharded_dim(p, ndim) in (None, ndim - 1) else p
             for i, p in enumerate(given)
         )
-        super().__init__(mesh, axis, weight.shape[0], shape, of_tokens, options.reduction, manner)
+        super().__init__(mesh, axis, weight.shape[0], shape, of_tokens, options.reduction, context)
         # A gathered input's gradient stays partial here; autograd then reduce-scatters it.
         gathered = axis is not None and _sharded_dim(given[axis], ndim) is not None
-        wanted = options.reduce_input_grad or not isinstance(input, DTensor)
+        wanted = options.head.reduce_input_grad or not isinstance(input, DTensor)
         self.reduce_input_grad = wanted and not gathered
 
-    def call(self, options: Options, tokens: Tokens, group: Group = None) -> Call:
-        options = options._replace(reduce_input_grad=self.reduce_input_grad)
-        return super().call(options, tokens, group)
+    def call(self, options: Options, targets: Targets, group: Group = None) -> Call:
+        own = self.reduce_input_grad
+        head = options.head._replace(reduce_input_grad=own, dtensor_reduces=not own)
+        return super().call(options._replace(head=head), targets, group)
 
     def local_input(self, input: Tensor) -> Tensor:
         grad = _REPLICATE if self.reduce_input_grad else _PARTIAL

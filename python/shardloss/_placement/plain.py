@@ -7,9 +7,9 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardloss._contract.options import Options
-from shardloss._contract.plan import Tokens
+from shardloss._contract.tensors import Targets
 from shardloss._engine.call import Call
-from shardloss._engine.frame import Frame
+from shardloss._engine.sharding import Sharding
 
 Group: TypeAlias = ProcessGroup | DeviceMesh | None
 
@@ -38,11 +38,21 @@ def is_dtensor(tensor: object) -> bool:
     return isinstance(tensor, DTensor)
 
 
-class Placed(Frame):
-    """A frame that also places a call's other tensors. `dtensor` extends it."""
+class Placed(Sharding):
+    """A sharding that also places a call's other tensors. `dtensor` extends it."""
 
-    def call(self, options: Options, tokens: Tokens, group: Group) -> Call:
-        return Call(options, tokens, process_group(group))
+    def call(self, options: Options, targets: Targets, group: Group) -> Call:
+        return Call(options, targets, process_group(group))
+
+    def teacher_vocab_size(self, options: Options, classes: int) -> int | None:
+        """If a teacher that has so many `classes` in the caller's tensor needs to be lined up."""
+        size = options.distillation.teacher_vocab_size
+        if size is not None and options.vocab_start is not None:
+            raise ValueError(
+                "teacher_vocab_size needs the student's shards to follow torch.chunk too, so it "
+                "cannot be combined with vocab_start"
+            )
+        return size
 
     def whole(self, name: str, tensor: Tensor) -> Tensor:
         if is_dtensor(tensor):
@@ -54,10 +64,10 @@ class Placed(Frame):
 
     def per_token(self, name: str, tensor: Tensor) -> Tensor:
         """This rank's part of a tensor that has a value per token."""
-        return self.whole(name, tensor)
+        return tensor if type(tensor) is Tensor else self.whole(name, tensor)
 
     def local_teacher(self, teacher: Tensor) -> Tensor:
-        """This rank's part of a teacher's logits, cut like the student's."""
+        """This rank's part of a teacher's logits, which has the student's tokens."""
         return self.whole("teacher_logits", teacher)
 
     def total(self, local: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ import shardloss
 from shardloss._commands.bench import cases
 from shardloss._commands.bench.inputs import Inputs, Skipped, Step
 from shardloss._contract.options import Options
-from shardloss._contract.plan import Tokens
+from shardloss._contract.tensors import Targets
 from shardloss._engine.call import Call
-from shardloss._engine.head import chunks
+from shardloss._engine.head.setup import Request, schedule_for
 
 _TRL_CHUNK = 32768  # classes, as its trainers ask for
 
@@ -20,8 +20,10 @@ _TRL_CHUNK = 32768  # classes, as its trainers ask for
 def chunk_length(inputs: Inputs) -> int:
     """The tokens in one of shardloss's default chunks."""
     case = inputs.case
-    call = Call(Options(vocab_size=case.classes), Tokens(inputs.target), inputs.group)
-    return chunks.choose(call, case.hidden, inputs.width, case.dtype).cuts(case.tokens)[0].stop
+    call = Call(Options(vocab_size=case.classes), Targets(inputs.target), inputs.group)
+    request = Request(case.dtype, True, True, False, in_checkpoint=False, early=True, traced=False)
+    shape = inputs.width, case.hidden
+    return schedule_for(call, request, case.tokens, shape, inputs.width).chunks[0].stop
 
 
 def _fused(inputs: Inputs, reduction: str = "mean") -> Step:

@@ -5,6 +5,8 @@ import warnings
 import torch
 from torch import Tensor
 
+from shardloss._backends import Kernels
+
 ALIGNMENT = 8  # elements: cuBLAS wants 16 bytes of every contiguous extent
 _LONGEST_BLOCK = 512
 _refuses_out_dtype: set[tuple[torch.device, torch.dtype]] = set()
@@ -14,6 +16,11 @@ def _body(extent: int, leading_stride: int) -> int:
     """How much of a contiguous extent to multiply apart from its thin, unaligned tail."""
     worthwhile = extent > 8 * ALIGNMENT and leading_stride % ALIGNMENT == 0
     return extent - extent % ALIGNMENT if worthwhile else extent
+
+
+def new_logits(like: Tensor, rows: int, width: int) -> Tensor:
+    """Rows are aligned, and contiguous if they can be: only then does cuBLAS fuse the bias."""
+    return like.new_empty((rows, width + -width % ALIGNMENT))[:, :width]
 
 
 def project(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -79,50 +86,26 @@ def _multiply_in_blocks(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> 
         accumulate = True
 
 
-def scale_into(out: Tensor, source: Tensor, factor: Tensor | None) -> None:
-    """`out = source * factor`, rounded once. It may change `source`."""
-    if factor is not None and not source.is_cpu:
-        # Without a dimension, the factor would itself be rounded to the source's dtype.
-        torch.mul(source, factor.reshape(1), out=out)
-        return
-    # For operands of mixed dtypes, a CPU would make whole float32 temporaries.
-    if factor is not None and (number := factor.item()) != 1:
-        source.mul_(number)
-    if out is not source:
-        out.copy_(source)
-
-
 class Sum:
-    """A sum of products that ends in the contiguous matrix `result`, and is float32 until then.
+    """A sum of products that ends in the contiguous matrix `result`.
 
-    Half of the float32 rows lie in a 16-bit result's own memory.
+    If it is `wide`, it is float32 until then. Half of its columns lie in a 16-bit result's memory.
     """
 
-    def __init__(self, result: Tensor, terms: int) -> None:
-        self.result, self.started = result, False
-        self.pieces = [result]
-        if terms > 1 and result.element_size() == 2:
+    def __init__(self, result: Tensor, wide: bool) -> None:
+        self.result, self.pieces = result, [result]
+        if wide and result.element_size() == 2:
             rows, columns = result.shape
-            half = rows // (2 * ALIGNMENT) * ALIGNMENT
-            front = result.view(-1)[: 2 * half * columns].view(torch.float32).view(half, columns)
-            self.pieces = [front, front.new_empty((rows - half, columns))]
+            half = 0 if columns % 2 or not rows else columns // (2 * ALIGNMENT) * ALIGNMENT
+            back = result.new_empty((rows, columns - half), dtype=torch.float32)
+            self.pieces = [result.view(torch.float32)[:, :half] if half else back[:, :0], back]
 
-    def add(self, a: Tensor, b: Tensor) -> None:
-        parts = a.split([piece.shape[0] for piece in self.pieces])
+    def add(self, rows: slice, a: Tensor, b: Tensor, is_first: bool) -> None:
+        parts = b.split([piece.shape[1] for piece in self.pieces], 1)
         for piece, part in zip(self.pieces, parts, strict=True):
-            multiply_into(piece, part, b, self.started)
-        self.started = True
+            multiply_into(piece[rows], a, part, not is_first)
 
-    def finish(self, factor: Tensor | None = None) -> None:
-        if len(self.pieces) == 1:
-            return scale_into(self.result, self.result, factor)
-        (front, back), self.pieces = self.pieces, []
-        half = front.shape[0]
-        # Rows [n, 2n) are read from where the result's rows [2n, 4n) will lie.
-        done = -(-half // 64)
-        scale_into(self.result[:done], front[:done].clone(), factor)
-        while done < half:
-            rows = slice(done, min(2 * done, half))
-            scale_into(self.result[rows], front[rows], factor)
-            done *= 2
-        scale_into(self.result[half:], back, factor)
+    def finish(self, kernels: Kernels, factor: Tensor | None) -> None:
+        """It may be called again with another factor."""
+        kernels.round_sum(self.result, self.pieces, factor)
+        self.pieces = [self.result]

@@ -1,15 +1,14 @@
-"""What a call does with rows of logits, around its one all-reduce. The passes serve every kind."""
+"""What each kind of call does with rows of logits, around its all-reduce."""
 
-from shardloss._contract.options import Options
+from shardloss._engine.kinds.cross_entropy import CrossEntropy
 from shardloss._engine.kinds.distillation import Distillation
-from shardloss._engine.kinds.one_target import OneTarget
-from shardloss._engine.kinds.several_ids import SeveralIds
-from shardloss._engine.kinds.top import Top
+from shardloss._engine.kinds.token_stats import SeveralIds, TokenStats
+from shardloss._engine.kinds.top_k import TopK
 
-_ONE_TARGET, _SEVERAL_IDS, _TOP, _DISTILLATION = OneTarget(), SeveralIds(), Top(), Distillation()
-
-
-def kind_of(options: Options) -> OneTarget:
-    if options.beta is not None:
-        return _DISTILLATION
-    return _SEVERAL_IDS if options.ids else _TOP if options.k else _ONE_TARGET
+KINDS = {
+    "cross_entropy": CrossEntropy(),
+    "token_stats": TokenStats(),
+    "several_ids": SeveralIds(),
+    "top_k": TopK(),
+    "distillation": Distillation(),
+}

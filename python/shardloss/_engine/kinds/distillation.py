@@ -1,42 +1,46 @@
 """A divergence from a teacher's logits, beside the cross-entropy."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch.distributed as dist
 from torch import Tensor
 
 from shardloss._backends import Kernels
-from shardloss._contract.plan import Merged, Upstream, new_distilled
+from shardloss._contract import results
+from shardloss._contract.fields import PAIR_TOTALS
+from shardloss._contract.tensors import Outputs, Upstream, new_distilled
 from shardloss._engine.call import Call
-from shardloss._engine.kinds.one_target import OneTarget
+from shardloss._engine.kinds.cross_entropy import CrossEntropy, per_row
 
 
 def _teacher(call: Call, logits: Tensor) -> Tensor:
-    teacher = call.others.teacher
-    assert teacher is not None
-    return teacher.reshape(*logits.shape[:-1], teacher.shape[-1])
+    assert call.teacher is not None
+    return call.teacher.reshape(*logits.shape[:-1], call.teacher.shape[-1])
 
 
-class Distillation(OneTarget):
-    def statistics(
-        self, call: Call, kernels: Kernels, logits: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        return kernels.pair_statistics(logits, _teacher(call, logits), call.tokens), None
+class Distillation(CrossEntropy):
+    Results = results.Distillation
+    constants = ("divergence", "cross_entropy")
+    totals = PAIR_TOTALS
 
-    def finish(
-        self,
-        call: Call,
-        kernels: Kernels,
-        logits: Tensor,
-        buffer: Tensor,
-        merged: Merged,
-        kept: Tensor | None,
-    ) -> Merged:
-        tokens, mixture = call.tokens, None
-        if 0 < kernels.plan.soft.beta < 1:
-            normalisers = kernels.pair_merge(buffer, tokens, merged, None, "none").saved
-            mixture = kernels.mixture(logits, _teacher(call, logits), tokens, normalisers)
+    def statistics(self, call: Call, kernels: Kernels, logits: Tensor) -> tuple[Tensor, Any]:
+        return kernels.pair_statistics(logits, _teacher(call, logits), call.targets), None
+
+    def merge(
+        self, call: Call, kernels: Kernels, logits: Tensor, buffer: Tensor, kept: Any
+    ) -> Outputs:
+        hard, targets, mixture = self._merge_rows(call, kernels, buffer), call.targets, None
+        if 0 < call.options.distillation.beta < 1:
+            normalisers = kernels.pair_merge(buffer, targets, hard, None, "none").saved
+            mixture = kernels.mixture(logits, _teacher(call, logits), targets, normalisers)
             if kernels.plan.world > 1:
                 dist.all_reduce(mixture, group=call.group)
-        return kernels.pair_merge(buffer, tokens, merged, mixture, call.options.reduction)
+        return kernels.pair_merge(buffer, targets, hard, mixture, call.options.reduction)
+
+    def upstream(self, grads: Sequence[Tensor | None], totals: Tensor | None) -> Upstream:
+        loss, _, _ = grads
+        return Upstream(per_row(loss), None, None, totals)
 
     def gradient(
         self,
@@ -47,8 +51,9 @@ class Distillation(OneTarget):
         saved: Tensor,
         upstream: Upstream,
     ) -> None:
-        kernels.pair_gradient(logits, _teacher(call, logits), out, call.tokens, saved, upstream)
+        kernels.pair_gradient(logits, _teacher(call, logits), out, call.targets, saved, upstream)
 
-    def fake(self, call: Call, like: Tensor) -> Merged:
+    def fake(self, call: Call, like: Tensor) -> Outputs:
         options = call.options
-        return new_distilled(like, call.tokens.target, options.reduction, options.cross_entropy)
+        hard = options.distillation.cross_entropy
+        return new_distilled(like, call.targets.target, options.reduction, hard)

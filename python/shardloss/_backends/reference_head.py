@@ -1,0 +1,60 @@
+"""The head's small kernels in plain PyTorch. On a CPU they are fast enough."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardloss._backends.reference_rows import Rows
+from shardloss._contract import faults
+from shardloss._contract.fields import ENTRY, FAULTS, SAMPLE_STEP, SAMPLES, HeadAgreed
+
+
+def _samples(message: Tensor) -> Tensor:
+    """Of the input and of a teacher's: the elements, and their squares."""
+    return message[-4 * SAMPLES :].view(2, 2, SAMPLES)
+
+
+def _sampled_tokens(counted: Tensor) -> Tensor:
+    """The first counted token of each stripe of the batch, or else the first of all."""
+    count, running = len(counted), counted.cumsum(0)
+    edges = torch.arange(SAMPLES + 1, device=counted.device) * count // SAMPLES
+    first, end = edges[:-1], torch.maximum(edges[1:], edges[:-1] + 1)
+    found = torch.searchsorted(running, running[first] - counted[first].long() + 1)
+    return torch.where(found < end, found, found.min()).clamp(max=count - 1)
+
+
+class HeadKernels(Rows):
+    def write_head_checks(
+        self, message: Tensor, agreed: HeadAgreed, inputs: Sequence[Tensor], target: Tensor
+    ) -> None:
+        entry = faults.entries(message, self.plan)[self.plan.rank, ENTRY.agreed :]
+        for place, number in zip(entry, agreed, strict=False):
+            place.fill_(number)  # a copy from the host would wait for the device
+        if not target.numel():
+            return
+        counted = target.flatten() != self.plan.options.ignore_index
+        tokens = _sampled_tokens(counted)
+        places = torch.arange(SAMPLES, device=target.device) * SAMPLE_STEP % 2**16
+        for (values, squares), input in zip(_samples(message), inputs, strict=False):
+            if input.numel():
+                values.copy_(input[tokens, places * input.shape[1] >> 16])
+                torch.square(values.masked_fill_(~counted[tokens], 0), out=squares)
+
+    def compare_inputs(self, message: Tensor) -> None:
+        mean, square = (_samples(message) / self.plan.world).unbind(1)
+        usable = (square > 0) & square.isfinite()
+        typical = square.masked_fill(~usable, torch.nan).nanmedian(1, keepdim=True).values
+        variance = (square - mean.square()) / (square + typical + 1e-30)
+        differ = torch.where(usable, variance, 0).sum(1) > usable.sum(1) * faults.SAMPLE_VARIANCE
+        message[FAULTS] += faults.count_faults(iter([(faults.INPUTS_DIFFER, differ)]))
+
+    def round_sum(self, out: Tensor, pieces: Sequence[Tensor], factor: Tensor | None) -> None:
+        if len(pieces) == 1 and out.is_cpu and (factor is None or factor.isfinite()):
+            if factor is not None and (number := factor.item()) != 1:
+                out.mul_(number)
+            return
+        step = -(-len(out) // 64) or 1  # which bounds the temporaries
+        for rows, *parts in zip(*(each.split(step) for each in (out, *pieces)), strict=True):
+            block = torch.cat(parts, 1).to(torch.promote_types(out.dtype, torch.float32))
+            rows.copy_(block if factor is None else block.mul(factor).masked_fill_(block == 0, 0))

@@ -1,0 +1,169 @@
+"""What a head differentiates: one of the built-in results, or the caller's own per-token loss."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+
+from shardloss._contract.fields import TOTALS
+from shardloss._contract.results import TokenStats
+from shardloss._contract.tensors import Upstream
+from shardloss._engine.call import Call
+from shardloss._engine.head.setup import Setup
+from shardloss._engine.kinds import KINDS
+
+
+class Objective:
+    """The kind's own results. In a mean or a sum, all tokens have one upstream gradient."""
+
+    def __init__(self, call: Call) -> None:
+        self.kind, self.is_sum = KINDS[call.options.kind], call.options.reduction != "none"
+        self.name = "token_stats" if call.options.token_stats else call.options.reduction
+        self.unit: Tensor | None = None
+
+    def of_chunk(self, step: Setup, results: Any, rows: slice) -> None:
+        """Sees a chunk's results in the forward pass."""
+
+    def unscaled_upstream(self, step: Setup) -> Upstream:
+        """The gradients of the results that it saw last, but for `factor`."""
+        if self.unit is None:
+            self.unit = step.precision.unit(step.call)
+        return Upstream(self.unit)
+
+    def outputs(self, results: Any) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
+        """What the autograd function returns, and which of that has no gradient."""
+        return results, [getattr(results, name) for name in self.kind.constants]
+
+    def upstream(self, grads: Sequence[Tensor | None], totals: Tensor | None) -> Upstream:
+        """From the gradients of `outputs`."""
+        return self.kind.upstream(grads, totals)
+
+    def factor(self, upstream: Upstream, is_float16: bool) -> Tensor:
+        assert upstream.value is not None and self.unit is not None
+        factor = upstream.value / self.unit if is_float16 else upstream.value
+        return factor if upstream.totals is None else factor / upstream.totals[TOTALS.weight]
+
+    def of_results(self, upstream: Upstream) -> Upstream:
+        """The gradients of the kind's results."""
+        return upstream
+
+
+def _has_other_leaf(losses: Tensor, stats: TokenStats) -> bool:
+    own = (
+        get_gradient_edge(each).node for each in stats if each is not None and each.requires_grad
+    )
+    seen, pending = {None, *own}, list[Any]([get_gradient_edge(losses).node])
+    while pending:
+        if (node := pending.pop()) not in seen:
+            if not node.next_functions:
+                return True
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return False
+
+
+class TokenLoss(NamedTuple):
+    function: Callable[..., object]
+    per_token: Sequence[Tensor]  # each with its tokens flattened
+
+    def total(self, stats: TokenStats, per_token: Sequence[Tensor], ignored: Tensor) -> Tensor:
+        try:
+            losses = self.function(stats, *per_token)
+        except Exception as error:
+            note = (
+                f"Raised by the loss_fn of linear_token_loss, on a chunk of {len(ignored)} tokens."
+            )
+            vars(error).setdefault("__notes__", []).append(note)
+            raise
+        if not (isinstance(losses, Tensor) and losses.is_floating_point()):
+            got = losses.dtype if isinstance(losses, Tensor) else type(losses).__name__
+            raise TypeError(f"loss_fn must return a tensor of floats, got {got}")
+        if losses.shape != ignored.shape:
+            raise ValueError(
+                f"loss_fn must return one loss per token, shape {tuple(ignored.shape)}, got "
+                f"{tuple(losses.shape)}. Do not reduce them: divide the returned sum instead"
+            )
+        inspectable = losses.requires_grad and not torch.compiler.is_dynamo_compiling()
+        if inspectable and _has_other_leaf(losses, stats):
+            raise ValueError(
+                "loss_fn uses a tensor that requires grad, but gradients flow through its stats "
+                "alone. Detach that tensor, or use linear_token_stats"
+            )
+        return torch.where(ignored, 0, losses).sum(dtype=stats.logprob.dtype)
+
+
+class TokenLossObjective(Objective):
+    """It differentiates the caller's function on each chunk, and keeps a few numbers per token."""
+
+    def __init__(self, call: Call, loss: TokenLoss) -> None:
+        super().__init__(call)
+        self.loss, self.name, self.is_sum = loss, "loss_fn", True
+        self.grad_mode = torch.is_grad_enabled()
+        self.totals: list[Tensor] = []
+        self.chunks: list[tuple[int, Upstream]] = []  # their sizes and gradients
+        self.error: Exception | None = None
+
+    def _differentiate(self, step: Setup, stats: TokenStats, rows: slice) -> Upstream:
+        exchange, trains = step.exchange, step.request.needs_any()
+        *floats, argmax = stats
+        leaves: list[Any] = [x if x is None else x.detach().requires_grad_(trains) for x in floats]
+        own = TokenStats._make([*leaves, argmax if argmax is None else argmax.clone()])
+        per_token = [exchange.take(tensor, rows) for tensor in self.loss.per_token]
+        # This graph ends here, so it has no business with the caller's offloading hooks.
+        with (
+            torch.set_grad_enabled(self.grad_mode),
+            saved_tensors_hooks(Tensor.detach, lambda x: x),
+        ):
+            total = self.loss.total(own, per_token, exchange.take(exchange.ignored, rows))
+        self.totals.append(total.detach())
+        if not total.requires_grad:
+            return Upstream(None)
+        return Upstream(
+            *torch.autograd.grad(total, [x for x in leaves if x is not None], allow_unused=True)
+        )
+
+    def of_chunk(self, step: Setup, results: Any, rows: slice) -> None:
+        self.exchange, upstream = step.exchange, None
+        if self.error is None:
+            try:
+                upstream = self._differentiate(step, results, rows)
+            except Exception as error:
+                if step.call.world() == 1:
+                    raise
+                self.error = error
+        # The other ranks may not have failed. They get their collectives, and NaN from them.
+        upstream = upstream or Upstream(torch.full_like(results.logprob, torch.nan))
+        self.chunks.append((rows.stop - rows.start, upstream))
+
+    def unscaled_upstream(self, step: Setup) -> Upstream:
+        return self.chunks[-1][1]
+
+    def outputs(self, results: Any) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
+        if self.error is not None:
+            raise self.error
+        del self.loss  # which must not live as long as the graph
+        return (torch.stack(self.totals).sum(), *results), results
+
+    def upstream(self, grads: Sequence[Tensor | None], totals: Tensor | None) -> Upstream:
+        total, *_ = grads
+        return Upstream(total)
+
+    def factor(self, upstream: Upstream, is_float16: bool) -> Tensor:
+        assert upstream.value is not None
+        return upstream.value
+
+    def of_results(self, upstream: Upstream) -> Upstream:
+        sizes, chunks = zip(*self.chunks, strict=True)
+
+        def joined(grads: Sequence[Any]) -> Tensor | None:
+            if (like := next((grad for grad in grads if grad is not None), None)) is None:
+                return None
+            pairs = zip(grads, sizes, strict=True)
+            parts = [like.new_zeros((n, *like.shape[1:])) if g is None else g for g, n in pairs]
+            return self.exchange.spread(torch.cat(parts) * self.factor(upstream, False)).view(
+                -1, *like.shape[1:]
+            )
+
+        return Upstream._make(map(joined, zip(*chunks, strict=True)))

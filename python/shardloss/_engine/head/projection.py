@@ -1,0 +1,88 @@
+"""From hidden states to logits, and from the logits' gradient back."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardloss._backends import Kernels
+from shardloss._engine.head.products import Sum, project
+
+
+class Head(NamedTuple):
+    input: Tensor  # [..., hidden]
+    weight: Tensor  # [width, hidden]
+    bias: Tensor | None  # [width]
+
+    def shape_error(self, names: str = "input linear_weight linear_bias") -> str | None:
+        """It may concern this rank alone, so it must not be raised before the all-reduce."""
+        (width, hidden), wanted = self.weight.shape, self.input.shape[-1]
+        input, weight, bias = names.split()
+        if hidden != wanted:
+            return f"{weight} must be (classes, {wanted}) to match {input}, got {width, hidden}"
+        if self.bias is not None and self.bias.shape != (width,):
+            got = tuple(self.bias.shape)
+            return f"{bias} must have one entry per row of {weight} ({width}), got {got}"
+        return None
+
+
+class Projection:
+    """A head's valid classes, in the dtype of the products. Padding enters none of those."""
+
+    def __init__(self, head: Head, valid_width: int, dtype: torch.dtype) -> None:
+        self.head, self.valid_width, self.dtype = head, valid_width, dtype
+
+    # These may be copies, which a pass that multiplies nothing can do without.
+    @cached_property
+    def input(self) -> Tensor:
+        input = self.head.input
+        return input.reshape(input.shape[:-1].numel(), input.shape[-1])
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return self.head.weight[: self.valid_width].to(self.dtype)
+
+    def project(self, out: Tensor, input: Tensor, classes: slice) -> None:
+        if out.numel():
+            bias = None if self.head.bias is None else self.head.bias[classes].to(self.dtype)
+            project(out, input, self.weight[classes], bias)
+
+    def add_input_grad(self, total: Sum, grad: Tensor, rows: slice, classes: slice) -> None:
+        total.add(rows, grad, self.weight[classes], is_first=classes.start == 0)
+
+
+class ParameterGrads:
+    """Of the weight and the bias, as sums over tokens."""
+
+    def __init__(
+        self,
+        parameters: list[Tensor | None],
+        valid_width: int,
+        dtype: torch.dtype | None,
+        wide: bool,
+    ) -> None:
+        """A parameter of None needs no gradient, and a `dtype` of None is the parameter's own."""
+        self.grads = [
+            None if each is None else each.new_empty(each.shape, dtype=dtype) for each in parameters
+        ]
+        weight, bias = self.grads
+        self.weight = None if weight is None else Sum(weight[:valid_width], wide)
+        self.bias = None if bias is None else Sum(bias[:valid_width, None], wide)
+        for grad in self.grads:
+            if grad is not None and valid_width < len(grad):
+                grad[valid_width:].zero_()
+
+    def add(self, grad: Tensor, input: Tensor, rows: slice, classes: slice) -> None:
+        if self.weight is not None:
+            self.weight.add(classes, grad.t(), input, is_first=rows.start == 0)
+        if self.bias is not None:
+            self.bias.add(
+                classes, grad.t(), grad.new_ones((len(grad), 1)), is_first=rows.start == 0
+            )
+
+    def finish(self, kernels: Kernels, factor: Tensor | None) -> list[Tensor | None]:
+        for total in (self.weight, self.bias):
+            if total is not None:
+                total.finish(kernels, factor)
+        return self.grads

@@ -1,0 +1,111 @@
+"""How one step of a head goes. `make_schedule` decides it all, from plain numbers."""
+
+from enum import Enum
+from typing import NamedTuple
+
+LONGEST = 16384  # tokens in a default chunk
+_MULTIPLE = 64
+
+
+class _Sizes(NamedTuple):
+    elements: int  # of a chunk, so that narrow shards get long ones
+    usual: int  # tokens; each chunk reads and writes the weight's whole gradient
+    shortest: int  # tokens that are still worth a chunk
+    block: int  # classes
+
+
+_ON_GPU = _Sizes(1 << 27, 2048, 1024, 8192)
+_ON_CPU = _Sizes(1 << 23, 1024, 256, 2048)
+
+
+class Mode(Enum):
+    """What the forward pass leaves for the backward pass."""
+
+    RECOMPUTE = "nothing"
+    SAVE_LOGITS = "the logits"
+    ACCUMULATE = "gradients that lack their factor"
+
+
+class Shared(NamedTuple):
+    """What all ranks of the group have in common. Only this may shape a collective."""
+
+    tokens: int
+    selected: int  # the tokens that enter the products
+    hidden: int
+    classes: int  # of a full shard
+    world: int
+    on_cpu: bool
+    itemsize: int  # of a logit
+    chunk_size: int | None
+    per_token: bool  # the results are not reduced
+    early: bool  # the gradients are known in the forward pass, up to one factor
+    sums_unscaled: bool  # without that factor, they have the same scale on all ranks
+
+
+class Own(NamedTuple):
+    """What may differ between ranks."""
+
+    valid_width: int
+    needs_weight_grad: bool
+    needs_any_grad: bool
+
+
+class Schedule(NamedTuple):
+    mode: Mode
+    chunks: list[slice]  # of the selected tokens; each has an all-reduce
+    depth: int  # chunks in memory: while one's all-reduce travels, the next is computed
+    sums_in_forward: bool  # the input's gradient over the ranks; otherwise in the backward pass
+    # Of the valid classes. Every pass multiplies each chunk by each block, since a BLAS rounds by
+    # shape, and logits that are recomputed must have the bits of the first ones.
+    blocks: list[slice]
+
+
+def _cut(count: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, count)) for first in range(0, count or 1, size)]
+
+
+def _chunk_length(shared: Shared, sizes: _Sizes, depth: int) -> tuple[int, bool]:
+    """And whether all logits together take less memory than chunks and a float32 sum."""
+    tokens, hidden, classes = shared.tokens, shared.hidden, shared.classes or 1
+    if shared.chunk_size is not None:
+        return shared.chunk_size, tokens <= shared.chunk_size
+    length = min(max(sizes.elements // classes, sizes.usual), LONGEST)
+    # Summing in float32 costs the 16-bit logits of `hidden` tokens, and chunks copy their input.
+    affordable = (tokens - hidden) * classes // ((classes + 2 * hidden) * depth)
+    if affordable >= sizes.shortest:
+        length = min(length, affordable)
+    length -= length % _MULTIPLE
+    return length, tokens <= depth * length or (
+        affordable < sizes.shortest and shared.itemsize == 2
+    )
+
+
+def _block_width(shared: Shared, width: int, length: int, sizes: _Sizes) -> int:
+    """Several blocks cost a copy of the input, and a float32 sum for its gradient."""
+    like_a_chunk = max(length * width // (shared.selected or 1), 256)
+    size = min(sizes.block, like_a_chunk, width - 3 * shared.hidden)
+    return 1 << size.bit_length() - 1 if size >= 128 else width or 1
+
+
+def make_schedule(shared: Shared, own: Own) -> Schedule:
+    sizes, depth = _ON_CPU if shared.on_cpu else _ON_GPU, min(shared.world, 2)
+    length, is_short = _chunk_length(shared, sizes, depth)
+    size, count = length, shared.selected
+    if count > size and shared.chunk_size is None:  # equal chunks, so that the last is no sliver
+        size = -(-count // (-(-count // size) * _MULTIPLE)) * _MULTIPLE
+    chunks = _cut(count, size)
+
+    if not shared.early:
+        mode = Mode.RECOMPUTE
+    elif is_short and (own.needs_weight_grad or len(chunks) == 1):
+        mode = Mode.SAVE_LOGITS  # which avoids the weight's float32 sum
+    else:
+        mode = Mode.ACCUMULATE
+    block = own.valid_width or 1
+    # Per-token results get blocks in every mode, so that their bits do not depend on the mode.
+    if shared.per_token or (mode is Mode.RECOMPUTE and own.needs_any_grad):
+        block = _block_width(shared, own.valid_width, length, sizes)
+    sums_in_forward = shared.early and shared.sums_unscaled and not is_short
+    return Schedule(
+        mode, chunks, min(depth, len(chunks)), sums_in_forward, _cut(own.valid_width, block)
+    )

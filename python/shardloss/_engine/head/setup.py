@@ -1,0 +1,129 @@
+"""The pieces of one step of a head, put together. Each pass makes its own from its tensors."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardloss._backends import Kernels
+from shardloss._contract.tensors import Upstream
+from shardloss._engine.call import Call, kernels_for
+from shardloss._engine.head.exchange import ReplicatedTokens
+from shardloss._engine.head.precision import Precision
+from shardloss._engine.head.products import new_logits
+from shardloss._engine.head.projection import Head, Projection
+from shardloss._engine.head.schedule import Own, Schedule, Shared, make_schedule
+from shardloss._engine.kinds import KINDS
+
+
+class Request(NamedTuple):
+    """What is known when autograd records the call."""
+
+    dtype: torch.dtype  # of the products
+    needs_input: bool  # a gradient
+    needs_weight: bool
+    needs_bias: bool
+    in_checkpoint: bool
+    early: bool  # see `Shared`
+    traced: bool
+
+    def needs_any(self) -> bool:
+        return self.needs_input or self.needs_weight or self.needs_bias
+
+
+def schedule_for(
+    call: Call, request: Request, selected: int, weight_shape: tuple[int, ...], valid_width: int
+) -> Schedule:
+    options, target, (width, hidden) = call.options, call.targets.target, weight_shape
+    shared = Shared(
+        tokens=target.numel(),
+        selected=selected,
+        hidden=hidden,
+        classes=-(-options.vocab_size // call.world()) if options.vocab_size else width,
+        world=call.world(),
+        on_cpu=target.is_cpu,
+        itemsize=request.dtype.itemsize,
+        chunk_size=options.head.chunk_size,
+        per_token=options.reduction == "none",
+        early=request.early,
+        sums_unscaled=not Precision(request.dtype).is_float16,
+    )
+    return make_schedule(shared, Own(valid_width, request.needs_weight, request.needs_any()))
+
+
+class Setup:
+    def __init__(
+        self,
+        call: Call,
+        request: Request,
+        head: Head,
+        teacher: Head | None,
+        exchange: ReplicatedTokens | None = None,
+    ) -> None:
+        self.call, self.request, self.head, self.kind = (
+            call,
+            request,
+            head,
+            KINDS[call.options.kind],
+        )
+        self.precision, self.exchange = Precision(request.dtype), exchange or ReplicatedTokens(call)
+        refusal = head.shape_error()
+        if teacher is not None:
+            refusal = refusal or teacher.shape_error("teacher_input teacher_weight teacher_bias")
+        self._shard = len(head.weight), teacher and len(teacher.weight), refusal
+        self.shard_kernels = kernels_for(call, request.dtype, *self._shard)
+        width, selected = self.shard_kernels.plan.valid_width, self.exchange.selected
+        self.rows, self.classes = slice(0, selected), slice(0, width)
+        self.student = Projection(head, width, request.dtype)
+        self.teacher = teacher and Projection(teacher, width, teacher.weight.dtype)
+        shape = len(head.weight), head.input.shape[-1]
+        self.schedule = schedule_for(call, request, selected, shape, width)
+
+    def kernels(self, call: Call, classes: slice) -> Kernels:
+        return kernels_for(call, self.request.dtype, *self._shard, (classes.start, classes.stop))
+
+    def _projections(self) -> list[Projection]:
+        return [each for each in (self.student, self.teacher) if each is not None]
+
+    def new_logits(self, rows: int, width: int) -> list[Tensor]:
+        """The student's, and any teacher's."""
+        return [new_logits(each.weight, rows, width) for each in self._projections()]
+
+    def inputs(self, rows: slice, for_weight_grad: bool) -> list[Tensor]:
+        """The student's hidden states, and any teacher's."""
+        return [
+            self.exchange.inputs(
+                each.input, rows, each.dtype, for_weight_grad and each is self.student
+            )
+            for each in self._projections()
+        ]
+
+    def project(
+        self, logits: list[Tensor], inputs: list[Tensor], rows: slice, classes: slice
+    ) -> None:
+        """In the schedule's chunks and blocks, whichever rows and classes a pass takes at once."""
+        for projection, out, input in zip(self._projections(), logits, inputs, strict=True):
+            for _, tokens in _within(self.schedule.chunks, rows):
+                for block, columns in _within(self.schedule.blocks, classes):
+                    projection.project(out[tokens, columns], input[tokens], block)
+
+    def upstream_for(self, upstream: Upstream, rows: slice) -> Upstream:
+        *grads, totals = upstream
+        value, logsumexp, entropy = (
+            g if g is None or g.dim() == 0 else self.exchange.take(g, rows) for g in grads
+        )
+        return Upstream(value, logsumexp, entropy, totals)
+
+    def differentiate(
+        self, call: Call, logits: list[Tensor], classes: slice, saved: Tensor, upstream: Upstream
+    ) -> Tensor:
+        """The student's logits become their gradient. The other arguments are for their rows."""
+        own, *teacher = logits
+        call = call._replace(teacher=teacher[0]) if teacher else call
+        self.kind.gradient(call, self.kernels(call, classes), own, own, saved, upstream)
+        return own
+
+
+def _within(parts: list[slice], whole: slice) -> list[tuple[slice, slice]]:
+    """`whole` is one of the parts, or all. Each comes with its place in it."""
+    return [(whole, slice(None))] if whole in parts else [(part, part) for part in parts]

@@ -1,0 +1,1 @@
+"""The small kernels around a fused head's matrix products."""
