@@ -67,6 +67,8 @@ def test_parts(small: bool) -> dict[str, list[str]]:
         "repeated calls": _pytest("kernels/test_repeatable", "triton"),
         "gloo ranks on one card": _pytest("distributed/test_sharded", "triton and 2ranks"),
         "ids and top-k on ranks": _pytest("distributed/test_top_k", "triton and 2ranks"),
+        "a head's checks": _pytest("distributed/test_disagreement", "triton and 2ranks"),
+        "a head's sums": _pytest("kernels/test_products", ""),
         "DTensors": _pytest("distributed/test_dtensor", "triton and 2ranks"),
     }
     distil = "kernels/test_divergences kernels/test_several_classes kernels/test_confident"

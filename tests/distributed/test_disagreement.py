@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from torch.distributed.tensor import Shard
+from torch.utils.checkpoint import checkpoint
 
 import faults
 import oracle
 import shardloss
+from dtensors import spread
 from heads import fused, head, leaves_on
 from oracle import batch
 from ranks import counted_collectives, on_ranks
@@ -97,21 +100,60 @@ def test_heads_that_differ(ranks, host_device, reduction):
         ("number of tokens", {"leaves": [x[:8], w, b], "target": target[:8]}),
         ("hidden states", {"leaves": [torch.nn.functional.dropout(x, 0.1), w, b]}),
         ("hidden states", {"leaves": [x.flip(0), w, b]}),
+        ("reduction", {"reduction": "sum"}),
         ("linear_bias", {"leaves": [x, w, b[1:]]}),
         ("linear_weight", {"leaves": [x, w[:, 1:], b]}),
         ("logit_scale", {"logit_scale": 2.0}),
     ]:
-        call = {"leaves": [x, w, b], "target": target, "chunk_size": 4} | (
-            change if is_last else {}
-        )
+        call = {"leaves": [x, w, b], "target": target, "chunk_size": 4, "reduction": reduction}
+        call |= change if is_last else {}
         with (
             faults.raises(ValueError, text),
             torch.set_grad_enabled(call.pop("grad", True)),
             counted_collectives() as collectives,
         ):
-            fused("cross_entropy", group=ranks.group, reduction=reduction, **call)
+            fused("cross_entropy", group=ranks.group, **call)
         counts = ranks.gather(len(collectives))
         assert len(set(counts)) == 1 and counts[0] <= 2, text
+
+
+@on_ranks(2)
+def test_a_sequence_sharded_input_that_is_frozen_on_one_rank(ranks):
+    (x, w), target = head(8, classes=12, bias=False)
+    x, w = (spread(each, ranks.mesh(), Shard(0)) for each in (x, w))
+    with pytest.raises(ValueError, match="input gets a summed gradient"):
+        fused("cross_entropy", [x.requires_grad_(ranks.rank == 0), w.requires_grad_()], target)
+
+
+@on_ranks(2)
+def test_a_checkpoint_on_one_rank(ranks):
+    leaves, target = _head_call(ranks)
+
+    def loss(*each):
+        return fused("cross_entropy", each, target, group=ranks.group)
+
+    with pytest.raises(ValueError, match="checkpointing"):
+        checkpoint(loss, *leaves, use_reentrant=False) if ranks.rank else loss(*leaves)
+
+
+@on_ranks(2)
+def test_skipped_tokens_whose_places_have_the_same_power_sums(ranks):
+    leaves, _ = _head_call(ranks, 900)
+    for places in [([1, 15], [8, 14]), ([0, 4, 7, 11], [1, 2, 9, 10])]:
+        target = torch.ones(900, dtype=torch.long)
+        target[places[ranks.rank]] = -100
+        with pytest.raises(ValueError, match="tokens that they skip"):
+            fused("cross_entropy", [leaves[0] * 0, *leaves[1:]], target, group=ranks.group)
+
+
+@on_ranks(2, 3)
+def test_different_batches_that_share_outlier_channels(ranks, host_device):
+    (x, w, b), target = _head_call(ranks, 40)
+    for outliers in ([0], [0, 7, 19, 31]):
+        own = torch.randn(2, *x.shape)[_own(ranks, 1, 0)]
+        own[:, outliers] = 100
+        with faults.raises(ValueError, "hidden states"):
+            fused("cross_entropy", [own, w, b], target, group=ranks.group)
 
 
 @on_ranks(2, 4)

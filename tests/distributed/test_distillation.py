@@ -73,8 +73,9 @@ def test_dtensors(ranks, reduction):
         leaf = spread(logits, grid, Shard(0), Shard(2)).requires_grad_()
         check_all(expected, shardloss.distillation_loss(leaf, theirs, target, **options), [leaf])
     wider = spread(F.pad(teacher, (0, 3)), grid, Shard(0), Shard(2))
-    with pytest.raises(ValueError, match="does not line up"):
-        shardloss.distillation_loss(leaf, wider, valid_vocab_size=13, reduction=reduction)
+    expected.check_result(
+        shardloss.distillation_loss(leaf, wider, target, valid_vocab_size=13, **options)
+    )
 
 
 def two_heads(*tokens, classes=21, dtype=torch.float32):
@@ -125,6 +126,27 @@ def test_two_heads_recomputed_by_blocks_of_classes():
     options = {"reduction": "none", "valid_vocab_size": 1101, **ALL_OPTIONS}
     leaves, expected = leaves_on("cpu", tensors), unfused(tensors, teacher, target, **options)
     check_all(expected, fused(leaves, teacher, target, chunk_size=8, **options), leaves)
+
+
+@each_beta
+@pytest.mark.parametrize("reduction, chunk_size", [("mean", 8), ("sum", None), ("none", 8)])
+def test_equal_heads_give_exactly_zero(either_way, beta, reduction, chunk_size):
+    tensors, target = head(37, hidden=64, classes=1101)
+    teacher = [tensors[0], F.pad(tensors[1], (0, 0, 0, 7)), F.pad(tensors[2], (0, 7))]
+    options = {"beta": beta, "reduction": reduction, "valid_vocab_size": 1099}
+    leaves = leaves_on("cpu", tensors)
+    loss = fused(leaves, teacher, target, chunk_size=chunk_size, **options).loss
+    loss.sum().backward()
+    assert not any(each.any() for each in (loss, *(leaf.grad for leaf in leaves)))
+
+
+@on_ranks(2)
+def test_betas_that_round_alike_but_choose_other_divergences(ranks, host_device):
+    logits, teacher, _ = pair(5, 12)
+    for betas in [(1.0, 0.9999999999999999), (0.0, 1e-60)]:
+        with faults.raises(ValueError, "beta"), counted_collectives() as collectives:
+            shardloss.distillation_loss(logits, teacher, beta=betas[ranks.rank], group=ranks.group)
+        assert collectives == ["all_reduce"]
 
 
 @each_beta

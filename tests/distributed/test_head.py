@@ -1,12 +1,17 @@
 """The fused output head, against the product followed by the loss."""
 
+import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import backends
@@ -17,6 +22,7 @@ from dtensors import spread
 from heads import check_all, fused, head, leaves_on, unfused
 from oracle import ALL_LOSS_OPTIONS, Expected
 from ranks import counted_collectives, on_ranks
+from shardloss._engine import call
 from shardloss._engine.head import exchange, projection
 from shardloss._engine.head import step as passes
 
@@ -208,6 +214,59 @@ def test_float16_with_a_loss_scale_neither_underflows_nor_overflows(device, opti
     assert (leaves[2].grad == 0).sum() <= (expected.runs[1][1][2] == 0).sum()
 
 
+def test_float16_with_a_huge_weight_for_a_class_that_is_no_target(device):
+    tensors, target = head(12, dtype=torch.float16)
+    weight, leaves = torch.ones(21), leaves_on(device, tensors)
+    weight[20] = 1e9
+    expected = unfused("cross_entropy", target, tensors, weight=weight)
+    check_all(expected, fused("cross_entropy", leaves, target, weight=weight, chunk_size=4), leaves)
+
+
+def check_recomputed_logits_at_low_temperatures():
+    """Against the same logits' gradient, since one bit of a logit decides it there."""
+    (x, w), target = head(16, hidden=512, classes=4096, bias=False)
+    x, target, seen = 6 * x, target.abs(), []
+    real = projection.project
+    with mock.patch.object(projection, "project", lambda *a: (real(*a), seen.append(a[0].clone()))):
+        for temperature in (1e-3, 1e-6):
+            leaves = leaves_on("cpu", [x, w])
+            stats = fused("token_stats", leaves, target, chunk_size=8, temperature=temperature)
+            blocks = len(seen) // 2
+            logits = torch.cat([torch.cat(seen[:blocks], 1), torch.cat(seen[blocks:], 1)])
+            stats.logprob.sum().backward()
+            whole = shardloss.token_stats(logits.requires_grad_(), target, temperature=temperature)
+            whole.logprob.sum().backward()
+            assert oracle.error(leaves[0].grad, logits.grad.double() @ w.double()) < 1e-6
+            assert oracle.error(leaves[1].grad, logits.grad.double().T @ x.double()) < 1e-6
+            seen.clear()
+
+
+def test_recomputed_logits_at_low_temperatures():
+    """In a process whose BLAS picks its kernels by shape, as it does outside the tests."""
+    own = {k: v for k, v in os.environ.items() if k not in ("MKL_CBWR", "ONEDNN_MAX_CPU_ISA")}
+    code = "import test_head; test_head.check_recomputed_logits_at_low_temperatures()"
+    own["PYTHONPATH"] = os.pathsep.join(sys.path)
+    subprocess.run([sys.executable, "-c", code], env=own, check=True)
+
+
+def test_the_cached_plan_does_not_follow_the_mask():
+    leaves, target = leaves_on("cpu", head(2000, bias=False)[0]), torch.ones(2000, dtype=torch.long)
+    misses = []
+    for ignored in range(4):
+        target[7 * ignored] = -100
+        fused("cross_entropy", leaves, target).backward()
+        misses.append(call._prepared.cache_info().misses)
+    assert len(set(misses)) == 1
+
+
+@on_ranks(4)
+def test_a_weight_that_fsdp_shards_beside_tensor_parallelism(ranks):
+    mesh, linear = ranks.mesh("cpu", (2, 2)), torch.nn.Linear(16, 24, bias=False)
+    fully_shard(parallelize_module(linear, mesh["b"], ColwiseParallel()), mesh=mesh["a"])
+    with pytest.raises(ValueError, match=r"FSDP.*inside that forward pass"):
+        fused("cross_entropy", [torch.randn(4, 16), linear.weight], torch.arange(4))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_autocast(device, dtype, reduction):
@@ -321,7 +380,7 @@ def test_skipping_on_request(ranks, case, ignored):
             mock.patch.object(projection, "project", wraps=projection.project) as project,
         ):
             check_all(expected, run(*leaves), leaves)
-        rows = sum(len(call.args[0]) for call in project.call_args_list)
+        rows = sum(len(each.args[0]) for each in project.call_args_list)
         assert rows == counted * (2 if case == "stats" else 1)
 
 

@@ -91,6 +91,13 @@ def test_peak_memory(either_way):
     _check_peaks(None, [HIDDEN * halves // 2 for halves in (1, 2, 3, 4, 8, 32)])
 
 
+def test_peak_memory_of_a_head_that_is_nearly_square():
+    tensors, target = head(1100, hidden=512, classes=1000, dtype=torch.bfloat16, bias=False)
+    leaves = leaves_on("cpu", tensors)
+    none, unfused = (_peak(kind, leaves, target.abs(), None) for kind in ("none", "unfused"))
+    assert none <= 1.05 * unfused
+
+
 @on_ranks(2)
 def test_peak_memory_on_shards(ranks):
     _check_peaks(ranks.group, [HIDDEN * halves // 2 for halves in (1, 3, 5, 16)])

@@ -292,11 +292,14 @@ def test_the_recipe_for_a_policy_loss(ranks):
         oracle.Expected(policy_loss, logits),
         logits[..., ranks.span(21)].requires_grad_(),
     )
+    old, advantages = (each.masked_fill(actions == -100, torch.nan) for each in (old, advantages))
     inputs = {"actions": actions, "old_logprobs": old, "advantages": advantages, "vocab_size": 21}
     loss = recipe("policy loss", logits=leaf, tp_group=ranks.group, **inputs)["loss"]
     oracle.backward(loss)
     expected.check_result(loss)
     expected.check_gradient(oracle.joined(ranks, leaf.grad, ranks.span(21), logits.shape))
+    inputs["actions"] = torch.full_like(actions, -100)
+    assert recipe("policy loss", logits=leaf, tp_group=ranks.group, **inputs)["loss"] == 0
 
 
 @on_ranks(2)

@@ -222,6 +222,10 @@ def test_the_manuals_policy_loss():
     tensors, target = head(3, 5, bias=False)
     (old, advantages), leaves = rollout(target), leaves_on("cpu", tensors)
     names = {"hidden": leaves[0], "weight": leaves[1], "target": target, "tp": None}
-    found = recipe("fused policy", old_logprobs=old, advantages=advantages, **names)
+    names["old_logprobs"], names["advantages"] = (
+        each.masked_fill(target == -100, torch.nan) for each in (old, advantages)
+    )
+    assert recipe("fused policy", **names | {"target": torch.full((3, 5), -100)})["loss"] == 0
+    found = recipe("fused policy", **names)
     expected = expected_of(tensors, target, [old, advantages], loss_fn=found["ppo"])
     check_all(expected, (found["total"], *found["stats"]), leaves)

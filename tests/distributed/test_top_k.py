@@ -117,7 +117,7 @@ def test_dtensors(ranks, compiled):
 
 
 def _kl(p, q):
-    return (p * (p / q).log()).sum(-1)
+    return (p.xlogy(p) - p.xlogy(q)).sum(-1)
 
 
 def _with_rest(shares):
@@ -131,27 +131,35 @@ def _normalised(shares):
 @pytest.mark.parametrize("name", ["truncated", "renormalised", "bucket", "own top", "kept set"])
 @on_ranks(2)
 def test_recipes(ranks, name):
+    """Token 1 is ignored, and its rows hold NaN. Even tokens have only 5 of their 8 slots."""
     (logits, teacher, _), span = pair(6, 40, scale=1), ranks.span(40)
-    kept = teacher.topk(6).indices
-    kept[::2, 4:] = -100
+    target, used = torch.tensor([0, -100, 0, 0, 0, 0]), [5, 0, 5, 8, 5, 8]
+    padding = torch.arange(8) >= torch.tensor(used)[:, None]
+    kept = teacher.topk(8).indices.masked_fill(padding, -100)
 
-    def function(x):
-        q, p = x.softmax(-1), teacher.to(x).softmax(-1)
-        ids = (q if name == "own top" else p).topk(8).indices
-        q_k, p_k = q.gather(-1, ids), p.gather(-1, ids)
+    def of_token(x, theirs, count):
+        q, p = x.softmax(-1), theirs.double().softmax(-1)
+        ids = q.topk(8).indices if name == "own top" else p.topk(count).indices
         return {
-            "truncated": _kl(p_k, q_k),
-            "renormalised": _kl(_normalised(p_k), _normalised(q_k)),
-            "bucket": _kl(_with_rest(p_k), _with_rest(q_k)),
-            "own top": _kl(_normalised(q_k), _normalised(p_k)),
-            "kept set": _normalised(q.gather(-1, kept.clamp(min=0)) * (kept >= 0))[:, 0].log(),
+            "truncated": _kl(p[ids], q[ids]),
+            "renormalised": _kl(_normalised(p[ids]), _normalised(q[ids])),
+            "bucket": _kl(_with_rest(p[ids]), _with_rest(q[ids])),
+            "own top": _kl(_normalised(q[ids]), _normalised(p[ids])),
+            "kept set": _normalised(q[ids])[0].log(),
         }[name]
 
-    (leaf,) = leaves_on("cpu", [logits[:, span]])
-    names = {"logits": leaf, "teacher_logits": teacher[:, span], "where": {"group": ranks.group}}
-    names = recipe("top-k", **names, k=8, kept=kept)
-    found = recipe(name, **names)["logprob" if name == "kept set" else "loss"]
     exact = logits.double().requires_grad_()
-    torch.autograd.backward([found.sum(), (expected := function(exact)).sum()])
-    torch.testing.assert_close(found, expected.float())
-    torch.testing.assert_close(leaf.grad, exact.grad[:, span].float())
+    rows = zip(exact, teacher, used, strict=True)
+    expected = torch.stack([of_token(*row) if row[2] else torch.zeros(()) for row in rows])
+    expected.sum().backward()
+    logits[1] = teacher[1] = torch.nan
+    for filler in (-torch.inf, -20.0, 0.0):
+        (leaf,) = leaves_on("cpu", [logits[:, span]])
+        given = {"logits": leaf, "teacher_logits": teacher[:, span], "target": target, "k": 8}
+        names = recipe("top-k", **given, kept=kept, where={"group": ranks.group})
+        names["ids"][::2, 5:], names["teacher"][::2, 5:] = -100, filler
+        names = recipe(name, **recipe("top-k student", **names))
+        found = names["logprob" if name == "kept set" else "loss"]
+        found.sum().backward()
+        torch.testing.assert_close(found, expected.float())
+        torch.testing.assert_close(leaf.grad, exact.grad[:, span].float())

@@ -15,6 +15,7 @@ def test_nemo_rl(ranks, padding):
     function = recipe("nemo-rl")["from_parallel_logits_to_logprobs"]
     logits, ids = batch(2, 5 + padding, 16, dtype=torch.bfloat16, ignored=0)
     ids, span = ids[:, :5], ranks.span(16)
+    ids[1, 3:] = -100
     own = logits[..., span].clone().requires_grad_()
     arguments = own, ids, span.start, span.stop, ranks.group
     result = function(*arguments, chunk_size=2, sampling_params=None)
@@ -37,11 +38,12 @@ def test_slime(ranks, masked):
     (logits, tokens), span = batch(6, 16, ignored=0), ranks.span(16)
     keep = torch.rand(6, 16) < 0.3 if masked else torch.ones(6, 16, dtype=torch.bool)
     keep[0, 8:] &= not masked  # a rank that keeps nothing
+    tokens[2], keep[2] = -100, not masked  # an ignored token, which keeps nothing at all
 
     def definition(x):
-        kept = x.masked_fill(~keep.scatter(1, tokens[:, None], True), -torch.inf)
+        kept = x.masked_fill(~keep.scatter(1, tokens[:, None].clamp(min=0), True), -torch.inf)
         entropy = oracle.token_stats(x, tokens, entropy=True)[2]
-        return kept.log_softmax(-1).gather(1, tokens[:, None]), entropy
+        return oracle.token_stats(kept, tokens)[0][:, None], entropy
 
     own = logits[:, span].clone().requires_grad_()
     mask = {"log_prob_keep_mask": keep[:, span] if masked else None}

@@ -45,6 +45,18 @@ def test_with_the_models_own_scale_and_cap(kind, training):
     assert model.loss_function.z_loss == 0.1
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_several_ids_are_shifted_along_the_sequence(count):
+    model, stock = twins("gemma2")
+    ids, labels = inputs()["input_ids"], torch.randint(CLASSES, (2, 7, count))
+    labels[0, 2] = labels[1, 4, -1] = -100
+    with fused():
+        logprob = token_stats(switch(model), input_ids=ids, labels=labels).logprob
+    following = labels[:, 1:]
+    expected = stock(ids).logits[:, :-1].log_softmax(-1).gather(-1, following.clamp(min=0))
+    torch.testing.assert_close(logprob, F.pad(expected * (following >= 0), (0, 0, 0, 1)))
+
+
 @on_ranks(2)
 def test_sharded(ranks):
     model, stock = twins("gemma2")
@@ -110,9 +122,12 @@ def test_grpo():
     old = (logprob + 0.3 * torch.randn(2, 7)).detach().float()
     names = {"policy": switch(policy), "reference": switch(reference).eval(), "beta": 0.04}
     with fused():
-        given = {"batch": batch, "rewards": rewards, "old_logprob": old, "temperature": 0.7}
+        given = {"batch": batch, "rewards": rewards, "temperature": 0.7}
+        given["old_logprob"] = old.masked_fill(logprob == 0, torch.nan)
         loss = recipe("grpo", **given, **names)["loss"]
         loss.backward()
+    given["batch"] = batch | {"labels": torch.full((2, 7), -100)}
+    assert recipe("grpo", **given, **names)["loss"] == 0
     ratio, away = (
         (logprob - old).exp(),
         sequence_logprobs(stock_reference, batch, 0.7).detach() - logprob,

@@ -10,6 +10,7 @@ import backends
 import faults
 import oracle
 import shardloss
+from shardloss._commands.bench.memory import peak_bytes
 from shardloss._contract.options import MAX_VOCAB_SIZE, Options
 from shardloss._contract.plan import make_plan
 
@@ -94,6 +95,27 @@ def test_the_largest_vocabulary(backend):
     assert stats.argmax == target and abs(stats.logprob) < 1e-6
     with pytest.raises(ValueError, match=f"vocab_size.*{MAX_VOCAB_SIZE}"):
         shardloss.token_stats(logits, target)
+
+
+def test_a_head_with_too_many_classes_is_refused_before_it_allocates():
+    x, w = torch.ones(4096, 8, requires_grad=True), torch.ones(1, 8).expand(2**24, 8)
+    with peak_bytes() as peak, pytest.raises(ValueError, match=f"vocab_size.*{MAX_VOCAB_SIZE}"):
+        shardloss.linear_cross_entropy(x, w.requires_grad_(), torch.zeros(4096, dtype=torch.long))
+    assert peak.bytes < 2**22
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (1, 3), (1, 1)], ids=str)
+def test_per_token_tensors_broadcast(shape):
+    x, w, target = torch.randn(2, 3, 4), torch.randn(6, 4), torch.randint(6, (2, 3))
+    given = torch.rand(shape) + 0.5
+    expected = oracle.token_stats(x @ w.T, target, temperature=given.expand(2, 3)).logprob
+    stats = shardloss.token_stats(x @ w.T, target, temperature=given)
+    total, _ = shardloss.linear_token_loss(
+        x, w, target, lambda stats, share: stats.logprob * share, given, temperature=given
+    )
+    torch.testing.assert_close([stats.logprob, total], [expected, (expected * given).sum()])
+    with pytest.raises(ValueError, match="temperature"):
+        shardloss.token_stats(x @ w.T, target, temperature=torch.ones(3))
 
 
 def test_too_many_ranks_or_tokens():

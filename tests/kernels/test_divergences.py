@@ -86,7 +86,7 @@ def test_no_divergence_is_negative(device, beta):
 
 
 @each_beta
-@pytest.mark.parametrize("mask", [-math.inf, torch.finfo(torch.float32).min], ids=["inf", "least"])
+@pytest.mark.parametrize("mask", [-math.inf, -1e30, torch.finfo(torch.float32).min], ids=str)
 @pytest.mark.parametrize("width", [40, 4099])
 def test_masked_classes(kernel_device, beta, mask, width):
     """In both; and in the teacher alone, where the reverse KL has no finite limit."""
@@ -101,6 +101,29 @@ def test_masked_classes(kernel_device, beta, mask, width):
     elif mask == -math.inf:
         both = logits.to(kernel_device), teacher.to(kernel_device)
         assert (shardloss.distillation_loss(*both, beta=1, reduction="none").loss == math.inf).all()
+    else:
+        exact = logits.double().requires_grad_()
+        leaf = logits.to(kernel_device).requires_grad_()
+        ours = shardloss.distillation_loss(
+            leaf, teacher.to(kernel_device), beta=1, reduction="none"
+        )
+        theirs = oracle.distillation_loss(exact, teacher, beta=1, reduction="none")
+        torch.autograd.backward([ours.loss.sum(), theirs[0].sum()])
+        assert oracle.error(ours.loss, theirs[0]) < 1e-6
+        assert oracle.error(leaf.grad, exact.grad) < 2e-5
+
+
+@pytest.mark.parametrize("beta", [1e-6, 1 - 1e-6, 0.999])
+@pytest.mark.parametrize("width", [40, 4099])
+def test_a_jsd_near_either_end(device, beta, width):
+    logits, teacher, _ = pair(16, width)
+    leaf, exact = logits.to(device, copy=True).requires_grad_(), logits.double().requires_grad_()
+    options = {"beta": beta, "reduction": "none"}
+    ours = shardloss.distillation_loss(leaf, teacher.to(device), **options).loss
+    theirs, stock = (oracle.distillation_loss(x, teacher, **options)[0] for x in (exact, logits))
+    torch.autograd.backward([ours.sum(), theirs.sum()])
+    assert oracle.error(leaf.grad, exact.grad) < 3e-6
+    assert oracle.error(ours, theirs) <= 2 * oracle.error(stock, theirs) + oracle.FLOOR
 
 
 @each_beta

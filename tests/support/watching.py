@@ -9,7 +9,6 @@ import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardloss._backends import cpu
-from shardloss._engine.head import schedule
 
 CHUNK = 4  # the `chunk_size` that the watched heads get
 
@@ -36,12 +35,7 @@ def watched(classes, ranks=1):
                 seen.most_rows = max(seen.most_rows, result.shape[:-1].numel())
             return result
 
-    with (
-        mock.patch.object(cpu.Kernels, "statistics", counted),
-        # A backward pass recomputes by blocks of 128 classes or more, which a tiny model lacks.
-        mock.patch.object(schedule, "_block_width", lambda *_: 8),
-        CommDebugMode(),
-    ):
+    with mock.patch.object(cpu.Kernels, "statistics", counted), CommDebugMode():
         yield seen
 
 

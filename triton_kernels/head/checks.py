@@ -99,8 +99,10 @@ def _differ(sample: tl.tensor, world: tl.tensor) -> tl.tensor:
 @triton.jit(debug=True)
 def compare_inputs_kernel(message: Message, params: KernelParams, V: tl.constexpr) -> None:
     samples = message.pointer + message.samples
-    if _differ(samples, params.world) | _differ(samples + 2 * SAMPLES, params.world):
-        fail_if(is_first_to_report(message.pointer, V), INPUTS_DIFFER)
+    differ = _differ(samples, params.world) | _differ(samples + 2 * SAMPLES, params.world)
+    if differ:  # noqa: SIM102
+        if is_first_to_report(message.pointer, V):
+            fail_if(params.world > 1, INPUTS_DIFFER)
 
 
 def _message(message: Tensor) -> Message:

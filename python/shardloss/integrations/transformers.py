@@ -107,8 +107,9 @@ def token_stats(
     """`shardloss.token_stats` of a switched model's logits, which are never built.
 
     Pass the model as you would call it, inside its wrappers. The results have the labels' shape
-    and are shifted as for the loss: position `t` scores `labels[..., t + 1]`, and the last is
-    ignored. A `temperature` per token is indexed like the results.
+    and are shifted as for the loss: position `t` scores `labels[:, t + 1]`, and the last is
+    ignored. `labels` may be `[batch, sequence, K]`, for K ids per token. A `temperature` per token
+    is indexed like the results.
     """
     if not switched(model):
         raise ValueError(

@@ -31,9 +31,7 @@ class ReplicatedTokens:
         self.ignored = target.flatten() == options.ignore_index
         self.skips = options.head.skip_ignored or counts_for_free(target)
         self.positions: Tensor | None = None  # of the selected tokens, if those are not all
-        self.digest = (
-            0  # of the skipped tokens' places, which the targets that are left cannot show
-        )
+        self.digest = 0  # of the skipped tokens' places, which the other targets cannot show
         if not self.skips:
             return
         if target.is_cuda and torch.cuda.is_current_stream_capturing():

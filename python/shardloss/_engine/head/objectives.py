@@ -111,6 +111,7 @@ class TokenLossObjective(Objective):
         leaves: list[Any] = [x if x is None else x.detach().requires_grad_(trains) for x in floats]
         own = TokenStats._make([*leaves, argmax if argmax is None else argmax.clone()])
         per_token = [exchange.take(tensor, rows) for tensor in self.loss.per_token]
+        per_token = [each.clone() if each.is_inference() else each for each in per_token]
         # This graph ends here, so it has no business with the caller's offloading hooks.
         with (
             torch.set_grad_enabled(self.grad_mode),

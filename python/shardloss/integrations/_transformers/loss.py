@@ -18,13 +18,16 @@ from shardloss.integrations._sharded_modules import plain
 def _target(
     logits: Any, labels: Tensor | None, shift_labels: Tensor | None, ignore_index: int
 ) -> Tensor:
-    if shift_labels is None:
-        if labels is None:
-            raise ValueError("the loss needs labels or shift_labels, got neither")
-        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    """Position `t` gets the labels of `t + 1`, which are one id or several."""
+    given = labels if shift_labels is None else shift_labels
+    if given is None:
+        raise ValueError("the loss needs labels or shift_labels, got neither")
     tokens = logits.hidden if isinstance(logits, DeferredLogits) else logits
-    target = shift_labels.to(tokens.device)
-    if target.numel() == tokens.shape[:-1].numel():
+    several = given.dim() > 2 and given.shape[:-1] == tokens.shape[:-1]
+    target = given.to(tokens.device)
+    if shift_labels is None:
+        target = F.pad(target, (0, 0) * several + (-1, 1), value=ignore_index)
+    if not several and target.numel() == tokens.shape[:-1].numel():
         return target.reshape(tokens.shape[:-1])
     return target
 

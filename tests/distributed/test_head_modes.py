@@ -1,0 +1,179 @@
+"""Seeded calls of a head over the schedule's table, in which one rank may differ in one argument.
+
+Each gives float64's value on every rank, or an error on every rank. A hang fails the test.
+"""
+
+import random
+from contextlib import ExitStack
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import oracle
+import shardloss
+from heads import head, leaves_on
+from oracle import Expected
+from ranks import on_ranks
+from shardloss._engine.head import exchange, schedule, setup
+
+OBJECTIVES = [
+    "mean",
+    "mean",
+    "sum",
+    "sum",
+    "none",
+    "stats",
+    "several ids",
+    "loss_fn",
+    "distillation",
+]
+CHOICES = {
+    "objective": OBJECTIVES,
+    "chunk_size": [None, 3, 5],
+    "dtype": [torch.float32, torch.bfloat16, torch.float16],
+    "skips": [True, False],
+    "checkpointed": [False, False, True],
+    "trains_input": [True, True, False],
+    "trains_weight": [True, True, False],
+    "reduce_input_grad": [True, True, False],
+    "logit_scale": [1.0, 0.5],
+    "beta": [0.0, 0.5, 1.0],
+}
+# These give a call of another kind, whose all-reduce has another size; docs/checks.md says so.
+OTHER_SIZES = {"several ids", "distillation"}
+
+
+def _loss_fn(stats):
+    return stats.logprob.exp() + stats.logsumexp
+
+
+def _ours(case, target, teacher, placing, x, w):
+    objective = case["objective"]
+    options = {name: case[name] for name in ("chunk_size", "reduce_input_grad", "logit_scale")}
+    options |= placing
+    if objective == "distillation":
+        return shardloss.linear_distillation_loss(
+            x, w, *teacher, target, beta=case["beta"], **options
+        ).loss
+    if objective == "loss_fn":
+        return shardloss.linear_token_loss(x, w, target, _loss_fn, **options)[0]
+    if objective in ("stats", "several ids"):
+        return shardloss.linear_token_stats(x, w, target, **options).logprob
+    return shardloss.linear_cross_entropy(x, w, target, reduction=objective, **options)
+
+
+def _exact(case, target, teacher, x, w):
+    objective, logits = case["objective"], F.linear(x, w)
+    logits, scale = logits.to(torch.promote_types(x.dtype, torch.float32)), case["logit_scale"]
+    if objective == "distillation":
+        theirs = F.linear(*teacher).to(logits.dtype)
+        options = {"beta": case["beta"], "logit_scale": scale}
+        return oracle.distillation_loss(logits, theirs, target, **options)[0]
+    if objective in ("mean", "sum", "none"):
+        return oracle.cross_entropy(logits, target, reduction=objective, logit_scale=scale)
+    stats = oracle.token_stats(logits, target, logit_scale=scale)
+    return (_loss_fn(stats) * (target != -100)).sum() if objective == "loss_fn" else stats.logprob
+
+
+def _cases(rng):
+    """The other ranks', and the last one's."""
+    case = {name: rng.choice(values) for name, values in CHOICES.items()}
+    case["trains_weight"] |= not case["trains_input"]
+    name = rng.choice(list(CHOICES))
+    odd = case | {name: rng.choice(CHOICES[name])}
+    objectives = {case["objective"], odd["objective"]}
+    unchecked = len(objectives) > 1 and objectives & OTHER_SIZES
+    return case, case if unchecked or not (odd["trains_input"] or odd["trains_weight"]) else odd
+
+
+def _bound(dtype):
+    """Of the relative norm. Ranks may differ in dtype here, so PyTorch offers no yardstick."""
+    return 2e-5 if dtype == torch.float32 else 8 * torch.finfo(dtype).eps
+
+
+def _close(found, exact, dtype):
+    assert oracle.error(found, exact) <= _bound(dtype)
+
+
+def _check(ranks, seed, modes):
+    rng, classes = random.Random(seed), random.Random(-seed).choice([4, 23, 48])
+    torch.manual_seed(seed)
+    shape, (usual, odd) = rng.choice([(), (1,), (11,), (3, 6), (3, 6)]), _cases(rng)
+    case, span = odd if ranks.rank == ranks.world - 1 else usual, ranks.span(classes)
+    # Multiples of 1/8 and 1/32, so that every dtype gets the same numbers.
+    (x, w), target = head(*shape, classes=classes, bias=False)
+    x, w = (x * 8).round() / 8, (w * 32).round() / 32
+    teacher = head(*shape, hidden=8, classes=classes, bias=False)[0]
+    if case["objective"] == "several ids":
+        target = torch.stack([target, torch.where(target < 0, target, classes - 1)], -1)
+    leaves = leaves_on("cpu", [x.to(case["dtype"]), w[span].to(case["dtype"])])
+    leaves[0].requires_grad_(case["trains_input"])
+    leaves[1].requires_grad_(case["trains_weight"])
+    placing = {"group": ranks.group, "vocab_size": classes}
+
+    def run(*leaves):
+        return _ours(case, target, [teacher[0], teacher[1][span]], placing, *leaves)
+
+    def recorded(*facts):
+        found = schedule.make_schedule(*facts)
+        modes.add((found.mode, len(found.chunks) > 1, found.sums_in_forward))
+        return found
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(exchange, "counts_for_free", lambda _: case["skips"]))
+        stack.enter_context(mock.patch.object(schedule, "_block_width", lambda *_: 7))
+        stack.enter_context(mock.patch.object(setup, "make_schedule", recorded))
+        try:
+            result = (
+                checkpoint(run, *leaves, use_reentrant=False)
+                if case["checkpointed"]
+                else run(*leaves)
+            )
+            oracle.backward(result)
+        except ValueError as error:
+            result = error
+    refused = ranks.gather(isinstance(result, ValueError))
+    if any(refused):
+        assert all(refused) and usual != odd, result
+        return "refused"
+
+    coarsest = max(usual["dtype"], odd["dtype"], key=lambda dtype: torch.finfo(dtype).eps)
+    expected = Expected(lambda *each: _exact(case, target, teacher, *each), x, w)
+    (exact,), (of_input, of_weight) = expected.runs[0]
+    _close(result, exact, coarsest)
+    if case["trains_weight"] and of_weight[span].numel():
+        assert (leaves[1].grad - of_weight[span]).norm() <= _bound(coarsest) * of_weight.norm()
+    partial = ranks.gather(case["trains_input"] and not case["reduce_input_grad"])
+    if all(partial) and usual["objective"] == odd["objective"]:
+        total = leaves[0].grad.float()
+        dist.all_reduce(total, group=ranks.group)
+        _close(total, of_input, coarsest)
+    elif case["trains_input"] and case["reduce_input_grad"]:
+        _close(leaves[0].grad, of_input, coarsest)
+    return "same" if usual == odd else "harmless"
+
+
+@on_ranks(2, 3)
+def test_random_calls(ranks):
+    modes, verdicts = set(), []
+    for seed in range(250):
+        try:
+            verdicts.append(_check(ranks, 1000 * ranks.world + seed, modes))
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+    assert min(map(verdicts.count, ("refused", "same", "harmless"))) >= 20
+    accumulate, save, recompute = (
+        schedule.Mode.ACCUMULATE,
+        schedule.Mode.SAVE_LOGITS,
+        schedule.Mode.RECOMPUTE,
+    )
+    assert modes >= {
+        (accumulate, True, True),
+        (accumulate, True, False),
+        (save, False, False),
+        (recompute, True, False),
+        (recompute, False, False),
+    }
