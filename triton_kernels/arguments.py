@@ -46,7 +46,7 @@ class Variant(NamedTuple):
 
 
 class KernelParams(NamedTuple):
-    """The plan at run time."""
+    """The plan at run time. Kernels call it `config`, for Triton's binder reserves `params`."""
 
     rank: int
     world: int

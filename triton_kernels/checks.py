@@ -26,15 +26,15 @@ FACTORS_DIFFER = tl.constexpr(faults.FACTORS_DIFFER)
 
 
 @triton.jit
-def store_header(buffer: tl.tensor, entry: tl.tuple, params: KernelParams, V: tl.constexpr) -> None:
+def store_header(buffer: tl.tensor, entry: tl.tuple, config: KernelParams, V: tl.constexpr) -> None:
     """This rank's entry, and zeros in the ticket and the other entries."""
-    for block in range(0, params.records, 128):
+    for block in range(0, config.records, 128):
         position = block + tl.arange(0, 128)
-        field = position - V.fields.header - params.rank * V.fields.entry.size
+        field = position - V.fields.header - config.rank * V.fields.entry.size
         values = tl.zeros(position.shape, tl.float32)
         for index in tl.static_range(ENTRY_SIZE):
             values = tl.where(field == index, entry[index], values)
-        tl.store(buffer + position, values, position < params.records)
+        tl.store(buffer + position, values, position < config.records)
 
 
 @triton.jit
@@ -68,8 +68,8 @@ def store_token(record: tl.tensor, batch: Batch, token: Token, V: tl.constexpr) 
 
 
 @triton.jit
-def own_slot(params: KernelParams, part: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return V.fields.record.slots + (params.rank * params.parts + part) * V.fields.slot.size
+def own_slot(config: KernelParams, part: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return V.fields.record.slots + (config.rank * config.parts + part) * V.fields.slot.size
 
 
 @triton.jit
@@ -77,14 +77,14 @@ def open_record(
     record: tl.tensor,
     batch: Batch,
     token: Token,
-    params: KernelParams,
+    config: KernelParams,
     V: tl.constexpr,
 ) -> None:
     """The checks, and zeros in the slots that no program of this rank has."""
     store_token(record, batch, token, V)
-    low, high = own_slot(params, 0, V), own_slot(params, tl.num_programs(1), V)
-    end = tl.where(token.exists, params.tail, 0)
-    for block in range(V.fields.record.slots, params.tail, 128):
+    low, high = own_slot(config, 0, V), own_slot(config, tl.num_programs(1), V)
+    end = tl.where(token.exists, config.tail, 0)
+    for block in range(V.fields.record.slots, config.tail, 128):
         position = block + tl.arange(0, 128)[None, :]
         tl.store(record + position, 0.0, ((position < low) | (position >= high)) & (position < end))
 
@@ -130,13 +130,13 @@ def judge(
     buffer: tl.tensor,
     row: tl.tensor,
     batch: Batch,
-    params: KernelParams,
+    config: KernelParams,
     report: Report,
     V: tl.constexpr,
 ) -> tl.tensor:
     """Reports any fault, and returns whether there is one."""
-    token, record = load_token(batch, row, params), record_of(buffer, row, params)
-    world = params.world
+    token, record = load_token(batch, row, config), record_of(buffer, row, config)
+    world = config.world
     targets_differ = fingerprints_differ(record + V.fields.record.digits, token.exists, world)
     mean = tl.load(record + V.fields.record.factor, token.exists, 0.0) / world
     square = tl.load(record + V.fields.record.factor_squared, token.exists, 0.0) / world

@@ -43,17 +43,17 @@ def block_of_rows(V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def record_of(buffer: tl.tensor, row: tl.tensor, params: KernelParams) -> tl.tensor:
-    return buffer + params.records + row.to(tl.int64) * params.record_size
+def record_of(buffer: tl.tensor, row: tl.tensor, config: KernelParams) -> tl.tensor:
+    return buffer + config.records + row.to(tl.int64) * config.record_size
 
 
 @triton.jit
-def load_token(batch: Batch, row: tl.tensor, params: KernelParams) -> Token:
+def load_token(batch: Batch, row: tl.tensor, config: KernelParams) -> Token:
     exists = row < batch.rows
     target = tl.load(batch.target + row, exists, 0)
-    counted = exists & (target != params.ignore_index)
-    bad_target = counted & ((target < 0) | (target >= params.classes))
-    scale = tl.zeros(row.shape, tl.float32) + params.scale
+    counted = exists & (target != config.ignore_index)
+    bad_target = counted & ((target < 0) | (target >= config.classes))
+    scale = tl.zeros(row.shape, tl.float32) + config.scale
     bad_temperature = tl.zeros(row.shape, tl.int1)
     if batch.has_temperature != 0:
         temperature = tl.load(batch.temperature + row, counted, 1.0)

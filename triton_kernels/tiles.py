@@ -192,23 +192,23 @@ def _zero_span(destination: Strided, span: Span, V: tl.constexpr) -> None:
 
 @triton.jit
 def statistics_span(
-    row: Strided, token: Token, params: KernelParams, length: tl.tensor, V: tl.constexpr
+    row: Strided, token: Token, config: KernelParams, length: tl.tensor, V: tl.constexpr
 ) -> Span:
     """This program's valid columns. An ignored row has none, so it is never read."""
     low = tl.program_id(1) * length
-    high = tl.where(token.counted, tl.minimum(low + length, params.valid_width), 0)
+    high = tl.where(token.counted, tl.minimum(low + length, config.valid_width), 0)
     return make_span(row, tl.zeros_like(high) + low, high, V)
 
 
 @triton.jit
 def gradient_span(
-    destination: Strided, token: Token, params: KernelParams, length: tl.tensor, V: tl.constexpr
+    destination: Strided, token: Token, config: KernelParams, length: tl.tensor, V: tl.constexpr
 ) -> Span:
     """The same. It zeros this program's other columns."""
     low = tl.zeros_like(token.target) + tl.program_id(1) * length
-    high = tl.where(token.exists, tl.minimum(low + length, params.width), low)
+    high = tl.where(token.exists, tl.minimum(low + length, config.width), low)
     valid_width = tl.where(
-        token.counted, tl.minimum(tl.maximum(params.valid_width, low), high), low
+        token.counted, tl.minimum(tl.maximum(config.valid_width, low), high), low
     )
     if most(high - valid_width) > 0:
         _zero_span(destination, make_span(destination, valid_width, high, V), V)
@@ -220,11 +220,11 @@ def pick(
     row: Strided,
     column: tl.tensor,
     tanh_scale: tl.tensor,
-    params: KernelParams,
+    config: KernelParams,
     CAPPED: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tensor:
     """The `v` of a column, or 0 if another rank holds it."""
-    owned = (column >= 0) & (column < params.valid_width)
+    owned = (column >= 0) & (column < config.valid_width)
     x = tl.load(row.pointer + column.to(tl.int64) * row.stride, owned, 0.0)
     return tl.where(owned, softcapped(x.to(tl.float32), tanh_scale, CAPPED, V), 0.0)

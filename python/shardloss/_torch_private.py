@@ -34,6 +34,11 @@ def group_named(name: str) -> ProcessGroup:
     return distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type,unused-ignore]
 
 
+def flattened(mesh: Any) -> Any:
+    """As one dimension. The first call makes its groups, and the root mesh keeps them."""
+    return mesh._flatten()
+
+
 def saved_tensor_hooks_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 

@@ -120,10 +120,11 @@ def test_a_jsd_near_either_end(device, beta, width):
     leaf, exact = logits.to(device, copy=True).requires_grad_(), logits.double().requires_grad_()
     options = {"beta": beta, "reduction": "none"}
     ours = shardloss.distillation_loss(leaf, teacher.to(device), **options).loss
+    logits.requires_grad_()
     theirs, stock = (oracle.distillation_loss(x, teacher, **options)[0] for x in (exact, logits))
-    torch.autograd.backward([ours.sum(), theirs.sum()])
-    assert oracle.error(leaf.grad, exact.grad) < 3e-6
-    assert oracle.error(ours, theirs) <= 2 * oracle.error(stock, theirs) + oracle.FLOOR
+    torch.autograd.backward([ours.sum(), theirs.sum(), stock.sum()])
+    for found, right, pytorchs in [(ours, theirs, stock), (leaf.grad, exact.grad, logits.grad)]:
+        assert oracle.error(found, right) <= 2 * oracle.error(pytorchs, right) + oracle.FLOOR
 
 
 @each_beta

@@ -23,7 +23,8 @@ from shardloss._engine.head import step as passes
 from shardloss._engine.head.exchange import ReplicatedTokens
 from shardloss._engine.head.objectives import Objective
 from shardloss._engine.head.projection import Head
-from shardloss._engine.head.setup import Request, Setup
+from shardloss._engine.head.request import Request
+from shardloss._engine.head.setup import Setup
 from shardloss._engine.kinds import KINDS
 from shardloss._placement.plain import PLAIN
 

@@ -70,12 +70,12 @@ def coefficients(
     upstream: Gradients,
     row: tl.tensor,
     token: Token,
-    params: KernelParams,
+    config: KernelParams,
     V: tl.constexpr,
 ) -> Coefficients:
     """`saved` points at the row's."""
     sum_exp = tl.load(saved + V.fields.saved.sum_exp, token.counted, 1.0)
-    chain = token.scale * params.tanh_scale if V.softcap else token.scale
+    chain = token.scale * config.tanh_scale if V.softcap else token.scale
     of_value = averaged(load_upstream(upstream.value, row, token) * chain, upstream.totals, V)
     on_softmax = of_value * tl.load(saved + V.fields.saved.on_softmax, token.counted, 0.0)
     on_all = load_upstream(upstream.logsumexp, row, token) * chain
@@ -87,11 +87,11 @@ def coefficients(
         rate=token.scale * LOG2_E,
         on_exp=tl.div_rn(on_softmax + on_all, sum_exp),
         on_power=tl.div_rn(of_entropy, sum_exp * -LOG2_E),
-        on_class=of_value * params.share,
+        on_class=of_value * config.share,
         target_on_exp=tl.div_rn(on_all, sum_exp),
         at_target=of_value * tl.load(saved + V.fields.saved.at_target, token.counted, 0.0),
-        target_column=token.target - params.start,
-        tanh_scale=params.tanh_scale,
+        target_column=token.target - config.start,
+        tanh_scale=config.tanh_scale,
     )
 
 
@@ -142,19 +142,19 @@ def gradient_kernel(
     saved: tl.tensor,
     upstream: Gradients,
     batch: Batch,
-    params: KernelParams,
+    config: KernelParams,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
     row = tiles.program_rows(V)
-    token = load_token(batch, row, params)
+    token = load_token(batch, row, config)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
     destination = tiles.row_at(out, nearest)
     saved += row.to(tl.int64) * V.fields.saved.size
-    of_row = coefficients(saved, upstream, row, token, params, V)
-    work = Work(tiles.row_at(logits, nearest), destination, batch.weight + params.start, of_row)
+    of_row = coefficients(saved, upstream, row, token, config, V)
+    work = Work(tiles.row_at(logits, nearest), destination, batch.weight + config.start, of_row)
 
-    _write_span(work, tiles.gradient_span(destination, token, params, length, V), V)
+    _write_span(work, tiles.gradient_span(destination, token, config, length, V), V)
 
 
 def _launcher(

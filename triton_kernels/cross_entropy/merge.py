@@ -82,15 +82,15 @@ def merge_kernel(
     buffer: tl.tensor,
     out: Outputs,
     batch: Batch,
-    params: KernelParams,
+    config: KernelParams,
     report: Report,
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    token, record = load_token(batch, row, params), record_of(buffer, row, params)
-    faults = checks.judge(buffer, row, batch, params, report, V)
+    token, record = load_token(batch, row, config), record_of(buffer, row, config)
+    faults = checks.judge(buffer, row, batch, config, report, V)
 
-    sums = _merge_slots(record + V.fields.record.slots, params.world * params.parts, token, V)
+    sums = _merge_slots(record + V.fields.record.slots, config.world * config.parts, token, V)
     picked = tl.load(record + V.fields.record.picked, token.exists, 0.0)
     sums = rebased(sums, tl.maximum(sums.max_logit, picked), token.scale)
     gap = picked - sums.max_logit
@@ -99,18 +99,18 @@ def merge_kernel(
     log_sum = tl.where(gap == 0, log1p(sums.sum_exp), tl.log(sum_exp))
     logsumexp = token.scale * sums.max_logit + log_sum
     weight = target_weight(batch, token)
-    on_target, on_all = weight * (1.0 - params.smoothing), tl.zeros_like(sum_exp)
+    on_target, on_all = weight * (1.0 - config.smoothing), tl.zeros_like(sum_exp)
     if out.token_stats != 0:
         on_target = -weight  # a log-probability is the loss of a class that weighs -1
         store_counted(out.logsumexp + row, logsumexp, token)
     value = on_target * (log_sum - token.scale * gap)
     if V.smoothing:
         sum_weights, sum_logits = sums.sum_weights + weight, sums.sum_logits + weight * gap
-        value += params.share * (sum_weights * log_sum - token.scale * sum_logits)
-        on_all += params.share * sum_weights
-    if params.z_loss != 0:
-        value += params.z_loss * logsumexp * logsumexp
-        on_all += 2.0 * params.z_loss * logsumexp
+        value += config.share * (sum_weights * log_sum - token.scale * sum_logits)
+        on_all += config.share * sum_weights
+    if config.z_loss != 0:
+        value += config.z_loss * logsumexp * logsumexp
+        on_all += 2.0 * config.z_loss * logsumexp
     excess = tl.zeros_like(value)
     if V.entropy:
         excess = -token.scale * tl.div_rn(sums.moment + own * tl.maximum(gap, LOWEST), sum_exp)

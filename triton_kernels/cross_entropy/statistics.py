@@ -121,30 +121,30 @@ def statistics_kernel(
     logits: Rows,
     buffer: tl.tensor,
     batch: Batch,
-    params: KernelParams,
+    config: KernelParams,
     entry: tl.tuple,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
     row, part = tiles.program_rows(V), tl.program_id(1)
-    token = load_token(batch, row, params)
-    own_row, column = tiles.row_at(logits, row), token.target - params.start
-    weight, maxima, blocks = batch.weight + params.start, buffer, 0
+    token = load_token(batch, row, config)
+    own_row, column = tiles.row_at(logits, row), token.target - config.start
+    weight, maxima, blocks = batch.weight + config.start, buffer, 0
     if V.block:  # of whole blocks, and in the logits' dtype, which holds them exactly
-        maxima = record_of(buffer, batch.rows, params).to(logits.pointer.dtype)
-        maxima += row.to(tl.int64) * tl.cdiv(params.valid_width, V.block)
-        blocks = tl.where(token.exists, params.valid_width // V.block, 0)
-    source = Source(own_row, weight, token.scale, params.tanh_scale, column, maxima, blocks)
-    sums = _scan(source, tiles.statistics_span(own_row, token, params, length, V), V)
+        maxima = record_of(buffer, batch.rows, config).to(logits.pointer.dtype)
+        maxima += row.to(tl.int64) * tl.cdiv(config.valid_width, V.block)
+        blocks = tl.where(token.exists, config.valid_width // V.block, 0)
+    source = Source(own_row, weight, token.scale, config.tanh_scale, column, maxima, blocks)
+    sums = _scan(source, tiles.statistics_span(own_row, token, config, length, V), V)
 
-    record = record_of(buffer, row, params)
-    _store_slot(record + checks.own_slot(params, part, V), sums, params.start, token.exists, V)
+    record = record_of(buffer, row, config)
+    _store_slot(record + checks.own_slot(config, part, V), sums, config.start, token.exists, V)
     if part == 0:
-        picked = tiles.pick(own_row, column, params.tanh_scale, params, V.softcap, V)
+        picked = tiles.pick(own_row, column, config.tanh_scale, config, V.softcap, V)
         tl.store(record + V.fields.record.picked, picked, token.exists)
-        checks.open_record(record, batch, token, params, V)
+        checks.open_record(record, batch, token, config, V)
         if tl.program_id(0) == 0:
-            checks.store_header(buffer, entry, params, V)
+            checks.store_header(buffer, entry, config, V)
 
 
 def _starts_aligned(rows: Rows) -> bool:

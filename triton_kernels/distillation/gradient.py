@@ -71,22 +71,22 @@ def pair_gradient_kernel(
     upstream: Strided,
     totals: Strided,
     batch: Batch,
-    params: KernelParams,
+    config: KernelParams,
     soft: Soft,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
     row = tiles.program_rows(V)
-    token = load_token(batch, row, params)
+    token = load_token(batch, row, config)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
     student, theirs = tiles.row_at(logits, nearest), tiles.row_at(teacher, nearest)
     of_loss = averaged(load_upstream(upstream, row, token), totals, V)
     if V.softcap:
-        of_loss *= params.tanh_scale
+        of_loss *= config.tanh_scale
     kept = saved + row.to(tl.int64) * V.fields.pair_saved.size
     hard_share = tl.load(kept + V.fields.pair_saved.hard_share, token.counted, 0.0)
     work = Work(
-        pair=pairs.make_pair(student, theirs, token, params, soft),
+        pair=pairs.make_pair(student, theirs, token, config, soft),
         destination=tiles.row_at(out, nearest),
         row=pairs.load_normalisers(kept, token, V),
         mean=tl.load(kept + V.fields.pair_saved.mean, token.counted, 0.0),
@@ -94,11 +94,11 @@ def pair_gradient_kernel(
         * soft.soft_weight
         * soft.scale
         * (soft.one_minus_beta if V.mixture else 1.0),
-        on_hard=of_loss * soft.hard_weight * params.scale * hard_share,
+        on_hard=of_loss * soft.hard_weight * config.scale * hard_share,
         at_target=of_loss * tl.load(kept + V.fields.pair_saved.at_target, token.counted, 0.0),
     )
 
-    span = tiles.gradient_span(work.destination, token, params, length, V)
+    span = tiles.gradient_span(work.destination, token, config, length, V)
     route = tiles.make_route(span, work.pair.target_column, V)
     if V.tile.rows == 1:
         for turn in range(route.whole):

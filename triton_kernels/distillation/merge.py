@@ -150,17 +150,17 @@ def pair_merge_kernel(
     mixture: Strided,
     at: Tensors,
     batch: Batch,
-    params: KernelParams,
+    config: KernelParams,
     soft: Soft,
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    token, record = load_token(batch, row, params), record_of(buffer, row, params)
+    token, record = load_token(batch, row, config), record_of(buffer, row, config)
     row, rows = row.to(tl.int64), tl.cast(batch.rows, tl.int64)
-    pair = pairs.make_pair(mixture, mixture, token, params, soft)  # no row is read
-    sums = _merge_slots(record + V.fields.record.slots, params.world * params.parts, pair, token, V)
+    pair = pairs.make_pair(mixture, mixture, token, config, soft)  # no row is read
+    sums = _merge_slots(record + V.fields.record.slots, config.world * config.parts, pair, token, V)
     picked = tl.load(record + V.fields.record.picked, token.exists, 0.0)
-    teacher_picked = tl.load(record + params.tail, token.exists, 0.0)
+    teacher_picked = tl.load(record + config.tail, token.exists, 0.0)
     max_logit = tl.maximum(row_max(sums.max_logit), picked)
     teacher_max = tl.maximum(row_max(sums.teacher_max), teacher_picked)
     sums = pairs.rebased(sums, max_logit, teacher_max, pair, V)
@@ -184,7 +184,7 @@ def pair_merge_kernel(
     if V.hard:
         loss += soft.hard_weight * cross_entropy
         of_hard = tl.load(hard + V.fields.saved.at_target, token.counted, 0.0)
-        at_target += soft.hard_weight * params.scale * of_hard
+        at_target += soft.hard_weight * config.scale * of_hard
     one = tl.zeros_like(loss) + 1.0
     saved = at.saved + row * V.fields.pair_saved.size
     hard_sum_exp = tl.load(hard + V.fields.saved.sum_exp, token.counted, 1.0)

@@ -39,19 +39,19 @@ def mixture_kernel(
     saved: tl.tensor,
     out: tl.tensor,  # [programs per row, 2, rows]
     batch: Batch,
-    params: KernelParams,
+    config: KernelParams,
     soft: Soft,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
     row = tiles.program_rows(V)
-    token = load_token(batch, row, params)
+    token = load_token(batch, row, config)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
     student = tiles.row_at(logits, nearest)
-    pair = pairs.make_pair(student, tiles.row_at(teacher, nearest), token, params, soft)
+    pair = pairs.make_pair(student, tiles.row_at(teacher, nearest), token, config, soft)
     both = pairs.load_normalisers(saved + row.to(tl.int64) * V.fields.pair_saved.size, token, V)
 
-    span = tiles.statistics_span(student, token, params, length, V)
+    span = tiles.statistics_span(student, token, config, length, V)
     route = tiles.make_route(span, pair.target_column, V)
     zero = pairs.empty_sums(V.tile.rows, V.tile.lanes).sum_exp
     sums = zero, zero

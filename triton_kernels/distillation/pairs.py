@@ -53,11 +53,11 @@ class Normalisers(NamedTuple):
 
 @triton.jit
 def make_pair(
-    student: Strided, teacher: Strided, token: Token, params: KernelParams, soft: Soft
+    student: Strided, teacher: Strided, token: Token, config: KernelParams, soft: Soft
 ) -> Pair:
-    column, relative = token.target - params.start, tl.div_rn(soft.teacher_scale, soft.scale)
+    column, relative = token.target - config.start, tl.div_rn(soft.teacher_scale, soft.scale)
     return Pair(
-        student, teacher, column, params.tanh_scale, params.scale, soft, relative * CROSS_SCALE
+        student, teacher, column, config.tanh_scale, config.scale, soft, relative * CROSS_SCALE
     )
 
 

@@ -59,21 +59,21 @@ def pair_statistics_kernel(
     teacher: Rows,
     buffer: tl.tensor,
     batch: Batch,
-    params: KernelParams,
+    config: KernelParams,
     soft: Soft,
     entry: tl.tuple,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
     row, part = tiles.program_rows(V), tl.program_id(1)
-    token = load_token(batch, row, params)
+    token = load_token(batch, row, config)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
     student, theirs = tiles.row_at(logits, nearest), tiles.row_at(teacher, nearest)
-    pair = pairs.make_pair(student, theirs, token, params, soft)
-    sums = _scan(pair, tiles.statistics_span(student, token, params, length, V), V)
+    pair = pairs.make_pair(student, theirs, token, config, soft)
+    sums = _scan(pair, tiles.statistics_span(student, token, config, length, V), V)
 
-    record = record_of(buffer, row, params)
-    slot = record + checks.own_slot(params, part, V)
+    record = record_of(buffer, row, config)
+    slot = record + checks.own_slot(config, part, V)
     tl.store(slot + V.fields.slot.max_logit, sums.max_logit, token.exists)
     tl.store(slot + V.fields.slot.sum_exp, row_sum(sums.sum_exp), token.exists)
     tl.store(slot + V.fields.slot.soft_sum_exp, row_sum(sums.soft_sum_exp), token.exists)
@@ -82,13 +82,13 @@ def pair_statistics_kernel(
     tl.store(slot + V.fields.slot.cross, row_sum(sums.cross), token.exists)
     if part == 0:
         column = pair.target_column
-        picked = tiles.pick(student, column, params.tanh_scale, params, V.softcap, V)
+        picked = tiles.pick(student, column, config.tanh_scale, config, V.softcap, V)
         tl.store(record + V.fields.record.picked, picked, token.exists)
-        picked = tiles.pick(theirs, column, soft.teacher_tanh_scale, params, V.teacher_softcap, V)
-        tl.store(record + params.tail, picked, token.exists)
-        checks.open_record(record, batch, token, params, V)
+        picked = tiles.pick(theirs, column, soft.teacher_tanh_scale, config, V.teacher_softcap, V)
+        tl.store(record + config.tail, picked, token.exists)
+        checks.open_record(record, batch, token, config, V)
         if tl.program_id(0) == 0:
-            checks.store_header(buffer, entry, params, V)
+            checks.store_header(buffer, entry, config, V)
 
 
 def pair_statistics(call: Prepared, logits: Tensor, teacher: Tensor, targets: Targets) -> Tensor:

@@ -72,13 +72,13 @@ def write_head_checks_kernel(
     student: States,
     teacher: States,
     tokens: Tokens,
-    params: KernelParams,
+    config: KernelParams,
     V: tl.constexpr,
 ) -> None:
-    entry = message.pointer + V.fields.header + params.rank * V.fields.entry.size
+    entry = message.pointer + V.fields.header + config.rank * V.fields.entry.size
     for index in tl.static_range(AGREED):
         tl.store(entry + V.fields.entry.agreed + index, agreed[index])
-    token, samples = _sampled_tokens(tokens, params.ignore_index), message.pointer + message.samples
+    token, samples = _sampled_tokens(tokens, config.ignore_index), message.pointer + message.samples
     _store_sample(samples, student, token, tokens.size)
     _store_sample(samples + 2 * SAMPLES, teacher, token, tokens.size)
 
@@ -97,12 +97,12 @@ def _differ(sample: tl.tensor, world: tl.tensor) -> tl.tensor:
 
 # Triton drops device_assert unless `debug` is set.
 @triton.jit(debug=True)
-def compare_inputs_kernel(message: Message, params: KernelParams, V: tl.constexpr) -> None:
+def compare_inputs_kernel(message: Message, config: KernelParams, V: tl.constexpr) -> None:
     samples = message.pointer + message.samples
-    differ = _differ(samples, params.world) | _differ(samples + 2 * SAMPLES, params.world)
+    differ = _differ(samples, config.world) | _differ(samples + 2 * SAMPLES, config.world)
     if differ:  # noqa: SIM102
         if is_first_to_report(message.pointer, V):
-            fail_if(params.world > 1, INPUTS_DIFFER)
+            fail_if(config.world > 1, INPUTS_DIFFER)
 
 
 def _message(message: Tensor) -> Message:

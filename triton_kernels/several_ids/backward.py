@@ -56,15 +56,15 @@ def split_upstream_kernel(
     of_logsumexp: Strided,
     out: Split,
     batch: Batch,
-    params: KernelParams,
+    config: KernelParams,
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    token = load_token(batch, row, params)
+    token = load_token(batch, row, config)
     on_target = tl.zeros((V.rows, V.columns), tl.float32)
     further = tl.zeros((V.rows, V.columns), tl.float32)
     for block in range(0, ids.per_row, V.columns):
-        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], token.counted, params)
+        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], token.counted, config)
         each = _load_grad(grad, row, step.place, step.counted)
         on_target += tl.where(step.id == token.target, each, 0.0)
         further += tl.where(step.id == token.target, 0.0, each)
@@ -81,13 +81,13 @@ def _load_further(
     grad: IdGradient,
     block: tl.tensor,
     token: Token,
-    params: KernelParams,
+    config: KernelParams,
     V: tl.constexpr,
 ) -> Further:
     row = tl.program_id(0)
-    step = load_ids(ids, row, block + tl.arange(0, V.columns), token.counted, params)
-    wanted = is_here(step, params) & (step.id != token.target)
-    column = tl.where(wanted, step.id, params.start - 1).to(tl.int32) - params.start
+    step = load_ids(ids, row, block + tl.arange(0, V.columns), token.counted, config)
+    wanted = is_here(step, config) & (step.id != token.target)
+    column = tl.where(wanted, step.id, config.start - 1).to(tl.int32) - config.start
     return Further(step.place, column, _load_grad(grad, row, step.place, wanted))
 
 
@@ -107,28 +107,28 @@ def scatter_ids_kernel(
     grad: IdGradient,
     rest: Gradients,
     batch: Batch,
-    params: KernelParams,
+    config: KernelParams,
     V: tl.constexpr,
 ) -> None:
     """A program per row. Of repeated ids the first writes, so there is no atomic sum."""
     row = tl.program_id(0)
-    token, destination = load_token(batch, row, params), tiles.row_at(out, row)
+    token, destination = load_token(batch, row, config), tiles.row_at(out, row)
     saved = saved_of(saved, row, ids, V)
-    of_row = coefficients(saved, rest, row, token, params, V)
+    of_row = coefficients(saved, rest, row, token, config, V)
     for block in range(0, ids.per_row, V.columns):
-        own = _load_further(ids, grad, block, token, params, V)
+        own = _load_further(ids, grad, block, token, config, V)
         if tl.max(own.column) >= 0:
             summed, earlier = _repeats(own, own)
             for other in range(0, ids.per_row, V.columns):
                 if other != block:
-                    more = _repeats(own, _load_further(ids, grad, other, token, params, V))
+                    more = _repeats(own, _load_further(ids, grad, other, token, config, V))
                     summed, earlier = summed + more[0], earlier + more[1]
             writes = (own.column >= 0) & (earlier == 0)
             v = tl.load(saved + V.fields.saved.size + own.place, writes, 0.0)
             power = tl.maximum((v - of_row.max_logit) * of_row.rate, SMALLEST_POWER)
             result = tl.exp2(power) * (of_row.on_exp + of_row.on_power * power)
             if V.softcap:
-                result = (result + summed * token.scale * params.tanh_scale) * (1.0 - v * v)
+                result = (result + summed * token.scale * config.tanh_scale) * (1.0 - v * v)
             else:
                 result += summed * token.scale
             pointers = destination.pointer + own.column.to(tl.int64) * destination.stride

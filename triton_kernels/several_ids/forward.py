@@ -30,9 +30,9 @@ class Tensors(NamedTuple):
 
 
 @triton.jit
-def _hashed(step: IdStep, params: KernelParams) -> tl.tensor:
+def _hashed(step: IdStep, config: KernelParams) -> tl.tensor:
     """The terms of `shardloss._contract.faults.digest`."""
-    code = tl.where(is_bad(step, params), NO_CLASS, tl.where(step.counted, step.id + 1, 0))
+    code = tl.where(is_bad(step, config), NO_CLASS, tl.where(step.counted, step.id + 1, 0))
     mixed = code.to(tl.uint32) * OF_ID + step.place.to(tl.uint32) * OF_PLACE
     mixed = (mixed ^ mixed >> 15) * MIXING
     return tl.where(step.exists, mixed ^ mixed >> 13, 0)
@@ -44,20 +44,20 @@ def gather_ids_kernel(
     ids: Ids,
     buffer: tl.tensor,
     rows: tl.tensor,
-    params: KernelParams,
+    config: KernelParams,
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    source, tail = tiles.row_at(logits, row), record_of(buffer, row, params) + params.tail
+    source, tail = tiles.row_at(logits, row), record_of(buffer, row, config) + config.tail
     hashes = tl.zeros((V.rows, V.columns), tl.uint32)
     for block in range(0, ids.per_row, V.columns):
-        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], row < rows, params)
-        here = is_here(step, params)
-        column = tl.where(here, step.id, params.start) - params.start
+        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], row < rows, config)
+        here = is_here(step, config)
+        column = tl.where(here, step.id, config.start) - config.start
         x = tl.load(source.pointer + column * source.stride, here, 0.0).to(tl.float32)
-        v = tl.where(here, softcapped(x, params.tanh_scale, V.softcap, V), 0.0)
+        v = tl.where(here, softcapped(x, config.tanh_scale, V.softcap, V), 0.0)
         tl.store(tail + FINGERPRINT_SIZE + step.place, v, step.exists)
-        hashes += _hashed(step, params)
+        hashes += _hashed(step, config)
     digest = (tl.sum(hashes, 1, keep_dims=True) & NO_CLASS).to(tl.int32)
     checks.store_fingerprint(tail, digest, row < rows)
 
@@ -68,27 +68,27 @@ def merge_ids_kernel(
     ids: Ids,
     at: Tensors,
     batch: Batch,
-    params: KernelParams,
+    config: KernelParams,
     report: Report,
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    token, tail = load_token(batch, row, params), record_of(buffer, row, params) + params.tail
+    token, tail = load_token(batch, row, config), record_of(buffer, row, config) + config.tail
     row_saved = at.row_saved + row.to(tl.int64) * V.fields.saved.size
     saved, first = saved_of(at.saved, row, ids, V), row.to(tl.int64) * ids.per_row
     copy_saved(saved, row_saved, token.exists, V)
     of_target = tl.load(at.target_logprob + row, token.exists)
     first_bad = tl.zeros((V.rows, V.columns), tl.int32) + ids.per_row
     for block in range(0, ids.per_row, V.columns):
-        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], token.exists, params)
+        step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], token.exists, config)
         v = tl.load(tail + FINGERPRINT_SIZE + step.place, step.exists, 0.0)
         logprob = tl.where(step.id == token.target, of_target, log_softmax(v, row_saved, token, V))
         tl.store(at.logprob + first + step.place, tl.where(step.counted, logprob, 0.0), step.exists)
         tl.store(saved + V.fields.saved.size + step.place, v, step.exists)
-        first_bad = tl.where(is_bad(step, params), tl.minimum(first_bad, step.place), first_bad)
+        first_bad = tl.where(is_bad(step, config), tl.minimum(first_bad, step.place), first_bad)
 
     place = tl.min(first_bad, 1, keep_dims=True)
-    bad, differ = place < ids.per_row, checks.fingerprints_differ(tail, token.exists, params.world)
+    bad, differ = place < ids.per_row, checks.fingerprints_differ(tail, token.exists, config.world)
     if tl.max((bad | differ).to(tl.int32)) != 0:
         bad_id = tl.load(ids.pointer + first + place, bad, 0)
         report_token(bad, row, bad_id, BAD_ID, buffer, report, V)

@@ -32,21 +32,21 @@ def ids_variant(call: Prepared) -> Variant:
 
 @triton.jit
 def load_ids(
-    ids: Ids, row: tl.tensor, place: tl.tensor, row_exists: tl.tensor, params: KernelParams
+    ids: Ids, row: tl.tensor, place: tl.tensor, row_exists: tl.tensor, config: KernelParams
 ) -> IdStep:
     exists = place < tl.where(row_exists, ids.per_row, 0)
     id = tl.load(ids.pointer + row.to(tl.int64) * ids.per_row + place, exists, 0)
-    return IdStep(place, exists, exists & (id != params.ignore_index), id)
+    return IdStep(place, exists, exists & (id != config.ignore_index), id)
 
 
 @triton.jit
-def is_bad(step: IdStep, params: KernelParams) -> tl.tensor:
-    return step.counted & ((step.id < 0) | (step.id >= params.classes))
+def is_bad(step: IdStep, config: KernelParams) -> tl.tensor:
+    return step.counted & ((step.id < 0) | (step.id >= config.classes))
 
 
 @triton.jit
-def is_here(step: IdStep, params: KernelParams) -> tl.tensor:
-    return step.counted & (step.id >= params.start) & (step.id < params.start + params.valid_width)
+def is_here(step: IdStep, config: KernelParams) -> tl.tensor:
+    return step.counted & (step.id >= config.start) & (step.id < config.start + config.valid_width)
 
 
 @triton.jit

@@ -34,14 +34,14 @@ def _load_key(candidate: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def merge_top_kernel(
-    at: Tensors, k: tl.tensor, batch: Batch, params: KernelParams, V: tl.constexpr
+    at: Tensors, k: tl.tensor, batch: Batch, config: KernelParams, V: tl.constexpr
 ) -> None:
     """A row has a lane for each rank. The lanes also collect its results, one each."""
     row, lane = block_of_rows(V), tl.arange(0, V.columns)[None, :]
-    token, alone = load_token(batch, row, params), params.world == 1
+    token, alone = load_token(batch, row, config), config.world == 1
     row = row.to(tl.int64)
     heads = at.candidates + (lane.to(tl.int64) * batch.rows + row) * k * 2
-    keys = _load_key(heads, token.exists & (lane < params.world))
+    keys = _load_key(heads, token.exists & (lane < config.world))
     for block in range(0, k, V.columns):
         place = row * k + block + lane
         exists = token.exists & (block + lane < k)
@@ -54,7 +54,7 @@ def merge_top_kernel(
             )
             heads += tl.where(advances, 2, 0)
             keys = tl.where(advances, _load_key(heads, advances), keys)
-        v = softcapped(float_of((best >> 32).to(tl.int32)), params.tanh_scale, V.softcap, V)
+        v = softcapped(float_of((best >> 32).to(tl.int32)), config.tanh_scale, V.softcap, V)
         logprobs = log_softmax(v, at.saved + row * V.fields.saved.size, token, V)
         tl.store(at.logprobs + place, logprobs, exists)
         tl.store(at.ids + place, best & NO_CLASS ^ NO_CLASS, exists)

@@ -109,10 +109,10 @@ def _select(
 
 @triton.jit
 def _store_sorted(
-    out: tl.tensor, logits: Strided, kept: tl.tensor, k: tl.tensor, params: KernelParams
+    out: tl.tensor, logits: Strided, kept: tl.tensor, k: tl.tensor, config: KernelParams
 ) -> None:
     """Each logit goes after as many as beat it. Padding ties with -inf, and so stays last."""
-    count = tl.minimum(k, params.valid_width)
+    count = tl.minimum(k, config.valid_width)
     for block in range(0, k, SORTED_AT_ONCE):
         place = block + tl.arange(0, SORTED_AT_ONCE)
         column = tl.load(kept + place, place < count, 0)
@@ -123,7 +123,7 @@ def _store_sorted(
             their_x = _load(logits, tl.load(kept + theirs, theirs < count, 0), theirs < count)
             earlier = (theirs[None, :] < place[:, None]).to(tl.int32)
             rank += tl.sum((key_of(their_x)[None, :] + earlier > key).to(tl.int32), 1)
-        id = tl.where(place < count, params.start + column, NO_CLASS)
+        id = tl.where(place < count, config.start + column, NO_CLASS)
         tl.store(out + 2 * rank, x, place < k)
         tl.store(out + 2 * rank + 1, id.to(tl.float32), place < k)
 
@@ -135,27 +135,27 @@ def select_kernel(
     scratch: tl.tensor,  # [rows, 2, k]
     out: tl.tensor,  # [rows, k, 2]
     k: tl.tensor,
-    params: KernelParams,
+    config: KernelParams,
     V: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     source, offset = tiles.row_at(logits, row), row.to(tl.int64) * 2 * k
     chosen, kept = scratch + offset, scratch + offset + k
     floor = tl.full((), -LARGEST >> V.spare_bits, tl.int32)
-    blocks = tl.cdiv(params.valid_width, V.block)
+    blocks = tl.cdiv(config.valid_width, V.block)
     if V.maxima:
         own = maxima.to(logits.pointer.dtype) + row.to(tl.int64) * blocks
-        if params.valid_width % V.block != 0:  # the statistics kernel leaves a ragged block out
+        if config.valid_width % V.block != 0:  # the statistics kernel leaves a ragged block out
             column = (blocks - 1) * V.block + tl.arange(0, V.block)
-            largest = tl.max(_load(source, column, column < params.valid_width))
+            largest = tl.max(_load(source, column, column < config.valid_width))
             tl.store(own + blocks - 1, largest.to(own.dtype.element_ty))
             tl.debug_barrier()
         of_maxima = Stream(Strided(own, 1), blocks, chosen, tl.cdiv(blocks, V.block))
         floor = _select(of_maxima, chosen, floor, k, False, V.maxima, V)
         blocks = k
-    columns = Stream(source, params.valid_width, chosen, blocks)
+    columns = Stream(source, config.valid_width, chosen, blocks)
     _select(columns, kept, floor, k, V.maxima > 0, V.columns, V)
-    _store_sorted(out + offset, source, kept, k, params)
+    _store_sorted(out + offset, source, kept, k, config)
 
 
 def _step(size: int) -> int:

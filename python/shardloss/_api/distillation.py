@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from shardloss._api import calls
+from shardloss._api.heads import Arguments, on_head
 from shardloss._contract.options import Options, make_options
 from shardloss._contract.results import Distillation
 from shardloss._contract.tensors import Targets
@@ -98,6 +99,7 @@ def linear_distillation_loss(
     chunk_size: int | None = None,
     reduce_input_grad: bool = True,
     skip_ignored: bool = False,
+    data_parallel: str | None = None,
     beta: float = 0.0,
     temperature: float = 1.0,
     soft_weight: float = 1.0,
@@ -145,9 +147,8 @@ def linear_distillation_loss(
         chunk_size=chunk_size,
         reduce_input_grad=reduce_input_grad,
         skip_ignored=skip_ignored,
+        data_parallel=data_parallel,
     )
-    heads = (
-        Head(input, linear_weight, linear_bias),
-        Head(teacher_input, teacher_weight, teacher_bias),
-    )
-    return Distillation(*calls.on_two_heads(*heads, given, options, group))
+    head = Head(input, linear_weight, linear_bias)
+    teacher = Head(teacher_input, teacher_weight, teacher_bias)
+    return Distillation(*on_head(Arguments(head, given, options, group, teacher)))

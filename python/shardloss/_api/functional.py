@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from shardloss._api import calls
+from shardloss._api.heads import Arguments, on_head
 from shardloss._contract.options import make_options
 from shardloss._contract.results import TokenStats
 from shardloss._contract.tensors import Targets
@@ -137,6 +137,7 @@ def linear_cross_entropy(
     chunk_size: int | None = None,
     reduce_input_grad: bool = True,
     skip_ignored: bool = False,
+    data_parallel: str | None = None,
     group: Group = None,
     vocab_size: int | None = None,
     vocab_start: int | None = None,
@@ -158,6 +159,9 @@ def linear_cross_entropy(
         chunk_size: tokens per chunk, the same on every rank. None: chosen from the sizes.
         reduce_input_grad: sum the input's gradient over the group. False leaves it partial.
         skip_ignored: ignored tokens enter no product. On a GPU that costs a wait for the device.
+        data_parallel: "mean" or "sum" if each rank has its own tokens, as under FSDP. The result
+            and the input's gradient are then those of this rank's tokens alone, and the weight's
+            shard gets the mean or the sum of all ranks' gradients.
 
     The other arguments are `cross_entropy`'s.
 
@@ -182,9 +186,10 @@ def linear_cross_entropy(
         chunk_size=chunk_size,
         reduce_input_grad=reduce_input_grad,
         skip_ignored=skip_ignored,
+        data_parallel=data_parallel,
     )
     head = Head(input, linear_weight, linear_bias)
-    (loss,) = calls.on_head(head, Targets(target, weight), options, group)
+    (loss,) = on_head(Arguments(head, Targets(target, weight), options, group))
     return loss
 
 
@@ -197,6 +202,7 @@ def linear_token_stats(
     chunk_size: int | None = None,
     reduce_input_grad: bool = True,
     skip_ignored: bool = False,
+    data_parallel: str | None = None,
     group: Group = None,
     vocab_size: int | None = None,
     vocab_start: int | None = None,
@@ -232,9 +238,10 @@ def linear_token_stats(
         chunk_size=chunk_size,
         reduce_input_grad=reduce_input_grad,
         skip_ignored=skip_ignored,
+        data_parallel=data_parallel,
     )
     head, given = Head(input, linear_weight, linear_bias), Targets(target, None, per_token)
-    return TokenStats(*calls.on_head(head, given, options, group))
+    return TokenStats(*on_head(Arguments(head, given, options, group)))
 
 
 def linear_token_loss(
@@ -247,6 +254,7 @@ def linear_token_loss(
     chunk_size: int | None = None,
     reduce_input_grad: bool = True,
     skip_ignored: bool = False,
+    data_parallel: str | None = None,
     group: Group = None,
     vocab_size: int | None = None,
     vocab_start: int | None = None,
@@ -299,11 +307,9 @@ def linear_token_loss(
         chunk_size=chunk_size,
         reduce_input_grad=reduce_input_grad,
         skip_ignored=skip_ignored,
+        data_parallel=data_parallel,
     )
-    run = calls.on_head_with_loss
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
-        run = torch.compiler.disable(run)  # in a graph it would have to recompute the logits
     head, given = Head(input, linear_weight, linear_bias), Targets(target, None, of_tokens)
     loss = TokenLoss(loss_fn, per_token)
-    total, results = run(head, given, options, group, loss)
+    total, *results = on_head(Arguments(head, given, options, group, loss=loss))
     return total, TokenStats(*results)

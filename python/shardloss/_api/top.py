@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardloss._api import calls
 from shardloss._api.functional import split_temperature
+from shardloss._api.heads import Arguments, on_head
 from shardloss._contract.options import make_options
 from shardloss._contract.results import TopLogprobs
 from shardloss._contract.tensors import Targets
@@ -62,6 +63,7 @@ def linear_top_logprobs(
     *,
     linear_bias: Tensor | None = None,
     chunk_size: int | None = None,
+    data_parallel: str | None = None,
     temperature: float | Tensor = 1.0,
     group: Group = None,
     vocab_size: int | None = None,
@@ -85,6 +87,7 @@ def linear_top_logprobs(
         k=k,
         temperature=fixed,
         chunk_size=chunk_size,
+        data_parallel=data_parallel,
         vocab_size=vocab_size,
         vocab_start=vocab_start,
         valid_vocab_size=valid_vocab_size,
@@ -93,4 +96,4 @@ def linear_top_logprobs(
     )
     head, given = Head(input, linear_weight, linear_bias), Targets(_NO_TARGET, None, per_token)
     with torch.no_grad():
-        return TopLogprobs(*calls.on_head(head, given, options, group))
+        return TopLogprobs(*on_head(Arguments(head, given, options, group)))

@@ -33,9 +33,10 @@ SMALLEST_FACTOR = 2.0**-100
 SAMPLE_VARIANCE = 2.0**-8
 DIGEST_FACTORS = (0x2545F491, 0x61C88647, 0x5BD1E995)  # odd, and with no pattern in their bits
 
-_SKIPPED = "the tokens that they skip: they hold different targets, or skip_ignored"
+_OWN_TOKENS = ". If each rank of a head has its own batch, as under FSDP, pass data_parallel"
+_SKIPPED = "the tokens that they skip: they hold different targets, or skip_ignored" + _OWN_TOKENS
 _SUBJECTS = {
-    "head_tokens": "the number of tokens, and so the head's chunks",
+    "head_tokens": "the number of tokens, and so the head's chunks" + _OWN_TOKENS,
     "skipped_low": _SKIPPED,
     "skipped_high": _SKIPPED,
     "objective": "the head's function or reduction, which scales the input's summed gradient",
@@ -70,13 +71,14 @@ BAD_HEAD = "shardloss: a rank's linear_weight or linear_bias, or the teacher's, 
 BAD_TEACHER = "shardloss: on a rank, the teacher's shard does not line up with the student's"
 BAD_TARGET = "shardloss: a target is out of range and is not ignore_index"
 BAD_TEMPERATURE = "shardloss: a temperature is not positive and finite"
-TARGETS_DIFFER = "shardloss: the ranks of the group hold different targets"
+TARGETS_DIFFER = "shardloss: the ranks of the group hold different targets" + _OWN_TOKENS
 BAD_ID = "shardloss: one of a token's targets is out of range and is not ignore_index"
 IDS_DIFFER = "shardloss: the ranks of the group hold different targets, past a token's first id"
 FACTORS_DIFFER = "shardloss: the ranks differ in a token's temperature or class weight"
 INPUTS_DIFFER = (
     "shardloss: the ranks of the group hold different hidden states in the head's input or "
-    "teacher_input. Give them the same batch, and the same seed for dropout"
+    "teacher_input. Tensor-parallel ranks need the same batch, and the same seed for dropout"
+    + _OWN_TOKENS
 )
 
 
@@ -202,7 +204,8 @@ def raise_fault(
 ) -> NoReturn:
     """Names the cause of a refusal, or of a fault that the merge counted.
 
-    The rows start at `first_token`, and `positions` maps those to the caller's tokens.
+    The rows start at `first_token`, and `positions` maps those to the caller's tokens, or to
+    pairs of a token and its rank.
     """
     if plan.refusal:
         raise ValueError(plan.refusal)
@@ -225,14 +228,16 @@ def raise_fault(
             "shards, and vocab_start too if the split is not torch.chunk's"
         )
     if text in DISAGREEMENTS:
-        named = set(re.findall(r"\w+", text)) - {"reduction", "ids"}
+        named = set(re.findall(r"\w+", text)) - {"reduction", "ids", "data_parallel"}
         own = [f"{n}={value}" for n, value in as_keywords(plan.options).items() if n in named]
         given = f" Rank {plan.rank} has {', '.join(own)}." if own else ""
-        raise ValueError(f"{text}.{given} Make the same call on every rank of the group")
+        advice = "" if text.endswith(_OWN_TOKENS) else " Make the same call on every rank"
+        raise ValueError(f"{text}.{given}{advice}")
     if text in (BAD_HEAD, BAD_TEACHER) or flags is None:
         raise ValueError(text)
     row = int(flags.nonzero()[0])
-    token = first_token + row if positions is None else int(positions[first_token + row])
+    place = first_token + row if positions is None else positions[first_token + row].tolist()
+    token = "{} of rank {}".format(*place) if isinstance(place, list) else place
     target = int(targets.target.flatten()[row])
     if text == BAD_ID and ids is not None:
         target = int(ids[_bad_ids(ids, plan)][0])
@@ -251,6 +256,7 @@ def raise_fault(
     raise ValueError(
         f"the ranks of the group hold different targets{also}: token {token} has target {target} "
         f"on rank {plan.rank}, but not on all. Give every rank the same global class indices"
+        + _OWN_TOKENS
     )
 
 

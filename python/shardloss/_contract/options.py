@@ -21,6 +21,12 @@ def _reduction(name: str, value: object) -> object:
     return value
 
 
+def _data_parallel(name: str, value: object) -> object:
+    if value not in ("mean", "sum"):
+        raise ValueError(f"{name} must be 'mean', 'sum' or None, got {value!r}")
+    return value
+
+
 def _integer(name: str, value: object) -> int:
     if isinstance(value, torch.SymInt):
         return cast(int, value)  # `int` would tie a compiled graph to this value
@@ -98,6 +104,7 @@ class HeadOptions(NamedTuple):
     chunk_size: Annotated[int | None, _count] = None
     skip_ignored: Annotated[bool, _flag] = False
     reduce_input_grad: Annotated[bool, _flag] = True
+    data_parallel: Annotated[str | None, _data_parallel] = None
     dtensor_reduces: Annotated[bool, _flag] = False  # the partial gradient that is left otherwise
 
 
@@ -165,6 +172,11 @@ def _checked(**given: Any) -> Options:
     options = from_keywords(given)
     if options.vocab_start is not None and options.vocab_size is None:
         raise ValueError("vocab_start needs vocab_size, the size of the whole vocabulary")
+    if options.head.data_parallel and not options.head.reduce_input_grad:
+        raise ValueError(
+            "data_parallel gives each rank its input's whole gradient, so it cannot be combined "
+            "with reduce_input_grad=False"
+        )
     return options
 
 

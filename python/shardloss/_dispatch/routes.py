@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardloss import _torch_private
-from shardloss._api import calls, checks
+from shardloss._api import checks
+from shardloss._api.heads import Arguments, on_head
 from shardloss._contract.options import Options, make_options
 from shardloss._contract.tensors import Targets
 from shardloss._dispatch import activation, unfused
@@ -169,9 +170,9 @@ def _fused_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
             chunk_size=getattr(options, "batch_chunk_size", None),
         )
         head, given = Head(input, linear_weight, linear_bias), Targets(target, weight)
-        return calls.on_head(head, given, ours, None, lambda dtype: _context_options(input, dtype))[
-            0
-        ]
+        arguments = Arguments(head, given, ours, None)
+        (loss,) = on_head(arguments, lambda dtype: _context_options(input, dtype))
+        return loss
 
     return linear_cross_entropy
 

@@ -23,7 +23,7 @@ Placements = tuple[Placement, ...]
 _REPLICATE, _PARTIAL = Replicate(), Partial()
 _UNDER_FSDP = (
     ". FSDP leaves a tensor-parallel weight so outside the forward pass of its own unit. Call "
-    "shardloss inside that forward pass, or put the head in the FSDP unit that makes the call"
+    "shardloss inside that forward pass, or pass data_parallel to leave the weight sharded"
 )
 _make_dtensor = _torch_private.dtensor_maker()
 
@@ -67,42 +67,22 @@ def _needs_no_node(local: Tensor) -> bool:
     return not (torch.is_grad_enabled() or is_traced(local))
 
 
-class MeshSharding(Placed):
-    """Tokens laid out over a mesh, with the classes on mesh dimension `class_axis`, if any."""
+class OnMesh(Placed):
+    """DTensors whose classes lie on mesh dimension `class_axis`, if on any."""
 
-    def __init__(
-        self,
-        mesh: DeviceMesh,
-        class_axis: int | None,
-        vocab_size: int,
-        token_shape: tuple[int, ...],
-        token_placements: Placements,
-        reduction: str,
-        context: ContextOptions,
-    ) -> None:
+    def __init__(self, mesh: DeviceMesh, class_axis: int | None, vocab_size: int) -> None:
         self.mesh, self.class_axis, self.vocab_size = mesh, class_axis, vocab_size
-        self.token_shape, self.token_placements = token_shape, token_placements
-        self.reduction, self.result_dtype, self.resume = reduction, *context
-        self.replicated: Placements = (_REPLICATE,) * len(token_placements)
-        self.summed = tuple([p if p.is_replicate() else _PARTIAL for p in token_placements])
+        self.replicated: Placements = (_REPLICATE,) * mesh.ndim
         self._given: list[Tensor] | None = []  # the caller's DTensors, until autograd saves them
 
-    def call(self, options: Options, targets: Targets, group: Group = None) -> Call:
+    def _with_size(self, options: Options, group: Group) -> Options:
         sizes = options.vocab_size, options.distillation.teacher_vocab_size
         if group is not None or sizes != (None, None):
             raise ValueError(
                 "a DTensor carries its own group and sizes: leave out group, vocab_size, "
                 "vocab_start and teacher_vocab_size"
             )
-        mesh, axis = self.mesh, self.class_axis
-        batch_groups = [
-            mesh.get_group(i)
-            for i, placement in enumerate(self.token_placements)
-            if self.reduction == "mean" and not placement.is_replicate() and mesh.size(i) > 1
-        ]
-        options = options._replace(vocab_size=self.vocab_size)
-        group = None if axis is None else mesh.get_group(axis)
-        return Call(options, targets, group, tuple(batch_groups))
+        return options._replace(vocab_size=self.vocab_size)
 
     def teacher_vocab_size(self, options: Options, classes: int) -> int | None:
         world = 1 if self.class_axis is None else self.mesh.size(self.class_axis)
@@ -119,6 +99,10 @@ class MeshSharding(Placed):
             if any(_torch_private.is_alias_of(_torch_private.local_of(each), x) for x in in_use)
         ]
 
+    def _remember(self, tensor: Tensor) -> None:
+        if self._given is not None and not torch.compiler.is_dynamo_compiling():
+            self._given.append(tensor)
+
     def _localize(
         self, name: str, tensor: Tensor, placements: Placements, of_grad: Placements | None = None
     ) -> Tensor:
@@ -130,11 +114,39 @@ class MeshSharding(Placed):
             tensor = DTensor.from_local(tensor, mesh, self.replicated, run_check=False)
         elif tensor.device_mesh is not mesh and tensor.device_mesh != mesh:
             raise ValueError(f"{name} is on the mesh {tensor.device_mesh}, but must be on {mesh}")
-        if self._given is not None and not torch.compiler.is_dynamo_compiling():
-            self._given.append(tensor)
+        self._remember(tensor)
         if tensor.placements != placements:
             tensor = tensor.redistribute(mesh, placements)
         return tensor.to_local(grad_placements=of_grad)
+
+
+class MeshSharding(OnMesh):
+    """Tokens that are laid out over the mesh too."""
+
+    def __init__(
+        self,
+        mesh: DeviceMesh,
+        class_axis: int | None,
+        vocab_size: int,
+        token_shape: tuple[int, ...],
+        token_placements: Placements,
+        reduction: str,
+        context: ContextOptions,
+    ) -> None:
+        super().__init__(mesh, class_axis, vocab_size)
+        self.token_shape, self.token_placements = token_shape, token_placements
+        self.reduction, self.result_dtype, self.resume = reduction, *context
+        self.summed = tuple([p if p.is_replicate() else _PARTIAL for p in token_placements])
+
+    def call(self, options: Options, targets: Targets, group: Group = None) -> Call:
+        options, mesh, axis = self._with_size(options, group), self.mesh, self.class_axis
+        batch_groups = [
+            mesh.get_group(i)
+            for i, placement in enumerate(self.token_placements)
+            if self.reduction == "mean" and not placement.is_replicate() and mesh.size(i) > 1
+        ]
+        group = None if axis is None else mesh.get_group(axis)
+        return Call(options, targets, group, tuple(batch_groups))
 
     def _wrap(self, local: Tensor, placements: Placements, shape: Any, stride: Any) -> Tensor:
         if _needs_no_node(local):

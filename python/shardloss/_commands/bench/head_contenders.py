@@ -12,7 +12,8 @@ from shardloss._commands.bench.inputs import Inputs, Skipped, Step
 from shardloss._contract.options import Options
 from shardloss._contract.tensors import Targets
 from shardloss._engine.call import Call
-from shardloss._engine.head.setup import Request, schedule_for
+from shardloss._engine.head.request import Request
+from shardloss._engine.head.setup import schedule_for
 
 _TRL_CHUNK = 32768  # classes, as its trainers ask for
 

@@ -20,7 +20,7 @@ def message_size(call: Call, plan: Plan) -> int:
     return plan.records + max(min(tokens, chunk_size or LONGEST), 1024) * record_size + 4 * SAMPLES
 
 
-def _agreed(step: Setup, objective: str) -> HeadAgreed:
+def _agreed(step: Setup, tokens: int, objective: str) -> HeadAgreed:
     request, input, exchange = step.request, step.student.input, step.exchange
     when = 0  # the input's gradient is summed: never, in either pass, or by DTensor
     if request.needs_input and exchange.sums_grad:
@@ -30,7 +30,7 @@ def _agreed(step: Setup, objective: str) -> HeadAgreed:
     return HeadAgreed(
         hidden_size=input.shape[1] % 2**24,
         input_dtype=4 * _DTYPES.index(request.dtype) + _DTYPES.index(input.dtype) if when else ANY,
-        head_tokens=len(input) % 2**24,
+        head_tokens=tokens % 2**24,
         skipped_low=exchange.digest % 2**24,
         skipped_high=exchange.digest >> 24,
         chunk=step.schedule.chunks[0].stop % 2**24,
@@ -40,10 +40,16 @@ def _agreed(step: Setup, objective: str) -> HeadAgreed:
     )
 
 
-def first_message(step: Setup, buffer: Tensor, objective: str) -> Tensor:
-    """The first chunk's buffer, with this step's schedule in its header and samples at its end."""
-    call, kernels = step.call, step.shard_kernels
+def first_message(
+    step: Setup, call: Call, inputs: list[Tensor], buffer: Tensor, objective: str
+) -> Tensor:
+    """The first chunk's buffer, with this step's schedule in its header and samples at its end.
+
+    `call` and `inputs` are the chunk's. A rank that holds all tokens compares those instead.
+    """
+    if step.exchange.holds_all:
+        call, inputs = step.call, [each.input for each in step.projections()]
+    kernels, target = step.shard_kernels, call.targets.target
     message = torch.nn.functional.pad(buffer, (0, message_size(call, kernels.plan) - len(buffer)))
-    inputs = [each.input for each in (step.student, step.teacher) if each is not None]
-    kernels.write_head_checks(message, _agreed(step, objective), inputs, call.targets.target)
+    kernels.write_head_checks(message, _agreed(step, target.numel(), objective), inputs, target)
     return message

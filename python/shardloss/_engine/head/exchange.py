@@ -8,8 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardloss._contract.tensors import Targets
+from shardloss._backends import Kernels
+from shardloss._contract.tensors import Targets, Upstream
 from shardloss._engine.call import Call
+from shardloss._engine.head.products import Sum
+from shardloss._engine.head.projection import Projection
 
 
 def counts_for_free(target: Tensor) -> bool:
@@ -22,33 +25,44 @@ def _digest(ignored: Tensor) -> int:
 
 
 class ReplicatedTokens:
-    """Every rank has all tokens. The selected ones enter the products: all, or the counted ones."""
+    """Every rank has all tokens. The selected ones enter the products: all, or the counted ones.
+
+    `rows` count the products' rows. `own_tokens.OwnTokens` has other ranks' among them.
+    """
+
+    holds_all = True
+    parameter_scale = 1.0  # of the weight's and the bias's gradients
 
     def __init__(self, call: Call) -> None:
-        target, options = call.targets.target, call.options
-        self.group, self.shape, self.selected = call.group, target.shape, target.numel()
-        self.sums_grad = options.head.reduce_input_grad and call.world() > 1
-        self.ignored = target.flatten() == options.ignore_index
-        self.skips = options.head.skip_ignored or counts_for_free(target)
+        target, options = call.targets.target, call.options.head
+        self.group, self.shape = call.group, target.shape
+        self.selected = self.row_count = target.numel()
+        self.sums_grad = options.reduce_input_grad and call.world() > 1
+        self.ignored = target.flatten() == call.options.ignore_index
+        self.skips = options.skip_ignored or not self.holds_all or counts_for_free(target)
         self.positions: Tensor | None = None  # of the selected tokens, if those are not all
         self.digest = 0  # of the skipped tokens' places, which the other targets cannot show
         if not self.skips:
             return
         if target.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
-                "skip_ignored=True waits for the count of tokens, which a CUDA graph cannot "
-                "capture. Pass skip_ignored=False while capturing"
+                "skip_ignored=True and data_parallel wait for the count of tokens, which a CUDA "
+                "graph cannot capture. Pass skip_ignored=False while capturing"
             )
         on_host = self.ignored.cpu()
         if skipped := int(on_host.sum()):
-            self.selected, self.digest = self.selected - skipped, _digest(on_host)
+            self.selected = self.row_count = self.selected - skipped
+            self.digest = _digest(on_host)
             self.positions = torch.nonzero_static(~self.ignored, size=self.selected)[:, 0]
 
-    def take(self, tensor: Tensor, rows: slice = slice(None)) -> Tensor:
-        """Of a tensor whose first dimension counts all tokens, these of the selected ones."""
-        return (
-            tensor[rows] if self.positions is None else tensor.index_select(0, self.positions[rows])
-        )
+    def cut(self, chunks: list[slice]) -> None:
+        """Learns the schedule's chunks."""
+
+    def take(self, tensor: Tensor, rows: slice) -> Tensor:
+        """Of a tensor whose first dimension counts the caller's tokens, those in `rows`."""
+        if self.positions is None:
+            return tensor[rows]
+        return tensor.index_select(0, self.positions[rows])
 
     def call_for(self, call: Call, rows: slice) -> Call:
         (target, weight, temperature), ids = call.targets, call.ids
@@ -67,9 +81,20 @@ class ReplicatedTokens:
             return own.to(dtype).contiguous()
         if own.dtype == dtype:
             return own.masked_fill(self.ignored[rows, None], 0)
-        return own.to(dtype, memory_format=torch.contiguous_format).masked_fill_(
-            self.ignored[rows, None], 0
-        )
+        copy = own.to(dtype, memory_format=torch.contiguous_format)
+        return copy.masked_fill_(self.ignored[rows, None], 0)
+
+    def own_results(self, results: Any, rows: slice) -> Any:
+        """Of the results of all `rows`, those of the caller's tokens."""
+        return results
+
+    def shared(self, upstream: Upstream, rows: slice) -> Upstream:
+        """From the gradients of `own_results` to those of all `rows`."""
+        return upstream
+
+    def common_factor(self, factor: Tensor) -> Tensor | None:
+        """From the factor of the caller's gradients to that of all rows', if they have one."""
+        return factor
 
     def spread(self, values: Tensor) -> Tensor:
         """From a result per selected token to the caller's shape. An ignored token's id is -1."""
@@ -79,6 +104,9 @@ class ReplicatedTokens:
             values = whole.index_copy_(0, self.positions, values)
         # Detached, because autograd forbids changing a view that a custom function returned.
         return values.view((*self.shape, *values.shape[1:])).detach()
+
+    def input_grad(self, grad: Tensor, wide: bool) -> "InputGrad":
+        return InputGrad(self, grad, wide)
 
     def start_sum(self, grad: Tensor) -> Any:
         """Of the input's gradient, whose first rows are the selected tokens'. Returns any work."""
@@ -94,3 +122,32 @@ class ReplicatedTokens:
                 grad.index_copy_(0, self.positions[rows], grad[rows].clone())
             grad.masked_fill_(self.ignored[:, None], 0)
         return grad.view(*self.shape, grad.shape[-1])
+
+
+class InputGrad:
+    """Formed for the selected tokens, summed over the group, and then given to all tokens."""
+
+    def __init__(self, exchange: ReplicatedTokens, grad: Tensor, wide: bool) -> None:
+        self.exchange, self.grad, self.is_summed = exchange, grad, False
+        self.total = Sum(grad[: exchange.selected], wide)
+        self.work: Any = None
+
+    def add(self, projection: Projection, grad: Tensor, rows: slice, classes: slice) -> None:
+        """What a tile of the logits' gradient contributes."""
+        projection.add_input_grad(self.total, grad, rows, classes)
+
+    def send(self, kernels: Kernels, factor: Tensor | None) -> None:
+        """Rounds it, and starts the sum over the ranks if that is still to come."""
+        self.wait()
+        self.total.finish(kernels, factor)
+        if not self.is_summed:
+            self.work, self.is_summed = self.exchange.start_sum(self.grad), True
+
+    def wait(self) -> None:
+        if self.work is not None:
+            self.work.wait()
+        self.work = None
+
+    def result(self) -> Tensor:
+        self.wait()
+        return self.exchange.spread_grad(self.grad)

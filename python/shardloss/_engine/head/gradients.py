@@ -1,13 +1,11 @@
 """A head's gradients while they are being summed, tile by tile of the logits' gradient."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardloss._backends import Kernels
-from shardloss._engine.head.exchange import ReplicatedTokens
-from shardloss._engine.head.products import Sum
+from shardloss._engine.head.exchange import InputGrad
 from shardloss._engine.head.projection import ParameterGrads
 from shardloss._engine.head.setup import Setup
 
@@ -16,31 +14,6 @@ class Gradients(NamedTuple):
     input: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
-
-
-class InputGrad:
-    """Formed for the selected tokens, summed over the group, and then given to all tokens."""
-
-    def __init__(self, exchange: ReplicatedTokens, grad: Tensor, wide: bool) -> None:
-        self.exchange, self.grad, self.is_summed = exchange, grad, False
-        self.total = Sum(grad[: exchange.selected], wide)
-        self.work: Any = None
-
-    def send(self, kernels: Kernels, factor: Tensor | None) -> None:
-        """Rounds it, and starts the sum over the ranks if that is still to come."""
-        self.wait()
-        self.total.finish(kernels, factor)
-        if not self.is_summed:
-            self.work, self.is_summed = self.exchange.start_sum(self.grad), True
-
-    def wait(self) -> None:
-        if self.work is not None:
-            self.work.wait()
-        self.work = None
-
-    def result(self) -> Tensor:
-        self.wait()
-        return self.exchange.spread_grad(self.grad)
 
 
 class GradientSums:
@@ -53,9 +26,8 @@ class GradientSums:
         # An op returns finished tensors, so their own dtype must have that range.
         dtype = torch.float32 if needs_range and request.traced else None
         trained = [weight if request.needs_weight else None, bias if request.needs_bias else None]
-        self.parameters = ParameterGrads(
-            trained, step.classes.stop, dtype, chunks > 1 or needs_range
-        )
+        wide = chunks > 1 or needs_range
+        self.parameters = ParameterGrads(trained, step.classes.stop, dtype, wide)
         self.input: InputGrad | None = None
         self._wide, self._dtype = blocks > 1 or needs_range, dtype
         self._sends = not unscaled or step.schedule.sums_in_forward
@@ -64,11 +36,9 @@ class GradientSums:
         if not step.request.needs_input:
             return
         if self.input is None:
-            like = step.student.input
-            self.input = InputGrad(
-                step.exchange, like.new_empty(like.shape, dtype=self._dtype), self._wide
-            )
-        step.student.add_input_grad(self.input.total, grad, rows, classes)
+            whole = step.student.input.new_empty(step.student.input.shape, dtype=self._dtype)
+            self.input = step.exchange.input_grad(whole, self._wide)
+        self.input.add(step.student, grad, rows, classes)
         if self._sends and (rows.stop, classes.stop) == (step.rows.stop, step.classes.stop):
             self.input.send(step.shard_kernels, None)
 
@@ -77,8 +47,16 @@ class GradientSums:
         self.add_to_input(step, grad, rows, classes)
         self.parameters.add(grad, input, rows, classes)
 
-    def finish(self, kernels: Kernels, factor: Tensor | None = None) -> Gradients:
-        if self.input is not None and factor is not None:
-            self.input.send(kernels, factor)
-        weight, bias = self.parameters.finish(kernels, factor)
-        return Gradients(None if self.input is None else self.input.result(), weight, bias)
+    def scale_input(self, step: Setup, factor: Tensor) -> None:
+        if self.input is not None:
+            self.input.send(step.shard_kernels, factor)
+
+    def input_grad(self) -> Tensor | None:
+        return None if self.input is None else self.input.result()
+
+    def finish(self, step: Setup, factor: Tensor | None = None) -> Gradients:
+        """`factor` is for the parameters."""
+        if (scale := step.exchange.parameter_scale) != 1:
+            factor = (step.precision.one(step.call) if factor is None else factor) * scale
+        weight, bias = self.parameters.finish(step.shard_kernels, factor)
+        return Gradients(self.input_grad(), weight, bias)

@@ -11,6 +11,7 @@ from shardloss._contract.fields import TOTALS
 from shardloss._contract.results import TokenStats
 from shardloss._contract.tensors import Upstream
 from shardloss._engine.call import Call
+from shardloss._engine.head.exchange import ReplicatedTokens
 from shardloss._engine.head.setup import Setup
 from shardloss._engine.kinds import KINDS
 
@@ -48,6 +49,33 @@ class Objective:
     def of_results(self, upstream: Upstream) -> Upstream:
         """The gradients of the kind's results."""
         return upstream
+
+
+class OwnReduction(Objective):
+    """A mean or a sum over this rank's tokens, where the kernels also see other ranks'."""
+
+    def __init__(self, call: Call, exchange: ReplicatedTokens, one: Tensor) -> None:
+        super().__init__(call)
+        (target, weight, _), self.divisor = call.targets, one
+        if self.name == "mean" and weight is not None and len(weight):
+            of_targets = weight[target.flatten().clamp(0, len(weight) - 1)]
+            self.divisor = of_targets.masked_fill_(exchange.ignored, 0).sum()
+        elif self.name == "mean":
+            self.divisor = one * exchange.selected
+
+    def unscaled_upstream(self, step: Setup) -> Upstream:
+        return Upstream(self.divisor.reciprocal())
+
+    def outputs(self, results: Any) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
+        reduced = (each if each is None else each.sum() / self.divisor for each in results)
+        return super().outputs(results._make(reduced))
+
+    def factor(self, upstream: Upstream, is_float16: bool) -> Tensor:
+        assert upstream.value is not None
+        return upstream.value
+
+    def of_results(self, upstream: Upstream) -> Upstream:
+        return Upstream(self.factor(upstream, False) / self.divisor)
 
 
 def _has_other_leaf(losses: Tensor, stats: TokenStats) -> bool:
@@ -136,7 +164,7 @@ class TokenLossObjective(Objective):
                 self.error = error
         # The other ranks may not have failed. They get their collectives, and NaN from them.
         upstream = upstream or Upstream(torch.full_like(results.logprob, torch.nan))
-        self.chunks.append((rows.stop - rows.start, upstream))
+        self.chunks.append((len(results.logprob), upstream))
 
     def unscaled_upstream(self, step: Setup) -> Upstream:
         return self.chunks[-1][1]
@@ -163,8 +191,7 @@ class TokenLossObjective(Objective):
                 return None
             pairs = zip(grads, sizes, strict=True)
             parts = [like.new_zeros((n, *like.shape[1:])) if g is None else g for g, n in pairs]
-            return self.exchange.spread(torch.cat(parts) * self.factor(upstream, False)).view(
-                -1, *like.shape[1:]
-            )
+            whole = self.exchange.spread(torch.cat(parts) * self.factor(upstream, False))
+            return whole.view(len(self.exchange.ignored), *like.shape[1:])
 
         return Upstream._make(map(joined, zip(*chunks, strict=True)))

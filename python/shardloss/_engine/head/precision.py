@@ -41,14 +41,18 @@ class Precision(NamedTuple):
 
     def can_accumulate(self, call: Call) -> bool:
         """Whether a sum's gradients can be formed before their factor is known."""
-        bounded = call.options.kind == "cross_entropy" and _z_loss_bound(call) <= _MOST_HEADROOM
-        return bounded or not self.is_float16
+        if not self.is_float16:
+            return True
+        has_one_unit = call.options.kind == "cross_entropy" and not call.options.head.data_parallel
+        return has_one_unit and _z_loss_bound(call) <= _MOST_HEADROOM
+
+    def one(self, call: Call) -> Tensor:
+        dtype = torch.float64 if self.operand == torch.float64 else torch.float32
+        return call.targets.target.new_ones((), dtype=dtype)
 
     def unit(self, call: Call) -> Tensor:
         """What stands in for that factor. In float16 it raises them to the top of their range."""
-        one = call.targets.target.new_ones(
-            (), dtype=torch.promote_types(self.operand, torch.float32)
-        )
+        one = self.one(call)
         if not self.is_float16:
             return one
         bound = one * (_class_weight_bound(call) + _z_loss_bound(call)) * call.options.logit_scale

@@ -40,6 +40,7 @@ class Shared(NamedTuple):
     per_token: bool  # the results are not reduced
     early: bool  # the gradients are known in the forward pass, up to one factor
     sums_unscaled: bool  # without that factor, they have the same scale on all ranks
+    travelling: bool = False  # each chunk's tokens are gathered from the ranks that own them
 
 
 class Own(NamedTuple):
@@ -58,6 +59,7 @@ class Schedule(NamedTuple):
     # Of the valid classes. Every pass multiplies each chunk by each block, since a BLAS rounds by
     # shape, and logits that are recomputed must have the bits of the first ones.
     blocks: list[slice]
+    tiles: tuple[list[slice], list[slice]]  # the rows and classes that are recomputed at once
 
 
 def _cut(count: int, size: int) -> list[slice]:
@@ -68,8 +70,12 @@ def _chunk_length(shared: Shared, sizes: _Sizes, depth: int) -> tuple[int, bool]
     """And whether all logits together take less memory than chunks and a float32 sum."""
     tokens, hidden, classes = shared.tokens, shared.hidden, shared.classes or 1
     if shared.chunk_size is not None:
-        return shared.chunk_size, tokens <= shared.chunk_size
+        return shared.chunk_size, tokens <= shared.chunk_size and not shared.travelling
     length = min(max(sizes.elements // classes, sizes.usual), LONGEST)
+    if shared.travelling:  # three chunks' hidden states are on a rank at a time
+        length = min(length, max(sizes.elements // (hidden or 1), sizes.usual))
+        length = min(length, max(tokens // 4, sizes.shortest))
+        return length - length % _MULTIPLE, False
     # Summing in float32 costs the 16-bit logits of `hidden` tokens, and chunks copy their input.
     affordable = (tokens - hidden) * classes // ((classes + 2 * hidden) * depth)
     if affordable >= sizes.shortest:
@@ -101,11 +107,13 @@ def make_schedule(shared: Shared, own: Own) -> Schedule:
         mode = Mode.SAVE_LOGITS  # which avoids the weight's float32 sum
     else:
         mode = Mode.ACCUMULATE
-    block = own.valid_width or 1
     # Per-token results get blocks in every mode, so that their bits do not depend on the mode.
-    if shared.per_token or (mode is Mode.RECOMPUTE and own.needs_any_grad):
-        block = _block_width(shared, own.valid_width, length, sizes)
+    has_blocks = shared.per_token or (mode is Mode.RECOMPUTE and own.needs_any_grad)
+    blocks = classes = [slice(0, own.valid_width)]
+    if has_blocks and not shared.travelling:
+        blocks = _cut(own.valid_width, _block_width(shared, own.valid_width, length, sizes))
+    # A second backward pass after another mode goes by chunks, as the forward pass did.
+    by_blocks = mode is Mode.RECOMPUTE and not shared.travelling
+    tiles = ([slice(0, count)], blocks) if by_blocks else (chunks, classes)
     sums_in_forward = shared.early and shared.sums_unscaled and not is_short
-    return Schedule(
-        mode, chunks, min(depth, len(chunks)), sums_in_forward, _cut(own.valid_width, block)
-    )
+    return Schedule(mode, chunks, min(depth, len(chunks)), sums_in_forward, blocks, tiles)

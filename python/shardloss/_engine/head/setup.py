@@ -1,8 +1,5 @@
 """The pieces of one step of a head, put together. Each pass makes its own from its tensors."""
 
-from typing import NamedTuple
-
-import torch
 from torch import Tensor
 
 from shardloss._backends import Kernels
@@ -12,32 +9,19 @@ from shardloss._engine.head.exchange import ReplicatedTokens
 from shardloss._engine.head.precision import Precision
 from shardloss._engine.head.products import new_logits
 from shardloss._engine.head.projection import Head, Projection
+from shardloss._engine.head.request import Request
 from shardloss._engine.head.schedule import Own, Schedule, Shared, make_schedule
 from shardloss._engine.kinds import KINDS
 
 
-class Request(NamedTuple):
-    """What is known when autograd records the call."""
-
-    dtype: torch.dtype  # of the products
-    needs_input: bool  # a gradient
-    needs_weight: bool
-    needs_bias: bool
-    in_checkpoint: bool
-    early: bool  # see `Shared`
-    traced: bool
-
-    def needs_any(self) -> bool:
-        return self.needs_input or self.needs_weight or self.needs_bias
-
-
 def schedule_for(
-    call: Call, request: Request, selected: int, weight_shape: tuple[int, ...], valid_width: int
+    call: Call, request: Request, rows: int, weight_shape: tuple[int, ...], valid_width: int
 ) -> Schedule:
     options, target, (width, hidden) = call.options, call.targets.target, weight_shape
+    travelling = options.head.data_parallel is not None
     shared = Shared(
-        tokens=target.numel(),
-        selected=selected,
+        tokens=rows if travelling else target.numel(),
+        selected=rows,
         hidden=hidden,
         classes=-(-options.vocab_size // call.world()) if options.vocab_size else width,
         world=call.world(),
@@ -46,7 +30,8 @@ def schedule_for(
         chunk_size=options.head.chunk_size,
         per_token=options.reduction == "none",
         early=request.early,
-        sums_unscaled=not Precision(request.dtype).is_float16,
+        sums_unscaled=not (Precision(request.dtype).is_float16 or travelling),
+        travelling=travelling,
     )
     return make_schedule(shared, Own(valid_width, request.needs_weight, request.needs_any()))
 
@@ -60,34 +45,31 @@ class Setup:
         teacher: Head | None,
         exchange: ReplicatedTokens | None = None,
     ) -> None:
-        self.call, self.request, self.head, self.kind = (
-            call,
-            request,
-            head,
-            KINDS[call.options.kind],
-        )
-        self.precision, self.exchange = Precision(request.dtype), exchange or ReplicatedTokens(call)
+        self.call, self.request, self.head = call, request, head
+        self.kind, self.precision = KINDS[call.options.kind], Precision(request.dtype)
+        self.exchange = exchange or ReplicatedTokens(call)
         refusal = head.shape_error()
         if teacher is not None:
             refusal = refusal or teacher.shape_error("teacher_input teacher_weight teacher_bias")
         self._shard = len(head.weight), teacher and len(teacher.weight), refusal
         self.shard_kernels = kernels_for(call, request.dtype, *self._shard)
-        width, selected = self.shard_kernels.plan.valid_width, self.exchange.selected
-        self.rows, self.classes = slice(0, selected), slice(0, width)
+        width = self.shard_kernels.plan.valid_width
+        self.rows, self.classes = slice(0, self.exchange.row_count), slice(0, width)
         self.student = Projection(head, width, request.dtype)
         self.teacher = teacher and Projection(teacher, width, teacher.weight.dtype)
         shape = len(head.weight), head.input.shape[-1]
-        self.schedule = schedule_for(call, request, selected, shape, width)
+        self.schedule = schedule_for(call, request, self.rows.stop, shape, width)
+        self.exchange.cut(self.schedule.chunks)
 
     def kernels(self, call: Call, classes: slice) -> Kernels:
         return kernels_for(call, self.request.dtype, *self._shard, (classes.start, classes.stop))
 
-    def _projections(self) -> list[Projection]:
+    def projections(self) -> list[Projection]:
         return [each for each in (self.student, self.teacher) if each is not None]
 
     def new_logits(self, rows: int, width: int) -> list[Tensor]:
         """The student's, and any teacher's."""
-        return [new_logits(each.weight, rows, width) for each in self._projections()]
+        return [new_logits(each.weight, rows, width) for each in self.projections()]
 
     def inputs(self, rows: slice, for_weight_grad: bool) -> list[Tensor]:
         """The student's hidden states, and any teacher's."""
@@ -95,14 +77,14 @@ class Setup:
             self.exchange.inputs(
                 each.input, rows, each.dtype, for_weight_grad and each is self.student
             )
-            for each in self._projections()
+            for each in self.projections()
         ]
 
     def project(
         self, logits: list[Tensor], inputs: list[Tensor], rows: slice, classes: slice
     ) -> None:
         """In the schedule's chunks and blocks, whichever rows and classes a pass takes at once."""
-        for projection, out, input in zip(self._projections(), logits, inputs, strict=True):
+        for projection, out, input in zip(self.projections(), logits, inputs, strict=True):
             for _, tokens in _within(self.schedule.chunks, rows):
                 for block, columns in _within(self.schedule.blocks, classes):
                     projection.project(out[tokens, columns], input[tokens], block)
@@ -112,7 +94,7 @@ class Setup:
         value, logsumexp, entropy = (
             g if g is None or g.dim() == 0 else self.exchange.take(g, rows) for g in grads
         )
-        return Upstream(value, logsumexp, entropy, totals)
+        return self.exchange.shared(Upstream(value, logsumexp, entropy, totals), rows)
 
     def differentiate(
         self, call: Call, logits: list[Tensor], classes: slice, saved: Tensor, upstream: Upstream

@@ -46,7 +46,7 @@ def _start(step: Setup, objective: Objective, rows: slice, logits: list[Tensor])
     message, work = buffer, None
     if call.world() > 1:
         if rows.start == 0:
-            message = agreement.first_message(step, buffer, objective.name)
+            message = agreement.first_message(step, call, inputs, buffer, objective.name)
         work = dist.all_reduce(message, group=call.group, async_op=True)
     return _Chunk(rows, call, inputs[0], logits, message[: len(buffer)], kept, message, work)
 
@@ -82,7 +82,15 @@ def _merge(step: Setup, chunk: _Chunk) -> Outputs:
     if len(chunk.message) > len(chunk.buffer):
         kernels.compare_inputs(chunk.message)
         step.kind.check(call, kernels, chunk.message)
-    return outputs
+    return outputs._replace(results=step.exchange.own_results(outputs.results, chunk.rows))
+
+
+def _accumulate(
+    step: Setup, objective: Objective, chunk: _Chunk, saved: Tensor, sums: GradientSums
+) -> None:
+    upstream = step.exchange.shared(objective.unscaled_upstream(step), chunk.rows)
+    grad = step.differentiate(chunk.call, chunk.logits, step.classes, saved, upstream)
+    sums.add(step, grad, chunk.input, chunk.rows, step.classes)
 
 
 def _joined(step: Setup, parts: list[Outputs]) -> Outputs:
@@ -102,7 +110,7 @@ def _joined(step: Setup, parts: list[Outputs]) -> Outputs:
 
 @profiled("head_forward", lambda step, _: step.shard_kernels)
 def forward(step: Setup, objective: Objective) -> tuple[Outputs, "Pending"]:
-    mode, chunks, depth, _, _ = step.schedule
+    mode, chunks, depth, *_ = step.schedule
     rows = step.rows.stop if mode is Mode.SAVE_LOGITS else depth * chunks[0].stop
     workspace, parts, sums = step.new_logits(rows, step.classes.stop), [], None
     with closing(_summed_chunks(step, objective, workspace)) as arriving:
@@ -111,11 +119,7 @@ def forward(step: Setup, objective: Objective) -> tuple[Outputs, "Pending"]:
             objective.of_chunk(step, part.results, chunk.rows)
             if mode is Mode.ACCUMULATE:
                 sums = sums or GradientSums(step, len(chunks), 1, unscaled=True)
-                upstream = objective.unscaled_upstream(step)
-                grad = step.differentiate(
-                    chunk.call, chunk.logits, step.classes, part.saved, upstream
-                )
-                sums.add(step, grad, chunk.input, chunk.rows, step.classes)
+                _accumulate(step, objective, chunk, part.saved, sums)
     outputs = _joined(step, parts)
     if sums is not None:
         return outputs, UnscaledGrads(sums)
@@ -132,7 +136,13 @@ class UnscaledGrads:
         self, step: Setup, objective: Objective, saved: Tensor, upstream: Upstream
     ) -> Gradients:
         factor = objective.factor(upstream, step.precision.is_float16)
-        return self.sums.finish(step.shard_kernels, factor)
+        self.sums.scale_input(step, factor)
+        if (common := step.exchange.common_factor(factor)) is not None:
+            return self.sums.finish(step, common)
+        # The parameters' gradients mix tokens that turn out to have different factors.
+        input, step.request = self.sums.input_grad(), step.request._replace(needs_input=False)
+        del self.sums
+        return Recompute().finish(step, objective, saved, upstream)._replace(input=input)
 
 
 class SavedLogits:
@@ -157,38 +167,31 @@ class SavedLogits:
         self, step: Setup, objective: Objective, saved: Tensor, upstream: Upstream
     ) -> Gradients:
         sums = self.sums(step, saved, objective.of_results(upstream), unscaled=False)
-        return sums.finish(step.shard_kernels)
+        return sums.finish(step)
 
 
 class Recompute:
     def finish(
         self, step: Setup, objective: Objective, saved: Tensor, upstream: Upstream
     ) -> Gradients:
-        mode, chunks, _, _, blocks = step.schedule
-        # A second backward pass after another mode goes as the forward pass did.
-        chunks, blocks = (
-            ([step.rows], blocks) if mode is Mode.RECOMPUTE else (chunks, [step.classes])
-        )
+        chunks, blocks = step.schedule.tiles
         workspace = step.new_logits(chunks[0].stop, blocks[0].stop)
-        if len(chunks) == len(blocks) == 1:
+        if len(chunks) == len(blocks) == 1 and step.exchange.holds_all:
             step.project(workspace, step.inputs(step.rows, False), step.rows, step.classes)
             return SavedLogits(workspace).finish(step, objective, saved, upstream)
         upstream = objective.of_results(upstream)
         sums = GradientSums(step, len(chunks), len(blocks), unscaled=False)
         for rows in chunks:
-            call, of_rows = (
-                step.exchange.call_for(step.call, rows),
-                step.upstream_for(upstream, rows),
-            )
+            call = step.exchange.call_for(step.call, rows)
+            of_rows = step.upstream_for(upstream, rows)
             inputs = step.inputs(rows, for_weight_grad=step.request.needs_weight)
             for classes in blocks:
-                logits = [
-                    each[: len(inputs[0]), : classes.stop - classes.start] for each in workspace
-                ]
+                width = classes.stop - classes.start
+                logits = [each[: len(inputs[0]), :width] for each in workspace]
                 step.project(logits, inputs, rows, classes)
                 grad = step.differentiate(call, logits, classes, saved[rows], of_rows)
                 sums.add(step, grad, inputs[0], rows, classes)
-        return sums.finish(step.shard_kernels)
+        return sums.finish(step)
 
 
 Pending = UnscaledGrads | SavedLogits | Recompute

@@ -15,7 +15,8 @@ from shardloss._engine.head.gradients import Gradients
 from shardloss._engine.head.objectives import Objective
 from shardloss._engine.head.precision import Precision
 from shardloss._engine.head.projection import Head
-from shardloss._engine.head.setup import Request, Setup, schedule_for
+from shardloss._engine.head.request import Request
+from shardloss._engine.head.setup import Setup, schedule_for
 
 HEADS = (
     "Tensor input, Tensor linear_weight, Tensor? bias, "
@@ -43,10 +44,8 @@ def _fake_grads(request: Request, head: Head, dtype: torch.dtype | None) -> list
 
 def _forward(call: Call, dtype: torch.dtype, switches: list[bool], *heads: Any) -> Sequence[Any]:
     """The outputs; and from an early request, the unscaled gradients and their unit."""
-    step, objective = (
-        Setup(call, Request(dtype, *switches), *unflatten_heads(heads)),
-        Objective(call),
-    )
+    step = Setup(call, Request(dtype, *switches), *unflatten_heads(heads))
+    objective = Objective(call)
     outputs, pending = passes.forward(step, objective)
     skipped = len(step.exchange.ignored) - step.exchange.selected
     padded = outputs._replace(saved=torch.nn.functional.pad(outputs.saved, (0, 0, 0, skipped)))
@@ -59,12 +58,8 @@ def _forward(call: Call, dtype: torch.dtype, switches: list[bool], *heads: Any) 
         input = sums.input.grad
         input[step.exchange.selected :].zero_()
         input = input.view(step.head.input.shape)
-    return (
-        *ops.flatten(padded),
-        input,
-        *sums.parameters.finish(step.shard_kernels, None),
-        objective.unit,
-    )
+    parameters = sums.parameters.finish(step.shard_kernels, None)
+    return *ops.flatten(padded), input, *parameters, objective.unit
 
 
 def _fake_forward(
@@ -79,10 +74,8 @@ def _fake_forward(
 
 
 def _backward(call: Call, dtype: torch.dtype, switches: list[bool], *tensors: Any) -> Gradients:
-    step, (saved, *upstream) = (
-        Setup(call, Request(dtype, *switches), *unflatten_heads(tensors)),
-        tensors[6:],
-    )
+    step = Setup(call, Request(dtype, *switches), *unflatten_heads(tensors))
+    saved, *upstream = tensors[6:]
     saved = saved[: step.exchange.selected].contiguous()
     return passes.backward(step, passes.Recompute(), Objective(call), saved, Upstream(*upstream))
 

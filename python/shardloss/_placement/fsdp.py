@@ -1,0 +1,87 @@
+"""`data_parallel` on a weight as FSDP2 leaves it, beside plain inputs."""
+
+import math
+from typing import cast
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Shard
+
+from shardloss import _torch_private
+from shardloss._contract.options import Options
+from shardloss._contract.tensors import Targets
+from shardloss._engine.call import Call
+from shardloss._engine.head.own_tokens import DataRanks
+from shardloss._placement.dtensor import OnMesh, axes_sharding
+from shardloss._placement.plain import Group, is_dtensor
+
+
+def _group(mesh: DeviceMesh, axes: list[int]) -> ProcessGroup:
+    if len(axes) == 1:
+        return mesh.get_group(axes[0])
+    if math.prod(map(mesh.size, axes)) == dist.get_world_size():
+        return cast(ProcessGroup, dist.group.WORLD)
+    names = cast(tuple[str, ...], mesh.mesh_dim_names)  # FSDP needs them under tensor parallelism
+    return _torch_private.flattened(mesh[tuple(names[i] for i in axes)]).get_group()
+
+
+class FsdpSharding(OnMesh):
+    """Under tensor parallelism, FSDP cuts each tensor-parallel shard again, as a strided shard."""
+
+    def __init__(self, weight: DTensor, data_parallel: str) -> None:
+        mesh, placements = weight.device_mesh, weight.placements
+        axes = axes_sharding(placements, weight.dim(), 0)
+        strided = [i for i in axes if type(placements[i]) is not Shard]
+        data = strided or axes[:1]
+        tensor = [i for i in axes if i not in data and (strided or mesh.size(i) == 1)]
+        others = (p for i, p in enumerate(placements) if i not in data + tensor)
+        if not axes or not all(each.is_replicate() for each in others):
+            raise ValueError(
+                "with data_parallel, linear_weight must be sharded on its rows as fully_shard does "
+                f"it, and otherwise replicated, got placements {placements}"
+            )
+        super().__init__(mesh, axes[0] if len(axes) == 1 else None, len(weight))
+        self.placements, self.start, width = placements, 0, len(weight)
+        for axis in (*tensor, *data):
+            chunk = -(-width // mesh.size(axis))
+            first = min(mesh.get_local_rank(axis) * chunk, width)
+            self.start, width = self.start + first, min(chunk, width - first)
+        batches = mesh.size() // math.prod(map(mesh.size, tensor))
+        self.ranks = DataRanks(
+            classes=_group(mesh, axes),
+            tokens=_group(mesh, data),
+            tensor=_group(mesh, tensor) if tensor else None,
+            scale=1 / batches if data_parallel == "mean" else 1.0,
+        )
+
+    def call(self, options: Options, targets: Targets, group: Group = None) -> Call:
+        options = self._with_size(options, group)
+        if self.class_axis is None:
+            options = options._replace(vocab_start=self.start)
+        return Call(options, targets, self.ranks.classes)
+
+    def teacher_vocab_size(self, options: Options, classes: int) -> int | None:
+        if self.class_axis is None and classes != self.vocab_size:
+            raise ValueError(
+                f"teacher_weight has {classes} rows and linear_weight {self.vocab_size}. Where "
+                "several mesh dimensions shard them, pad both alike"
+            )
+        return super().teacher_vocab_size(options, classes)
+
+    def whole(self, name: str, tensor: Tensor) -> Tensor:
+        if is_dtensor(tensor):
+            raise TypeError(
+                f"with data_parallel, {name} must be a plain tensor of this rank's own, got a "
+                "DTensor. Pass its to_local(), or leave data_parallel out"
+            )
+        return tensor
+
+    def local_parameter(self, name: str, parameter: Tensor) -> Tensor:
+        of_grad = tuple(Partial() if p.is_replicate() else p for p in self.placements)
+        if isinstance(parameter, DTensor) and of_grad != self.placements:
+            # It moves nothing now. In the backward pass, it sums the replicas' gradients.
+            self._remember(parameter)
+            parameter = parameter.redistribute(placements=parameter.placements)
+        return self._localize(name, parameter, self.placements, of_grad)

@@ -1,0 +1,409 @@
+"""`data_parallel`: each rank's own tokens on a sharded head, against an unsharded head."""
+
+import random
+import warnings
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import faults
+import oracle
+import shardloss
+from dtensors import spread
+from heads import head, leaves_on
+from ranks import on_ranks
+from shardloss._commands.bench.memory import peak_bytes
+from shardloss._engine.head import own_tokens, projection
+
+HIDDEN = 16
+KINDS = ["mean", "sum", "none", "weighted", "stats", "ids", "loss_fn", "distillation", "top"]
+
+
+class Batch:
+    """One rank's tensors. Every rank makes all ranks'."""
+
+    def __init__(self, shape, classes, ignored=0.25, scale=1.0):
+        self.x, self.teacher_x = torch.randn(*shape, HIDDEN), torch.randn(*shape, 8)
+        self.target = torch.randint(classes, shape).masked_fill(torch.rand(shape) < ignored, -100)
+        self.ids = torch.stack([self.target, self.target.clamp(max=1), self.target * 0 - 100], -1)
+        self.per_token, self.scale = torch.rand(shape) + 0.5, scale
+        self.upstream = torch.randint(4, 17, (3, *shape)) / 8
+
+
+def _loss_fn(stats, advantage):
+    return stats.logprob.exp() * advantage + stats.entropy
+
+
+def _results(kind, batch, x, w, b, teacher_w, class_weights, **where):
+    """shardloss's with `where`, and else the formula's."""
+    target, per_token = batch.target.to(x.device), batch.per_token.to(x.device)
+    name, arguments, options = {
+        "weighted": ("cross_entropy", [target], {"weight": class_weights, "label_smoothing": 0.1}),
+        "stats": ("token_stats", [target], {"temperature": per_token, "entropy": True}),
+        "ids": ("token_stats", [batch.ids.to(x.device)], {}),
+        "loss_fn": ("token_stats", [target], {"entropy": True}),
+        "distillation": ("distillation_loss", [target], {"beta": 0.3, "hard_weight": 0.5}),
+        "top": ("top_logprobs", [3], {}),
+    }.get(kind, ("cross_entropy", [target], {"reduction": kind, "z_loss": 1e-3}))
+    teacher = [batch.teacher_x.to(x.device), teacher_w] * (kind == "distillation")
+    if where:
+        options |= {"linear_bias": b, **where}
+        if kind == "loss_fn":
+            return [shardloss.linear_token_loss(x, w, target, _loss_fn, per_token, **options)[0]]
+        found = getattr(shardloss, f"linear_{name}")(x, w, *teacher, *arguments, **options)
+    else:
+        logits = F.linear(x, w, b).to(torch.promote_types(x.dtype, torch.float32))
+        teacher = [F.linear(*teacher).to(logits.dtype)] if teacher else []
+        found = getattr(oracle, name)(logits, *teacher, *arguments, **options)
+        if kind == "loss_fn":
+            found = (_loss_fn(found, per_token) * (target != -100)).sum()
+    return [found] if torch.is_tensor(found) else [each for each in found if each is not None]
+
+
+def _backward(results, batch):
+    outputs = [each for each in results if each.requires_grad]
+    grads = [
+        (upstream.view(*upstream.shape, *[1] * (y.dim() - upstream.dim())) if y.dim() else 1.0)
+        * torch.full(y.shape, batch.scale)
+        for y, upstream in zip(outputs, batch.upstream, strict=False)
+    ]
+    torch.autograd.backward(outputs, [g.to(y) for g, y in zip(grads, outputs, strict=True)])
+
+
+def _expected(kind, batches, parameters, dtype, divisor):
+    """Each rank's results and input gradient, and the parameters' gradients."""
+    w, b = (each.to(dtype, copy=True).requires_grad_() for each in parameters[:2])
+    w.grad, b.grad, own = torch.zeros_like(w), torch.zeros_like(b), []
+    for batch in batches:
+        x = batch.x.to(parameters[0].dtype).to(dtype, copy=True).requires_grad_()
+        results = _results(kind, batch, x, w, b, *parameters[2:])
+        x.grad = torch.zeros_like(x)
+        if kind != "top" and (batch.target != -100).any():
+            _backward(results, batch)
+        own.append([*results, x.grad])
+    return own, [w.grad / divisor, b.grad / divisor]
+
+
+def _assert_close(found, exact, stock, what):
+    """A gradient is rounded as each rank's part of it is added, and again as it is scaled."""
+    found = oracle.whole(found.detach())
+    if not exact.is_floating_point():
+        assert torch.equal(found.cpu(), exact), what
+    else:
+        bound = 4 * oracle.error(stock.to(found.dtype), exact) + 8 * oracle.FLOOR
+        assert oracle.error(found, exact) <= bound, what
+
+
+def _parameters(classes, dtype=torch.float32):
+    _, w, b = head(1, classes=classes, dtype=dtype)[0]
+    return [w, b, torch.randn(classes, 8), torch.rand(classes) + 0.5]
+
+
+def check(ranks, kind, batches, parameters, device="cpu", run=None, place=None, **options):
+    """`place` gives the leaves, the keywords and this rank's batch. Plain shards need none."""
+    classes, mode = len(parameters[0]), options.pop("data_parallel", "mean")
+    span, own = ranks.span(classes), ranks.rank
+    if place is None:
+        w, b, teacher_w = leaves_on(device, [each[span] for each in parameters[:3]])
+        options |= {"group": ranks.group, "vocab_size": classes}
+    else:
+        (w, b, teacher_w), own = place
+    (x,), batch = leaves_on(device, [batches[own].x.to(w.dtype)]), batches[own]
+
+    def ours(*leaves):
+        constants = teacher_w, parameters[3].to(device)
+        return _results(kind, batch, *leaves, *constants, data_parallel=mode, **options)
+
+    results = (run or (lambda function, *leaves: function(*leaves)))(ours, x, w, b)
+    divisor = len(batches) if mode == "mean" else 1
+    (exact, of_exact), (stock, of_stock) = (
+        _expected(kind, batches, parameters, dtype, divisor) for dtype in (torch.float64, w.dtype)
+    )
+    if kind != "top":
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "shardloss: the ranks multiply")
+            _backward(results, batch)
+        results.append(x.grad)
+        for leaf, *others in zip((w, b), of_exact, of_stock, strict=True):
+            assert place is None or leaf.grad.placements == leaf.placements
+            grad = leaf.grad if place else oracle.joined(ranks, leaf.grad, span, others[0].shape, 0)
+            _assert_close(grad, *others, f"{kind}: a parameter's gradient")
+    for index, three in enumerate(zip(results, exact[own], stock[own], strict=False)):
+        _assert_close(*three, f"{kind}: output {index}")
+
+
+SHAPES = [(2, 5), (0,), (3,), (17,)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_ranks(2)
+def test_every_function(ranks, device, kind):
+    batches = [Batch(shape, 21) for shape in [(2, 5), (3,)]]
+    check(ranks, kind, batches, _parameters(21), device, chunk_size=6)
+
+
+@on_ranks(2, 3, 4)
+def test_random_batches(ranks):
+    """Ranks with no token or only ignored ones, empty shards, and losses that are scaled apart."""
+    for seed in range(60):
+        rng, kind = random.Random(seed), KINDS[seed % len(KINDS)]
+        torch.manual_seed(seed)
+        classes, scales = rng.choice([5, 21, 48]), rng.choice([[0.5], [0.5], [0.0, 1.0, 3.0]])
+        batches = [
+            Batch(rng.choice([(), *SHAPES]), classes, rng.choice([0, 0.3, 1]), rng.choice(scales))
+            for _ in range(ranks.world)
+        ]
+        options = {"chunk_size": rng.choice([None, 1, 7]), "data_parallel": rng.choice(KINDS[:2])}
+        try:
+            check(ranks, kind, batches, _parameters(classes), **options)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+@on_ranks(2)
+def test_other_dtypes(ranks, dtype):
+    for kind in ("mean", "stats"):
+        batches = [Batch((count,), 21, scale=64.0) for count in (40, 25)]
+        check(ranks, kind, batches, _parameters(21, dtype), chunk_size=16)
+
+
+def _fsdp_linear(weight, bias, mesh, tensor_mesh=None):
+    linear = torch.nn.Linear(weight.shape[1], len(weight), bias=bias is not None)
+    linear.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}))
+    if tensor_mesh is not None:
+        parallelize_module(linear, tensor_mesh, ColwiseParallel())
+    return list(fully_shard(linear, mesh=mesh).parameters())
+
+
+@pytest.mark.parametrize("layout", ["FSDP", "HSDP", "tensor"])
+@on_ranks(4)
+def test_fsdp2s_own_weights(ranks, layout):
+    grid = ranks.mesh("cpu", (2, 2))
+    meshes = {"FSDP": [ranks.mesh()], "HSDP": [grid], "tensor": [grid["a"], grid["b"]]}
+    sharing = 2 if layout == "tensor" else 1  # ranks with the same tokens
+    for index, kind in enumerate(KINDS):
+        parameters = _parameters([22, 6][index % 2])
+        w, b, teacher_w = parameters[:3]
+        leaves = _fsdp_linear(w, b, *meshes[layout]) + _fsdp_linear(
+            teacher_w, None, *meshes[layout]
+        )
+        shapes = SHAPES[::sharing]
+        batches = [Batch(each, len(w), scale=1.0 + (index % 2) * len(each)) for each in shapes]
+        options = {"chunk_size": 8, "data_parallel": KINDS[index % 3 == 0]}
+        check(ranks, kind, batches, parameters, place=(leaves, ranks.rank // sharing), **options)
+
+
+@on_ranks(4)
+def test_fsdp_and_tensor_parallelism_on_a_part_of_the_ranks(ranks):
+    """As in one stage of a pipeline. Their group is then made by flattening the mesh."""
+    for shape in [(2, 1, 2), (2, 2, 1)]:
+        cube, parameters = ranks.mesh("cpu", shape), _parameters(21)
+        meshes, own = (cube["b"], cube["c"]), cube["b"].get_local_rank()
+        leaves = _fsdp_linear(*parameters[:2], *meshes) + _fsdp_linear(parameters[2], None, *meshes)
+        batches = [Batch((5 + index,), 21) for index in range(shape[1])]
+        check(ranks, "mean", batches, parameters, place=(leaves, own), chunk_size=4)
+
+
+def _checkpointed(reentrant):
+    return lambda f, *leaves: list(
+        checkpoint(lambda *each: tuple(f(*each)), *leaves, use_reentrant=reentrant)
+    )
+
+
+def _compiled(function, *leaves):
+    return list(torch.compile(function, backend="aot_eager")(*leaves))
+
+
+@on_ranks(2)
+def test_checkpointed_and_compiled(ranks):
+    torch._dynamo.reset()
+    for run in (_checkpointed(False), _checkpointed(True), _compiled):
+        for kind in ("mean", "loss_fn", "stats"):
+            batches = [Batch((count,), 21) for count in (9, 4)]
+            check(ranks, kind, batches, _parameters(21), run=run, chunk_size=4)
+
+
+def _call(ranks, tokens=12, classes=20):
+    (_, w), own = head(1, classes=classes, bias=False)[0], [Batch((tokens,), 20) for _ in "abcd"]
+    leaves = leaves_on("cpu", [own[ranks.rank].x, w[ranks.span(classes)]])
+    return *leaves, own[ranks.rank].target, {"group": ranks.group, "data_parallel": "mean"}
+
+
+@on_ranks(2)
+def test_autocast_accumulation_and_a_second_backward(ranks):
+    x, w, target, where = _call(ranks)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = shardloss.linear_cross_entropy(x, w, target, chunk_size=8, **where)
+    loss.backward(retain_graph=True)
+    (2 * loss).backward()
+    narrow = leaves_on("cpu", [x.detach().bfloat16().float(), w.detach().bfloat16().float()])
+    (3 * shardloss.linear_cross_entropy(*narrow, target, **where)).backward()
+    for found, exact in zip((x, w), narrow, strict=True):
+        assert found.grad.dtype == torch.float32
+        assert 0 < oracle.error(found.grad, exact.grad) < torch.finfo(torch.bfloat16).eps
+
+
+@on_ranks(2)
+def test_a_rank_may_freeze_its_input_or_its_rows(ranks):
+    x, w, target, where = _call(ranks)
+    for options in ({}, {"reduction": "none"}):
+        for scale in (1, 1 + ranks.rank):
+
+            def grads(x, w, options=options, scale=scale):
+                loss = shardloss.linear_cross_entropy(x, w, target, **where, **options)
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    trained = [each for each in (x, w) if each.requires_grad]
+                    return torch.autograd.grad(loss.sum() * scale, trained)
+
+            expected = grads(x, w)
+            found = grads(x.detach(), w) if ranks.rank else grads(x, w.detach())
+            torch.testing.assert_close(found, expected[ranks.rank : ranks.rank + 1])
+
+
+@on_ranks(2)
+def test_a_teacher_that_is_padded_differently(ranks):
+    x, w, target, where = _call(ranks, 5 + ranks.rank)
+    teacher, options = torch.randn(32, HIDDEN), {"valid_vocab_size": 20, "vocab_size": 20}
+    teacher = ranks.gather(teacher)[0]
+    found = shardloss.linear_distillation_loss(
+        x, w, x, teacher[ranks.span(32)], target, teacher_vocab_size=32, **options, **where
+    )
+    whole = torch.cat(ranks.gather(w.detach()))
+    expected = oracle.distillation_loss(x @ whole.T, x @ teacher[:20].T, target)
+    torch.testing.assert_close(found.loss, expected[0])
+
+
+@contextmanager
+def _exchanges():
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+        yield spy.call_args_list
+
+
+@pytest.mark.parametrize(
+    "reduction, apart, products", [("mean", 0, 3), ("sum", 0, 3), ("none", 0, 4), ("mean", 1, 5)]
+)
+@on_ranks(2)
+def test_operations_and_traffic(ranks, reduction, apart, products):
+    x, w, target, where = _call(ranks, 50)
+    own_tokens._warn_of_recomputing.cache_clear()
+    warning = pytest.warns(RuntimeWarning, match="different numbers") if apart else nullcontext()
+    with FlopCounterMode(display=False) as counter, _exchanges() as exchanges, warning:
+        loss = shardloss.linear_cross_entropy(
+            x, w, target, chunk_size=16, reduction=reduction, **where
+        )
+        (loss.sum() * (1 + apart * ranks.rank)).backward()
+    counted = sum(ranks.gather(int((target != -100).sum())))
+    assert sum(ranks.gather(counter.get_total_flops())) == products * 2 * counted * HIDDEN * 20
+    # Each counted token goes to both ranks, and so does its gradient. Recomputing sends it again.
+    of_states = [call.args[1] for call in exchanges if call.args[1].shape[-1] == HIDDEN]
+    assert sum(ranks.gather(sum(map(len, of_states)))) == 2 * counted * (2 + (products > 3))
+
+
+@on_ranks(2)
+def test_tokens_travel_while_the_previous_chunk_multiplies(ranks):
+    (x, w, target, where), events = _call(ranks, 6), []
+    exchange, project = dist.all_to_all_single, projection.project
+
+    def started(whole, *arguments, **options):
+        work = exchange(whole, *arguments, **options)
+        if whole.shape[-1] != HIDDEN:
+            return work
+        events.append("start")
+        return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
+
+    with (
+        mock.patch.object(dist, "all_to_all_single", started),
+        mock.patch.object(projection, "project", lambda *a: (events.append("logits"), project(*a))),
+        torch.no_grad(),
+    ):
+        shardloss.linear_cross_entropy(x, w, target.abs() % 20, chunk_size=4, **where)
+    assert " ".join(events) == "start start wait logits start wait logits wait logits"
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@on_ranks(4)
+def test_no_rank_holds_the_whole_weight_or_all_tokens(ranks, reduction):
+    for tokens, classes in [(16, 16384), (2048, 64)]:
+        x, w = leaves_on("cpu", [torch.randn(tokens, 256), torch.randn(classes // 4, 256)])
+        target, options = torch.randint(classes, (tokens,)), {"reduction": reduction}
+        with peak_bytes(scratch=False) as peak:
+            shardloss.linear_cross_entropy(
+                x, w, target, group=ranks.group, data_parallel="mean", chunk_size=256, **options
+            ).sum().backward()
+        # Its own gradient counts 1, and the whole weight or all tokens would add 4.
+        assert peak.bytes < 3 * max(x.nbytes, w.nbytes)
+
+
+@on_ranks(2, 3)
+def test_mistakes_are_errors_on_every_rank(ranks, host_device):
+    x, w, target, where = _call(ranks, classes=24)
+    is_last = ranks.rank == ranks.world - 1
+    for error, text, change in [
+        (ValueError, "target must have shape|refused", {"target": target[1:]}),
+        (ValueError, "hidden size", {"input": x[:, 1:], "linear_weight": w[:, 1:]}),
+        (ValueError, "linear_weight", {"linear_weight": w[:, 1:]}),
+        (ValueError, "vocab_size", {"linear_weight": w[1:]}),
+        (ValueError, "dtype", {"input": x.bfloat16(), "linear_weight": w.bfloat16()}),
+        (ValueError, "chunk_size", {"chunk_size": 5}),
+        (ValueError, "reduction", {"reduction": "sum"}),
+        (ValueError, "data_parallel", {"data_parallel": "sum"}),
+        (ValueError, "label_smoothing", {"label_smoothing": 0.1}),
+        (ValueError, "logit_scale", {"logit_scale": 2.0}),
+        (ValueError, "requires grad", {"input": x.detach(), "linear_weight": w.detach()}),
+        (
+            IndexError,
+            rf"target 24 \(token 9 of rank {ranks.world - 1}\)",
+            {"target": target.index_fill(0, torch.tensor([9]), 24)},
+        ),
+    ]:
+        given = {"input": x, "linear_weight": w, "target": target, "chunk_size": 8, **where}
+        with faults.raises(error, text, "out of range" if error is IndexError else None):
+            shardloss.linear_cross_entropy(**given | (change if is_last else {}))
+    assert shardloss.linear_cross_entropy(x, w, target, **where).isfinite()
+
+
+@on_ranks(4)
+def test_mistakes_with_dtensors(ranks):
+    grid, weight, (x, _, target, _) = ranks.mesh("cpu", (2, 2)), torch.ones(20, 16), _call(ranks)
+    (of_fsdp,), (beside_tensor,) = (
+        _fsdp_linear(weight, None, *meshes) for meshes in ([ranks.mesh()], [grid["a"], grid["b"]])
+    )
+    everyone, mean = torch.zeros(12, dtype=torch.long), {"data_parallel": "mean"}
+    for error, text, arguments, options in [
+        (ValueError, "pass data_parallel", (x, of_fsdp, target), {}),
+        (ValueError, "pass data_parallel", (x, of_fsdp, target.abs() % 20), {}),
+        (ValueError, "pass data_parallel", (x, of_fsdp, everyone), {}),
+        (ValueError, "pass data_parallel", (x[ranks.rank :], of_fsdp, everyone[ranks.rank :]), {}),
+        (ValueError, "pass data_parallel", (x, beside_tensor, everyone), {}),
+        (ValueError, "tensor-parallel ranks differ", (x, beside_tensor, target), mean),
+        (ValueError, "hidden states", (x, beside_tensor, everyone), mean),
+        (ValueError, "its rows", (x, spread(weight, ranks.mesh(), Shard(1)), target), mean),
+        (ValueError, "its rows", (x, spread(weight, grid, Shard(0), Shard(0)), target), mean),
+        (TypeError, "plain", (spread(x, ranks.mesh(), Replicate()), of_fsdp, target), mean),
+        (ValueError, "leave out group", (x, of_fsdp, target), mean | {"group": ranks.group}),
+    ]:
+        with pytest.raises(error, match=text):
+            shardloss.linear_cross_entropy(*arguments, **options)
+
+
+def test_one_rank_needs_no_group():
+    (x, w), target = head(6, bias=False)
+    loss = shardloss.linear_cross_entropy(x, w, target, data_parallel="sum")
+    torch.testing.assert_close(loss, F.cross_entropy(x @ w.T, target))
+    for text, options in [
+        ("'mean', 'sum' or None", {"data_parallel": True}),
+        ("data_parallel.*reduce_input_grad", {"data_parallel": "mean", "reduce_input_grad": False}),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            shardloss.linear_cross_entropy(x, w, target, **options)
