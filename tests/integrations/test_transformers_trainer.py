@@ -3,72 +3,16 @@
 import pytest
 import torch
 
-import oracle
 from hugging_face import accelerated, loaded_in_parallel, shared_folder
 from models import CLASSES, alike, fused, lora, switch, tiny, twins
 from ranks import on_ranks
+from trainer_runs import FSDP2, check_same_run, trained, trainer
 from watching import falls_back, quiet
 
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 pytest.importorskip("peft")
 pytestmark = pytest.mark.trainers
-
-STEPS = 4
-
-
-def examples(count):
-    generator = torch.Generator().manual_seed(count)
-    ids = torch.randint(3, CLASSES, (count, 7), generator=generator)
-    labels = ids.masked_fill(torch.rand(count, 7, generator=generator) < 0.3, -100)
-    return [{"input_ids": x, "labels": y} for x, y in zip(ids, labels, strict=True)]
-
-
-def trainer(model, folder, compute_metrics=None, **changes):
-    settings = {
-        "max_steps": STEPS,
-        "per_device_train_batch_size": 2,
-        "per_device_eval_batch_size": 2,
-        "gradient_accumulation_steps": 2,
-        "max_grad_norm": 0.5,
-        "optim": "sgd",
-        "learning_rate": 0.3,
-        "logging_steps": 1,
-        "eval_strategy": "steps",
-        "eval_steps": 2,
-        "save_steps": 2,
-        "use_cpu": True,
-        "disable_tqdm": True,
-        "report_to": "none",
-    }
-    arguments = transformers.TrainingArguments(str(folder), **settings | changes)
-    return transformers.Trainer(
-        model,
-        arguments,
-        train_dataset=examples(64),
-        eval_dataset=examples(8),
-        compute_metrics=compute_metrics,
-    )
-
-
-def trained(model, folder, watch, resume=None, ranks=None, **changes):
-    """The logged figures and the final weights."""
-    with accelerated(ranks):
-        run = trainer(model, folder, **changes)
-        with watch:
-            run.train(resume_from_checkpoint=resume)
-        log = {
-            f"{name} {entry['step']}": float(entry[name])
-            for entry in run.state.log_history
-            for name in ("loss", "grad_norm", "eval_loss", "eval_accuracy")
-            if name in entry
-        }
-        assert len(log) >= 2 * STEPS + 2 and log["grad_norm 1"] > 0.5  # so it clips
-        return log, [oracle.whole(each.detach()) for each in run.model.parameters()]
-
-
-def check_same_run(ours, stock):
-    torch.testing.assert_close(ours, stock, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
@@ -119,9 +63,6 @@ def test_mixed_precision(tmp_path):
         torch.nn.utils.parameters_to_vector(weights) for _, weights in (ours, theirs, exact)
     )
     assert 0 < (ours - exact).norm() < 2 * (theirs - exact).norm()
-
-
-FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}, "save_strategy": "no"}
 
 
 @pytest.mark.parametrize("settings", [{}, FSDP2], ids=["DDP", "FSDP2"])

@@ -4,15 +4,20 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+from shardloss._api import sharded_layers
+from shardloss.integrations._overriding import overridden
+
 
 def _rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
     """Every rank has loaded the same values, so each keeps its rows and nothing is sent."""
-    return distribute_tensor(whole.detach(), mesh, [Shard(0)], src_data_rank=None).clone()
+    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
+    return distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None).clone()
 
 
 def sharded(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
@@ -43,6 +48,7 @@ class _ShardedRows(nn.Module):
     """Moves, loads whole state dicts and pickles as the unsharded module does."""
 
     unpickled = False
+    data_parallel: str | None = None  # as in the head's functions, if the ranks' tokens differ
     _mixed: tuple[type, type] | None = None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -50,7 +56,9 @@ class _ShardedRows(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         for name, own in self._parameters.items():
-            if not isinstance(own, DTensor) or own.device_mesh.ndim > 1:
+            if not isinstance(own, DTensor):
+                continue
+            if own.device_mesh.ndim > 1 and not self.data_parallel:  # FSDP has cut it again
                 continue
             given: Any = state.get(prefix + name)
             whole = isinstance(given, Tensor) and not isinstance(given, DTensor)
@@ -77,6 +85,8 @@ class ShardedHead(_ShardedRows, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(self.weight, DTensor):
             return super().forward(input)
+        if self.data_parallel:
+            return sharded_layers.linear(input, self.weight, self.bias, self.data_parallel)
         mesh = self.weight.device_mesh
         if not isinstance(input, DTensor):
             input = DTensor.from_local(input, mesh, [Replicate()] * mesh.ndim, run_check=False)
@@ -87,10 +97,24 @@ FusedHead = ShardedHead  # its name in pickles of format 1
 
 
 class ShardedEmbedding(_ShardedRows, nn.Embedding):
+    param_dtype: torch.dtype | None = None  # what FSDP would cast the weight to, if it had it
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.param_dtype is None:
+            return super().__call__(*args, **kwargs)
+        # A subclass rounds its scale to the weight's dtype.
+        stand_in = torch.empty(0, dtype=self.param_dtype, device=self.weight.device)
+        with overridden([(self, "weight", stand_in)]):
+            return super().__call__(*args, **kwargs)
+
     def forward(self, input: Tensor) -> Tensor:
-        if not isinstance(self.weight, DTensor):
+        weight, dtype = self._parameters.get("weight"), self.weight.dtype
+        if not isinstance(weight, DTensor):
             return super().forward(input)
-        mesh, local = self.weight.device_mesh, self.weight.to_local()
+        if self.data_parallel:
+            padding = self.padding_idx
+            return sharded_layers.embedding(input, weight, padding, dtype, self.data_parallel)
+        mesh, local = weight.device_mesh, weight.to_local()
         start = mesh.get_local_rank() * -(-self.num_embeddings // mesh.size())
         rows = local.shape[0]
         # An id outside the vocabulary stays out of range, so that the lookup still fails.

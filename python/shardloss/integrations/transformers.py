@@ -11,6 +11,7 @@ from shardloss._contract.options import make_options
 from shardloss._placement.plain import Group, process_group
 from shardloss.integrations._deferred import Unsupported
 from shardloss.integrations._sharded_modules import plain
+from shardloss.integrations._transformers.data_parallel import shard_for_own_tokens
 from shardloss.integrations._transformers.head import Obstacle, uncast
 from shardloss.integrations._transformers.loss import CausalLMLoss, StatsRequest
 from shardloss.integrations._transformers.sharding import shard_head
@@ -51,6 +52,7 @@ def use_fused_head(
     model: nn.Module,
     group: Group = None,
     *,
+    data_parallel: str | None = None,
     chunk_size: int | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
@@ -66,6 +68,9 @@ def use_fused_head(
     Args:
         group: the head's weight, and an embedding tied to it, become one row-sharded DTensor.
             With a group, call this before making the optimizer and before FSDP.
+        data_parallel: "mean" or "sum" if each rank has its own batch, as under FSDP or DDP.
+            `group` is then their mesh, and FSDP must be told to ignore the head's parameters.
+            Under `Trainer` or accelerate with FSDP2, no group is needed.
         skip_ignored: as in `linear_cross_entropy`. It is off while a graph is compiled or captured.
         eval_logits: False leaves the logits out in evaluation mode too, if there are `labels`.
 
@@ -74,21 +79,26 @@ def use_fused_head(
     Raises:
         ValueError: naming the model and the cause, if its head cannot be fused. Nothing is changed.
     """
-    process_group(group)
+    if data_parallel is None:
+        process_group(group)
     make_options(
+        data_parallel=data_parallel,
         chunk_size=chunk_size,
         label_smoothing=label_smoothing,
         z_loss=z_loss,
         skip_ignored=skip_ignored,
     )
-    model, path = _causal_lm(model)
+    wrapped, (model, path) = model, _causal_lm(model)
     if switched(model):
         raise refusal(model, "it has the fused head already")
     if cause := obstacle(model, path, tensor_parallel=True):
         raise refusal(model, cause)
     try:
         try_model(model, path)
-        shard_head(model, group)
+        if data_parallel is None:
+            shard_head(model, group)
+        else:
+            shard_for_own_tokens(wrapped, model, group, data_parallel)
     except (Unsupported, Obstacle) as error:
         raise refusal(model, error) from error
     FusedForward(model, path, chunk_size, skip_ignored, eval_logits).install()

@@ -20,7 +20,7 @@ from shardloss._engine.head.exchange import InputGrad, ReplicatedTokens
 from shardloss._engine.head.products import Sum
 from shardloss._engine.head.projection import Head, Projection
 from shardloss._engine.head.request import Request
-from shardloss._engine.head.roll_call import roll_call
+from shardloss._engine.head.roll_call import CALL, roll_call
 
 
 class DataRanks(NamedTuple):
@@ -42,7 +42,7 @@ def _facts(call: Call, request: Request, heads: list[Head], objective: str) -> d
     options, (student, *teacher) = call.options, heads
     sizes = options.vocab_size or len(student.weight), options.distillation.teacher_vocab_size
     return {
-        "the function or its reduction": (options.kind, objective),
+        CALL: (options.kind, objective),
         "data_parallel": options.head.data_parallel,
         "the hidden size": [each.input.shape[-1] for each in heads],
         "the head's dtype": [request.dtype, *(each.weight.dtype for each in teacher)],

@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 # Every kind of call sends as many, so that ranks which make different ones still meet.
 _FACTS, _NUMBERS = 12, 6
 _REFUSED = -1
+CALL = "the function or its reduction"  # the first fact of every kind of call
 
 
 def _gathered(group: ProcessGroup, device: torch.device, row: list[int]) -> list[list[int]]:

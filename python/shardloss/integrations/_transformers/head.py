@@ -5,6 +5,7 @@ backward hooks hang on what it returns.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -136,6 +137,14 @@ def _is_recording(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def _in_inputs_dtype(linear: Any, input: Tensor) -> AbstractContextManager[Any]:
+    """FSDP's mixed precision does not cast a master weight that it ignores."""
+    is_master = getattr(linear, "data_parallel", None) and linear.weight.dtype != input.dtype
+    if is_master and input.element_size() == 2 and not _autocasts(input):
+        return torch.autocast(input.device.type, input.dtype)
+    return nullcontext()
+
+
 class PostponedHead:
     """Takes the head's place for one forward pass. The real call waits for the labels."""
 
@@ -167,18 +176,20 @@ class PostponedHead:
 
         def fused(linear: Any) -> Callable[[Tensor], tuple[Tensor, ...]]:
             def forward(input: Tensor) -> tuple[Tensor, ...]:
-                results = function(
-                    input,
-                    linear.weight,
-                    target.to(input.device),
-                    linear_bias=linear.bias,
-                    chunk_size=self.chunk_size,
-                    skip_ignored=self.skip_ignored and not _is_recording(input),
-                    **{
-                        name: value.to(input.device) if isinstance(value, Tensor) else value
-                        for name, value in options.items()
-                    },
-                )
+                with _in_inputs_dtype(linear, input):
+                    results = function(
+                        input,
+                        linear.weight,
+                        target.to(input.device),
+                        linear_bias=linear.bias,
+                        chunk_size=self.chunk_size,
+                        skip_ignored=self.skip_ignored and not _is_recording(input),
+                        data_parallel=getattr(linear, "data_parallel", None),
+                        **{
+                            name: value.to(input.device) if isinstance(value, Tensor) else value
+                            for name, value in options.items()
+                        },
+                    )
                 results = [results] if isinstance(results, Tensor) else results
                 # A hook on a view is lost when a model or a trainer changes the loss in place.
                 made.extend([plain(each).clone() for each in results if each is not None])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -22,7 +23,7 @@ from shardloss.integrations._transformers.head import (
 )
 
 
-def _holders(model: nn.Module, wanted: Tensor) -> list[tuple[nn.Module, str]]:
+def holders(model: nn.Module, wanted: Tensor) -> list[tuple[nn.Module, str]]:
     """The modules that hold `wanted` directly, each with its name there."""
     return [
         (module, name)
@@ -35,12 +36,16 @@ def _holders(model: nn.Module, wanted: Tensor) -> list[tuple[nn.Module, str]]:
 def _replace_parameters(model: nn.Module, head: nn.Module, change: Any) -> None:
     for parameter in list(head.parameters()):
         changed = change(parameter)
-        for module, name in _holders(model, parameter):
+        for module, name in holders(model, parameter):
             setattr(module, name, changed)
 
 
+def gather_head(model: nn.Module, head: nn.Module) -> None:
+    _replace_parameters(model, head, lambda p: nn.Parameter(p.full_tensor(), p.requires_grad))
+
+
 def _check_classes(classes: int, mesh: DeviceMesh) -> None:
-    if -(-classes // mesh.size()) * (mesh.size() - 1) >= classes:
+    if -(-classes // mesh.size(-1)) * (mesh.size(-1) - 1) >= classes:
         raise Obstacle(f"{classes} classes would leave a rank with none")
 
 
@@ -60,14 +65,19 @@ def _check_tied(model: nn.Module, tied: list[nn.Module]) -> None:
         )
 
 
-def _shard(model: nn.Module, head: Any, mesh: DeviceMesh) -> None:
-    tied = [module for module, _ in _holders(model, head.weight) if module is not head]
+def tied_modules(model: nn.Module, head: Any) -> list[nn.Module]:
+    tied = [module for module, _ in holders(model, head.weight) if module is not head]
     _check_tied(model, tied)
+    return tied
+
+
+def shard(model: nn.Module, head: Any, mesh: DeviceMesh, data_parallel: str | None) -> None:
+    tied = tied_modules(model, head)
     _check_classes(head.out_features, mesh)
     _replace_parameters(model, head, lambda parameter: sharded(parameter, mesh))
-    mix_in(head, ShardedHead)
-    for module in tied:
-        mix_in(module, ShardedEmbedding)
+    for module in (head, *tied):
+        mix_in(module, ShardedHead if module is head else ShardedEmbedding)
+        module.data_parallel = data_parallel
 
 
 class _Resize:
@@ -91,15 +101,15 @@ class _Resize:
             return resize(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
         mesh = head.weight.device_mesh
         try:
-            _check_unwrapped(model, head)
+            check_unwrapped(model, head)
             _check_classes(classes, mesh)
         except Obstacle as error:
             raise ValueError(f"a sharded head cannot be resized: {error}") from None
-        _replace_parameters(model, head, lambda p: nn.Parameter(p.full_tensor(), p.requires_grad))
+        gather_head(model, head)
         try:
             return resize(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
         finally:
-            _shard(model, model.get_output_embeddings(), mesh)
+            shard(model, model.get_output_embeddings(), mesh, head.data_parallel)
 
 
 class _Save:
@@ -135,7 +145,7 @@ class _NoTrainer:
         )
 
 
-def _check_unwrapped(model: nn.Module, head: nn.Module) -> None:
+def check_unwrapped(model: nn.Module, head: nn.Module) -> None:
     if any(is_fsdp_unit(module) for module in model.modules()):
         raise Obstacle("FSDP holds its parameters already. Do this before FSDP")
     if not isinstance(head, nn.Linear):
@@ -152,19 +162,24 @@ def shard_head(model: Any, group: Group) -> None:
         return
     if group is None or (model.tp_size and isinstance(head.weight, DTensor)):
         return
-    _check_unwrapped(model, head)
+    check_unwrapped(model, head)
     if isinstance(head.weight, DTensor):
         return
-    mesh = group
-    if not isinstance(mesh, DeviceMesh):
-        # The mesh follows the weight when that moves; see `ShardedHead`.
-        mesh = DeviceMesh.from_group(
-            mesh, "cpu" if head.weight.is_meta else head.weight.device.type
-        )
-    _shard(model, head, mesh)
-    model.resize_token_embeddings, model.save_pretrained = _Resize(model), _Save(model)
-    if mesh.size() > 1:
+    if shard_over(model, group, None).size() > 1:
         model._is_distributed_loading_by_transformers = _NoTrainer()
+
+
+def shard_over(
+    model: Any, group: ProcessGroup | DeviceMesh, data_parallel: str | None
+) -> DeviceMesh:
+    head = model.get_output_embeddings()
+    if not isinstance(group, DeviceMesh):
+        # The mesh follows the weight when that moves; see `ShardedHead`.
+        device = "cpu" if head.weight.is_meta else head.weight.device.type
+        group = DeviceMesh.from_group(group, device)
+    shard(model, head, group, data_parallel)
+    model.resize_token_embeddings, model.save_pretrained = _Resize(model), _Save(model)
+    return group
 
 
 def _check_adapter(wrapper: Any) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
 from shardloss.integrations._overriding import given, place_of
+from shardloss.integrations._transformers import data_parallel
 from shardloss.integrations._transformers.head import Obstacle, PostponedHead, check_head
 from shardloss.integrations._transformers.loss import StatsRecorder, StatsRequest, has_standard_loss
 from shardloss.integrations._transformers.sharding import check_shards
@@ -84,11 +85,10 @@ class FusedForward:
             return type(model).forward(model, *args, **kwargs)
         return self.inner(*args, **kwargs)
 
-    def _warn_once(self, cause: str) -> None:
+    def _warn_once(self, cause: str, effect: str = "runs without the fused head") -> None:
         if cause not in self.warned:
             self.warned.append(cause)
-            name = type(self.model).__name__
-            _warn(f"shardloss: {name} runs without the fused head, because {cause}")
+            _warn(f"shardloss: {type(self.model).__name__} {effect}, because {cause}")
 
     def before(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """A shallow copy, such as a replica of `nn.DataParallel`, shares this object."""
@@ -109,6 +109,8 @@ class FusedForward:
         model.__dict__["_shardloss_entered"] = True
         if not torch.compiler.is_compiling():
             check_shards(model)
+        if (own := data_parallel.setting(model)) is not None and (cause := own.before_forward()):
+            self._warn_once(cause, "holds its whole head despite data_parallel")
         labels = given("labels", self.labels_at, args, kwargs)
         if shardloss_stats is not None:
             return self._stats(model, shardloss_stats, args, kwargs)

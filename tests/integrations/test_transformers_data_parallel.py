@@ -1,0 +1,259 @@
+"""`use_fused_head(data_parallel=...)` in real training loops, beside the stock model's."""
+
+import copy
+import pickle
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import oracle
+from hugging_face import accelerated, shared_folder
+from manual import recipe
+from models import CLASSES, SIZES, alike, check_same_step, lora, tiny, twins
+from ranks import on_ranks
+from shardloss.integrations.transformers import clip_grad_norm_, token_stats, use_fused_head
+from trainer_runs import FSDP2, check_same_run, trained, trainer
+from watching import quiet
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+pytest.importorskip("peft")
+pytestmark = pytest.mark.trainers
+
+FLOAT32, BFLOAT16 = MixedPrecisionPolicy(), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+
+
+@contextmanager
+def never_whole():
+    """No rank may make a tensor of the whole weight's shape, or whole logits."""
+    shapes = set()
+
+    class CommDebugMode(TorchDispatchMode):  # by this name, shardloss runs as it does unwatched
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if DTensor in types:
+                return NotImplemented
+            result = op(*args, **(kwargs or {}))
+            real = (x for x in tree_leaves(result) if type(x) is torch.Tensor and not x.is_meta)
+            shapes.update(each.shape for each in real if each.dim() > 1)
+            return result
+
+    with quiet(), CommDebugMode():
+        yield
+    assert shapes and not [shape for shape in shapes if CLASSES in shape]
+
+
+def own_batch(ranks, step):
+    """The lengths differ, and at step 1 the last rank counts no token."""
+    generator = torch.Generator().manual_seed(10 * step + ranks.rank)
+    ids = torch.randint(3, CLASSES, (2, 5 + ranks.rank), generator=generator)
+    ids[0, 1] = SIZES["pad_token_id"]
+    ignored = 1 if (step, ranks.rank) == (1, ranks.world - 1) else 0.3
+    labels = ids.masked_fill(torch.rand(ids.shape, generator=generator) < ignored, -100)
+    return {"input_ids": ids, "labels": labels}
+
+
+def train(ranks, model, clip=torch.nn.utils.clip_grad_norm_):
+    optimizer, log = torch.optim.SGD(model.parameters(), 0.3, momentum=0.9, foreach=False), []
+    for step in range(3):
+        for part, count in enumerate([None, 20]):  # a mean of its own, and a share of all tokens'
+            loss = model(**own_batch(ranks, 2 * step + part), num_items_in_batch=count).loss
+            loss.backward()
+            log.append(loss.detach())
+        log.append(oracle.whole(clip(model.parameters(), 0.5)))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert log[2] > 0.5  # so it clips
+    return log
+
+
+def weights(model):
+    return torch.cat([oracle.whole(each.detach()).flatten() for each in model.parameters()])
+
+
+def ours_under_fsdp(model, mesh, policy=FLOAT32):
+    recipe("transformers fsdp", model=model, mesh=mesh, policy=policy)
+    return model
+
+
+def stock_under_fsdp(model, mesh, policy=FLOAT32):
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    return model
+
+
+@pytest.mark.parametrize("kind, shape", [("gemma2", None), ("phi", None), ("gemma2", (2, 2))])
+@on_ranks(4)
+def test_it_trains_like_stock_fsdp2(ranks, kind, shape):
+    (model, stock), mesh = twins(kind), ranks.mesh("cpu", shape)
+    ours_under_fsdp(model, mesh).gradient_checkpointing_enable()
+    with never_whole():
+        log = train(ranks, model)
+    theirs = train(ranks, stock_under_fsdp(stock, mesh))
+    check_same_run([log, weights(model)], [theirs, weights(stock)])
+
+
+@on_ranks(2)
+def test_mixed_precision_with_float32_master_weights(ranks):
+    """The scale of this embedding, the root of 24, is not exact in bfloat16."""
+    models, mesh = alike(lambda _: tiny("gemma2", hidden_size=24), *"abc"), ranks.mesh()
+    ours, stock = (
+        wrap(model, mesh, BFLOAT16)
+        for wrap, model in zip((ours_under_fsdp, stock_under_fsdp), models, strict=False)
+    )
+    with torch.no_grad():
+        ids = own_batch(ranks, 0)["input_ids"]
+        logits = [model.eval()(ids).logits for model in (ours, stock)]
+    torch.testing.assert_close(*logits)
+    for model in (ours, stock, exact := stock_under_fsdp(models[2], mesh)):
+        model.reshard()
+        train(ranks, model.train())
+    assert ours.lm_head.weight.dtype == torch.float32
+    errors = [(weights(model) - weights(exact)).norm() for model in (ours, stock)]
+    assert 0 < errors[0] < 2 * errors[1]
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "peft"])
+@on_ranks(2)
+def test_beside_ddp(ranks, kind):
+    models = twins("gemma2")
+    use_fused_head(models[0], ranks.group, data_parallel="mean")
+    models = alike(lora, *models) if kind == "peft" else models
+    model, stock = (DistributedDataParallel(each, process_group=ranks.group) for each in models)
+    with never_whole():
+        log = train(ranks, model, clip_grad_norm_)
+    check_same_run([log, weights(model)], [train(ranks, stock), weights(stock)])
+
+
+@on_ranks(4)
+def test_evaluation_and_generation_with_uneven_batches(ranks):
+    model, stock = (each.eval() for each in twins("gemma2"))
+    use_fused_head(model, ranks.group, data_parallel="mean")
+    batches = [own_batch(ranks, step) for step in (0, 2, 3)][: ranks.rank]
+    losses = recipe("uneven evaluation", model=model, batches=batches, device="cpu")["losses"]
+    torch.testing.assert_close(losses, [stock(**batch).loss for batch in batches])
+    batch = own_batch(ranks, 0)
+    options = {"max_new_tokens": 2 + 2 * ranks.rank, "do_sample": False, "eos_token_id": None}
+    texts = [each.generate(batch["input_ids"], **options) for each in (model, stock)]
+    assert torch.equal(*texts)
+    logprob = token_stats(model, **batch).logprob
+    torch.testing.assert_close(-logprob.sum(), stock(**batch, num_items_in_batch=1).loss)
+
+
+@on_ranks(2)
+def test_whole_logits_have_the_stock_gradients(ranks):
+    mesh, (model, stock) = ranks.mesh(), (each.eval() for each in twins("phi"))
+    pair = ours_under_fsdp(model, mesh), stock_under_fsdp(stock, mesh)
+    check_same_step(*pair, quiet(), **own_batch(ranks, 0))
+
+
+@on_ranks(2)
+def test_compiled_copied_and_pickled(ranks):
+    torch.compiler.reset()
+    model, stock = twins("gemma2")
+    use_fused_head(model, ranks.mesh(), data_parallel="mean")
+    batch = own_batch(ranks, 0)
+    compiled = torch.compile(model, backend="aot_eager")
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), compiled):
+        loss = each(**batch).loss
+        loss.backward()
+        torch.testing.assert_close(loss, stock(**batch).loss)
+
+
+@on_ranks(4)
+def test_a_stock_model_loads_the_checkpoint_on_other_ranks(ranks):
+    model, whole = tiny("gemma2"), StateDictOptions(full_state_dict=True)
+    train(ranks, ours_under_fsdp(model, ranks.mesh()))
+    state, pair = get_model_state_dict(model, options=whole), ranks.mesh("cpu", (2, 2))["b"]
+    with shared_folder(ranks) as folder:
+        dcp.save(get_model_state_dict(model), checkpoint_id=f"{folder}/sharded")
+        model.save_pretrained(folder, state_dict=dict(state))
+        ranks.gather(None)
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        torch.testing.assert_close(loaded.state_dict(), state, rtol=0, atol=0)
+        for wrap in (stock_under_fsdp, ours_under_fsdp):
+            other = wrap(tiny("gemma2"), pair)
+            shards = get_model_state_dict(other)
+            dcp.load(shards, checkpoint_id=f"{folder}/sharded")
+            set_model_state_dict(other, shards)
+            assert torch.equal(weights(other), weights(model))
+
+
+def _switched(model, group=None):
+    use_fused_head(model, group, data_parallel="mean", eval_logits=False)
+    return model
+
+
+@pytest.mark.parametrize("case", ["tied", "a mesh", "rank 0 loads", "peft"])
+@on_ranks(4)
+def test_trainer_with_fsdp2(ranks, case):
+    def fresh():
+        torch.manual_seed(0)
+        model = tiny("llama" if case in ("a mesh", "peft") else "gemma2")
+        return lora(model, modules_to_save=["lm_head"]) if case == "peft" else model
+
+    def ours():
+        model = fresh()
+        if case == "rank 0 loads" and ranks.rank:
+            model.lm_head.weight.data.fill_(torch.nan)
+        return _switched(model, ranks.mesh() if case == "a mesh" else None)
+
+    config = {"version": 2, "cpu_ram_efficient_loading": case == "rank 0 loads"}
+    settings = {"ranks": ranks, "fsdp": True, "fsdp_config": config}
+    with shared_folder(ranks) as folder:
+        stock = trained(fresh(), folder, quiet(), save_strategy="no", **settings)
+        check_same_run(trained(model := ours(), folder, quiet(), **settings), stock)
+        with never_whole():
+            model.train()(**own_batch(ranks, 0)).loss.backward()
+        if case == "tied":
+            resumed = trained(ours(), folder, quiet(), f"{folder}/checkpoint-2", **settings)
+            check_same_run(resumed, stock)
+            loaded = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/checkpoint-4")
+            check_same_run([each.detach() for each in loaded.parameters()], stock[1])
+
+
+@on_ranks(4)
+def test_a_call_after_the_trainer_is_made_with_mixed_precision(ranks):
+    runs = []
+    for switches, bf16 in [(True, True), (False, True), (False, False)]:
+        torch.manual_seed(0)
+        with shared_folder(ranks) as folder, accelerated(ranks), quiet():
+            run = trainer(tiny("gemma2"), folder, bf16=bf16, **FSDP2)
+            if switches:
+                recipe("transformers fsdp trainer", model=run.model)
+            run.train()
+            run.model.reshard()
+            runs.append(weights(run.model))
+    assert 0 < (runs[0] - runs[2]).norm() < 2 * (runs[1] - runs[2]).norm()
+
+
+@on_ranks(4)
+def test_mistakes(ranks):
+    model, batch = _switched(tiny("gemma2"), ranks.group), own_batch(ranks, 0)
+    with pytest.raises(ValueError, match="differ in the function"), torch.no_grad():
+        model(**batch if ranks.rank else {"input_ids": batch["input_ids"]})
+    with pytest.raises(ValueError if ranks.rank else IndexError, match=r"refused|input ids"):
+        model(batch["input_ids"] + CLASSES * (ranks.rank == 0))
+    with shared_folder(ranks) as folder, accelerated(ranks):
+        with pytest.raises(ValueError, match="only with FSDP2"):
+            trainer(model, folder)
+    with pytest.warns(UserWarning, match="holds its whole head.*no mesh"):
+        _switched(tiny("llama"))(**batch)
+    for text, wrap in [("before FSDP", fully_shard), ("before DDP", DistributedDataParallel)]:
+        with pytest.raises(ValueError, match=text):
+            _switched(wrap(tiny("llama")), ranks.group)
+    cube = DeviceMesh("cpu", torch.arange(4).view(1, 2, 2))
+    with pytest.raises(ValueError, match="dimensions"):
+        _switched(tiny("llama"), cube)
