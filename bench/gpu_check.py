@@ -68,6 +68,7 @@ def test_parts(small: bool) -> dict[str, list[str]]:
         "gloo ranks on one card": _pytest("distributed/test_sharded", "triton and 2ranks"),
         "ids and top-k on ranks": _pytest("distributed/test_top_k", "triton and 2ranks"),
         "a head's checks": _pytest("distributed/test_disagreement", "triton and 2ranks"),
+        "data_parallel": _pytest("distributed/test_data_parallel", "triton"),
         "a head's sums": _pytest("kernels/test_products", ""),
         "DTensors": _pytest("distributed/test_dtensor", "triton and 2ranks"),
     }
