@@ -1,5 +1,6 @@
 """`data_parallel`: each rank's own tokens on a sharded head, against an unsharded head."""
 
+import copy
 import random
 import warnings
 from contextlib import contextmanager, nullcontext
@@ -9,8 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -20,6 +21,7 @@ import oracle
 import shardloss
 from dtensors import spread
 from heads import head, leaves_on
+from manual import recipe
 from ranks import on_ranks
 from shardloss._commands.bench.memory import peak_bytes
 from shardloss._engine.head import own_tokens, projection
@@ -395,6 +397,48 @@ def test_mistakes_with_dtensors(ranks):
     ]:
         with pytest.raises(error, match=text):
             shardloss.linear_cross_entropy(*arguments, **options)
+
+
+def _model_and_reference(ranks):
+    """The reference has the mean of all ranks' gradients."""
+    parts = {"body": torch.nn.Embedding(21, HIDDEN), "head": torch.nn.Linear(HIDDEN, 21)}
+    model, ids = torch.nn.ModuleDict(parts), torch.randint(21, (2, ranks.world, 6))
+    ids[1, :, 2] = -100
+    reference = copy.deepcopy(model).double()
+    losses = [
+        F.cross_entropy(reference.head(reference.body(x)), y) for x, y in zip(*ids, strict=True)
+    ]
+    (sum(losses) / ranks.world).backward()
+    return model, ids[:, ranks.rank], losses[ranks.rank], reference
+
+
+def _gradient_error(model, reference):
+    pairs = zip(model.parameters(), reference.parameters(), strict=True)
+    return max(oracle.error(ours.grad.full_tensor(), exact.grad) for ours, exact in pairs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@on_ranks(2)
+def test_the_recipe_for_plain_pytorch(ranks, dtype):
+    model, batch, expected, reference = _model_and_reference(ranks)
+    policy = MixedPrecisionPolicy(dtype, torch.float32)
+    loss = recipe("fsdp", model=model, mesh=ranks.mesh(), policy=policy)["loss_of"](*batch)
+    loss.backward()
+    assert oracle.error(loss, expected) <= 4 * torch.finfo(dtype).eps
+    assert _gradient_error(model, reference) <= 4 * torch.finfo(dtype).eps
+
+
+@on_ranks(2)
+def test_token_sharded_dtensors_need_a_body_that_sums_its_gradients(ranks):
+    (model, (ids, target), _, reference), mesh = _model_and_reference(ranks), ranks.mesh()
+    fully_shard(model.body, mesh=mesh)
+    fully_shard(model.head, mesh=mesh)
+    model.body.set_gradient_divide_factor(1.0)
+    model.body.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+    hidden, target = (DTensor.from_local(x, mesh, [Shard(0)]) for x in (model.body(ids), target))
+    head = model.head
+    shardloss.linear_cross_entropy(hidden, head.weight, target, linear_bias=head.bias).backward()
+    assert _gradient_error(model, reference) <= 4 * torch.finfo(torch.float32).eps
 
 
 def test_one_rank_needs_no_group():

@@ -37,8 +37,11 @@ FLOAT32, BFLOAT16 = MixedPrecisionPolicy(), MixedPrecisionPolicy(torch.bfloat16,
 
 
 @contextmanager
-def never_whole():
-    """No rank may make a tensor of the whole weight's shape, or whole logits."""
+def never_whole(model):
+    """No rank may make whole logits, or a tensor of the whole weight's shape.
+
+    FSDP rightly gathers an embedding of that shape if it is not tied.
+    """
     shapes = set()
 
     class CommDebugMode(TorchDispatchMode):  # by this name, shardloss runs as it does unwatched
@@ -52,6 +55,9 @@ def never_whole():
 
     with quiet(), CommDebugMode():
         yield
+    config = getattr(model, "module", model).config
+    if not config.tie_word_embeddings:
+        shapes.discard((CLASSES, config.hidden_size))
     assert shapes and not [shape for shape in shapes if CLASSES in shape]
 
 
@@ -99,9 +105,18 @@ def stock_under_fsdp(model, mesh, policy=FLOAT32):
 def test_it_trains_like_stock_fsdp2(ranks, kind, shape):
     (model, stock), mesh = twins(kind), ranks.mesh("cpu", shape)
     ours_under_fsdp(model, mesh).gradient_checkpointing_enable()
-    with never_whole():
+    with never_whole(model):
         log = train(ranks, model)
     theirs = train(ranks, stock_under_fsdp(stock, mesh))
+    check_same_run([log, weights(model)], [theirs, weights(stock)])
+
+
+@on_ranks(4)
+def test_the_head_on_a_smaller_group_than_the_body(ranks):
+    (model, stock), mesh = twins("gemma2"), ranks.mesh()
+    use_fused_head(model, ranks.mesh("cpu", (2, 2)), data_parallel="mean")
+    fully_shard(model, mesh=mesh, ignored_params={model.lm_head.weight})
+    log, theirs = train(ranks, model, clip_grad_norm_), train(ranks, stock_under_fsdp(stock, mesh))
     check_same_run([log, weights(model)], [theirs, weights(stock)])
 
 
@@ -132,7 +147,7 @@ def test_beside_ddp(ranks, kind):
     use_fused_head(models[0], ranks.group, data_parallel="mean")
     models = alike(lora, *models) if kind == "peft" else models
     model, stock = (DistributedDataParallel(each, process_group=ranks.group) for each in models)
-    with never_whole():
+    with never_whole(model):
         log = train(ranks, model, clip_grad_norm_)
     check_same_run([log, weights(model)], [train(ranks, stock), weights(stock)])
 
@@ -212,10 +227,12 @@ def test_trainer_with_fsdp2(ranks, case):
 
     config = {"version": 2, "cpu_ram_efficient_loading": case == "rank 0 loads"}
     settings = {"ranks": ranks, "fsdp": True, "fsdp_config": config}
+    if case == "tied":  # it is resumed, and PyTorch cannot load an optimizer that has no state
+        settings |= {"optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 1e-3}
     with shared_folder(ranks) as folder:
         stock = trained(fresh(), folder, quiet(), save_strategy="no", **settings)
         check_same_run(trained(model := ours(), folder, quiet(), **settings), stock)
-        with never_whole():
+        with never_whole(model):
             model.train()(**own_batch(ranks, 0)).loss.backward()
         if case == "tied":
             resumed = trained(ours(), folder, quiet(), f"{folder}/checkpoint-2", **settings)
@@ -246,9 +263,9 @@ def test_mistakes(ranks):
         model(**batch if ranks.rank else {"input_ids": batch["input_ids"]})
     with pytest.raises(ValueError if ranks.rank else IndexError, match=r"refused|input ids"):
         model(batch["input_ids"] + CLASSES * (ranks.rank == 0))
-    with shared_folder(ranks) as folder, accelerated(ranks):
-        with pytest.raises(ValueError, match="only with FSDP2"):
-            trainer(model, folder)
+    refused = pytest.raises(ValueError, match="only with FSDP2")
+    with shared_folder(ranks) as folder, accelerated(ranks), refused:
+        trainer(model, folder)
     with pytest.warns(UserWarning, match="holds its whole head.*no mesh"):
         _switched(tiny("llama"))(**batch)
     for text, wrap in [("before FSDP", fully_shard), ("before DDP", DistributedDataParallel)]:

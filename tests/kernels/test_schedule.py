@@ -24,6 +24,7 @@ OWN = Own(valid_width=128256, needs_weight_grad=True, needs_any_grad=True)
 ACCUMULATE, SAVE_LOGITS, RECOMPUTE = Mode.ACCUMULATE, Mode.SAVE_LOGITS, Mode.RECOMPUTE
 SHORT = {"tokens": 4096, "selected": 4096}
 SHARD = {"world": 8, "classes": 16032, "valid_width": 16032}
+OWN_TOKENS = SHARD | {"travelling": True, "sums_unscaled": False}
 NO_GRAD = {"early": False, "needs_weight_grad": False, "needs_any_grad": False}
 
 
@@ -43,6 +44,9 @@ NO_GRAD = {"early": False, "needs_weight_grad": False, "needs_any_grad": False}
         (SHORT | SHARD, SAVE_LOGITS, 1, 4096, 1, False, 1),
         ({"early": False}, RECOMPUTE, 8, 2048, 1, False, 16),
         ({"early": False, "per_token": True}, RECOMPUTE, 8, 2048, 1, False, 16),
+        (OWN_TOKENS, ACCUMULATE, 4, 4096, 2, False, 1),
+        (OWN_TOKENS | SHORT, ACCUMULATE, 4, 1024, 2, False, 1),
+        (OWN_TOKENS | {"early": False, "per_token": True}, RECOMPUTE, 4, 4096, 2, False, 1),
         (NO_GRAD, RECOMPUTE, 8, 2048, 1, False, 1),
         (NO_GRAD | {"per_token": True}, RECOMPUTE, 8, 2048, 1, False, 16),
     ],
@@ -86,6 +90,7 @@ def test_collectives_follow_from_what_the_ranks_share():
             per_token=flag(),
             early=flag(),
             sums_unscaled=flag(),
+            travelling=flag(),
         )
         owns = [Own(width, flag(), flag()) for width in (classes, rng.randint(0, classes), 0)]
         schedules = [make_schedule(shared, own) for own in owns]

@@ -30,6 +30,8 @@ def accelerated(ranks=None):
         if fsdp_plugin is not None:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
             PartialState().distributed_type = DistributedType.FSDP
+            if state.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state.mixed_precision)
 
     launcher = {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
     if ranks:

@@ -75,10 +75,9 @@ def test_verdicts(suite):
 
     assert verdicts(skipped="") == {"unmeasured"}
     # All contenders alike: a target to be faster is missed, and one to be no slower is met.
-    expected = {"cpu-alone": {"MISSED"}, "options": {"met"}, "compiled": {"met"}}.get(
-        suite, {"met", "MISSED"}
-    )
-    assert verdicts(ms=1, peak_bytes=1, shards=1, chunks=3) == expected
+    alike = {"cpu-alone": {"MISSED"}} | {s: {"met"} for s in ("options", "compiled", "fsdp")}
+    expected = alike.get(suite, {"met", "MISSED"})
+    assert verdicts(ms=1, peak_bytes=1, shards=1, chunks=3, ranks=1) == expected
 
 
 def test_the_benchmark_under_torchrun(tmp_path):
@@ -86,6 +85,17 @@ def test_the_benchmark_under_torchrun(tmp_path):
     rows = {row["contender"]: row for row in read_results(tmp_path, "cpu-head")[:-1]}
     assert rows[cases.UNFUSED]["loss"] == pytest.approx(rows[cases.FUSED]["loss"])
     assert rows[cases.POLICY]["loss"] == pytest.approx(rows[cases.STATS_POLICY]["loss"])
+
+
+@pytest.mark.slow
+def test_the_benchmark_beside_fsdp(tmp_path):
+    shape = ["--tokens", "256", "--vocab", "4096", "--hidden", "256"]
+    run(*TORCHRUN, "bench/benchmark.py", "cpu-fsdp", *shape, "--out", tmp_path)
+    ours, gathered, stock = read_results(tmp_path, "cpu-fsdp")
+    assert ours["loss"] == pytest.approx(stock["loss"]) == gathered["loss"]
+    # A rank sends half of the weight and of its gradient, or its tokens and the others' gradient.
+    assert gathered["sent_bytes"] == stock["sent_bytes"] == 4096 * 256 * 4
+    assert 1 < ours["sent_bytes"] / (2 * 256 * 256 * 4) < 1.25
 
 
 def test_the_benchmark_at_the_users_own_shape(tmp_path):
@@ -168,7 +178,7 @@ def test_the_demo_on_the_interpreter():
 
 
 @pytest.mark.trainers
-@pytest.mark.parametrize("example", ["finetune", "distil"])
+@pytest.mark.parametrize("example", ["finetune", "finetune --tensor-parallel", "distil"])
 def test_an_example_on_a_model_in_a_folder(tmp_path, example):
     transformers = pytest.importorskip("transformers")
     tiny("llama", vocab_size=385, tie_word_embeddings=True).save_pretrained(tmp_path)
@@ -181,8 +191,10 @@ def test_an_example_on_a_model_in_a_folder(tmp_path, example):
         tokenizer_file=str(tmp_path / "tokenizer.json")
     ).save_pretrained(tmp_path)
     options = ["--model", tmp_path, "--text", ROOT / "README.md", "--plot", tmp_path / "loss.png"]
+    example, *flags = example.split()
     if example == "distil":
         tiny("llama", vocab_size=385).save_pretrained(tmp_path / "teacher")
         options += ["--teacher", tmp_path / "teacher"]
-    output = run(*TORCHRUN, f"examples/{example}.py", *options, "--steps", "4", "--length", "16")
+    options += [*flags, "--steps", "4", "--length", "16"]
+    output = run(*TORCHRUN, f"examples/{example}.py", *options)
     assert largest_difference(output) < 1e-5 and (tmp_path / "loss.png").exists()

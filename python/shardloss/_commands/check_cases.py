@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -111,6 +112,25 @@ def _token_loss(batch: Batch) -> Case:
     return Case("linear_token_loss", batch, ours, formula, head=True)
 
 
+def _own_tokens(batch: Batch) -> Case:
+    """Each rank takes some tokens. Their losses and input gradients add up to the whole's."""
+    own = slice(batch.mesh.get_local_rank(), None, batch.mesh.size())
+
+    def summed(tensor: Tensor) -> Tensor:
+        total = tensor.detach().clone()
+        dist.all_reduce(total, group=batch.mesh.get_group())
+        return total
+
+    def ours(hidden: Tensor, weight: Tensor) -> Tensor:
+        hidden.register_hook(summed)
+        options = {"reduction": "sum", "data_parallel": "sum", "chunk_size": 8, **batch.where}
+        loss = shardloss.linear_cross_entropy(hidden[own], weight, batch.target[own], **options)
+        return loss - loss.detach() + summed(loss)
+
+    formula = partial(formulas.cross_entropy, target=batch.target, reduction="sum")
+    return Case("linear_cross_entropy, own tokens", batch, ours, formula, head=True)
+
+
 def cases(mesh: DeviceMesh) -> Iterator[Case]:
     wide = Batch(mesh, 6, 33001, torch.bfloat16)
     yield _on_logits("cross_entropy", "wide rows", wide, wide.target)
@@ -135,6 +155,7 @@ def cases(mesh: DeviceMesh) -> Iterator[Case]:
     yield _on_logits("distillation_loss", "reverse KL", batch, teacher, target, beta=1.0)
     yield _on_logits("distillation_loss", "JSD", batch, teacher, target, beta=0.3)
     yield _on_head("cross_entropy", batch, target)
+    yield _own_tokens(batch)
     yield _on_head("token_stats", batch, batch.ids)
     yield _token_loss(batch)
     yield _on_head("top_logprobs", batch, 20)

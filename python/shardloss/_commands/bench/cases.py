@@ -22,6 +22,8 @@ KL, REVERSE_KL, JSD = "shardloss, forward KL", "shardloss, reverse KL", "shardlo
 KL_BY_HAND, IDS, TOP = "KL from DTensor log_softmax", "shardloss, 64 ids", "shardloss, top 64"
 KL_HEAD, JSD_HEAD = "shardloss two heads, KL", "shardloss two heads, JSD"
 TRL_KL, TRL_JSD = "trl chunked KL", "trl chunked JSD"
+OWN_TOKENS, GATHERED = "shardloss data_parallel", "FSDP2, shardloss head"
+FSDP_STOCK = "FSDP2, stock loss"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     ignored: bool = False  # every other token
     hidden: int = 0
+    own_tokens: bool = False  # each rank has other tokens, and `tokens` counts one rank's
     threads: int = 1
     graph: bool = False  # replayed as a CUDA graph, which leaves the host's time out
     timed: bool = True
@@ -92,6 +95,11 @@ def _sweep(hidden: int, classes: int, dtype: torch.dtype, timed: bool = True) ->
     ]
 
 
+def _fsdp(counts: list[int], hidden: int, classes: int, dtype: torch.dtype) -> list[Case]:
+    heads = Case("", 0, classes, (OWN_TOKENS, GATHERED, FSDP_STOCK), dtype, hidden=hidden)
+    return [replace(heads, name=f"{n} tokens a rank", tokens=n, own_tokens=True) for n in counts]
+
+
 SUITES = {
     "loss": [
         *_shapes(_LARGE, _GPU),
@@ -103,6 +111,7 @@ SUITES = {
     "options": [Case("8192 x 128256", 8192, 128256, _OPTIONS)],
     "head": _head(8192, 4096, 128256, torch.bfloat16),
     "sweep": _sweep(2048, 128256, torch.bfloat16),
+    "fsdp": _fsdp([512, 2048, 8192, 32768], 4096, 128256, torch.bfloat16),
     "distil": [
         Case("logits", 4096, 128256, _DISTIL),
         Case("heads", 4096, 128256, _TWO_HEADS, hidden=4096),
@@ -122,6 +131,7 @@ SUITES = {
         Case("tiny", 8, 128, (OURS, CONTEXT, EAGER)),
     ],
     "cpu-head": _head(4096, 1024, 8192, torch.float32),
+    "cpu-fsdp": _fsdp([32, 128, 512, 2048], 1024, 32768, torch.float32),
     "cpu-distil": [
         Case("logits", 512, 128256, _DISTIL),
         Case("heads", 2048, 8192, _TWO_HEADS, torch.float32, hidden=512),

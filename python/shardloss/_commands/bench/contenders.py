@@ -10,7 +10,13 @@ from torch import Tensor
 from torch.distributed.tensor.parallel import loss_parallel
 
 import shardloss
-from shardloss._commands.bench import cases, distil_contenders, head_contenders, peers
+from shardloss._commands.bench import (
+    cases,
+    distil_contenders,
+    fsdp_contenders,
+    head_contenders,
+    peers,
+)
 from shardloss._commands.bench.inputs import PADDING, Inputs, Step, differentiated
 
 Context = Callable[[], AbstractContextManager[Any]]
@@ -139,4 +145,5 @@ CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
     cases.LIGER_SOFTCAP: lambda inputs: _liger(inputs, softcap=30.0),
     **head_contenders.CONTENDERS,
     **distil_contenders.CONTENDERS,
+    **fsdp_contenders.CONTENDERS,
 }

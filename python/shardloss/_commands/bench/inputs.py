@@ -27,7 +27,7 @@ class Inputs:
         device, rank = mesh.device_type, mesh.get_local_rank()
         chunk = -(-case.classes // mesh.size())
         self.width = max(0, min(chunk, case.classes - rank * chunk))
-        torch.manual_seed(0)
+        torch.manual_seed(mesh.size() + 1 + rank if case.own_tokens else 0)
         self.target = torch.randint(case.classes - PADDING, (case.tokens,), device=device)
         if case.ignored:
             self.target[::2] = -100

@@ -69,8 +69,33 @@ def _curves(sweep: list[cases.Case], rows: list[Row]) -> Any:
     return figure
 
 
+def _over_own_tokens(rows: list[Row]) -> Any:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    panels = [("ms", 1, "ms"), ("peak_bytes", 2**20, "peak MiB"), ("sent_bytes", 2**20, "MiB sent")]
+    counts = sorted({row["tokens"] for row in rows})
+    for axis, (field, scale, unit) in zip(figure.subplots(1, 3), panels, strict=True):
+        for contender in dict.fromkeys(row["contender"] for row in rows):
+            own = [row for row in rows if row["contender"] == contender and field in row]
+            values = [row[field] / scale for row in own]
+            style = "x--" if contender == cases.FSDP_STOCK else "o-"  # it may hide another line
+            axis.plot([row["tokens"] for row in own], values, style, label=contender)
+        axis.set(xscale="log", xlabel="tokens a rank", ylim=(0, None))
+        axis.set_xticks(counts, map(str, counts))
+        axis.minorticks_off()
+        axis.set_title(unit, fontsize=10)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    return figure
+
+
+def _figure(chosen: list[cases.Case], rows: list[Row]) -> Any:
+    if not all(case.hidden for case in chosen) or len({case.tokens for case in chosen}) == 1:
+        return _bars(rows)
+    return _over_own_tokens(rows) if chosen[0].own_tokens else _curves(chosen, rows)
+
+
 def plot(chosen: list[cases.Case], rows: list[Row], title: str, path: Path) -> None:
-    is_sweep = all(case.hidden for case in chosen) and len({case.tokens for case in chosen}) > 1
-    if (figure := _curves(chosen, rows) if is_sweep else _bars(rows)) is not None:
+    if (figure := _figure(chosen, rows)) is not None:
         figure.suptitle(title, fontsize=11)
         figure.savefig(path, dpi=100)

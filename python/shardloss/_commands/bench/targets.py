@@ -92,6 +92,22 @@ def _sweep(suite: str, results: _Results) -> Iterator[Target]:
             yield f"{case.name}: chunks beside the gradients", chunks, "<=", 2.5
 
 
+def _cpu_fsdp(results: _Results) -> Iterator[Target]:
+    name, ours = cases.SUITES["cpu-fsdp"][1].name, cases.OWN_TOKENS
+    peak = results.ratio(name, ours, cases.GATHERED, "peak_bytes") * results.get(
+        name, ours, "ranks"
+    )
+    yield f"{name}: peak over one rank's share of the gathered head's", peak, "<=", 1
+    speed_up = results.ratio(name, cases.GATHERED, ours)
+    yield f"{name}: speed-up over the gathered head", speed_up, ">=", 2
+
+
+def _fsdp(results: _Results) -> Iterator[Target]:
+    for case in cases.SUITES["fsdp"]:
+        if case.tokens <= 8192:  # beyond that, 8 ranks have more tokens than there are classes
+            yield from results.lead(case.name, case.contenders[1:], cases.OWN_TOKENS)
+
+
 def _distil(results: _Results) -> Iterator[Target]:
     for contender in (cases.KL, cases.REVERSE_KL, cases.JSD):
         yield (
@@ -156,6 +172,8 @@ _TARGETS: dict[str, Callable[[_Results], Iterator[Target]]] = {
     "compiled": _compiled,
     "distil": _distil,
     "cpu-distil": _distil,
+    "fsdp": _fsdp,
+    "cpu-fsdp": _cpu_fsdp,
     "cpu": _cpu,
     "cpu-alone": _cpu_alone,
     "cpu-head": partial(_head, "cpu-head"),

@@ -14,6 +14,7 @@ from shardloss._commands.bench.head_contenders import chunk_length
 from shardloss._commands.bench.inputs import Inputs, Skipped, Step
 from shardloss._commands.bench.memory import peak_bytes
 from shardloss._commands.bench.tables import Row
+from shardloss._commands.bench.traffic import Traffic
 
 _L2_BYTES = 256 << 20  # more than any GPU's cache
 
@@ -61,6 +62,7 @@ class Trial:
         self.contender, self.inputs = contender, inputs
         case = inputs.case
         self.row: Row = {"case": case.name, "contender": contender, **case.shape()}
+        self.row["ranks"] = inputs.mesh.size()
         self.step: Step | None = None
         self.times: list[float] = []
 
@@ -79,6 +81,10 @@ class Trial:
             self.row["loss"] = float(loss.detach())
         del loss
         self.row |= {"peak_bytes": peak.bytes, **_memory_in_shards(peak.bytes, inputs)}
+        if inputs.case.own_tokens:
+            with Traffic(dist.get_rank(), dist.get_world_size()) as traffic:
+                step()
+            self.row["sent_bytes"] = traffic.bytes
         return _captured(step) if inputs.case.graph else step
 
     def _time(self, seconds: float) -> None:

@@ -143,7 +143,8 @@ class OwnTokens(ReplicatedTokens):
         def start(chunk: slice) -> tuple[Tensor, Tensor, Any]:
             return input, *self._start_gather(self.take(input, chunk).to(dtype), chunk)
 
-        _, whole, work = self.prefetched.pop(id(input), None) or start(rows)
+        is_under_way = id(input) in self.prefetched
+        _, whole, work = self.prefetched.pop(id(input)) if is_under_way else start(rows)
         if rows.start in self.next_chunk:
             self.prefetched[id(input)] = start(self.next_chunk[rows.start])
         work.wait()
