@@ -115,12 +115,12 @@ def on_head(
 ) -> Sequence[Any]:
     """The fields of the kind's results. With a `loss`, its sum comes before them."""
     data_parallel = arguments.options.head.data_parallel
-    compiling = torch.compiler.is_dynamo_compiling()
     if data_parallel is not None:  # the host waits for the ranks' counts
         if torch.compiler.is_exporting():
             raise NotImplementedError("shardloss cannot export a head with data_parallel")
-        run = torch.compiler.disable(_on_own_tokens) if compiling else _on_own_tokens
-        return run(arguments, data_parallel)
+        # Even if this frame runs eagerly, Dynamo may be waiting to compile the next.
+        return torch.compiler.disable(_on_own_tokens)(arguments, data_parallel)
+    compiling = torch.compiler.is_dynamo_compiling()
     if arguments.loss is not None and compiling and not torch.compiler.is_exporting():
         # In a graph it would have to recompute the logits.
         return torch.compiler.disable(_on_replicated_tokens)(arguments)
