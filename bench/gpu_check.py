@@ -69,6 +69,7 @@ def test_parts(small: bool) -> dict[str, list[str]]:
         "ids and top-k on ranks": _pytest("distributed/test_top_k", "triton and 2ranks"),
         "a head's checks": _pytest("distributed/test_disagreement", "triton and 2ranks"),
         "data_parallel": _pytest("distributed/test_data_parallel", "triton"),
+        "float32 logits": _pytest("distributed/test_float32_logits", "triton"),
         "a head's sums": _pytest("kernels/test_products", ""),
         "DTensors": _pytest("distributed/test_dtensor", "triton and 2ranks"),
     }

@@ -57,6 +57,19 @@ def test_several_ids_are_shifted_along_the_sequence(count):
     torch.testing.assert_close(logprob, F.pad(expected * (following >= 0), (0, 0, 0, 1)))
 
 
+def test_float32_logits_of_a_bfloat16_model():
+    model, batch = tiny("llama").bfloat16(), inputs()
+    model.lm_head.weight.data *= 30
+    hidden = model.model(batch["input_ids"]).last_hidden_state
+    target = F.pad(batch["labels"][:, 1:], (0, 1), value=-100)
+    logits = F.linear(hidden.double(), model.lm_head.weight.double())
+    switch(model, logits_dtype=torch.float32)
+    assert (
+        oracle.error(token_stats(model, **batch)[0], oracle.token_stats(logits, target)[0]) < 2e-6
+    )
+    assert oracle.error(model(**batch).loss, oracle.cross_entropy(logits, target)) < 2e-6
+
+
 @on_ranks(2)
 def test_sharded(ranks):
     model, stock = twins("gemma2")

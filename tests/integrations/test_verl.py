@@ -215,6 +215,17 @@ def test_the_heads_reductions_and_a_missing_label():
             module.linear_cross_entropy(hidden, weight, labels, 2.0, "max")
 
 
+def test_the_head_keeps_float32_logits_as_verls_kernel_does():
+    from verl.utils.kernel import linear_cross_entropy as module
+
+    hidden, weight = 4 * torch.randn(1, 5, 8).bfloat16(), torch.randn(9, 8).bfloat16()
+    labels = torch.randint(9, (1, 5))
+    with rerouted():
+        results = module.linear_cross_entropy(hidden, weight, labels, 2.0)
+    expected = in_float64(hidden.double() @ weight.double().T, labels, 2.0)
+    torch.testing.assert_close(results, tuple(expected))
+
+
 def test_every_holder_is_rerouted_under_any_name():
     with restoring():
         from verl.utils.megatron import tensor_parallel

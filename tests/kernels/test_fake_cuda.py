@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import backends
 from shardloss._api import checks
-from shardloss._contract.options import make_options
+from shardloss._contract.options import HeadOptions, make_options
 from shardloss._contract.tensors import Targets
 from shardloss._engine import call as calls
 from shardloss._engine import rows
@@ -45,10 +45,8 @@ def _assert_on_cuda(values):
 
 class OnlyCuda(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        # torch 2.11 cannot fake this overload, which only fills `out`.
-        result = (
-            kwargs["out"] if op is torch.ops.aten.addmm.dtype_out else op(*args, **(kwargs or {}))
-        )
+        # torch 2.11 cannot fake these overloads, which only fill `out`.
+        result = kwargs["out"] if op._overloadname == "dtype_out" else op(*args, **(kwargs or {}))
         _assert_on_cuda((args, kwargs, result))
         return result
 
@@ -119,17 +117,22 @@ def test_loss(backend, name):
     assert grad.stride(0) % 8 == logits.stride(0) % 8  # which keeps the stores 16 bytes wide
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "dtype, logits_dtype",
+    [(torch.bfloat16, None), (torch.float16, None), (torch.bfloat16, torch.float32)],
+    ids=str,
+)
 @pytest.mark.parametrize("tokens", [500, 50000])
 @pytest.mark.parametrize("name", OPTIONS)
-def test_head(name, tokens, dtype):
+def test_head(name, tokens, dtype, logits_dtype):
+    options = OPTIONS[name]._replace(head=HeadOptions(logits_dtype=logits_dtype))
     shapes = [(tokens, 64), (2001, 64), (2001,)]
     request = Request(
         dtype, True, True, True, in_checkpoint=False, early=name == "mean", traced=False
     )
     with fake_cuda("triton"):
         head = Head(*(torch.empty(shape, dtype=dtype, device="cuda") for shape in shapes))
-        call = _call(head.input, (tokens,), OPTIONS[name])
+        call = _call(head.input, (tokens,), options)
         step, objective = Setup(call, request, head, None), Objective(call)
         outputs, pending = passes.forward(step, objective)
         for each in (pending, passes.Recompute()):

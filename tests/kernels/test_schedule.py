@@ -44,6 +44,9 @@ NO_GRAD = {"early": False, "needs_weight_grad": False, "needs_any_grad": False}
         (SHORT | SHARD, SAVE_LOGITS, 1, 4096, 1, False, 1),
         ({"early": False}, RECOMPUTE, 8, 2048, 1, False, 16),
         ({"early": False, "per_token": True}, RECOMPUTE, 8, 2048, 1, False, 16),
+        ({"widened": True}, ACCUMULATE, 16, 1024, 1, True, 1),
+        ({"widened": True, "chunk_size": 5000}, ACCUMULATE, 4, 5000, 1, True, 1),
+        (SHORT | {"widened": True}, Mode.NARROW, 4, 1024, 1, False, 1),
         (OWN_TOKENS, ACCUMULATE, 4, 4096, 2, False, 1),
         (OWN_TOKENS | SHORT, ACCUMULATE, 4, 1024, 2, False, 1),
         (OWN_TOKENS | {"early": False, "per_token": True}, RECOMPUTE, 4, 4096, 2, False, 1),
@@ -91,6 +94,7 @@ def test_collectives_follow_from_what_the_ranks_share():
             early=flag(),
             sums_unscaled=flag(),
             travelling=flag(),
+            widened=flag(),
         )
         owns = [Own(width, flag(), flag()) for width in (classes, rng.randint(0, classes), 0)]
         schedules = [make_schedule(shared, own) for own in owns]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardloss._api import calls
@@ -100,6 +101,7 @@ def linear_distillation_loss(
     reduce_input_grad: bool = True,
     skip_ignored: bool = False,
     data_parallel: str | None = None,
+    logits_dtype: torch.dtype | None = None,
     beta: float = 0.0,
     temperature: float = 1.0,
     soft_weight: float = 1.0,
@@ -148,6 +150,7 @@ def linear_distillation_loss(
         reduce_input_grad=reduce_input_grad,
         skip_ignored=skip_ignored,
         data_parallel=data_parallel,
+        logits_dtype=logits_dtype,
     )
     head = Head(input, linear_weight, linear_bias)
     teacher = Head(teacher_input, teacher_weight, teacher_bias)

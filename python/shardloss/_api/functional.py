@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from shardloss._api import calls
@@ -138,6 +139,7 @@ def linear_cross_entropy(
     reduce_input_grad: bool = True,
     skip_ignored: bool = False,
     data_parallel: str | None = None,
+    logits_dtype: torch.dtype | None = None,
     group: Group = None,
     vocab_size: int | None = None,
     vocab_start: int | None = None,
@@ -162,6 +164,7 @@ def linear_cross_entropy(
         data_parallel: "mean" or "sum" if each rank has its own tokens, as under FSDP. The result
             and the input's gradient are then those of this rank's tokens alone, and the weight's
             shard gets the mean or the sum of all ranks' gradients.
+        logits_dtype: `torch.float32` keeps the logits of 16-bit products from being rounded.
 
     The other arguments are `cross_entropy`'s.
 
@@ -187,6 +190,7 @@ def linear_cross_entropy(
         reduce_input_grad=reduce_input_grad,
         skip_ignored=skip_ignored,
         data_parallel=data_parallel,
+        logits_dtype=logits_dtype,
     )
     head = Head(input, linear_weight, linear_bias)
     (loss,) = on_head(Arguments(head, Targets(target, weight), options, group))
@@ -203,6 +207,7 @@ def linear_token_stats(
     reduce_input_grad: bool = True,
     skip_ignored: bool = False,
     data_parallel: str | None = None,
+    logits_dtype: torch.dtype | None = None,
     group: Group = None,
     vocab_size: int | None = None,
     vocab_start: int | None = None,
@@ -239,6 +244,7 @@ def linear_token_stats(
         reduce_input_grad=reduce_input_grad,
         skip_ignored=skip_ignored,
         data_parallel=data_parallel,
+        logits_dtype=logits_dtype,
     )
     head, given = Head(input, linear_weight, linear_bias), Targets(target, None, per_token)
     return TokenStats(*on_head(Arguments(head, given, options, group)))
@@ -255,6 +261,7 @@ def linear_token_loss(
     reduce_input_grad: bool = True,
     skip_ignored: bool = False,
     data_parallel: str | None = None,
+    logits_dtype: torch.dtype | None = None,
     group: Group = None,
     vocab_size: int | None = None,
     vocab_start: int | None = None,
@@ -308,6 +315,7 @@ def linear_token_loss(
         reduce_input_grad=reduce_input_grad,
         skip_ignored=skip_ignored,
         data_parallel=data_parallel,
+        logits_dtype=logits_dtype,
     )
     head, given = Head(input, linear_weight, linear_bias), Targets(target, None, of_tokens)
     loss = TokenLoss(loss_fn, per_token)

@@ -131,6 +131,20 @@ def _own_tokens(batch: Batch) -> Case:
     return Case("linear_cross_entropy, own tokens", batch, ours, formula, head=True)
 
 
+def _float32_logits(batch: Batch) -> Case:
+    """These logits need more digits than 16 bits have, so rounding them would be a mismatch."""
+    bias = (batch.integers(-2048, 2049, batch.classes) / 128).to(batch.dtype)
+
+    def ours(hidden: Tensor, weight: Tensor) -> Any:
+        options = {"linear_bias": bias[batch.span], "logits_dtype": torch.float32, **batch.where}
+        return shardloss.linear_token_stats(hidden, weight, batch.target, chunk_size=8, **options)
+
+    def formula(logits: Tensor) -> Any:
+        return formulas.token_stats(logits + bias, batch.target)
+
+    return Case("linear_token_stats, logits_dtype", batch, ours, formula, head=True)
+
+
 def cases(mesh: DeviceMesh) -> Iterator[Case]:
     wide = Batch(mesh, 6, 33001, torch.bfloat16)
     yield _on_logits("cross_entropy", "wide rows", wide, wide.target)
@@ -157,6 +171,7 @@ def cases(mesh: DeviceMesh) -> Iterator[Case]:
     yield _on_head("cross_entropy", batch, target)
     yield _own_tokens(batch)
     yield _on_head("token_stats", batch, batch.ids)
+    yield _float32_logits(batch)
     yield _token_loss(batch)
     yield _on_head("top_logprobs", batch, 20)
     yield _on_head("distillation_loss", batch, teacher, target, **soft)

@@ -49,6 +49,7 @@ _SUBJECTS = {
     "input_grad": "whether and when the head's input gets a summed gradient (requires_grad, "
     "no_grad, reduce_input_grad, z_loss in float16)",
     "input_dtype": "the head's dtype",
+    "logits_dtype": "logits_dtype",
     "hidden_size": "the head's hidden size",
     "tanh_scale": "logit_scale or softcap",
     "scale": "logit_scale, softcap, temperature or hard_weight",

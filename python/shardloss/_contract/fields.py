@@ -30,6 +30,7 @@ class HeadAgreed(NamedTuple):
 
     hidden_size: float
     input_dtype: float
+    logits_dtype: float
     head_tokens: float
     skipped_low: float  # two halves of a digest of the skipped tokens' places
     skipped_high: float

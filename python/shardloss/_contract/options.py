@@ -27,6 +27,12 @@ def _data_parallel(name: str, value: object) -> object:
     return value
 
 
+def _logits_dtype(name: str, value: object) -> object:
+    if value is not torch.float32:
+        raise ValueError(f"{name} must be torch.float32 or None, got {value!r}")
+    return value
+
+
 def _integer(name: str, value: object) -> int:
     if isinstance(value, torch.SymInt):
         return cast(int, value)  # `int` would tie a compiled graph to this value
@@ -105,6 +111,7 @@ class HeadOptions(NamedTuple):
     skip_ignored: Annotated[bool, _flag] = False
     reduce_input_grad: Annotated[bool, _flag] = True
     data_parallel: Annotated[str | None, _data_parallel] = None
+    logits_dtype: Annotated[torch.dtype | None, _logits_dtype] = None
     dtensor_reduces: Annotated[bool, _flag] = False  # the partial gradient that is left otherwise
 
 

@@ -23,7 +23,7 @@ UPSTREAM = (
 _RESULTS = max(len(kind.Results._fields) for kind in KINDS.values())
 OUTPUTS = _RESULTS + 2
 _PLAIN = (Tensor, torch.nn.Parameter)
-_SCHEMA_TYPES = {bool: "bool", str: "str", int: "SymInt", float: "float"}
+_SCHEMA_TYPES = {bool: "bool", str: "str", int: "SymInt", float: "float", torch.dtype: "ScalarType"}
 _SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}  # type: ignore[misc]
 _CALL_ARGUMENTS = (
     "Tensor target",

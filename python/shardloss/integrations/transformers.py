@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import shardloss
@@ -53,6 +54,7 @@ def use_fused_head(
     group: Group = None,
     *,
     data_parallel: str | None = None,
+    logits_dtype: torch.dtype | None = None,
     chunk_size: int | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
@@ -74,7 +76,7 @@ def use_fused_head(
         skip_ignored: as in `linear_cross_entropy`. It is off while a graph is compiled or captured.
         eval_logits: False leaves the logits out in evaluation mode too, if there are `labels`.
 
-    `chunk_size`, `label_smoothing` and `z_loss` are `linear_cross_entropy`'s.
+    `logits_dtype`, `chunk_size`, `label_smoothing` and `z_loss` are `linear_cross_entropy`'s.
 
     Raises:
         ValueError: naming the model and the cause, if its head cannot be fused. Nothing is changed.
@@ -83,6 +85,7 @@ def use_fused_head(
         process_group(group)
     make_options(
         data_parallel=data_parallel,
+        logits_dtype=logits_dtype,
         chunk_size=chunk_size,
         label_smoothing=label_smoothing,
         z_loss=z_loss,
@@ -101,7 +104,7 @@ def use_fused_head(
             shard_for_own_tokens(wrapped, model, group, data_parallel)
     except (Unsupported, Obstacle) as error:
         raise refusal(model, error) from error
-    FusedForward(model, path, chunk_size, skip_ignored, eval_logits).install()
+    FusedForward(model, path, chunk_size, logits_dtype, skip_ignored, eval_logits).install()
     model.loss_function = CausalLMLoss(None, label_smoothing, z_loss)  # type: ignore[assignment]
 
 

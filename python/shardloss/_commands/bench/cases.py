@@ -13,6 +13,7 @@ PEERS = ("liger", "liger vocab-parallel", "flash-attn", "quack", "transformer-en
 ALL_OPTIONS, ENTROPY = "shardloss, all options", "shardloss token_stats, entropy"
 SOFTCAP, LIGER_SOFTCAP = "shardloss, soft cap", "liger, soft cap"
 FUSED, FUSED_NONE = "shardloss fused head", "shardloss fused head, none"
+FUSED_FLOAT32 = "shardloss fused head, float32 logits"
 PRODUCTS, UNFUSED = "three bare products", "linear + shardloss"
 TORCH_HEAD, TRL = "F.linear_cross_entropy", "trl chunked head"
 HEAD_PEERS = (UNFUSED, TORCH_HEAD, TRL, "liger fused linear", "liger tensor-parallel head")
@@ -60,7 +61,7 @@ _GPU = (OURS, INPLACE, CONTEXT, COPY, EAGER, *PEERS)
 _GRAPH = (OURS, INPLACE, COPY, "flash-attn", "quack")  # the others may wait for the device
 _CPU = (OURS, INPLACE, CONTEXT, COPY, FLOOR, EAGER, COMPILED)
 _OPTIONS = (OURS, ALL_OPTIONS, ENTROPY, SOFTCAP, COPY, LIGER_SOFTCAP)
-_HEADS = (FUSED, PRODUCTS, *HEAD_PEERS, POLICY, STATS_POLICY, TRL_POLICY)
+_HEADS = (FUSED, FUSED_FLOAT32, PRODUCTS, *HEAD_PEERS, POLICY, STATS_POLICY, TRL_POLICY)
 _DISTIL = (OURS, KL, REVERSE_KL, JSD, IDS, TOP, COPY, KL_BY_HAND, "liger KL", "liger JSD")
 _TWO_HEADS = (KL_HEAD, TRL_KL, JSD_HEAD, TRL_JSD, "liger fused linear JSD")
 _LARGE = [(8192, 131072), (8192, 128256), (8192, 50257)]
@@ -144,7 +145,7 @@ SUITES = {
 def one_shape(device: str, with_heads: bool) -> list[Case]:
     """What runs when no suite is named. A CPU gets a size that it finishes within minutes."""
     tokens, classes = (8192, 128256) if device == "cuda" else (256, 32768)
-    heads = Case("", tokens, classes, (FUSED, PRODUCTS, *HEAD_PEERS), hidden=1)
+    heads = Case("", tokens, classes, (FUSED, FUSED_FLOAT32, PRODUCTS, *HEAD_PEERS), hidden=1)
     return [Case("", tokens, classes, (*_GPU, TORCH)), *[heads] * with_heads]
 
 

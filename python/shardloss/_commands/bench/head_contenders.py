@@ -1,6 +1,7 @@
 """One forward and backward pass of each head, on the same inputs."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,11 +28,17 @@ def chunk_length(inputs: Inputs) -> int:
     return schedule_for(call, request, case.tokens, shape, inputs.width).chunks[0].stop
 
 
-def _fused(inputs: Inputs, reduction: str = "mean") -> Step:
-    options = {"reduction": reduction, "skip_ignored": inputs.case.ignored, **inputs.placing}
+def _fused(inputs: Inputs, **options: Any) -> Step:
+    options |= {"skip_ignored": inputs.case.ignored, **inputs.placing}
     return inputs.step(
         lambda w, t: shardloss.linear_cross_entropy(inputs.hidden, w, t, **options).mean()
     )
+
+
+def _float32_logits(inputs: Inputs) -> Step:
+    if inputs.case.dtype == torch.float32:
+        raise Skipped("needs a 16-bit dtype")
+    return _fused(inputs, logits_dtype=torch.float32)
 
 
 def _unfused_head(inputs: Inputs) -> Step:
@@ -146,7 +153,8 @@ def _trl(inputs: Inputs, policy: bool = False) -> Step:
 
 CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
     cases.FUSED: _fused,
-    cases.FUSED_NONE: lambda inputs: _fused(inputs, "none"),
+    cases.FUSED_NONE: lambda inputs: _fused(inputs, reduction="none"),
+    cases.FUSED_FLOAT32: _float32_logits,
     cases.PRODUCTS: _products,
     cases.UNFUSED: _unfused_head,
     cases.TORCH_HEAD: _torch_head,

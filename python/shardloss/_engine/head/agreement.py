@@ -30,6 +30,7 @@ def _agreed(step: Setup, tokens: int, objective: str) -> HeadAgreed:
     return HeadAgreed(
         hidden_size=input.shape[1] % 2**24,
         input_dtype=4 * _DTYPES.index(request.dtype) + _DTYPES.index(input.dtype) if when else ANY,
+        logits_dtype=step.call.options.head.logits_dtype is not None,
         head_tokens=tokens % 2**24,
         skipped_low=exchange.digest % 2**24,
         skipped_high=exchange.digest >> 24,

@@ -47,7 +47,7 @@ def _facts(call: Call, request: Request, heads: list[Head], objective: str) -> d
         "the hidden size": [each.input.shape[-1] for each in heads],
         "the head's dtype": [request.dtype, *(each.weight.dtype for each in teacher)],
         "vocab_size, which uneven shards need, or teacher_vocab_size": sizes,
-        "chunk_size": options.head.chunk_size,
+        "chunk_size or logits_dtype": (options.head.chunk_size, options.head.logits_dtype),
         "entropy, argmax, the number of ids per token or k": (*options.stats, options.top_k.k),
         "whether they use label_smoothing": options.loss.label_smoothing > 0,
         "whether temperature is a tensor": call.targets.temperature is not None,

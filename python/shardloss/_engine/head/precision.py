@@ -32,7 +32,10 @@ def _class_weight_bound(call: Call) -> Tensor | float:
 
 
 class Precision(NamedTuple):
-    operand: torch.dtype  # of the products' factors, and so of the logits
+    operand: torch.dtype  # of the products' factors, and so of the logits' gradient
+
+    def logits(self, call: Call) -> torch.dtype:
+        return torch.promote_types(self.operand, call.options.head.logits_dtype or self.operand)
 
     @property
     def is_float16(self) -> bool:

@@ -18,9 +18,9 @@ def _body(extent: int, leading_stride: int) -> int:
     return extent - extent % ALIGNMENT if worthwhile else extent
 
 
-def new_logits(like: Tensor, rows: int, width: int) -> Tensor:
+def new_logits(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Rows are aligned, and contiguous if they can be: only then does cuBLAS fuse the bias."""
-    return like.new_empty((rows, width + -width % ALIGNMENT))[:, :width]
+    return torch.empty((rows, width + -width % ALIGNMENT), dtype=dtype, device=device)[:, :width]
 
 
 def project(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -28,10 +28,22 @@ def project(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> 
     if (body := _body(width, out.stride(0))) < width:
         for part in (slice(body), slice(body, width)):
             project(out[:, part], input, weight[part], None if bias is None else bias[part])
+    elif out.dtype != input.dtype:
+        if out.is_cpu or not _multiply_widening(out, input, weight.t(), accumulate=False):
+            _project_in_blocks(out, input, weight)
+        if bias is not None:
+            out.add_(bias)
     elif bias is None:
         torch.mm(input, weight.t(), out=out)
     else:
         torch.addmm(bias, input, weight.t(), out=out)
+
+
+def _project_in_blocks(out: Tensor, input: Tensor, weight: Tensor) -> None:
+    """Widens the factors, and of the weight only a few rows at a time."""
+    classes, input = min(max(len(weight) // 16, 32), _LONGEST_BLOCK), input.to(out.dtype)
+    for block, rows in zip(out.split(classes, 1), weight.split(classes), strict=True):
+        torch.mm(input, rows.to(out.dtype).t(), out=block)
 
 
 def multiply_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
@@ -67,7 +79,7 @@ def _multiply_widening(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> b
         _refuses_out_dtype.add((a.device, a.dtype))
         cause = str(error).partition("\n")[0]
         warnings.warn(
-            f"shardloss's fused head sums its {a.dtype} gradients through many slow {out.dtype} "
+            f"shardloss's fused head multiplies {a.dtype} factors in many slow {out.dtype} "
             f"products, because PyTorch refused out_dtype on {a.device}: {cause}",
             RuntimeWarning,
             stacklevel=2,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss._backends import Kernels
-from shardloss._engine.head.products import Sum, project
+from shardloss._engine.head.products import Sum, new_logits, project
 
 
 class Head(NamedTuple):
@@ -42,6 +42,9 @@ class Projection:
     @cached_property
     def weight(self) -> Tensor:
         return self.head.weight[: self.valid_width].to(self.dtype)
+
+    def new_logits(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        return new_logits(rows, width, dtype, self.head.weight.device)
 
     def project(self, out: Tensor, input: Tensor, classes: slice) -> None:
         if out.numel():

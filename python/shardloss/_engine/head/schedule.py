@@ -24,6 +24,7 @@ class Mode(Enum):
     RECOMPUTE = "nothing"
     SAVE_LOGITS = "the logits"
     ACCUMULATE = "gradients that lack their factor"
+    NARROW = "the same, formed at once from all float32 logits' 16-bit gradient"
 
 
 class Shared(NamedTuple):
@@ -35,12 +36,13 @@ class Shared(NamedTuple):
     classes: int  # of a full shard
     world: int
     on_cpu: bool
-    itemsize: int  # of a logit
+    itemsize: int  # of a factor
     chunk_size: int | None
     per_token: bool  # the results are not reduced
     early: bool  # the gradients are known in the forward pass, up to one factor
     sums_unscaled: bool  # without that factor, they have the same scale on all ranks
     travelling: bool = False  # each chunk's tokens are gathered from the ranks that own them
+    widened: bool = False  # 16-bit factors give float32 logits
 
 
 class Own(NamedTuple):
@@ -96,6 +98,8 @@ def _block_width(shared: Shared, width: int, length: int, sizes: _Sizes) -> int:
 def make_schedule(shared: Shared, own: Own) -> Schedule:
     sizes, depth = _ON_CPU if shared.on_cpu else _ON_GPU, min(shared.world, 2)
     length, is_short = _chunk_length(shared, sizes, depth)
+    if shared.widened and shared.chunk_size is None:  # so that a chunk takes the same memory
+        length = -(-length // (2 * _MULTIPLE)) * _MULTIPLE
     size, count = length, shared.selected
     if count > size and shared.chunk_size is None:  # equal chunks, so that the last is no sliver
         size = -(-count // (-(-count // size) * _MULTIPLE)) * _MULTIPLE
@@ -103,8 +107,10 @@ def make_schedule(shared: Shared, own: Own) -> Schedule:
 
     if not shared.early:
         mode = Mode.RECOMPUTE
-    elif is_short and (own.needs_weight_grad or len(chunks) == 1):
-        mode = Mode.SAVE_LOGITS  # which avoids the weight's float32 sum
+    elif is_short and len(chunks) == 1:
+        mode = Mode.SAVE_LOGITS
+    elif is_short and own.needs_weight_grad:  # either avoids the weight's float32 sum
+        mode = Mode.NARROW if shared.widened else Mode.SAVE_LOGITS
     else:
         mode = Mode.ACCUMULATE
     # Per-token results get blocks in every mode, so that their bits do not depend on the mode.

@@ -7,7 +7,6 @@ from shardloss._contract.tensors import Upstream
 from shardloss._engine.call import Call, kernels_for
 from shardloss._engine.head.exchange import ReplicatedTokens
 from shardloss._engine.head.precision import Precision
-from shardloss._engine.head.products import new_logits
 from shardloss._engine.head.projection import Head, Projection
 from shardloss._engine.head.request import Request
 from shardloss._engine.head.schedule import Own, Schedule, Shared, make_schedule
@@ -18,7 +17,7 @@ def schedule_for(
     call: Call, request: Request, rows: int, weight_shape: tuple[int, ...], valid_width: int
 ) -> Schedule:
     options, target, (width, hidden) = call.options, call.targets.target, weight_shape
-    travelling = options.head.data_parallel is not None
+    travelling, precision = options.head.data_parallel is not None, Precision(request.dtype)
     shared = Shared(
         tokens=rows if travelling else target.numel(),
         selected=rows,
@@ -30,8 +29,9 @@ def schedule_for(
         chunk_size=options.head.chunk_size,
         per_token=options.reduction == "none",
         early=request.early,
-        sums_unscaled=not (Precision(request.dtype).is_float16 or travelling),
+        sums_unscaled=not (precision.is_float16 or travelling),
         travelling=travelling,
+        widened=precision.logits(call) != precision.operand,
     )
     return make_schedule(shared, Own(valid_width, request.needs_weight, request.needs_any()))
 
@@ -51,8 +51,9 @@ class Setup:
         refusal = head.shape_error()
         if teacher is not None:
             refusal = refusal or teacher.shape_error("teacher_input teacher_weight teacher_bias")
-        self._shard = len(head.weight), teacher and len(teacher.weight), refusal
-        self.shard_kernels = kernels_for(call, request.dtype, *self._shard)
+        teacher_width = teacher and len(teacher.weight)
+        self._shard = self.precision.logits(call), len(head.weight), teacher_width, refusal
+        self.shard_kernels = kernels_for(call, *self._shard)
         width = self.shard_kernels.plan.valid_width
         self.rows, self.classes = slice(0, self.exchange.row_count), slice(0, width)
         self.student = Projection(head, width, request.dtype)
@@ -62,14 +63,17 @@ class Setup:
         self.exchange.cut(self.schedule.chunks)
 
     def kernels(self, call: Call, classes: slice) -> Kernels:
-        return kernels_for(call, self.request.dtype, *self._shard, (classes.start, classes.stop))
+        return kernels_for(call, *self._shard, (classes.start, classes.stop))
 
     def projections(self) -> list[Projection]:
         return [each for each in (self.student, self.teacher) if each is not None]
 
     def new_logits(self, rows: int, width: int) -> list[Tensor]:
         """The student's, and any teacher's."""
-        return [new_logits(each.weight, rows, width) for each in self.projections()]
+        return [
+            each.new_logits(rows, width, Precision(each.dtype).logits(self.call))
+            for each in self.projections()
+        ]
 
     def inputs(self, rows: slice, for_weight_grad: bool) -> list[Tensor]:
         """The student's hidden states, and any teacher's."""
@@ -104,6 +108,12 @@ class Setup:
         call = call._replace(teacher=teacher[0]) if teacher else call
         self.kind.gradient(call, self.kernels(call, classes), own, own, saved, upstream)
         return own
+
+    def operand(self, grad: Tensor) -> Tensor:
+        """The logits' gradient in the products' dtype."""
+        if grad.dtype == self.request.dtype:
+            return grad
+        return self.student.new_logits(len(grad), grad.shape[1], self.request.dtype).copy_(grad)
 
 
 def _within(parts: list[slice], whole: slice) -> list[tuple[slice, slice]]:

@@ -85,12 +85,20 @@ def _merge(step: Setup, chunk: _Chunk) -> Outputs:
     return outputs._replace(results=step.exchange.own_results(outputs.results, chunk.rows))
 
 
-def _accumulate(
-    step: Setup, objective: Objective, chunk: _Chunk, saved: Tensor, sums: GradientSums
-) -> None:
+def _unscaled_grad(step: Setup, objective: Objective, chunk: _Chunk, saved: Tensor) -> Tensor:
     upstream = step.exchange.shared(objective.unscaled_upstream(step), chunk.rows)
-    grad = step.differentiate(chunk.call, chunk.logits, step.classes, saved, upstream)
-    sums.add(step, grad, chunk.input, chunk.rows, step.classes)
+    return step.differentiate(chunk.call, chunk.logits, step.classes, saved, upstream)
+
+
+def _at_once(step: Setup, grad: Tensor, unscaled: bool) -> GradientSums:
+    """From all rows' gradient, in an order that needs no more memory than the unfused loss."""
+    sums, input = GradientSums(step, 1, 1, unscaled), step.student.input
+    if step.request.needs_weight:
+        input = step.exchange.inputs(input, step.rows, step.request.dtype, masked=True)
+    sums.parameters.add(grad, input, step.rows, step.classes)
+    del input
+    sums.add_to_input(step, grad, step.rows, step.classes)
+    return sums
 
 
 def _joined(step: Setup, parts: list[Outputs]) -> Outputs:
@@ -113,14 +121,22 @@ def forward(step: Setup, objective: Objective) -> tuple[Outputs, "Pending"]:
     mode, chunks, depth, *_ = step.schedule
     rows = step.rows.stop if mode is Mode.SAVE_LOGITS else depth * chunks[0].stop
     workspace, parts, sums = step.new_logits(rows, step.classes.stop), [], None
+    if mode is Mode.NARROW:
+        narrowed = step.student.new_logits(step.rows.stop, step.classes.stop, step.request.dtype)
     with closing(_summed_chunks(step, objective, workspace)) as arriving:
         for chunk in arriving:
             parts.append(part := _merge(step, chunk))
             objective.of_chunk(step, part.results, chunk.rows)
             if mode is Mode.ACCUMULATE:
                 sums = sums or GradientSums(step, len(chunks), 1, unscaled=True)
-                _accumulate(step, objective, chunk, part.saved, sums)
+                grad = _unscaled_grad(step, objective, chunk, part.saved)
+                sums.add(step, step.operand(grad), chunk.input, chunk.rows, step.classes)
+            elif mode is Mode.NARROW:
+                narrowed[chunk.rows] = _unscaled_grad(step, objective, chunk, part.saved)
     outputs = _joined(step, parts)
+    if mode is Mode.NARROW:
+        del workspace, chunk
+        return outputs, UnscaledGrads(_at_once(step, narrowed, unscaled=True))
     if sums is not None:
         return outputs, UnscaledGrads(sums)
     return outputs, SavedLogits(workspace) if mode is Mode.SAVE_LOGITS else Recompute()
@@ -150,18 +166,11 @@ class SavedLogits:
         self.logits = logits
 
     def sums(self, step: Setup, saved: Tensor, upstream: Upstream, unscaled: bool) -> GradientSums:
-        """In an order that needs no more memory than the unfused loss."""
-        rows, classes, exchange = step.rows, step.classes, step.exchange
-        call, upstream = exchange.call_for(step.call, rows), step.upstream_for(upstream, rows)
-        grad = step.differentiate(call, self.logits, classes, saved, upstream)
-        self.logits.clear()  # of a teacher's
-        sums, input = GradientSums(step, 1, 1, unscaled), step.student.input
-        if step.request.needs_weight:
-            input = exchange.inputs(input, rows, step.request.dtype, masked=True)
-        sums.parameters.add(grad, input, rows, classes)
-        del input
-        sums.add_to_input(step, grad, rows, classes)
-        return sums
+        call = step.exchange.call_for(step.call, step.rows)
+        upstream = step.upstream_for(upstream, step.rows)
+        grad = step.operand(step.differentiate(call, self.logits, step.classes, saved, upstream))
+        self.logits.clear()  # of a teacher's, or of float32 ones
+        return _at_once(step, grad, unscaled)
 
     def finish(
         self, step: Setup, objective: Objective, saved: Tensor, upstream: Upstream
@@ -190,7 +199,7 @@ class Recompute:
                 logits = [each[: len(inputs[0]), :width] for each in workspace]
                 step.project(logits, inputs, rows, classes)
                 grad = step.differentiate(call, logits, classes, saved[rows], of_rows)
-                sums.add(step, grad, inputs[0], rows, classes)
+                sums.add(step, step.operand(grad), inputs[0], rows, classes)
         return sums.finish(step)
 
 

@@ -148,8 +148,8 @@ def _in_inputs_dtype(linear: Any, input: Tensor) -> AbstractContextManager[Any]:
 class PostponedHead:
     """Takes the head's place for one forward pass. The real call waits for the labels."""
 
-    def __init__(self, module: nn.Module, chunk_size: int | None, skip_ignored: bool) -> None:
-        self.module, self.chunk_size, self.skip_ignored = module, chunk_size, skip_ignored
+    def __init__(self, module: nn.Module, skip_ignored: bool, **keywords: Any) -> None:
+        self.module, self.skip_ignored, self.keywords = module, skip_ignored, keywords
         self.asked = self.scored = 0
         self.autocasts = False
 
@@ -182,9 +182,9 @@ class PostponedHead:
                         linear.weight,
                         target.to(input.device),
                         linear_bias=linear.bias,
-                        chunk_size=self.chunk_size,
                         skip_ignored=self.skip_ignored and not _is_recording(input),
                         data_parallel=getattr(linear, "data_parallel", None),
+                        **self.keywords,
                         **{
                             name: value.to(input.device) if isinstance(value, Tensor) else value
                             for name, value in options.items()

@@ -56,10 +56,18 @@ def _without_logits(output: Any) -> Any:
 class FusedForward:
     """An object, because a bound method would not survive pickling."""
 
+    logits_dtype: torch.dtype | None = None  # pickles of format 2 lack it
+
     def __init__(
-        self, model: nn.Module, path: str, chunk_size: int | None, skip: bool, eval_logits: bool
+        self,
+        model: nn.Module,
+        path: str,
+        chunk_size: int | None,
+        logits_dtype: torch.dtype | None,
+        skip: bool,
+        eval_logits: bool,
     ) -> None:
-        self.model, self.path = model, path
+        self.model, self.path, self.logits_dtype = model, path, logits_dtype
         self.chunk_size, self.skip_ignored, self.eval_logits = chunk_size, skip, eval_logits
         self.inner = vars(model).get("forward")  # such as accelerate's wrappers
         if self.inner == MethodType(type(model).forward, model):
@@ -139,7 +147,8 @@ class FusedForward:
             return self._stock(model, args, kwargs)
         above, _, name = self.path.rpartition(".")
         siblings = model.get_submodule(above)._modules
-        siblings[name] = head = PostponedHead(siblings[name], self.chunk_size, self.skip_ignored)
+        keywords = {"chunk_size": self.chunk_size, "logits_dtype": self.logits_dtype}
+        siblings[name] = head = PostponedHead(siblings[name], self.skip_ignored, **keywords)
         try:
             output = self._stock(model, args, kwargs)
         except Unsupported as error:

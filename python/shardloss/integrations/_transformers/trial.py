@@ -51,7 +51,7 @@ class _TrialHead(PostponedHead):
 def _hollow(module: Any, path: list[str]) -> Any:
     """A twin of `module` that has only the modules on the way to the head."""
     if not path:
-        return _TrialHead(module, None, False)
+        return _TrialHead(module, False)
     twin = object.__new__(type(module))
     children: dict[str, Any] = {
         name: None if child is None else _Anything(child) for name, child in module._modules.items()

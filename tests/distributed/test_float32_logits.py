@@ -1,0 +1,194 @@
+"""`logits_dtype=torch.float32`: 16-bit products whose logits are never rounded."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from test_head_costs import CLASSES, HIDDEN, SMALL_CHUNKS
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+import faults
+import oracle
+import shardloss
+from heads import fused, head, leaves_on
+from ranks import on_ranks
+from shardloss._commands.bench.memory import peak_bytes
+from shardloss._engine.head import products, schedule
+
+WIDE = {"logits_dtype": torch.float32}
+BOUND = 2e-6
+
+
+def sharp_head(tokens, dtype=torch.bfloat16, classes=300):
+    tensors, target = head(tokens, hidden=64, classes=classes, dtype=dtype)
+    tensors[0] *= 8
+    assert F.linear(*tensors).max() > 20
+    return tensors, target
+
+
+def exactly(name, tensors, *arguments, **options):
+    leaves = [each.double().requires_grad_() for each in tensors]
+    return getattr(oracle, name)(F.linear(*leaves), *arguments, **options), leaves
+
+
+def check_gradients(leaves, exact, dtype, rows=slice(None)):
+    """Rounding the logits' gradient and then the result costs under one step of the dtype.
+
+    Rounded logits would cost many steps.
+    """
+    for leaf, whole, own in zip(leaves, exact, (slice(None), rows, rows), strict=True):
+        assert leaf.grad.dtype == leaf.dtype
+        assert oracle.error(leaf.grad, whole.grad[own]) < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("chunk_size", [None, 7])
+def test_log_probabilities_are_those_of_float64(device, dtype, chunk_size):
+    (tensors, target), options = sharp_head(20, dtype), {"entropy": True, "temperature": 0.7}
+    leaves = leaves_on(device, tensors)
+    stats = fused("token_stats", leaves, target, chunk_size=chunk_size, **options, **WIDE)
+    expected, exact = exactly("token_stats", tensors, target, **options)
+    assert oracle.error(stats.logprob, expected[0]) < BOUND
+    assert oracle.error(fused("token_stats", leaves, target, **options)[0], expected[0]) > 1e-4
+    oracle.backward(stats[:3]), oracle.backward(expected[:3])
+    check_gradients(leaves, exact, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("run", ["eager", "compiled", "autocast"])
+def test_a_mean_in_every_mode(either_way, dtype, run):
+    modes, make_schedule = set(), schedule.make_schedule
+    torch.compiler.reset()
+
+    def loss_of(leaves, target, chunk_size):
+        with torch.autocast("cpu", dtype, enabled=run == "autocast"):
+            return fused("cross_entropy", leaves, target, chunk_size=chunk_size, **WIDE)
+
+    def watched(*arguments):
+        modes.add((found := make_schedule(*arguments)).mode)
+        return found
+
+    if run == "compiled":
+        loss_of = torch.compile(loss_of, backend="aot_eager", fullgraph=True)
+    with (
+        mock.patch.object(schedule, "_ON_CPU", SMALL_CHUNKS._replace(elements=1, usual=128)),
+        mock.patch("shardloss._engine.head.setup.make_schedule", watched),
+    ):
+        for tokens, chunk_size in [(20, None), (120, None), (120, 50)]:
+            tensors, target = sharp_head(tokens, dtype)
+            given = [each.float() for each in tensors] if run == "autocast" else tensors
+            loss = loss_of(leaves := leaves_on("cpu", given), target, chunk_size)
+            expected, exact = exactly("cross_entropy", tensors, target)
+            assert oracle.error(loss, expected) < BOUND
+            (loss * 300).backward(), (expected * 300).backward()
+            check_gradients(leaves, exact, dtype)
+    assert modes == set(schedule.Mode) - {schedule.Mode.RECOMPUTE}
+
+
+def test_the_other_functions(device):
+    (tensors, target), (teacher, _) = sharp_head(12), sharp_head(12, torch.float16)
+    (x, w, b), (teacher_x, teacher_w, teacher_b) = (
+        leaves_on(device, t) for t in (tensors, teacher)
+    )
+    options, ids = {"linear_bias": b, "chunk_size": 5, **WIDE}, torch.randint(300, (12, 3))
+    teacher_logits, target = F.linear(*(each.double() for each in teacher)), target.to(device)
+    found = [
+        shardloss.linear_top_logprobs(x, w, 4, **options).logprobs,
+        shardloss.linear_token_stats(x, w, ids.to(device), **options).logprob,
+        shardloss.linear_token_loss(x, w, target, lambda stats: -stats.logprob, **options)[0],
+        shardloss.linear_distillation_loss(
+            x, w, teacher_x, teacher_w, beta=0.3, teacher_bias=teacher_b, **options
+        ).loss,
+    ]
+    logits = F.linear(*(exact := [each.double().requires_grad_() for each in tensors]))
+    expected = [
+        oracle.top_logprobs(logits, 4)[0],
+        oracle.token_stats(logits, ids)[0],
+        oracle.cross_entropy(logits, target.cpu(), reduction="sum"),
+        oracle.distillation_loss(logits, teacher_logits, None, beta=0.3)[0],
+    ]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert oracle.error(ours, theirs) < BOUND
+    for ours, theirs in zip(found[1:], expected[1:], strict=True):
+        x.grad = w.grad = b.grad = exact[0].grad = exact[1].grad = exact[2].grad = None
+        ours.sum().backward(), theirs.sum().backward(retain_graph=True)
+        check_gradients((x, w, b), exact, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_wider_operands_are_left_as_they_are(dtype):
+    tensors, target = head(9, dtype=dtype)
+    assert torch.equal(*(fused("cross_entropy", tensors, target, **each) for each in ({}, WIDE)))
+    with pytest.raises(ValueError, match=r"logits_dtype must be torch\.float32 or None"):
+        fused("cross_entropy", tensors, target, logits_dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("data_parallel", [None, "mean"])
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+@on_ranks(3)
+def test_on_shards(ranks, reduction, data_parallel):
+    """All ranks have the same tokens, so the mean of their gradients is each one's."""
+    (tensors, target), span = sharp_head(150, classes=301), ranks.span(301)
+    leaves = leaves_on("cpu", [tensors[0], tensors[1][span], tensors[2][span]])
+    options = {"group": ranks.group, "vocab_size": 301, "data_parallel": data_parallel}
+    with mock.patch.object(schedule, "_ON_CPU", SMALL_CHUNKS._replace(elements=1, usual=128)):
+        loss = fused("cross_entropy", leaves, target, reduction=reduction, **options, **WIDE)
+        loss.sum().backward()
+    expected, exact = exactly("cross_entropy", tensors, target, reduction=reduction)
+    expected.sum().backward()
+    assert oracle.error(loss, expected) < BOUND
+    check_gradients(leaves, exact, torch.bfloat16, span)
+    with faults.raises(ValueError, "logits_dtype"):
+        fused("cross_entropy", leaves, target, **options, **(WIDE if ranks.rank else {}))
+
+
+@pytest.mark.parametrize("reduction, count", [("mean", 6), ("none", 8)])
+def test_operations_and_their_operands(reduction, count):
+    (tensors, target), operands = head(50, dtype=torch.bfloat16, bias=False), set()
+    multiply = products.multiply_into
+
+    def watched(out, a, b, accumulate):
+        operands.update({a.dtype, b.dtype})
+        multiply(out, a, b, accumulate)
+
+    with (
+        FlopCounterMode(display=False) as counter,
+        mock.patch.object(products, "multiply_into", watched),
+    ):
+        leaves = leaves_on("cpu", tensors)
+        loss = fused("cross_entropy", leaves, target, chunk_size=16, reduction=reduction, **WIDE)
+        loss.sum().backward()
+    assert counter.get_total_flops() == count * (target != -100).sum() * 16 * 21
+    assert operands == {torch.bfloat16}
+
+
+def test_a_gpu_gets_one_product_of_16_bit_operands():
+    seen = []
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append((op, [each.dtype for each in args[:2] if torch.is_tensor(each)]))
+            return kwargs["out"] if "out" in kwargs else op(*args, **kwargs)
+
+    input, weight = (torch.empty(n, 64, dtype=torch.bfloat16, device="meta") for n in (9, 4096))
+    out = torch.empty(9, 4096, device="meta")
+    with Products():
+        products.project(out, input, weight, None)
+    assert seen[1:] == [(torch.ops.aten.mm.dtype_out, [torch.bfloat16] * 2)]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_memory_grows_by_less_than_a_chunk(reduction):
+    sizes = SMALL_CHUNKS._replace(usual=128)
+    for tokens in (64, 128, 160, 256, 512):
+        tensors, target = head(tokens, hidden=HIDDEN, classes=CLASSES, dtype=torch.bfloat16)
+        leaves, peaks = leaves_on("cpu", tensors), []
+        for options in ({}, WIDE):
+            with mock.patch.object(schedule, "_ON_CPU", sizes), peak_bytes(scratch=False) as peak:
+                loss = fused("cross_entropy", leaves, target.abs(), reduction=reduction, **options)
+                torch.autograd.grad(loss.sum(), leaves)
+            peaks.append(peak.bytes)
+        # One chunk of 16-bit logits, and the few rows that a CPU widens at a time.
+        assert peaks[1] - peaks[0] <= 2 * sizes.usual * CLASSES + tensors[1].nbytes / 4, tokens
