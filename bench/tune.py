@@ -60,23 +60,32 @@ class Workload:
         self.both = torch.randn(2, rows, width, dtype=torch.bfloat16, device=device).unbind()
         self.out = torch.empty_like(self.both[0])
         self.tokens = Targets(torch.randint(width, (rows,), device=device))
+        self.upstream = Upstream(torch.ones(rows, device=device))
         kernels = self._kernels()
         buffer = self._step(kernels, "pair_statistics" if paired else "statistics")
-        self.outputs = kernels.merge(buffer, self.tokens, AT_ONCE)
+        hard = kernels.merge(buffer, self.tokens, AT_ONCE)
+        self.saved = hard.saved
         if paired:
-            self.outputs = kernels.pair_merge(buffer, self.tokens, self.outputs, None, "none")
+            self.saved = kernels.pair_merge(buffer, self.tokens, hard, None, "none").saved
 
-    def _kernels(self) -> Any:
+    def _kernels(self) -> triton_kernels.Kernels:
         return triton_kernels.Kernels(self.plan, self.out.dtype, self.out.device)
 
-    def _step(self, kernels: Any, name: str) -> Any:
-        logits = self.both[:1] if self.plan.options.kind != "distillation" else self.both
-        if name.endswith("statistics"):
-            return getattr(kernels, name)(*logits, self.tokens)
-        if name == "mixture":
-            return kernels.mixture(*logits, self.tokens, self.outputs.saved)
-        upstream = Upstream(self.outputs.value)
-        getattr(kernels, name)(*logits, self.out, self.tokens, self.outputs.saved, upstream)
+    def _step(self, kernels: triton_kernels.Kernels, name: str) -> Tensor:
+        logits, teacher = self.both
+        match name:
+            case "statistics":
+                return kernels.statistics(logits, self.tokens)
+            case "pair_statistics":
+                return kernels.pair_statistics(logits, teacher, self.tokens)
+            case "mixture":
+                return kernels.mixture(logits, teacher, self.tokens, self.saved)
+            case "gradient":
+                kernels.gradient(logits, self.out, self.tokens, self.saved, self.upstream)
+            case "pair_gradient":
+                kernels.pair_gradient(
+                    logits, teacher, self.out, self.tokens, self.saved, self.upstream
+                )
         return self.out
 
     def compiled(self, tuning: Tuning) -> Step:

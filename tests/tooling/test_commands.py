@@ -150,7 +150,7 @@ def test_the_host_time_benchmark(tmp_path):
 
 @compiled_only
 def test_tuning_the_compiled_kernels(tmp_path):
-    entries = ["statistics", "mixture", "pair_gradient"]
+    entries = ["statistics", "gradient", "pair_statistics", "mixture", "pair_gradient"]
     output = run("bench/tune.py", "--small", "--only", *entries, "--out", tmp_path)
     names = {"Tuning": lambda *values: values}
     exec(output, names)
