@@ -150,7 +150,8 @@ def judge(
         if cause != NO_FAULT:  # noqa: SIM102
             if is_first_to_report(buffer, V):
                 for index in tl.static_range(NO_FAULT):
-                    fail_if(cause == index, HEADER_FAULTS[index])
+                    # Triton 3.6 takes no bare string as an argument.
+                    fail_if(cause == index, tl.constexpr(HEADER_FAULTS[index]))
     if found != 0:
         target = tl.load(batch.target + row, token.exists, 0)
         temperature = tl.load(batch.temperature + row, token.bad_temperature, 1.0)

@@ -17,7 +17,7 @@ from ..arguments import Batch, KernelParams, Prepared, Rows, Strided, batch_of, 
 from ..cross_entropy.gradient import SMALLEST_POWER, Gradients, coefficients
 from ..formulas import Token, block_of_rows, load_token, load_upstream
 from ..launch import Int64, Launcher
-from .ids import Ids, copy_saved, ids_of, ids_variant, is_here, load_ids, saved_of
+from .ids import Ids, copy_saved, ids_of, ids_variant, is_here, load_ids, saved_of, zeros
 
 
 class IdGradient(NamedTuple):
@@ -61,8 +61,8 @@ def split_upstream_kernel(
 ) -> None:
     row = block_of_rows(V)
     token = load_token(batch, row, config)
-    on_target = tl.zeros((V.rows, V.columns), tl.float32)
-    further = tl.zeros((V.rows, V.columns), tl.float32)
+    on_target = zeros(V.rows, V.columns, tl.float32)
+    further = zeros(V.rows, V.columns, tl.float32)
     for block in range(0, ids.per_row, V.columns):
         step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], token.counted, config)
         each = _load_grad(grad, row, step.place, step.counted)
@@ -72,7 +72,7 @@ def split_upstream_kernel(
     tl.store(out.on_target + row, tl.sum(on_target, 1, keep_dims=True), token.exists)
     tl.store(out.on_all + row, on_all, token.exists)
     row_saved = out.row_saved + row.to(tl.int64) * V.fields.saved.size
-    copy_saved(row_saved, saved_of(saved, row, ids, V), token.exists, V)
+    copy_saved(row_saved, saved_of(saved, row, ids, V), token.exists)
 
 
 @triton.jit

@@ -14,7 +14,18 @@ from ..arguments import Batch, KernelParams, Prepared, Report, Rows, batch_of, r
 from ..formulas import NO_CLASS, block_of_rows, load_token, log_softmax, record_of, softcapped
 from ..launch import Launcher
 from ..reports import report_token
-from .ids import Ids, IdStep, copy_saved, ids_of, ids_variant, is_bad, is_here, load_ids, saved_of
+from .ids import (
+    Ids,
+    IdStep,
+    copy_saved,
+    ids_of,
+    ids_variant,
+    is_bad,
+    is_here,
+    load_ids,
+    saved_of,
+    zeros,
+)
 
 FINGERPRINT_SIZE = tl.constexpr(fields.FINGERPRINT_SIZE)
 OF_ID, OF_PLACE, MIXING = map(tl.constexpr, faults.DIGEST_FACTORS)
@@ -49,7 +60,7 @@ def gather_ids_kernel(
 ) -> None:
     row = block_of_rows(V)
     source, tail = tiles.row_at(logits, row), record_of(buffer, row, config) + config.tail
-    hashes = tl.zeros((V.rows, V.columns), tl.uint32)
+    hashes = zeros(V.rows, V.columns, tl.uint32)
     for block in range(0, ids.per_row, V.columns):
         step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], row < rows, config)
         here = is_here(step, config)
@@ -76,9 +87,9 @@ def merge_ids_kernel(
     token, tail = load_token(batch, row, config), record_of(buffer, row, config) + config.tail
     row_saved = at.row_saved + row.to(tl.int64) * V.fields.saved.size
     saved, first = saved_of(at.saved, row, ids, V), row.to(tl.int64) * ids.per_row
-    copy_saved(saved, row_saved, token.exists, V)
+    copy_saved(saved, row_saved, token.exists)
     of_target = tl.load(at.target_logprob + row, token.exists)
-    first_bad = tl.zeros((V.rows, V.columns), tl.int32) + ids.per_row
+    first_bad = zeros(V.rows, V.columns, tl.int32) + ids.per_row
     for block in range(0, ids.per_row, V.columns):
         step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], token.exists, config)
         v = tl.load(tail + FINGERPRINT_SIZE + step.place, step.exists, 0.0)

@@ -6,7 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardloss._contract.fields import SAVED
+
 from ..arguments import KernelParams, Prepared, Variant, make
+
+SAVED_SIZE = tl.constexpr(SAVED.size)
 
 
 class Ids(NamedTuple):
@@ -28,6 +32,12 @@ def ids_of(ids: Tensor) -> Ids:
 def ids_variant(call: Prepared) -> Variant:
     columns = 16 if (call.plan.options.stats.ids) <= 16 else 64
     return Variant(call.plan.fields, rows=512 // columns, columns=columns)
+
+
+@triton.jit
+def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Triton 3.6 takes no tuple of the variant's own numbers as a shape."""
+    return tl.zeros((ROWS, COLUMNS), DTYPE)
 
 
 @triton.jit
@@ -56,6 +66,6 @@ def saved_of(saved: tl.tensor, row: tl.tensor, ids: Ids, V: tl.constexpr) -> tl.
 
 
 @triton.jit
-def copy_saved(to: tl.tensor, source: tl.tensor, exists: tl.tensor, V: tl.constexpr) -> None:
-    for field in tl.static_range(V.fields.saved.size):
+def copy_saved(to: tl.tensor, source: tl.tensor, exists: tl.tensor) -> None:
+    for field in tl.static_range(SAVED_SIZE):
         tl.store(to + field, tl.load(source + field, exists), exists)
