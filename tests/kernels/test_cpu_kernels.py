@@ -40,11 +40,11 @@ def freed():
         ("logits", freed),
         ("out", lambda: LOGITS[:, :3]),
         ("out", lambda: LOGITS.half()),
-        ("tokens", lambda: Targets(TARGET.int())),
-        ("tokens", lambda: Targets(TARGET[:3])),
-        ("tokens", lambda: Targets(TARGET[:1].expand(4))),
-        ("tokens", lambda: Targets(TARGET, torch.ones(5))),
-        ("tokens", lambda: Targets(TARGET, None, torch.ones(3))),
+        ("targets", lambda: Targets(TARGET.int())),
+        ("targets", lambda: Targets(TARGET[:3])),
+        ("targets", lambda: Targets(TARGET[:1].expand(4))),
+        ("targets", lambda: Targets(TARGET, torch.ones(5))),
+        ("targets", lambda: Targets(TARGET, None, torch.ones(3))),
         ("saved", lambda: torch.ones(4, 4)),
         ("upstream", lambda: Upstream(torch.ones(3))),
         ("upstream", lambda: Upstream(torch.ones(4), totals=torch.ones(1))),
@@ -52,7 +52,7 @@ def freed():
 )
 def test_no_unchecked_pointer_crosses(name, value):
     out = torch.zeros_like(LOGITS)
-    arguments = {"logits": LOGITS, "out": out, "tokens": Targets(TARGET)}
+    arguments = {"logits": LOGITS, "out": out, "targets": Targets(TARGET)}
     arguments |= {"saved": torch.ones(4, 5), "upstream": Upstream(torch.ones(4)), name: value()}
     try:
         kernels_of(6).gradient(**arguments)
