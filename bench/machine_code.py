@@ -73,6 +73,7 @@ MAIN = {
     "strided classes": Variant(Options(), stride=2),
     "entropy": Variant(make_options(kind="token_stats", entropy=True)),
     "entropy and argmax": Variant(make_options(kind="token_stats", entropy=True, argmax=True)),
+    "invariant": Variant(make_options(kind="token_stats", invariant=True)),
     "several ids": Variant(make_options(kind="several_ids", ids=64)),
     "top-k": Variant(make_options(kind="top_k", k=64)),
     "head": Variant(Options(), head=True),
@@ -93,8 +94,9 @@ def all_variants(dtype: torch.dtype) -> Iterator[Variant]:
         for smoothing, weighted, odd in itertools.product((0.0, 0.1), flags, flags):
             options = make_options(label_smoothing=smoothing, softcap=cap)
             yield Variant(options, dtype, width - odd, stride, weighted)
-        for entropy, argmax in itertools.product(flags, flags):
-            options = make_options(kind="token_stats", entropy=entropy, argmax=argmax, softcap=cap)
+        for entropy, argmax, invariant in itertools.product(flags, flags, flags):
+            extras = {"entropy": entropy, "argmax": argmax, "invariant": invariant}
+            options = make_options(kind="token_stats", softcap=cap, **extras)
             yield Variant(options, dtype, width, stride)
     for width, k in itertools.product(WIDTHS, (8, 200)):
         yield Variant(make_options(kind="top_k", k=min(k, width), softcap=30.0), dtype, width)
@@ -178,7 +180,7 @@ def _exps(kernel: str, options: Options) -> int:
     """A kernel's exponentials per element, which tell how far its loop was unrolled."""
     count = 1 + bool(options.softcap) + bool(options.distillation.teacher_softcap)
     if options.kind != "distillation":
-        return count
+        return count + (options.invariant and kernel == "statistics")
     if kernel == "mixture":
         return count + 2
     without_teacher = kernel == "pair_gradient" and options.distillation.beta == 1

@@ -38,6 +38,8 @@ _ALONE = {
     "": Options(),
     "medium": make_options(softcap=30.0),
     "heavy": make_options(softcap=30.0, label_smoothing=0.1),
+    "invariant": make_options(invariant=True),
+    "invariant, heavy": make_options(invariant=True, softcap=30.0),
 }
 Step = Callable[[], Tensor]
 
@@ -117,9 +119,11 @@ def sweep(workload: Workload, candidates: list[Tuning], repeats: int) -> dict[Tu
     present, device = TUNINGS[workload.entry], workload.out.device.type
     steps = {tuning: workload.compiled(tuning) for tuning in (present, *candidates)}
     expected = steps[present]().clone()
+    # Most of a gradient is tiny, whereas a buffer holds sums whose terms cancel.
+    slack = 2**-7 * expected.abs().median().item() if "gradient" in workload.kernel else 1e-2
     for step in steps.values():
         workload.out.fill_(torch.nan)
-        torch.testing.assert_close(step(), expected, rtol=2**-7, atol=1e-2)
+        torch.testing.assert_close(step(), expected, rtol=2**-7, atol=slack)
     turns = [{t: _milliseconds(s, device, repeats) for t, s in steps.items()} for _ in range(3)]
     return {tuning: min(turn[tuning] for turn in turns) for tuning in steps}
 

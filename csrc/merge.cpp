@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "bins.h"
 #include "kernels.h"
 
 namespace shardloss {
@@ -14,6 +15,15 @@ struct Row {
   double sum_exp = 0, sum_logits = 0, sum_weights = 0, moment = 0;
   int64_t argmax = -1;
 };
+
+// The invariant sum of the slots' exponentials, measured from `max_logit`.
+double merge_bins(const float* slots, const float* end, float max_logit, const Plan& plan, float scale) {
+  const auto& at = plan.slot;
+  Bins bins(scale);
+  for (const float* slot = slots; slot != end; slot += at.size)
+    if (slot[at.sum_exp] != 0) bins.add_slot(slot + at.bins, slot[at.max_logit]);
+  return bins.sum_exp() * std::exp((double(bins.max_logit) - max_logit) * scale);
+}
 
 // The sums leave the target out, but the maximum does not.
 Row merge_slots(const float* slots, float picked, const Plan& plan, double scale) {
@@ -42,6 +52,8 @@ Row merge_slots(const float* slots, float picked, const Plan& plan, double scale
         best = candidate, row.argmax = index;
     }
   }
+  if (plan.invariant && !std::isnan(row.sum_exp))
+    row.sum_exp = merge_bins(slots, end, row.max_logit, plan, float(scale));
   return row;
 }
 

@@ -45,6 +45,7 @@ void read_options(const Object& options, Plan& p) {
   options["token_stats"].into(p.token_stats);
   options["stats"]["entropy"].into(p.entropy);
   options["stats"]["argmax"].into(p.argmax);
+  options["invariant"].into(p.invariant);
   options["ignore_index"].into(p.ignore_index);
   options["loss"]["label_smoothing"].into(p.smoothing);
   options["loss"]["z_loss"].into(p.z_loss);
@@ -71,7 +72,7 @@ void read_fields(const Object& fields, Plan& p) {
   OFFSET(slot, cross), OFFSET(pair_saved, max_logit), OFFSET(pair_saved, teacher_max);
   OFFSET(pair_saved, share), OFFSET(pair_saved, teacher_share), OFFSET(pair_saved, hard_share);
   OFFSET(pair_saved, shift), OFFSET(pair_saved, mean), OFFSET(pair_saved, at_target);
-  OFFSET(pair_saved, size);
+  OFFSET(pair_saved, size), OFFSET(slot, bins);
 #undef OFFSET
 }
 

@@ -10,7 +10,7 @@ constexpr int kMostEntryFields = 40;
 
 struct Plan {
   int dtype;
-  bool reduces, mean, token_stats, entropy, argmax;
+  bool reduces, mean, token_stats, entropy, argmax, invariant;
   int64_t rank, world, classes, start, width, valid_width, parts, records, tail, record_size, ignore_index;
   int64_t ids, k, block, blocks;
   double scale, tanh_scale, smoothing, z_loss;
@@ -27,7 +27,7 @@ struct Plan {
   struct { int picked, digits, factor, factor_squared, slots; } record;
   struct {
     int max_logit, sum_exp, sum_logits, sum_weights, moment, best, winner;
-    int soft_sum_exp, teacher_max, teacher_sum_exp, cross, size;
+    int soft_sum_exp, teacher_max, teacher_sum_exp, cross, bins, size;
   } slot;
   struct { int max_logit, sum_exp, on_softmax, at_target, excess, size; } saved;
   struct { int loss, weight, faults; } totals;

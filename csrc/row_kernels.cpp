@@ -1,45 +1,9 @@
 // The statistics and gradient kernels. setup.py compiles this file once per instruction set,
 // with SHARDLOSS_SET naming the table that it defines.
-#include "rows.h"
+#include "sums.h"
 
 namespace shardloss {
 namespace {
-
-// A slot's fields, over the columns seen so far.
-struct Sums {
-  float max_logit = kLowest, best = -kInfinity;
-  double sum_exp = 0, sum_logits = 0, sum_weights = 0, moment = 0;
-  int64_t index = 0;
-
-  void raise_peak(float higher, float scale) {
-    const double drop = double(max_logit) - higher, keep = __builtin_exp(drop * scale);
-    sum_exp *= keep;
-    moment = moment * keep + sum_exp * drop;
-    sum_logits += sum_weights * drop;
-    max_logit = higher;
-  }
-};
-
-// The next block is fetched from memory here, behind the arithmetic.
-template <bool kEntropy, class Element>
-void add_exponentials(const float* values, int64_t count, float scale, const Element* source,
-                      Sums& sums) {
-  const float rate = scale * kLog2E, max_logit = sums.max_logit;
-  Floats sum_exp[kUnroll] = {}, moment[kUnroll] = {};
-  for (int64_t i = 0; i < count; i += kStep) {
-    for (size_t line = 0; line < kStep * sizeof(Element); line += 64)
-      prefetch(source, i * sizeof(Element) + line + kPrefetchBytes);
-    for (int u = 0; u < kUnroll; ++u) {
-      const Floats gap = read<Floats>(values + i + u * kLanes) - max_logit;
-      const Floats power = at_least(splat(kSmallestPower), gap * rate);
-      const Floats exp = exp2_nonpositive(power);
-      sum_exp[u] += exp;
-      if (kEntropy) moment[u] += exp * power;
-    }
-  }
-  sums.sum_exp += sum_of((sum_exp[0] + sum_exp[1]) + (sum_exp[2] + sum_exp[3]));
-  if (kEntropy) sums.moment += sum_of((moment[0] + moment[1]) + (moment[2] + moment[3])) / double(rate);
-}
 
 inline void add_spread(const float* values, int64_t count, const float* weight, Sums& sums) {
   Floats sum_logits = {}, sum_weights = {};
@@ -75,7 +39,7 @@ Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, c
   const float scale = token.scale;
   alignas(64) typename Format::Element spare[kBlock];
   alignas(64) float values[kBlock];
-  Sums sums;
+  Sums sums(scale);
   for (int64_t column = 0, count; column < plan.valid_width; column += count) {
     count = block_length(plan.valid_width - column);
     const int64_t first = plan.start + column;
@@ -90,16 +54,13 @@ Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, c
     }
     if (plan.tanh_scale != 0) {
       softcap_block(values, count, float(plan.tanh_scale));
-      top = softcap_one(top, float(plan.tanh_scale));
+      // This tanh may fall by a last bit where the logit rises.
+      top = plan.invariant ? largest(values, count) : softcap_one(top, float(plan.tanh_scale));
     }
     const int64_t target = token.target - first;
     const bool holds_target = target >= 0 && target < count;
     if (holds_target) top = leave_out(values, count, target);
-    if (top > sums.max_logit) sums.raise_peak(top, scale);
-    if (plan.entropy)
-      add_exponentials<true>(values, count, scale, source, sums);
-    else
-      add_exponentials<false>(values, count, scale, source, sums);
+    add_block(values, count, top, scale, source, plan, sums);
     if (plan.smoothing != 0) {
       const float* weight = call.targets.weight ? call.targets.weight + first : nullptr;
       if (holds_target) values[target] = sums.max_logit;  // which adds its weight, but nothing to sum_logits
@@ -125,14 +86,7 @@ void row_statistics(const StatisticsCall& call, int64_t row) {
     record[plan.record.picked] = plan.tanh_scale != 0 ? softcap_one(x, float(plan.tanh_scale)) : x;
   }
   float* maxima = call.buffer + plan.records + call.targets.rows * plan.record_size;
-  const Sums sums = scan_row<Format>(logits, call, token, maxima + row * plan.blocks);
-  const auto& at = plan.slot;
-  float* slot = record + plan.record.slots + plan.rank * plan.parts * at.size;
-  slot[at.max_logit] = sums.max_logit;
-  slot[at.sum_exp] = float(sums.sum_exp);
-  if (plan.smoothing != 0) slot[at.sum_logits] = float(sums.sum_logits), slot[at.sum_weights] = float(sums.sum_weights);
-  if (plan.entropy) slot[at.moment] = float(sums.moment);
-  if (plan.argmax) slot[at.best] = sums.best, slot[at.winner] = float(sums.index);
+  write_slot(record, scan_row<Format>(logits, call, token, maxima + row * plan.blocks), plan);
 }
 
 // grad = (2^power * (on_exp + on_power * power) - on_class * w) * v'

@@ -108,12 +108,16 @@ inline void softcap_block(float* values, int64_t count, float tanh_scale) {
   for (int64_t i = count; i % kStep; ++i) values[i] = -kInfinity;
 }
 
-// Takes a column out of the block, and returns the maximum of the others.
-inline float leave_out(float* values, int64_t count, int64_t column) {
-  values[column] = -kInfinity;
+inline float largest(const float* values, int64_t count) {
   Floats most = splat(-kInfinity);
   for (int64_t i = 0; i < count; i += kLanes) most = at_least(read<Floats>(values + i), most);
   return max_of(most);
+}
+
+// Takes a column out of the block, and returns the maximum of the others.
+inline float leave_out(float* values, int64_t count, int64_t column) {
+  values[column] = -kInfinity;
+  return largest(values, count);
 }
 
 // Starts a record: zeros, but for the checks.

@@ -26,6 +26,7 @@ using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLowest = -3.4028234663852886e38f;
 constexpr float kInfinity = __builtin_inff();
+constexpr float kRounder = 12582912.0f;    // adding it rounds to an integer, left in the low bits
 constexpr float kSmallestPower = -127.0f;  // exp2_nonpositive gives 0 from here down
 
 template <class Vector>
@@ -50,6 +51,24 @@ inline Floats at_least(Floats bound, Floats x) {
   return _mm256_max_ps(bound, x);
 #else
   return bound > x ? bound : x;
+#endif
+}
+
+#if defined(__AVX2__) || defined(__FP_FAST_FMAF)
+constexpr bool kHasFma = true;
+#else
+constexpr bool kHasFma = false;
+#endif
+
+// a * b + c with one rounding.
+inline Floats fused(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  return c;
 #endif
 }
 
@@ -87,10 +106,10 @@ inline Floats exp2m1_reduced(Floats f) {
 
 // Splits x, from -127 to 127, into the returned fraction and `scale` = 2^round(x); 2^-127 is 0.
 inline Floats reduce_power(Floats x, Floats& scale) {
-  constexpr float kRounder = 12582912.0f + 127.0f;  // leaves the biased exponent in the low bits
-  const Floats shifted = x + kRounder;
+  constexpr float kBiased = kRounder + 127.0f;  // leaves the biased exponent in the low bits
+  const Floats shifted = x + kBiased;
   scale = (Floats)((Words)shifted << 23);
-  return x - (shifted - kRounder);
+  return x - (shifted - kBiased);
 }
 
 // For x from kSmallestPower to 0, or NaN.

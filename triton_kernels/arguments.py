@@ -43,6 +43,7 @@ class Variant(NamedTuple):
     mixture: bool = False  # the JSD; with neither, the forward KL
     hard: bool = False  # a cross-entropy beside the divergence
     second_scale: bool = False  # at another temperature
+    invariant: bool = False
 
 
 class KernelParams(NamedTuple):
@@ -182,6 +183,8 @@ class Prepared:
     ) -> Launcher:
         if registers is not None and self.is_nvidia:
             options["maxnreg"] = registers
+        if self.plan.options.invariant:  # what a compiler fuses may differ from place to place
+            options["enable_fp_fusion"] = False
         return launch.launcher(kernel, variant, self.dtype, self.device, **options)
 
     def report(self, reporting: Reporting) -> Report:
@@ -192,6 +195,7 @@ class Prepared:
         # Only long rows of 16-bit logits are short of instructions per byte.
         long_rows = element_size == 2 and self.plan.width > LONGEST_SHARED_ROW
         short = long_rows and scale <= _LARGEST_CAP_FOR_SHORT_TANH
+        short = short and not self.plan.options.invariant  # which must not depend on the width
         return {"softcap": self.plan.tanh_scale > 0, "exact_tanh": capped and not short}
 
     def own_tanh(self) -> dict[str, Any]:

@@ -99,12 +99,14 @@ def _tanh(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
     With `e = exp(-2|y|)` and `w = e - e * e`, `tanh|y| = 1 - (e + w) * 2 / (2 + w)`. As `w` stays
     within [0, 1/4], a short minimax polynomial replaces the division. Neighbours could share a
-    reciprocal instead, but a logit's value would then depend on where a kernel finds it.
+    reciprocal instead, but a logit's value would then depend on where a kernel finds it. For
+    the same reason, the fused multiply-adds are spelt out.
     """
     e = tl.exp2(tl.abs(x) * (scale * -2 * LOG2_E))
-    w = e - e * e
-    ratio = 1.0 + w * (-0.49999386 + w * (0.24975473 + w * (-0.12192236 + w * 0.04678818)))
-    size = (1.0 - (e + w) * ratio).to(tl.uint32, bitcast=True)
+    w = tl.fma(-e, e, e)
+    ratio = tl.fma(w, tl.fma(w, 0.04678818, -0.12192236), 0.24975473)
+    ratio = tl.fma(w, tl.fma(w, ratio, -0.49999386), 1.0)
+    size = tl.fma(-(e + w), ratio, 1.0).to(tl.uint32, bitcast=True)
     return (size ^ (x.to(tl.uint32, bitcast=True) >> 31 << 31)).to(tl.float32, bitcast=True)
 
 
@@ -120,8 +122,9 @@ def softcapped(
             # Near 0 that difference cancels. There a minimax correction keeps y's own digits.
             y = x * tanh_scale
             s = y * y
-            tail = -0.05385233 + s * (0.02130299 + s * (-0.007409557 + s * 0.0015847558))
-            v = tl.where(s < 0.64, y + y * s * (-0.33333299 + s * (0.13332221 + s * tail)), v)
+            tail = tl.fma(s, tl.fma(s, 0.0015847558, -0.007409557), 0.02130299)
+            tail = tl.fma(s, tl.fma(s, tl.fma(s, tail, -0.05385233), 0.13332221), -0.33333299)
+            v = tl.where(s < 0.64, tl.fma(y * s, tail, y), v)
     return v
 
 

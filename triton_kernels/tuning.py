@@ -6,6 +6,7 @@ from typing import NamedTuple
 VECTOR_BYTES = 16
 LONGEST_SHARED_ROW = 1024
 WIDE_ROW = 32768  # shorter rows get at most 4 warps
+INVARIANT_MERGE_TILE = 16, 16  # it sets the order of the sum over tokens, so it must not vary
 _LINE_BYTES = 128
 _WANTED_PROGRAMS = 16384  # some 30 waves on an H100, which keeps the last, partial one short
 _MIN_STEPS = 2  # per program of a gradient, to pay for loading the row's coefficients
@@ -23,11 +24,14 @@ class Tuning(NamedTuple):
 
 # `bench/tune.py` times the alternatives on a card, and prints this table with its picks.
 # Medium: a soft cap, or any of float32, smoothing, the entropy and top-k. Heavy: a cap with one of
-# those, argmax or class weights; with a teacher, a cap or a cross-entropy at another temperature.
+# those, argmax or class weights; with a teacher, a cap or a cross-entropy at another temperature;
+# with an invariant sum, a cap, the entropy or argmax.
 TUNINGS = {
     "statistics": Tuning(32, 8, None),
     "statistics, medium": Tuning(32, 8, 64),
     "statistics, heavy": Tuning(16, 8, 64),
+    "statistics, invariant": Tuning(16, 8, 64),
+    "statistics, invariant, heavy": Tuning(8, 8, 64),
     "gradient": Tuning(32, 8, None),
     "gradient, medium": Tuning(32, 8, 64),
     "gradient, heavy": Tuning(16, 8, 64),

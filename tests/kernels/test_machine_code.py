@@ -62,9 +62,11 @@ def test_main_variants_for_sm_90(tmp_path):
     check_sm_90(kernels)
     loops = [each for each in kernels if "instructions" in each]
     alone = [each for each in loops if each["kernel"] in ("statistics", "gradient")]
-    assert (len(alone), len(loops)) == (29, 40) and max(each["special"] for each in alone) <= 2.5
+    assert (len(alone), len(loops)) == (31, 42) and max(each["special"] for each in alone) <= 2.5
     either_kl = [each for each in loops if each["variant"].endswith(" KL")]
-    assert {listings.bound(each, listings.CARDS[0])[0] for each in alone + either_kl} == {"memory"}
+    bounds = [(x["variant"], *listings.bound(x, listings.CARDS[0])) for x in alone + either_kl]
+    # The invariant sum must cost less than the second read that it saves.
+    assert all(ratio == 1 or (name == "invariant" and ratio < 1.5) for name, _, ratio in bounds)
 
     def counts(variant):
         return [

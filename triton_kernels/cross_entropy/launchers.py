@@ -33,6 +33,7 @@ def row_launcher(
     entropy: bool,
     argmax: bool = False,
     block: int = 0,
+    invariant: bool = False,
 ) -> tuple[Launcher, Tile]:
     plan, (weighted, aligned) = call.plan, weights
     smoothing, capped = plan.options.loss.label_smoothing > 0, plan.tanh_scale > 0
@@ -40,7 +41,9 @@ def row_launcher(
     tensors = 1 + (argmax or weighted)
     name = kernel.__name__.removesuffix("_kernel")
     extra = smoothing or entropy or block or call.dtype.itemsize == 4
-    if tensors > 1 or (capped and extra):
+    if invariant:
+        name += ", invariant" + ", heavy" * (capped or argmax or entropy)
+    elif tensors > 1 or (capped and extra):
         name += ", heavy"
     elif capped or extra:
         name += ", medium"
@@ -57,6 +60,7 @@ def row_launcher(
         class_weights=weighted,
         weights_aligned=aligned and tile.vector > 1 and tile.rows == 1,
         block=block,
+        invariant=invariant,
         **call.own_tanh(),
     )
     registers = tuning.registers if tile.rows == 1 else None

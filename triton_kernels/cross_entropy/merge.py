@@ -30,7 +30,8 @@ from ..formulas import (
 )
 from ..lanes import across_lanes
 from ..launch import Launcher
-from ..tuning import merge_tile
+from ..tuning import INVARIANT_MERGE_TILE, merge_tile
+from . import binned
 
 
 class Outputs(NamedTuple):
@@ -73,7 +74,10 @@ def _merge_slots(slots: tl.tensor, count: tl.tensor, token: Token, V: tl.constex
         more = _load_slots(slots + slot * V.fields.slot.size, token.counted & (slot < count), V)
         max_logit = tl.maximum(sums.max_logit, more.max_logit)
         sums = added(rebased(sums, max_logit, token.scale), rebased(more, max_logit, token.scale))
-    return across_lanes(sums, token.scale)
+    sums = across_lanes(sums, token.scale)
+    if V.invariant:
+        sums = binned.merged(sums, slots, count, token, V)
+    return sums
 
 
 # Triton drops device_assert unless `debug` is set.
@@ -140,9 +144,10 @@ def merge_kernel(
 
 def _launcher(call: Prepared) -> Launcher:
     plan, options = call.plan, call.plan.options
-    rows, slots = merge_tile(plan.world, plan.parts)
+    rows, slots = INVARIANT_MERGE_TILE if options.invariant else merge_tile(plan.world, plan.parts)
     switches = options.loss.label_smoothing > 0, options.stats.entropy, options.stats.argmax
     variant = Variant(plan.fields, *switches, rows=rows, columns=slots, prints=call.prints)
+    variant = variant._replace(invariant=options.invariant)
     return call.launcher(merge_kernel, variant, sanitize_overflow=False)
 
 

@@ -28,6 +28,8 @@ from ..lanes import across_lanes, by_lane, lane_max, lane_sum, masked, per_eleme
 from ..launch import Launcher
 from ..tiles import EDGE, PARTIAL, WHOLE, Step
 from ..tuning import VECTOR_BYTES, split
+from . import binned
+from .binned import Bins
 from .launchers import NO_WEIGHTS, Weights, class_weights, row_launcher
 
 
@@ -52,7 +54,9 @@ def _store_maxima(source: Source, x: tl.tensor, step: Step, V: tl.constexpr) -> 
 
 
 @triton.jit
-def _absorb(sums: Sums, source: Source, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> Sums:
+def _absorb(
+    sums: Sums, bins: Bins, source: Source, step: Step, KIND: tl.constexpr, V: tl.constexpr
+) -> tuple[Sums, Bins]:
     x = tiles.load(tiles.pointers(source.row, step, KIND, V), step, KIND)
     if V.block and KIND != EDGE:
         _store_maxima(source, x, step, V)
@@ -81,27 +85,53 @@ def _absorb(sums: Sums, source: Source, step: Step, KIND: tl.constexpr, V: tl.co
         within = by_lane(step.offsets + (step.first - step.start), V)
         hits = masked(tl.where(x == per_element(best), within, NO_CLASS), exists, NO_CLASS, KIND)
         first = tl.minimum(step.start + tl.min(tl.min(hits, 3), 1), NO_CLASS)
+    if V.invariant:
+        bins = binned.absorb(bins, v, sums.max_logit, max_logit, source.scale)
     more = Sums(max_logit, lane_sum(exp), sum_logits, sum_weights, moment, best, first)
-    return added(rebased(sums, max_logit, source.scale), more)
+    return added(rebased(sums, max_logit, source.scale), more), bins
 
 
 @triton.jit
-def _scan(source: Source, span: tiles.Span, V: tl.constexpr) -> Sums:
-    sums = empty_sums(V.tile.rows, V.tile.lanes)
+def _rescan(source: Source, span: tiles.Span, max_logit: tl.tensor, V: tl.constexpr) -> Bins:
+    """The bins once more, for logits that are too large for `binned.absorb`."""
+    bins = binned.empty(V.tile.rows, V.tile.edge)
+    for first in range(tiles.most(span.low), tiles.most(span.high), V.tile.edge):
+        column = first + tl.arange(0, V.tile.edge)[None, :]
+        wanted = (column < span.high) & (column != source.target_column)
+        x = tl.load(source.row.pointer + column.to(tl.int64) * source.row.stride, wanted, 0.0)
+        v = tl.where(
+            wanted, softcapped(x.to(tl.float32), source.tanh_scale, V.softcap, V), -INFINITY
+        )
+        bins = binned.added(bins, binned.of_any_logits(v, max_logit, source.scale))
+    return binned.of_rows(bins)
+
+
+@triton.jit
+def _scan(source: Source, span: tiles.Span, V: tl.constexpr) -> tuple[Sums, Bins]:
+    sums, bins = empty_sums(V.tile.rows, V.tile.lanes), Bins(0, 0, 0)
+    if V.invariant:
+        bins = binned.empty(V.tile.rows, V.tile.lanes)
     route = tiles.make_route(span, source.target_column, V)
     if V.tile.rows == 1:
         for turn in range(route.whole):
-            sums = _absorb(sums, source, tiles.whole_step(span, route, turn, V), WHOLE, V)
+            step = tiles.whole_step(span, route, turn, V)
+            sums, bins = _absorb(sums, bins, source, step, WHOLE, V)
     for turn in range(route.partial):
-        sums = _absorb(sums, source, tiles.partial_step(span, route, turn, V), PARTIAL, V)
+        step = tiles.partial_step(span, route, turn, V)
+        sums, bins = _absorb(sums, bins, source, step, PARTIAL, V)
     if V.tile.vector > 1:
-        sums = _absorb(sums, source, tiles.edge_step(span, V), EDGE, V)
-    return across_lanes(sums, source.scale)
+        sums, bins = _absorb(sums, bins, source, tiles.edge_step(span, V), EDGE, V)
+    total = across_lanes(sums, source.scale)
+    if V.invariant:
+        bins = binned.across_lanes(bins, sums.max_logit, total.max_logit, source.scale)
+        if tiles.most(binned.is_too_large(total, source.scale).to(tl.int32)) != 0:
+            bins = _rescan(source, span, total.max_logit, V)
+    return total, bins
 
 
 @triton.jit
-def _store_slot(
-    slot: tl.tensor, sums: Sums, start: tl.tensor, exists: tl.tensor, V: tl.constexpr
+def store_slot(
+    slot: tl.tensor, sums: Sums, bins: Bins, start: tl.tensor, exists: tl.tensor, V: tl.constexpr
 ) -> None:
     tl.store(slot + V.fields.slot.max_logit, sums.max_logit, exists)
     tl.store(slot + V.fields.slot.sum_exp, sums.sum_exp, exists)
@@ -114,6 +144,8 @@ def _store_slot(
         winner = tl.where(sums.first == NO_CLASS, 0, start + sums.first + 1)
         tl.store(slot + V.fields.slot.best, sums.best, exists)
         tl.store(slot + V.fields.slot.winner, winner.to(tl.float32), exists)
+    if V.invariant:
+        binned.store(slot + V.fields.slot.bins, bins, exists)
 
 
 @triton.jit
@@ -135,10 +167,10 @@ def statistics_kernel(
         maxima += row.to(tl.int64) * tl.cdiv(config.valid_width, V.block)
         blocks = tl.where(token.exists, config.valid_width // V.block, 0)
     source = Source(own_row, weight, token.scale, config.tanh_scale, column, maxima, blocks)
-    sums = _scan(source, tiles.statistics_span(own_row, token, config, length, V), V)
+    sums, bins = _scan(source, tiles.statistics_span(own_row, token, config, length, V), V)
 
     record = record_of(buffer, row, config)
-    _store_slot(record + checks.own_slot(config, part, V), sums, config.start, token.exists, V)
+    store_slot(record + checks.own_slot(config, part, V), sums, bins, config.start, token.exists, V)
     if part == 0:
         picked = tiles.pick(own_row, column, config.tanh_scale, config, V.softcap, V)
         tl.store(record + V.fields.record.picked, picked, token.exists)
@@ -154,8 +186,9 @@ def _starts_aligned(rows: Rows) -> bool:
 
 def _launcher(call: Prepared, in_vectors: bool, weights: Weights) -> tuple[Launcher, int, int, int]:
     """With a program's rows and columns, and the programs that share a row."""
-    plan, switches = call.plan, (call.plan.options.stats.entropy, call.plan.options.stats.argmax)
-    launch, tile = row_launcher(call, statistics_kernel, in_vectors, weights, *switches, plan.block)
+    plan, options = call.plan, call.plan.options
+    switches = options.stats.entropy, options.stats.argmax, plan.block, options.invariant
+    launch, tile = row_launcher(call, statistics_kernel, in_vectors, weights, *switches)
     return launch, tile.rows, *split(plan.valid_width, tile, plan.parts)
 
 

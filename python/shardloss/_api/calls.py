@@ -63,6 +63,8 @@ def aligned(
 
 def _logits_sharding(logits: Any, options: Options) -> Placed:
     checks.check_rows("logits", logits)
+    if options.invariant and logits.dtype == torch.float64:
+        raise TypeError("invariant=True takes float32, bfloat16 or float16 logits, got float64")
     if not is_dtensor(logits):
         return PLAIN
     from shardloss._placement import dtensor  # importing DTensor takes a second

@@ -35,6 +35,7 @@ def cross_entropy(
     softcap: float | None = None,
     valid_vocab_size: int | None = None,
     inplace_backward: bool = False,
+    invariant: bool = False,
 ) -> Tensor:
     """Cross-entropy over a vocabulary that is split across the ranks of `group`.
 
@@ -53,6 +54,7 @@ def cross_entropy(
         softcap: `z = softcap * tanh(logit_scale * logits / softcap)`.
         valid_vocab_size: classes from here on are padding, and act as if absent.
         inplace_backward: the gradient may overwrite the logits, if nothing else needs them.
+        invariant: a token's loss has the same bits in any batch and on any split of the classes.
 
     Returns:
         The loss in float32 (float64 for float64 logits), with the same bits on every rank.
@@ -76,6 +78,7 @@ def cross_entropy(
         label_smoothing=label_smoothing,
         z_loss=z_loss,
         inplace_backward=inplace_backward,
+        invariant=invariant,
     )
     (loss,) = calls.on_logits(logits, Targets(target, weight), options, group)
     return loss
@@ -96,6 +99,7 @@ def token_stats(
     entropy: bool = False,
     argmax: bool = False,
     inplace_backward: bool = False,
+    invariant: bool = False,
 ) -> TokenStats:
     """Each token's log-probability and log-sum-exp, and on request its entropy and argmax.
 
@@ -124,6 +128,7 @@ def token_stats(
         entropy=entropy,
         argmax=argmax,
         inplace_backward=inplace_backward,
+        invariant=invariant,
     )
     given = Targets(target, None, per_token)
     return TokenStats(*calls.on_logits(logits, given, options, group))

@@ -23,6 +23,7 @@ class CrossEntropyLoss(nn.Module):
     """
 
     weight: Tensor | None
+    invariant = False  # pickles of formats 1 and 2 lack it
 
     def __init__(
         self,
@@ -39,6 +40,7 @@ class CrossEntropyLoss(nn.Module):
         softcap: float | None = None,
         valid_vocab_size: int | None = None,
         inplace_backward: bool = False,
+        invariant: bool = False,
     ) -> None:
         super().__init__()
         self.register_buffer("weight", weight)
@@ -47,6 +49,7 @@ class CrossEntropyLoss(nn.Module):
         self.label_smoothing, self.z_loss = label_smoothing, z_loss
         self.logit_scale, self.softcap = logit_scale, softcap
         self.valid_vocab_size, self.inplace_backward = valid_vocab_size, inplace_backward
+        self.invariant = invariant
         # Bad values fail here, not at the first step.
         process_group(group)
         make_options(**self._options())

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from shardloss._backends import reference_bins
 from shardloss._backends.reference_head import HeadKernels
 from shardloss._backends.reference_ids import IdKernels, first_ids
 from shardloss._backends.reference_pairs import PairKernels
@@ -53,7 +54,11 @@ class Kernels(IdKernels, TopKernels, PairKernels, HeadKernels):
                 sums.update(best=best, winner=(column + plan.start + 1).to(self.dtype))
             counted = target[rows] != options.ignore_index
             records[rows, RECORD.picked] = torch.where(counted & is_target, v, 0).sum(1)
-            records[rows, own : own + slot.size] = torch.where(counted, packed(slot, **sums), 0)
+            fields = packed(slot, **sums)
+            if options.invariant:
+                bins = reference_bins.binned(others, max_logit[:, None], scale[rows])
+                fields = torch.cat([fields, reference_bins.packed(bins.sum(1))], 1)
+            records[rows, own : own + slot.size] = torch.where(counted, fields, 0)
         return buffer
 
     def merge(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> ForwardOutputs:
@@ -69,6 +74,9 @@ class Kernels(IdKernels, TopKernels, PairKernels, HeadKernels):
         drop, gap = (maxima - max_logit[:, None]).clamp(min=self.lowest), picked - max_logit
         keep, own = torch.exp(drop * scale[:, None]), torch.exp(gap * scale)
         rest = (keep * slots[at.sum_exp]).sum(1)
+        if options.invariant:
+            exact = reference_bins.merged(torch.stack(slots[at.bins :], 2), maxima, scale[:, None])
+            rest = torch.where(rest.isnan(), rest, exact * torch.exp(drop.amax(1) * scale))
         sum_exp = own + rest
         log_sum = torch.where(gap == 0, rest.log1p(), sum_exp.log())
         logsumexp = scale * max_logit + log_sum

@@ -44,7 +44,7 @@ _SUBJECTS = {
     "divergence": "beta: it must be 0 on all, 1 on all, or between on all",
     "chunk": "the head's chunks: check chunk_size and vocab_size",
     "parts": "the number of tokens",
-    "extra_sums": "label_smoothing, entropy or argmax",
+    "extra_sums": "label_smoothing, entropy, argmax or invariant",
     "classes": "valid_vocab_size",
     "input_grad": "whether and when the head's input gets a summed gradient (requires_grad, "
     "no_grad, reduce_input_grad, z_loss in float16)",

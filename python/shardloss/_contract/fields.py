@@ -22,6 +22,8 @@ CROSS_SCALE = 2.0**-26
 SAMPLES = 128  # elements of a head's hidden states that the ranks compare
 SAMPLE_STEP = 40503  # between their channels, in 65536ths of the hidden size: the golden ratio
 FINGERPRINT_SIZE = 4  # three centred bytes, and the sum of their squares
+# An invariant sum is exact integer arithmetic in bins; see `_backends.reference_bins`.
+BINS, BIN_BITS = 3, 23
 ANY = -1.0  # agrees with every value. A NaN would trip the process group's NaN check.
 
 
@@ -103,6 +105,7 @@ class Slot(NamedTuple):
     # CROSS_SCALE * sum e * ((v - max v) - (u - max u) * teacher_scale / scale), where `e` are the
     # terms of the teacher's sum in the forward KL, and of the student's in the reverse KL
     cross: int
+    bins: int  # with `invariant`: each of `BINS` integers as its high part and its low `BIN_BITS`
     size: int
 
 
@@ -174,9 +177,21 @@ PAIR_SAVED = PairSaved(*range(9))
 PAIR_TOTALS = PairTotals(*range(6))
 
 
-def make_fields(smoothing: bool, entropy: bool, argmax: bool, teacher: bool) -> Fields:
-    present = (True, True, smoothing, smoothing, entropy, argmax, argmax, *[teacher] * 4, True)
-    slot = Slot(*(sum(present[:i]) if on else -1 for i, on in enumerate(present)))
+def make_fields(
+    smoothing: bool, entropy: bool, argmax: bool, teacher: bool, invariant: bool
+) -> Fields:
+    sizes = (
+        1,
+        1,
+        smoothing,
+        smoothing,
+        entropy,
+        argmax,
+        argmax,
+        *[teacher] * 4,
+        2 * BINS * invariant,
+    )
+    slot = Slot._make([*(sum(sizes[:i]) if n else -1 for i, n in enumerate(sizes)), sum(sizes)])
     return Fields(
         TICKET, FAULTS, HEADER, ENTRY, RECORD, slot, SAVED, TOTALS, PAIR_SAVED, PAIR_TOTALS
     )

@@ -129,6 +129,7 @@ class Options(NamedTuple):
     softcap: Annotated[float | None, _scale] = None
     temperature: Annotated[float, _scale] = 1.0
     inplace_backward: Annotated[bool, _flag] = False
+    invariant: Annotated[bool, _flag] = False
     loss: LossOptions = LossOptions()
     stats: StatsOptions = StatsOptions()
     top_k: TopKOptions = TopKOptions()
@@ -179,6 +180,11 @@ def _checked(**given: Any) -> Options:
     options = from_keywords(given)
     if options.vocab_start is not None and options.vocab_size is None:
         raise ValueError("vocab_start needs vocab_size, the size of the whole vocabulary")
+    if options.invariant and options.loss.label_smoothing:
+        raise ValueError(
+            "invariant=True cannot be combined with label_smoothing, whose sum over the logits "
+            "depends on their order"
+        )
     if options.head.data_parallel and not options.head.reduce_input_grad:
         raise ValueError(
             "data_parallel gives each rank its input's whole gradient, so it cannot be combined "

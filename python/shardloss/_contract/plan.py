@@ -1,5 +1,6 @@
 """One rank's description of a call: its shard, its scales and the layout of its buffer."""
 
+import ctypes
 from typing import NamedTuple
 
 from shardloss._contract.fields import (
@@ -115,6 +116,10 @@ def _scales(logit_scale: float, cap: float | None, temperature: float) -> tuple[
     return (cap or logit_scale) / temperature, logit_scale / cap if cap else 0.0
 
 
+def _float32(number: float) -> float:
+    return ctypes.c_float(number).value
+
+
 def _soft(options: Options, scale: float) -> Soft:
     own = options.distillation
     teacher = _scales(own.teacher_logit_scale, own.teacher_softcap, options.temperature)
@@ -163,6 +168,8 @@ def make_plan(
         start, classes, vocab_size = 0, 0, code
 
     scale, tanh_scale = _scales(options.logit_scale, options.softcap, options.temperature)
+    if options.invariant:  # rounded as the kernels do it with a temperature per token
+        scale = _float32(options.softcap or options.logit_scale) / _float32(options.temperature)
     soft, has_teacher = Soft(), options.kind == "distillation"
     if has_teacher:
         soft = _soft(options, scale)
@@ -172,7 +179,7 @@ def make_plan(
     smoothing = options.loss.label_smoothing > 0
     agreed = Agreed(
         parts=parts,
-        extra_sums=smoothing + 2 * entropy + 4 * argmax,
+        extra_sums=smoothing + 2 * entropy + 4 * argmax + 8 * options.invariant,
         classes=classes,
         ids=ids,
         k=min(k, MAX_VOCAB_SIZE),
@@ -190,7 +197,7 @@ def make_plan(
         hard_weight=soft.hard_weight,
     )
     of_head = [0] * len(HeadAgreed._fields)
-    fields = make_fields(smoothing, entropy, argmax, has_teacher)
+    fields = make_fields(smoothing, entropy, argmax, has_teacher, options.invariant)
     valid_width = max(0, min(width, classes - start))
     tail = fields.record.slots + world * parts * fields.slot.size
     block = _maxima_block(k, valid_width)
