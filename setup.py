@@ -33,7 +33,7 @@ def ninja_file(target: Path) -> str:
     for name in ("merge", "several_ids", "top_k"):
         objects[f"{name}.o"] = (f"{name}.cpp", "-ffp-contract=off")
     for name, flags in {**(X86_SETS if x86 else {}), "portable": ""}.items():
-        for kind in ("row", "pair"):
+        for kind in ("row", "pair", "support"):
             objects[f"{kind}_{name}.o"] = (f"{kind}_kernels.cpp", f"{flags} -DSHARDLOSS_SET={name}")
 
     def escaped(path: Path) -> str:

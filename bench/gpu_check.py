@@ -33,7 +33,8 @@ BENCHMARKS = {
     "options": 0.1,
     "host": 0.15,
     "head": 0.25,
-    "distil": 0.35,
+    "distil": 0.3,
+    "sampler": 0.3,
     "sweep": 0.6,
     "compiled": 1.0,
 }
@@ -70,6 +71,8 @@ def test_parts(small: bool) -> dict[str, list[str]]:
         "a head's checks": _pytest("distributed/test_disagreement", "triton and 2ranks"),
         "data_parallel": _pytest("distributed/test_data_parallel", "triton"),
         "float32 logits": _pytest("distributed/test_float32_logits", "triton"),
+        "support": _pytest("distributed/test_support", "triton and not 3ranks and not 4ranks"),
+        "invariant": _pytest("distributed/test_invariant", "triton and not 3ranks and not 4ranks"),
         "a head's sums": _pytest("kernels/test_products", ""),
         "DTensors": _pytest("distributed/test_dtensor", "triton and 2ranks"),
     }

@@ -124,9 +124,9 @@ def inspect(compiled: Any, tile: Any) -> dict[str, Any]:
         "asserts": "__assertfail" in ptx,
         "shuffled_products": shuffled_products(ptx),
     }
-    if tile is None:
-        return facts
-    if tile.rows == 1:  # rows that share a program have no loop, so all their code counts
+    if (
+        tile is not None and tile.rows == 1
+    ):  # rows that share a program have no loop, so all their code counts
         per_step = tile.columns // tile.lanes
         code = re.findall(r"^(?:\$(\w+):)?(.*)$", ptx, re.MULTILINE)
         ptx = "\n".join(_main_loop(code, "ex2.approx", per_step))
@@ -140,4 +140,4 @@ def inspect(compiled: Any, tile: Any) -> dict[str, Any]:
         "exchanges": r"\b(bar|shfl|redux)\.|\.shared",
     }
     counts = {name: len(re.findall(pattern, ptx)) for name, pattern in patterns.items()}
-    return facts | counts | {"tile": tile._asdict()}
+    return facts | counts | ({} if tile is None else {"tile": tile._asdict()})

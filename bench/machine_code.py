@@ -29,7 +29,7 @@ from shardloss._commands.bench import peers
 from shardloss._contract.fields import HeadAgreed
 from shardloss._contract.options import Options, make_options
 from shardloss._contract.plan import make_plan, parts_for
-from shardloss._contract.tensors import AT_ONCE, Targets, Upstream
+from shardloss._contract.tensors import AT_ONCE, SparseRows, Support, Targets, Upstream
 from shardloss._engine.head.products import Sum
 from shardloss.triton_kernels import launch
 from shardloss.triton_kernels.tuning import Tile
@@ -74,6 +74,7 @@ MAIN = {
     "entropy": Variant(make_options(kind="token_stats", entropy=True)),
     "entropy and argmax": Variant(make_options(kind="token_stats", entropy=True, argmax=True)),
     "invariant": Variant(make_options(kind="token_stats", invariant=True)),
+    "support": Variant(make_options(kind="support", entropy=True, argmax=True, softcap=30.0)),
     "several ids": Variant(make_options(kind="several_ids", ids=64)),
     "top-k": Variant(make_options(kind="top_k", k=64)),
     "head": Variant(Options(), head=True),
@@ -100,6 +101,9 @@ def all_variants(dtype: torch.dtype) -> Iterator[Variant]:
             yield Variant(options, dtype, width, stride)
     for width, k in itertools.product(WIDTHS, (8, 200)):
         yield Variant(make_options(kind="top_k", k=min(k, width), softcap=30.0), dtype, width)
+    for invariant in flags:
+        options = make_options(kind="support", entropy=True, softcap=30.0, invariant=invariant)
+        yield Variant(options, dtype)
     for ids in (8, 64):
         yield Variant(make_options(kind="several_ids", ids=ids, entropy=True, softcap=30.0), dtype)
     # With a teacher: each divergence on each tile, at its heaviest.
@@ -135,6 +139,20 @@ def compiling_for(target: GPUTarget) -> Iterator[list[Launch]]:
         yield launches
 
 
+def _run_over_a_support(kernels: Any, logits: torch.Tensor, tokens: Targets) -> None:
+    support = Support(torch.empty(8, dtype=torch.int64), torch.empty(3, dtype=torch.int64))
+    pattern, head = kernels.pattern_of(support, tokens), logits.new_empty(2, 4096)
+    values = kernels.gather_values(pattern, logits)
+    buffer = kernels.support_statistics(pattern, values, support, tokens)
+    outputs = kernels.merge(buffer, tokens, AT_ONCE)
+    kernels.check_support(buffer, tokens, AT_ONCE)
+    kernels.support_gradient(pattern, values, tokens, outputs.saved, Upstream(*outputs[:3]))
+    kernels.scatter_values(pattern, values, logits)
+    kernels.project_values(pattern, head, head, None)
+    matrix = SparseRows(pattern.starts, pattern.columns, values)
+    kernels.multiply_sparse(head, matrix, head, head.dtype, True)
+
+
 def run_launchers(variant: Variant) -> None:
     options, dtype, width, stride, weighted, head, rows = variant
     logits = torch.empty(rows, width * stride, dtype=dtype)[:, ::stride]
@@ -150,6 +168,8 @@ def run_launchers(variant: Variant) -> None:
         kernels.compare_inputs(message)
         Sum(sums, wide=True).finish(kernels, message)
         return
+    if options.kind == "support":
+        return _run_over_a_support(kernels, logits, tokens)
     if options.kind == "distillation":
         buffer = kernels.pair_statistics(logits, logits, tokens)
         hard = kernels.merge(buffer, tokens, AT_ONCE)

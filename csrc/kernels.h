@@ -87,6 +87,36 @@ struct TopCall {
   int64_t* ids;
 };
 
+struct Support {
+  const int64_t* ids;
+  int64_t size;
+  const int64_t* offsets;
+};
+
+struct SparseRows {
+  int64_t* starts;
+  int32_t* columns;
+  float* values;
+};
+
+struct Matrix {
+  Rows rows;
+  int dtype;
+};
+
+// For a support, likewise. `dense` is the weight, or a factor of a gradient.
+struct SupportCall : GradientCall {
+  Support support;
+  SparseRows sparse;
+  int32_t* entry_rows;
+  float* buffer;
+  int64_t hidden;
+  Matrix input, dense, product;
+  const void* bias;  // or null
+  int operand;
+  bool accumulate;
+};
+
 // Works on rows [begin, end) of a call. This is the signature that torch_parallel_for takes.
 using RowKernel = void (*)(int64_t begin, int64_t end, void* call);
 
@@ -98,8 +128,13 @@ struct PairKernels {
   RowKernel statistics, mixture, gradient;
 };
 
+struct SupportKernels {
+  RowKernel pattern, gather, project, statistics, gradient, scatter, multiply;
+};
+
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
 extern const PairKernels pair_kernels_portable, pair_kernels_avx2, pair_kernels_avx512;
+extern const SupportKernels support_kernels_portable, support_kernels_avx2, support_kernels_avx512;
 
 void write_header(const Plan& plan, float* buffer);
 void merge(const MergeCall& call);
@@ -131,6 +166,23 @@ inline Token token_at(const Targets& targets, const Plan& plan, int64_t row) {
     token.scale = float(plan.scale / temperature);
   }
   return token;
+}
+
+inline bool is_bad(int64_t id, const Plan& plan) {
+  return id != plan.ignore_index && (id < 0 || id >= plan.classes);
+}
+
+inline bool is_here(int64_t id, const Plan& plan) {
+  return id != plan.ignore_index && id >= plan.start && id < plan.start + plan.valid_width;
+}
+
+// `hashed` in shardloss/_contract/faults.py.
+inline uint32_t hashed(int64_t id, int64_t place, const Plan& plan) {
+  const auto [of_id, of_place, mixing] = plan.digest_factors;
+  const int64_t code = is_bad(id, plan) ? plan.no_class : id == plan.ignore_index ? 0 : id + 1;
+  uint32_t mixed = uint32_t(code) * of_id + uint32_t(place) * of_place;
+  mixed = (mixed ^ mixed >> 15) * mixing;
+  return mixed ^ mixed >> 13;
 }
 
 // Three centred bytes of a 24-bit number, and the sum of their squares.

@@ -22,22 +22,23 @@ struct InstructionSet {
   const char* name;
   const Kernels* kernels;
   const PairKernels* pair_kernels;
+  const SupportKernels* support_kernels;
   bool (*available)();
 };
 
 // Best first.
 const InstructionSet kInstructionSets[] = {
 #if defined(SHARDLOSS_X86)
-    {"avx512", &kernels_avx512, &pair_kernels_avx512,
+    {"avx512", &kernels_avx512, &pair_kernels_avx512, &support_kernels_avx512,
      [] {
        return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
      }},
     // Every processor with these two has F16C, for which older compilers have no test.
-    {"avx2", &kernels_avx2, &pair_kernels_avx2,
+    {"avx2", &kernels_avx2, &pair_kernels_avx2, &support_kernels_avx2,
      [] { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }},
 #endif
-    {"portable", &kernels_portable, &pair_kernels_portable, [] { return true; }},
+    {"portable", &kernels_portable, &pair_kernels_portable, &support_kernels_portable, [] { return true; }},
 };
 
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, RowKernel, void*);
@@ -45,6 +46,7 @@ constexpr int64_t kElementsPerTask = 1 << 16;  // less is done sooner than a thr
 
 const Kernels* kernels = &kernels_portable;
 const PairKernels* pair_kernels = &pair_kernels_portable;
+const SupportKernels* support_kernels = &support_kernels_portable;
 ParallelFor parallel_for = nullptr;
 
 // Fills fields from a flat tuple of Python numbers; 0 is the null pointer.
@@ -76,6 +78,9 @@ class Reader {
   void read(Targets& t) { (*this)(t.rows, t.target, t.weight, t.temperature); }
   void read(Rows& r) { (*this)(r.data, r.inner, r.outer_stride, r.row_stride, r.stride); }
   void read(Strided& s) { (*this)(s.data, s.stride); }
+  void read(Support& s) { (*this)(s.ids, s.size, s.offsets); }
+  void read(SparseRows& s) { (*this)(s.starts, s.columns, s.values); }
+  void read(Matrix& m) { (*this)(m.rows, m.dtype); }
 
   template <class Field>
   void read(Field& field) {
@@ -208,6 +213,62 @@ PyObject* pair_gradient(PyObject*, PyObject* arguments) {
   return read.complete() ? run_rows(pair_kernels->gradient, call) : nullptr;
 }
 
+PyObject* pattern_of(PyObject*, PyObject* arguments) {
+  SupportCall call{};
+  Reader read(arguments);
+  read(call.plan, call.targets, call.support, call.sparse.starts, call.entry_rows, call.sparse.columns);
+  if (!read.complete()) return nullptr;
+  Py_BEGIN_ALLOW_THREADS;
+  support_kernels->pattern(0, call.targets.rows, &call);  // each row starts where the last one ended
+  Py_END_ALLOW_THREADS;
+  Py_RETURN_NONE;
+}
+
+PyObject* gather_values(PyObject*, PyObject* arguments) {
+  SupportCall call{};
+  Reader read(arguments);
+  read(call.plan, call.targets.rows, call.sparse, call.logits);
+  return read.complete() ? run_rows(support_kernels->gather, call) : nullptr;
+}
+
+PyObject* project_values(PyObject*, PyObject* arguments) {
+  SupportCall call{};
+  Reader read(arguments);
+  read(call.plan, call.targets.rows, call.sparse, call.hidden, call.input, call.dense, call.bias);
+  return read.complete() ? run_rows(support_kernels->project, call) : nullptr;
+}
+
+PyObject* support_statistics(PyObject*, PyObject* arguments) {
+  SupportCall call{};
+  Reader read(arguments);
+  read(call.plan, call.targets, call.sparse, call.support, call.buffer);
+  if (!read.complete()) return nullptr;
+  write_header(call.plan, call.buffer);
+  return run_rows(support_kernels->statistics, call);
+}
+
+PyObject* support_gradient(PyObject*, PyObject* arguments) {
+  SupportCall call{};
+  Reader read(arguments);
+  read(call.plan, call.targets, call.sparse, call.saved, call.of_value, call.of_logsumexp, call.of_entropy);
+  return read.complete() ? run_rows(support_kernels->gradient, call) : nullptr;
+}
+
+PyObject* scatter_values(PyObject*, PyObject* arguments) {
+  SupportCall call{};
+  Reader read(arguments);
+  read(call.plan, call.targets.rows, call.sparse, call.out);
+  return read.complete() ? run_rows(support_kernels->scatter, call) : nullptr;
+}
+
+PyObject* multiply_sparse(PyObject*, PyObject* arguments) {
+  SupportCall call{};
+  Reader read(arguments);
+  read(call.plan, call.targets.rows, call.sparse, call.hidden, call.dense, call.operand, call.product,
+       call.accumulate);
+  return read.complete() ? run_rows(support_kernels->multiply, call) : nullptr;
+}
+
 // The first touch of a new buffer in 4 KiB pages costs more than the gradient's arithmetic.
 PyObject* prefer_huge_pages(PyObject*, PyObject* arguments) {
   uintptr_t address = 0, bytes = 0;
@@ -239,6 +300,7 @@ PyObject* select(PyObject*, PyObject* name) {
     if (set.available() && PyUnicode_CompareWithASCIIString(name, set.name) == 0) {
       kernels = set.kernels;
       pair_kernels = set.pair_kernels;
+      support_kernels = set.support_kernels;
       Py_RETURN_NONE;
     }
   }
@@ -266,6 +328,13 @@ PyMethodDef methods[] = {
     {"pair_statistics", pair_statistics, METH_VARARGS, nullptr},
     {"mixture", mixture, METH_VARARGS, nullptr},
     {"pair_gradient", pair_gradient, METH_VARARGS, nullptr},
+    {"pattern_of", pattern_of, METH_VARARGS, nullptr},
+    {"gather_values", gather_values, METH_VARARGS, nullptr},
+    {"project_values", project_values, METH_VARARGS, nullptr},
+    {"support_statistics", support_statistics, METH_VARARGS, nullptr},
+    {"support_gradient", support_gradient, METH_VARARGS, nullptr},
+    {"scatter_values", scatter_values, METH_VARARGS, nullptr},
+    {"multiply_sparse", multiply_sparse, METH_VARARGS, nullptr},
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"select", select, METH_O, nullptr},

@@ -73,6 +73,7 @@ void read_fields(const Object& fields, Plan& p) {
   OFFSET(pair_saved, share), OFFSET(pair_saved, teacher_share), OFFSET(pair_saved, hard_share);
   OFFSET(pair_saved, shift), OFFSET(pair_saved, mean), OFFSET(pair_saved, at_target);
   OFFSET(pair_saved, size), OFFSET(slot, bins);
+  OFFSET(support_tail, bad_offsets), OFFSET(support_tail, bad_id), OFFSET(support_tail, empty);
 #undef OFFSET
 }
 

@@ -29,6 +29,7 @@ struct Plan {
     int max_logit, sum_exp, sum_logits, sum_weights, moment, best, winner;
     int soft_sum_exp, teacher_max, teacher_sum_exp, cross, bins, size;
   } slot;
+  struct { int bad_offsets, bad_id, empty; } support_tail;
   struct { int max_logit, sum_exp, on_softmax, at_target, excess, size; } saved;
   struct { int loss, weight, faults; } totals;
   struct {

@@ -8,24 +8,9 @@
 namespace shardloss {
 namespace {
 
-bool is_bad(int64_t id, const Plan& plan) {
-  return id != plan.ignore_index && (id < 0 || id >= plan.classes);
-}
-
-bool is_here(int64_t id, const Plan& plan) {
-  return id != plan.ignore_index && id >= plan.start && id < plan.start + plan.valid_width;
-}
-
-// `digest` in shardloss/_contract/faults.py.
 int64_t digest(const int64_t* ids, const Plan& plan) {
-  const auto [of_id, of_place, mixing] = plan.digest_factors;
   uint32_t sum = 0;
-  for (int64_t i = 0; i < plan.ids; ++i) {
-    const int64_t code = is_bad(ids[i], plan) ? plan.no_class : ids[i] == plan.ignore_index ? 0 : ids[i] + 1;
-    uint32_t mixed = uint32_t(code) * of_id + uint32_t(i) * of_place;
-    mixed = (mixed ^ mixed >> 15) * mixing;
-    sum += mixed ^ mixed >> 13;
-  }
+  for (int64_t i = 0; i < plan.ids; ++i) sum += hashed(ids[i], i, plan);
   return sum & plan.no_class;
 }
 

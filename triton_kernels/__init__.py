@@ -12,6 +12,8 @@ from .launch import describe, obstacle
 from .several_ids import backward as ids_backward
 from .several_ids import forward as ids_forward
 from .several_ids.first import first_ids
+from .support import pattern, products, values
+from .support import statistics as over_support
 from .top_k import merge as top_merge
 from .top_k import select
 
@@ -27,6 +29,14 @@ class Kernels(Prepared):
     merge_ids = ids_forward.merge_ids
     split_upstream = ids_backward.split_upstream
     scatter_ids = ids_backward.scatter_ids
+    pattern_of = pattern.pattern_of
+    gather_values = values.gather_values
+    project_values = products.project_values
+    support_statistics = over_support.support_statistics
+    check_support = over_support.check_support
+    support_gradient = values.support_gradient
+    scatter_values = values.scatter_values
+    multiply_sparse = products.multiply_sparse
     select = select.select
     merge_top = top_merge.merge_top
     write_head_checks = head_checks.write_head_checks

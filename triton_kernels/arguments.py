@@ -195,7 +195,8 @@ class Prepared:
         # Only long rows of 16-bit logits are short of instructions per byte.
         long_rows = element_size == 2 and self.plan.width > LONGEST_SHARED_ROW
         short = long_rows and scale <= _LARGEST_CAP_FOR_SHORT_TANH
-        short = short and not self.plan.options.invariant  # which must not depend on the width
+        if self.plan.options.invariant or self.plan.options.kind == "support":
+            short = False  # one must not depend on the width, and the other reads few logits
         return {"softcap": self.plan.tanh_scale > 0, "exact_tanh": capped and not short}
 
     def own_tanh(self) -> dict[str, Any]:

@@ -128,14 +128,12 @@ def _normalised(shares):
     return shares / shares.sum(-1, keepdim=True)
 
 
-@pytest.mark.parametrize("name", ["truncated", "renormalised", "bucket", "own top", "kept set"])
+@pytest.mark.parametrize("name", ["truncated", "renormalised", "bucket", "own top"])
 @on_ranks(2)
 def test_recipes(ranks, name):
     """Token 1 is ignored, and its rows hold NaN. Even tokens have only 5 of their 8 slots."""
     (logits, teacher, _), span = pair(6, 40, scale=1), ranks.span(40)
     target, used = torch.tensor([0, -100, 0, 0, 0, 0]), [5, 0, 5, 8, 5, 8]
-    padding = torch.arange(8) >= torch.tensor(used)[:, None]
-    kept = teacher.topk(8).indices.masked_fill(padding, -100)
 
     def of_token(x, theirs, count):
         q, p = x.softmax(-1), theirs.double().softmax(-1)
@@ -145,7 +143,6 @@ def test_recipes(ranks, name):
             "renormalised": _kl(_normalised(p[ids]), _normalised(q[ids])),
             "bucket": _kl(_with_rest(p[ids]), _with_rest(q[ids])),
             "own top": _kl(_normalised(q[ids]), _normalised(p[ids])),
-            "kept set": _normalised(q[ids])[0].log(),
         }[name]
 
     exact = logits.double().requires_grad_()
@@ -156,10 +153,10 @@ def test_recipes(ranks, name):
     for filler in (-torch.inf, -20.0, 0.0):
         (leaf,) = leaves_on("cpu", [logits[:, span]])
         given = {"logits": leaf, "teacher_logits": teacher[:, span], "target": target, "k": 8}
-        names = recipe("top-k", **given, kept=kept, where={"group": ranks.group})
+        names = recipe("top-k", **given, where={"group": ranks.group})
         names["ids"][::2, 5:], names["teacher"][::2, 5:] = -100, filler
         names = recipe(name, **recipe("top-k student", **names))
-        found = names["logprob" if name == "kept set" else "loss"]
+        found = names["loss"]
         found.sum().backward()
         torch.testing.assert_close(found, expected.float())
         torch.testing.assert_close(leaf.grad, exact.grad[:, span].float())

@@ -25,7 +25,7 @@ def check_sm_90(kernels):
     for kernel in {each["hash"]: each for each in kernels}.values():
         assert kernel["shuffled_products"] == 0, kernel
         assert kernel["asserts"] == (
-            kernel["kernel"] in ("merge", "merge_ids", "compare_inputs")
+            kernel["kernel"] in ("merge", "merge_ids", "compare_inputs", "check_support")
         ), kernel
         tile = kernel.get("tile")
         if tile is not None and tile["rows"] == 1:
@@ -47,13 +47,15 @@ def check_sm_90(kernels):
             assert kernel["narrow_loads"] == 0 or "weighted=True" in kernel["variant"], kernel
 
 
-_EVERY_KERNEL = ["all, with class weights", "several ids", "top-k", "JSD", "head"]
+_EVERY_KERNEL = ["all, with class weights", "several ids", "support", "top-k", "JSD", "head"]
 
 
 def test_every_kernel_for_sm_90(tmp_path):
     kernels = compile_kernels(tmp_path, "--only", "plain", *_EVERY_KERNEL)
     check_sm_90(kernels)
-    assert len({each["kernel"] for each in kernels}) == 17
+    assert len({each["kernel"] for each in kernels}) == 26
+    products = [each for each in kernels if each["kernel"] in ("project_values", "multiply_sparse")]
+    assert len(products) == 2 and all(each["wide_loads"] >= 4 for each in products), products
 
 
 @pytest.mark.slow

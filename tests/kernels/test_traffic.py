@@ -37,8 +37,9 @@ def _on_triton():
         (50257, "cross_entropy", {}),
         (128256, "cross_entropy", {**ALL_LOSS_OPTIONS, "valid_vocab_size": 128200}),
         (128256, "token_stats", {"entropy": True, "argmax": True, "temperature": 0.7}),
+        (128256, "token_stats", {"invariant": True}),
     ],
-    ids=["plain", "odd width", "all options", "token_stats"],
+    ids=["plain", "odd width", "all options", "token_stats", "invariant"],
 )
 def test_six_bytes_per_bfloat16_logit(width, name, options):
     logits, target = batch(2, width, dtype=torch.bfloat16, ignored=0, classes=50000)

@@ -105,3 +105,10 @@ def batch(seed):
         "attention_mask": torch.ones(BATCH, 1, LENGTH, LENGTH).triu(1).bool(),
         "labels": ids[:, 1:].contiguous(),
     }
+
+
+def megatrons_batch_invariant_mode():
+    """Its flag alone, for the kernels that it switches on need a GPU."""
+    from megatron.core.transformer.custom_layers import batch_invariant_kernels
+
+    return mock.patch.object(batch_invariant_kernels, "_batch_invariant_MODE", True)

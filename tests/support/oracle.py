@@ -207,3 +207,12 @@ def batch(*shape, dtype=torch.float32, ignored=0.25, classes=None, scale=2.0):
     drop = torch.rand(shape[:-1]) < ignored
     drop.view(-1)[:1] = False
     return logits, target.masked_fill(drop, -100)
+
+
+def invariant_batch(classes):
+    """Logits, targets, and the invariant log-probability of each token alone."""
+    logits, target = batch(64, classes, ignored=0)
+    tokens = zip(logits.split(1), target.split(1), strict=True)
+    alone = torch.cat([shardloss.token_stats(*each, invariant=True).logprob for each in tokens])
+    assert not torch.equal(alone, shardloss.token_stats(logits, target).logprob)
+    return logits, target, alone

@@ -44,7 +44,7 @@ def test_it_passes_under_torchrun_and_the_process_groups_nan_check():
     lines = result.stdout.splitlines()
     assert torch.__version__ in lines[0] and lines[2] == "Process group: 2 gloo ranks"
     assert lines[3].startswith("Back end: " + ("triton, compiled" if backend else "cpu, C++"))
-    assert sum(" ok " in line for line in lines) == 17 and "Every loss matches" in lines[-1]
+    assert sum(" ok " in line for line in lines) == 20 and "Every loss matches" in lines[-1]
 
 
 def test_a_planted_fault_fails_it():

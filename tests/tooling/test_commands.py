@@ -42,8 +42,8 @@ def read_results(folder, suite):
 def test_the_gpu_check(tmp_path):
     pytest.importorskip("triton")
     assert "no part failed" in run("bench/gpu_check.py", "--small", "--out", tmp_path)
-    assert len(json.loads((tmp_path / "summary.json").read_text())) == 12
-    for suite in ("options", "head", "sweep", "distil"):
+    assert len(json.loads((tmp_path / "summary.json").read_text())) == 13
+    for suite in ("options", "head", "sweep", "distil", "sampler"):
         read_results(tmp_path, suite)
     with zipfile.ZipFile(tmp_path / "gpu-check.zip") as archive:
         assert {*archive.namelist(), "gpu-check.zip"} == {path.name for path in tmp_path.iterdir()}
@@ -177,9 +177,7 @@ def test_the_demo_on_the_interpreter():
     )
 
 
-@pytest.mark.trainers
-@pytest.mark.parametrize("example", ["finetune", "finetune --tensor-parallel", "distil"])
-def test_an_example_on_a_model_in_a_folder(tmp_path, example):
+def save_a_model(tmp_path):
     transformers = pytest.importorskip("transformers")
     tiny("llama", vocab_size=385, tie_word_embeddings=True).save_pretrained(tmp_path)
     import tokenizers
@@ -190,6 +188,23 @@ def test_an_example_on_a_model_in_a_folder(tmp_path, example):
     transformers.PreTrainedTokenizerFast(
         tokenizer_file=str(tmp_path / "tokenizer.json")
     ).save_pretrained(tmp_path)
+
+
+@pytest.mark.trainers
+def test_the_grpo_example_closes_the_gap(tmp_path):
+    save_a_model(tmp_path)
+    options = ["--model", tmp_path, "--plot", tmp_path / "gap.png", "--steps", "3", "--length", "6"]
+    output = run(*TORCHRUN, "examples/grpo.py", *options)
+    gaps = [float(each) for each in re.findall(r"mean gap with .*: (\S+)", output)]
+    whole, kept, unrounded, same_logits, invariant = gaps
+    assert whole > 10 * kept > 100 * unrounded and 1e-6 > same_logits > invariant == 0
+    assert (tmp_path / "gap.png").exists()
+
+
+@pytest.mark.trainers
+@pytest.mark.parametrize("example", ["finetune", "finetune --tensor-parallel", "distil"])
+def test_an_example_on_a_model_in_a_folder(tmp_path, example):
+    save_a_model(tmp_path)
     options = ["--model", tmp_path, "--text", ROOT / "README.md", "--plot", tmp_path / "loss.png"]
     example, *flags = example.split()
     if example == "distil":

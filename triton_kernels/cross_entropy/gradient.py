@@ -96,17 +96,17 @@ def coefficients(
 
 
 @triton.jit
-def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> None:
+def derivative(
+    x: tl.tensor,
+    row: Coefficients,
+    is_target: tl.tensor,
+    weights: tl.tensor,
+    KIND: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
     """A whole step must not hold the target."""
-    row = work.row
-    v = softcapped(
-        tiles.load(tiles.pointers(work.source, step, KIND, V), step, KIND),
-        row.tanh_scale,
-        V.softcap,
-        V,
-    )
-    power = (v - row.max_logit) * row.rate
-    factor, is_target = row.on_exp, tiles.is_column(step, row.target_column)
+    v = softcapped(x, row.tanh_scale, V.softcap, V)
+    power, factor = (v - row.max_logit) * row.rate, row.on_exp
     if KIND != WHOLE:
         factor = tl.where(is_target, row.target_on_exp, factor)
     if V.entropy:
@@ -115,11 +115,19 @@ def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> 
         factor += row.on_power * power
     grad = tl.exp2(power) * factor
     if V.smoothing:
-        grad -= row.on_class * tiles.class_weights(work.weight, step, KIND, V)
+        grad -= row.on_class * weights
     if KIND != WHOLE:
         grad = tl.where(is_target, grad + row.at_target, grad)
     if V.softcap:
         grad *= 1.0 - v * v
+    return grad
+
+
+@triton.jit
+def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> None:
+    x = tiles.load(tiles.pointers(work.source, step, KIND, V), step, KIND)
+    weights = tiles.class_weights(work.weight, step, KIND, V)
+    grad = derivative(x, work.row, tiles.is_column(step, work.row.target_column), weights, KIND, V)
     tiles.store(tiles.pointers(work.destination, step, KIND, V), grad, step, KIND)
 
 
@@ -163,6 +171,11 @@ def _launcher(
     return row_launcher(call, gradient_kernel, lined_up, weights, entropy)
 
 
+def gradients_of(upstream: Upstream, stand_in: Tensor) -> Gradients:
+    absent = make(Strided, (stand_in, -1))
+    return make(Gradients, [absent if g is None else strided(g, stand_in) for g in upstream])
+
+
 def gradient(
     call: Prepared, logits: Tensor, out: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
 ) -> None:
@@ -174,7 +187,5 @@ def gradient(
     weights = NO_WEIGHTS if targets.weight is None else class_weights(call, source, targets.weight)
     launch, tile = call.once(_launcher, lined_up, weights, upstream.entropy is not None)
     length, spans = split_gradient(width, batch.rows, tile)
-    absent = make(Strided, (saved, -1))
-    grads = make(Gradients, [absent if grad is None else strided(grad, saved) for grad in upstream])
-    grid = -(-batch.rows // tile.rows), spans, 1
+    grads, grid = gradients_of(upstream, saved), (-(-batch.rows // tile.rows), spans, 1)
     launch.run(grid, source, destination, saved, grads, batch, call.params, length)

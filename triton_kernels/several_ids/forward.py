@@ -16,8 +16,8 @@ from ..launch import Launcher
 from ..reports import report_token
 from .ids import (
     Ids,
-    IdStep,
     copy_saved,
+    hashed,
     ids_of,
     ids_variant,
     is_bad,
@@ -28,7 +28,6 @@ from .ids import (
 )
 
 FINGERPRINT_SIZE = tl.constexpr(fields.FINGERPRINT_SIZE)
-OF_ID, OF_PLACE, MIXING = map(tl.constexpr, faults.DIGEST_FACTORS)
 BAD_ID = tl.constexpr(faults.BAD_ID)
 IDS_DIFFER = tl.constexpr(faults.IDS_DIFFER)
 
@@ -38,15 +37,6 @@ class Tensors(NamedTuple):
     row_saved: Any
     logprob: Any
     saved: Any
-
-
-@triton.jit
-def _hashed(step: IdStep, config: KernelParams) -> tl.tensor:
-    """The terms of `shardloss._contract.faults.digest`."""
-    code = tl.where(is_bad(step, config), NO_CLASS, tl.where(step.counted, step.id + 1, 0))
-    mixed = code.to(tl.uint32) * OF_ID + step.place.to(tl.uint32) * OF_PLACE
-    mixed = (mixed ^ mixed >> 15) * MIXING
-    return tl.where(step.exists, mixed ^ mixed >> 13, 0)
 
 
 @triton.jit
@@ -68,7 +58,7 @@ def gather_ids_kernel(
         x = tl.load(source.pointer + column * source.stride, here, 0.0).to(tl.float32)
         v = tl.where(here, softcapped(x, config.tanh_scale, V.softcap, V), 0.0)
         tl.store(tail + FINGERPRINT_SIZE + step.place, v, step.exists)
-        hashes += _hashed(step, config)
+        hashes += hashed(step, config)
     digest = (tl.sum(hashes, 1, keep_dims=True) & NO_CLASS).to(tl.int32)
     checks.store_fingerprint(tail, digest, row < rows)
 

@@ -6,11 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardloss._contract.faults import DIGEST_FACTORS
 from shardloss._contract.fields import SAVED
 
 from ..arguments import KernelParams, Prepared, Variant, make
+from ..formulas import NO_CLASS
 
 SAVED_SIZE = tl.constexpr(SAVED.size)
+OF_ID, OF_PLACE, MIXING = map(tl.constexpr, DIGEST_FACTORS)
 
 
 class Ids(NamedTuple):
@@ -57,6 +60,15 @@ def is_bad(step: IdStep, config: KernelParams) -> tl.tensor:
 @triton.jit
 def is_here(step: IdStep, config: KernelParams) -> tl.tensor:
     return step.counted & (step.id >= config.start) & (step.id < config.start + config.valid_width)
+
+
+@triton.jit
+def hashed(step: IdStep, config: KernelParams) -> tl.tensor:
+    """As `shardloss._contract.faults.hashed`."""
+    code = tl.where(is_bad(step, config), NO_CLASS, tl.where(step.counted, step.id + 1, 0))
+    mixed = code.to(tl.uint32) * OF_ID + step.place.to(tl.uint32) * OF_PLACE
+    mixed = (mixed ^ mixed >> 15) * MIXING
+    return tl.where(step.exists, mixed ^ mixed >> 13, 0)
 
 
 @triton.jit

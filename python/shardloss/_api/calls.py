@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardloss._api import checks
+from shardloss._api.support import Sets, local_support
 from shardloss._backends.reference_ids import first_ids as traceable_first_ids
 from shardloss._contract.options import Options
 from shardloss._contract.tensors import Targets
@@ -30,10 +31,29 @@ def _with_several_ids(
     return sharding.call(options, targets, group)._replace(ids=ids)
 
 
+def _with_support(
+    sharding: Placed, like: Tensor, given: Targets, options: Options, group: Group, sets: Sets
+) -> Call:
+    if checks.has_several_ids(given.target, like):
+        raise ValueError(
+            "support cannot be combined with a target of several ids per token, got a target of "
+            f"shape {tuple(given.target.shape)}"
+        )
+    call = make_call(sharding, like, given, options._replace(kind="support"), group)
+    return call._replace(support=local_support(sharding, like, sets))
+
+
 def make_call(
-    sharding: Placed, like: Tensor, given: Targets, options: Options, group: Group
+    sharding: Placed,
+    like: Tensor,
+    given: Targets,
+    options: Options,
+    group: Group,
+    sets: Sets | None = None,
 ) -> Call:
     """For logits or hidden states `like`. Where the target is optional, None counts every token."""
+    if sets is not None:
+        return _with_support(sharding, like, given, options, group, sets)
     shape = like.shape[:-1]
     if given.target is None and options.kind in ("top_k", "distillation"):
         checks.check_token_count(math.prod(shape))
@@ -72,10 +92,12 @@ def _logits_sharding(logits: Any, options: Options) -> Placed:
     return dtensor.LogitsSharding(logits, -1, options.reduction, dtensor.ContextOptions())
 
 
-def on_logits(logits: Tensor, given: Targets, options: Options, group: Group) -> Sequence[Any]:
+def on_logits(
+    logits: Tensor, given: Targets, options: Options, group: Group, sets: Sets | None = None
+) -> Sequence[Any]:
     """This and the others return the fields of their kind's results."""
     sharding = _logits_sharding(logits, options)
-    return logits_loss(make_call(sharding, logits, given, options, group), logits, sharding)
+    return logits_loss(make_call(sharding, logits, given, options, group, sets), logits, sharding)
 
 
 def on_two_logits(

@@ -96,15 +96,15 @@ def check_head(
     return input.dtype
 
 
-def _check_target(target: Tensor, like: Tensor) -> None:
-    _check_tensor("target", target, like)
-    if target.dtype not in _INTEGERS:
-        raise TypeError(f"target must hold integer class indices, got {target.dtype}")
+def check_integers(name: str, tensor: Tensor, like: Tensor, what: str = "class indices") -> None:
+    _check_tensor(name, tensor, like)
+    if tensor.dtype not in _INTEGERS:
+        raise TypeError(f"{name} must hold integer {what}, got {tensor.dtype}")
 
 
 def has_several_ids(target: Tensor, like: Tensor) -> bool:
     """Whether `target` is `[..., K]` for logits or hidden states `like`."""
-    _check_target(target, like)
+    check_integers("target", target, like)
     several = target.dim() == like.dim() and target.shape[:-1] == like.shape[:-1]
     if several and target.shape[-1] == 0:
         raise ValueError(f"target must hold at least one id per token, got {tuple(target.shape)}")
@@ -128,7 +128,7 @@ def check_token_count(count: int) -> None:
 def local_targets(sharding: Placed, like: Tensor, shape: Sequence[int], given: Targets) -> Targets:
     """Checks what goes with logits `like` of token shape `shape`, and takes this rank's part."""
     target = given.target
-    _check_target(target, like)
+    check_integers("target", target, like)
     if target.shape != shape:
         raise ValueError(
             f"target must have shape {tuple(shape)}, one class index per token, got "

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardloss._api import calls
 from shardloss._api.heads import Arguments, on_head
+from shardloss._api.support import given_sets
 from shardloss._contract.options import make_options
 from shardloss._contract.results import TokenStats
 from shardloss._contract.tensors import Targets
@@ -98,6 +99,8 @@ def token_stats(
     temperature: float | Tensor = 1.0,
     entropy: bool = False,
     argmax: bool = False,
+    support: Tensor | None = None,
+    support_offsets: Tensor | None = None,
     inplace_backward: bool = False,
     invariant: bool = False,
 ) -> TokenStats:
@@ -105,8 +108,11 @@ def token_stats(
 
     The first three are differentiable in the logits. `temperature` divides the logits after the
     cap. It is a number, or a tensor that broadcasts to the tokens' shape. `target` may be
-    `[..., K]`, for the log-probabilities of K ids per token. The other arguments are
-    `cross_entropy`'s.
+    `[..., K]`, for the log-probabilities of K ids per token.
+
+    `support` holds the classes that a sampler kept for each token: `[..., K]` ids padded with
+    `ignore_index`, or flat ids that `support_offsets` divides. The softmax is then over those and
+    the target. The other arguments are `cross_entropy`'s.
 
     Example:
         >>> import torch, shardloss
@@ -130,8 +136,8 @@ def token_stats(
         inplace_backward=inplace_backward,
         invariant=invariant,
     )
-    given = Targets(target, None, per_token)
-    return TokenStats(*calls.on_logits(logits, given, options, group))
+    given, sets = Targets(target, None, per_token), given_sets(support, support_offsets)
+    return TokenStats(*calls.on_logits(logits, given, options, group, sets))
 
 
 def linear_cross_entropy(
@@ -223,6 +229,8 @@ def linear_token_stats(
     temperature: float | Tensor = 1.0,
     entropy: bool = False,
     argmax: bool = False,
+    support: Tensor | None = None,
+    support_offsets: Tensor | None = None,
 ) -> TokenStats:
     """`token_stats` of a linear head, in chunks of tokens; see `linear_cross_entropy`.
 
@@ -252,7 +260,8 @@ def linear_token_stats(
         logits_dtype=logits_dtype,
     )
     head, given = Head(input, linear_weight, linear_bias), Targets(target, None, per_token)
-    return TokenStats(*on_head(Arguments(head, given, options, group)))
+    sets = given_sets(support, support_offsets)
+    return TokenStats(*on_head(Arguments(head, given, options, group, sets=sets)))
 
 
 def linear_token_loss(
@@ -277,6 +286,8 @@ def linear_token_loss(
     temperature: float | Tensor = 1.0,
     entropy: bool = False,
     argmax: bool = False,
+    support: Tensor | None = None,
+    support_offsets: Tensor | None = None,
 ) -> tuple[Tensor, TokenStats]:
     """Your own loss of `linear_token_stats`, with no logits recomputed in the backward pass.
 
@@ -323,6 +334,6 @@ def linear_token_loss(
         logits_dtype=logits_dtype,
     )
     head, given = Head(input, linear_weight, linear_bias), Targets(target, None, of_tokens)
-    loss = TokenLoss(loss_fn, per_token)
-    total, *results = on_head(Arguments(head, given, options, group, loss=loss))
+    loss, sets = TokenLoss(loss_fn, per_token), given_sets(support, support_offsets)
+    total, *results = on_head(Arguments(head, given, options, group, loss=loss, sets=sets))
     return total, TokenStats(*results)

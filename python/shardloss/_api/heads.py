@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss._api import calls, checks
+from shardloss._api.support import Sets, check_offsets
 from shardloss._contract.options import Options
 from shardloss._contract.tensors import Targets
 from shardloss._engine.call import Call
@@ -30,6 +31,7 @@ class Arguments(NamedTuple):
     group: Group
     teacher: Head | None = None
     loss: TokenLoss | None = None
+    sets: Sets | None = None
 
 
 def _local_teacher(teacher: Head, student: Tensor, dtype: torch.dtype, sharding: Placed) -> Head:
@@ -49,8 +51,8 @@ def _localized(
     arguments: Arguments, dtype: torch.dtype, sharding: Placed
 ) -> tuple[HeadCall, int | None]:
     """With the teacher's number of classes, if its shard has yet to be lined up."""
-    (input, weight, bias), given, options, group, teacher, loss = arguments
-    call, size = calls.make_call(sharding, input, given, options, group), None
+    (input, weight, bias), given, options, group, teacher, loss, sets = arguments
+    call, size = calls.make_call(sharding, input, given, options, group, sets), None
     head = Head(
         sharding.local_input(input),
         sharding.local_parameter("linear_weight", weight),
@@ -106,6 +108,8 @@ def _on_own_tokens(arguments: Arguments, data_parallel: str) -> Sequence[Any]:
     with refusing_together(ranks.classes, weight.device):
         sharding.whole("input", arguments.head.input)
         local, size = _localized(arguments, checks.check_head(*arguments.head), sharding)
+        if local.call.support is not None:
+            check_offsets(local.call.support)
     without_tokens = local.call._replace(targets=Targets(local.call.targets.target.new_empty(0)))
     return own_tokens_loss(local, ranks, lambda: _aligned_teacher(local, size, without_tokens))
 

@@ -12,7 +12,16 @@ from torch import Tensor
 
 from shardloss._contract.fields import HeadAgreed
 from shardloss._contract.plan import Plan
-from shardloss._contract.tensors import ForwardOutputs, Outputs, Reporting, Targets, Upstream
+from shardloss._contract.tensors import (
+    ForwardOutputs,
+    Outputs,
+    Pattern,
+    Reporting,
+    SparseRows,
+    Support,
+    Targets,
+    Upstream,
+)
 
 _MODULES = {
     "triton": "shardloss.triton_kernels",
@@ -83,6 +92,38 @@ class Kernels(Protocol):
 
         `grad` is the gradient of the log-probabilities, and `rest` is from `split_upstream`.
         """
+
+    # For a support. `values` has a float for each entry of the pattern; absent ones hold anything.
+
+    def pattern_of(self, support: Support, targets: Targets) -> Pattern:
+        """Of the counted tokens. Even for bad ids or offsets, it stays within the shard."""
+
+    def gather_values(self, pattern: Pattern, logits: Tensor) -> Tensor: ...
+
+    def project_values(
+        self, pattern: Pattern, input: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """The weight is rounded to the input's dtype, and the result to that of the logits."""
+
+    def support_statistics(
+        self, pattern: Pattern, values: Tensor, support: Support, targets: Targets
+    ) -> Tensor:
+        """Returns this rank's share of the buffer, which `merge` takes like any other."""
+
+    def check_support(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> None:
+        """Counts the faults in the summed buffer's tails."""
+
+    def support_gradient(
+        self, pattern: Pattern, values: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
+    ) -> None:
+        """The values become their gradient, and absent ones 0."""
+
+    def scatter_values(self, pattern: Pattern, values: Tensor, out: Tensor) -> None: ...
+
+    def multiply_sparse(
+        self, out: Tensor, a: SparseRows, b: Tensor, operand: torch.dtype, accumulate: bool
+    ) -> None:
+        """`out = a @ b.to(operand)`, or `+=`, in a fixed order and rounded once."""
 
     # For the k most probable classes.
 

@@ -1,4 +1,4 @@
-"""The C++ kernels. `_address` checks every tensor that is not allocated here."""
+"""The C++ kernels. `address_of` checks every tensor that is not allocated here."""
 
 import ctypes
 import warnings
@@ -8,12 +8,19 @@ import torch
 from torch import Tensor
 
 import shardloss._cpu_kernels as compiled
+from shardloss._backends.cpu_arguments import (
+    DTYPES,
+    address_of,
+    prepare_pages,
+    saved_of,
+    upstream_of,
+    upstreams_of,
+)
+from shardloss._backends.cpu_support import SupportKernels
 from shardloss._backends.reference_head import HeadKernels
 from shardloss._backends.reference_ids import first_ids
 from shardloss._backends.reference_pairs import merge_pair
-from shardloss._contract import faults
 from shardloss._contract.fields import PAIR_SAVED, PAIR_TOTALS, SAVED, TOTALS
-from shardloss._contract.plan import Plan
 from shardloss._contract.tensors import (
     ForwardOutputs,
     Outputs,
@@ -27,10 +34,6 @@ from shardloss._contract.tensors import (
 )
 
 __all__ = ["Kernels", "describe", "first_ids", "obstacle"]
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of `Dtype` in kernels.h
-# From this size on, malloc maps a buffer afresh, so the advice touches no one else's memory.
-_HUGE_PAGE_BYTES = 32 << 20
 
 
 def _use_torch_threads() -> None:
@@ -57,72 +60,8 @@ def describe() -> str:
     return f"C++ kernels for {compiled.instruction_sets()[0]}"
 
 
-def _address(
-    name: str, tensor: Tensor | None, dtype: torch.dtype, count: int, dense: bool = True
-) -> int:
-    if tensor is None:
-        return 0
-    fits = tensor.dtype is dtype and tensor.numel() == count and tensor.is_cpu
-    if not fits or tensor.is_neg() or (dense and not tensor.is_contiguous()):
-        raise ValueError(
-            f"the CPU kernels need {name} as a {'contiguous ' * dense}CPU tensor of {count} x "
-            f"{dtype}, got {tensor.dtype}, {tuple(tensor.shape)} with strides {tensor.stride()} "
-            f"on {tensor.device}"
-        )
-    address = tensor.data_ptr()
-    # FSDP frees a tensor's storage and leaves its shape: the address then counts from null.
-    if address == tensor.storage_offset() * dtype.itemsize and count:
-        raise ValueError(f"{name} has no memory behind it")
-    return address
-
-
-def _upstream(grad: Tensor | None, rows: int) -> tuple[int, int]:
-    if grad is None:
-        return 0, 0
-    count, stride = (1, 0) if grad.dim() != 1 else (rows, grad.stride(0))
-    return _address("the upstream gradient", grad, torch.float32, count, dense=False), stride
-
-
-def _upstreams(upstream: Upstream, rows: int) -> tuple[int, ...]:
-    value, logsumexp, entropy, _ = upstream
-    return *_upstream(value, rows), *_upstream(logsumexp, rows), *_upstream(entropy, rows)
-
-
-def _saved(saved: Tensor, count: int) -> int:
-    return _address("the saved statistics", saved, torch.float32, count)
-
-
-def _prepare_pages(out: Tensor, logits: Tensor) -> bool:
-    """Returns whether there is a gradient to write."""
-    if out.nbytes >= _HUGE_PAGE_BYTES and out.data_ptr() != logits.data_ptr():
-        compiled.prefer_huge_pages(out.data_ptr(), out.nbytes)
-    return out.numel() > 0
-
-
-class Kernels(HeadKernels):
+class Kernels(SupportKernels, HeadKernels):
     name, asserts = "cpu", False
-
-    def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
-        self.plan, self.dtype = plan, dtype
-        self.described = compiled.describe(plan, faults, _DTYPES.index(dtype))
-
-    def _call(self, targets: Targets, rows: int) -> tuple[bytes | int, ...]:
-        target, weight, temperature = targets
-        given = self.described, rows, _address("target", target, torch.int64, rows)
-        if weight is None and temperature is None:
-            return *given, 0, 0
-        weights = 0 if weight is None else max(weight.numel(), self.plan.classes)
-        return (
-            *given,
-            _address("weight", weight, torch.float32, weights),
-            _address("temperature", temperature, torch.float32, rows),
-        )
-
-    def _rows(self, name: str, tensor: Tensor, rows: int) -> tuple[int, ...]:
-        if tensor.shape[-1] != self.plan.width:
-            raise ValueError(f"{name} must be {self.plan.width} wide, got {tuple(tensor.shape)}")
-        address = _address(name, tensor, self.dtype, rows * self.plan.width, dense=False)
-        return address, *row_strides(tensor)
 
     def statistics(self, logits: Tensor, targets: Targets) -> Tensor:
         rows = targets.target.numel()
@@ -134,7 +73,7 @@ class Kernels(HeadKernels):
         return buffer
 
     def _buffer(self, buffer: Tensor, rows: int) -> int:
-        return _address("the buffer", buffer, torch.float32, self.plan.buffer_size(rows))
+        return address_of("the buffer", buffer, torch.float32, self.plan.buffer_size(rows))
 
     def merge(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> ForwardOutputs:
         rows = targets.target.numel()
@@ -152,23 +91,25 @@ class Kernels(HeadKernels):
             *self._call(targets, rows),
             *self._rows("logits", logits, rows),
             *self._rows("the gradient", out, rows),
-            _saved(saved, rows * SAVED.size),
-            *_upstreams(upstream, rows),
-            _address("the totals", upstream.totals, torch.float32, TOTALS.size),
+            saved_of(saved, rows * SAVED.size),
+            *upstreams_of(upstream, rows),
+            address_of("the totals", upstream.totals, torch.float32, TOTALS.size),
         )
-        if _prepare_pages(out, logits):
+        if prepare_pages(out, logits):
             compiled.gradient(*arguments)
 
     def _ids(self, ids: Tensor, targets: Targets) -> tuple[bytes | int, ...]:
         rows, count = targets.target.numel(), self.plan.options.stats.ids
-        return *self._call(targets, rows), _address("target", ids, torch.int64, rows * count)
+        return *self._call(targets, rows), address_of("target", ids, torch.int64, rows * count)
 
     def _of_ids(self, saved: Tensor, grad: Tensor | None, rows: int) -> tuple[int, ...]:
         count = self.plan.options.stats.ids
         if grad is None or grad.shape != (rows, count):
             raise ValueError(f"the CPU kernels need an upstream gradient of {rows} x {count}")
-        address = _address("the upstream gradient", grad, torch.float32, rows * count, dense=False)
-        return _saved(saved, rows * (SAVED.size + count)), address, *grad.stride()
+        address = address_of(
+            "the upstream gradient", grad, torch.float32, rows * count, dense=False
+        )
+        return saved_of(saved, rows * (SAVED.size + count)), address, *grad.stride()
 
     def gather_ids(self, logits: Tensor, ids: Tensor, targets: Targets, buffer: Tensor) -> None:
         rows = targets.target.numel()
@@ -187,8 +128,8 @@ class Kernels(HeadKernels):
         compiled.merge_ids(
             *self._ids(ids, targets),
             self._buffer(buffer, rows),
-            _address("the log-probabilities", outputs.value, torch.float32, rows),
-            _saved(outputs.saved, rows * SAVED.size),
+            address_of("the log-probabilities", outputs.value, torch.float32, rows),
+            saved_of(outputs.saved, rows * SAVED.size),
             logprob.data_ptr(),
             saved.data_ptr(),
         )
@@ -202,7 +143,7 @@ class Kernels(HeadKernels):
         compiled.split_upstream(
             *self._ids(ids, targets),
             *self._of_ids(saved, upstream.value, rows),
-            *_upstream(upstream.logsumexp, rows),
+            *upstream_of(upstream.logsumexp, rows),
             *(result.data_ptr() for result in results),
         )
         return results[0], Upstream(*results[1:], upstream.entropy)
@@ -220,7 +161,7 @@ class Kernels(HeadKernels):
         compiled.scatter_ids(
             *self._ids(ids, targets),
             *self._of_ids(saved, grad, rows),
-            *_upstreams(rest, rows),
+            *upstreams_of(rest, rows),
             *self._rows("the gradient", out, rows),
         )
 
@@ -230,7 +171,7 @@ class Kernels(HeadKernels):
         compiled.select_top(
             *self._call(targets, rows),
             *self._rows("logits", logits, rows),
-            _address("the maxima", maxima, torch.float32, rows * self.plan.blocks),
+            address_of("the maxima", maxima, torch.float32, rows * self.plan.blocks),
             best.data_ptr(),
         )
         return best
@@ -242,8 +183,8 @@ class Kernels(HeadKernels):
         logprobs, ids = new_top(saved, targets.target, k)
         compiled.merge_top(
             *self._call(targets, rows),
-            _address("the candidates", candidates, torch.float32, self.plan.world * rows * k * 2),
-            _saved(saved, rows * SAVED.size),
+            address_of("the candidates", candidates, torch.float32, self.plan.world * rows * k * 2),
+            saved_of(saved, rows * SAVED.size),
             logprobs.data_ptr(),
             ids.data_ptr(),
         )
@@ -251,11 +192,11 @@ class Kernels(HeadKernels):
 
     def _pair(self, logits: Tensor, teacher: Tensor, targets: Targets) -> tuple[bytes | int, ...]:
         rows, width = targets.target.numel(), max(teacher.shape[-1], self.plan.valid_width)
-        address = _address(
+        address = address_of(
             "the teacher's logits", teacher, teacher.dtype, rows * width, dense=False
         )
         student = *self._call(targets, rows), *self._rows("logits", logits, rows)
-        return *student, address, *row_strides(teacher), _DTYPES.index(teacher.dtype)
+        return *student, address, *row_strides(teacher), DTYPES.index(teacher.dtype)
 
     def pair_statistics(self, logits: Tensor, teacher: Tensor, targets: Targets) -> Tensor:
         buffer = logits.new_empty(
@@ -278,7 +219,7 @@ class Kernels(HeadKernels):
     def mixture(self, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor) -> Tensor:
         sums, pair = saved.new_empty((2, len(saved))), self._pair(logits, teacher, targets)
         compiled.mixture(
-            *pair, _saved(saved, targets.target.numel() * PAIR_SAVED.size), sums.data_ptr()
+            *pair, saved_of(saved, targets.target.numel() * PAIR_SAVED.size), sums.data_ptr()
         )
         return sums
 
@@ -294,10 +235,10 @@ class Kernels(HeadKernels):
         rows = targets.target.numel()
         arguments = (
             *self._pair(logits, teacher, targets),
-            _saved(saved, rows * PAIR_SAVED.size),
+            saved_of(saved, rows * PAIR_SAVED.size),
             *self._rows("the gradient", out, rows),
-            *_upstream(upstream.value, rows),
-            _address("the totals", upstream.totals, torch.float32, PAIR_TOTALS.size),
+            *upstream_of(upstream.value, rows),
+            address_of("the totals", upstream.totals, torch.float32, PAIR_TOTALS.size),
         )
-        if _prepare_pages(out, logits):
+        if prepare_pages(out, logits):
             compiled.pair_gradient(*arguments)

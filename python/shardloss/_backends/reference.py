@@ -10,6 +10,7 @@ from shardloss._backends.reference_head import HeadKernels
 from shardloss._backends.reference_ids import IdKernels, first_ids
 from shardloss._backends.reference_pairs import PairKernels
 from shardloss._backends.reference_rows import packed, pieces
+from shardloss._backends.reference_support import SupportKernels
 from shardloss._backends.reference_top import TopKernels
 from shardloss._contract import faults
 from shardloss._contract.fields import FAULTS, RECORD, SAVED, TOTALS
@@ -22,7 +23,7 @@ def describe() -> str:
     return "plain PyTorch"
 
 
-class Kernels(IdKernels, TopKernels, PairKernels, HeadKernels):
+class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
     name = "reference"
 
     def statistics(self, logits: Tensor, targets: Targets) -> Tensor:
@@ -130,36 +131,13 @@ class Kernels(IdKernels, TopKernels, PairKernels, HeadKernels):
     def gradient(
         self, logits: Tensor, out: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
     ) -> None:
-        plan, options = self.plan, self.plan.options
+        plan = self.plan
         out[..., plan.valid_width :].zero_()
         if plan.valid_width == 0:
             return
-        scale, target = (
-            faults.scales(targets, plan, self.dtype)[:, None],
-            targets.target.view(-1, 1),
-        )
-        of_value, of_logsumexp, of_entropy = (
-            torch.zeros_like(scale) if grad is None else grad.reshape(-1, 1).expand_as(scale)
-            for grad in (upstream.value, upstream.logsumexp, upstream.entropy)
-        )
-        if upstream.totals is not None:
-            of_value = of_value / upstream.totals[TOTALS.weight]
-
+        target = targets.target.view(-1, 1)
         for (rows, block), (_, destination) in zip(pieces(logits), pieces(out), strict=True):
-            kept, (_, v) = saved[rows].split(1, dim=1), self._values(block, plan.tanh_scale)
-            shifted = (v - kept[SAVED.max_logit]) * scale[rows]
-            is_target = self._is_target(target[rows])
-            factor = torch.where(is_target, 0, of_value[rows] * kept[SAVED.on_softmax])
-            factor = factor + of_logsumexp[rows]
-            if upstream.entropy is not None:
-                # Below the clamp the probability is 0, and 0 * -inf must not become NaN.
-                factor = factor - of_entropy[rows] * (shifted.clamp(min=-1e3) + kept[SAVED.excess])
-            grad = shifted.exp() * (factor / kept[SAVED.sum_exp])
-            if options.loss.label_smoothing:
-                share = options.loss.label_smoothing / plan.classes
-                grad -= of_value[rows] * share * self._class_weights(targets, grad)
-            grad += torch.where(is_target, of_value[rows] * kept[SAVED.at_target], 0)
-            grad *= scale[rows] * plan.tanh_scale * (1 - v * v) if plan.tanh_scale else scale[rows]
-            grad.masked_fill_(target[rows] == options.ignore_index, 0)
+            (_, v), is_target = self._values(block, plan.tanh_scale), self._is_target(target[rows])
+            grad = self._gradient(v, is_target, rows, targets, saved, upstream)
             valid_width = destination[..., : plan.valid_width]
             valid_width.copy_(grad.view(valid_width.shape))

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from shardloss._contract import faults
-from shardloss._contract.fields import SAVED
+from shardloss._contract.fields import SAVED, TOTALS
 from shardloss._contract.plan import Plan
-from shardloss._contract.tensors import Targets
+from shardloss._contract.tensors import Targets, Upstream
 
-_BLOCK_ELEMENTS = 1 << 21  # bounds the float32 temporaries
+BLOCK_ELEMENTS = 1 << 21  # bounds the float32 temporaries
 
 
 def pieces(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Yields runs of rows, each with a view of them in three dimensions."""
-    first, step = 0, max(1, _BLOCK_ELEMENTS // max(logits.shape[-1], 1))
+    first, step = 0, max(1, BLOCK_ELEMENTS // max(logits.shape[-1], 1))
     grid = logits if logits.dim() == 3 else logits[None]
     for slab in grid.split(max(1, step // max(grid.shape[1], 1))):
         for block in slab.split(step, dim=1):
@@ -32,7 +32,7 @@ def packed(offsets: tuple[int, ...], **columns: Tensor) -> Tensor:
 class Rows:
     def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
         self.plan, self.asserts = plan, device.type != "cpu"
-        self.dtype = torch.promote_types(dtype, torch.float32)
+        self.logits_dtype, self.dtype = dtype, torch.promote_types(dtype, torch.float32)
         self.lowest = torch.finfo(self.dtype).min
 
     def _values(self, block: Tensor, tanh_scale: float) -> tuple[Tensor, Tensor]:
@@ -56,3 +56,37 @@ class Rows:
     def _is_target(self, target: Tensor) -> Tensor:
         """From `[rows, 1]` to `[rows, valid_width]`."""
         return torch.arange(self.plan.valid_width, device=target.device) == target - self.plan.start
+
+    def _gradient(
+        self,
+        v: Tensor,
+        is_target: Tensor,
+        rows: slice | Tensor,
+        targets: Targets,
+        saved: Tensor,
+        upstream: Upstream,
+    ) -> Tensor:
+        """Of some logits of each of the `rows`."""
+        plan, options = self.plan, self.plan.options
+        scale = faults.scales(targets, plan, self.dtype)[rows, None]
+        of_value, of_logsumexp, of_entropy = (
+            torch.zeros_like(scale)
+            if grad is None
+            else grad.reshape(-1, 1).expand(len(saved), 1)[rows]
+            for grad in (upstream.value, upstream.logsumexp, upstream.entropy)
+        )
+        if upstream.totals is not None:
+            of_value = of_value / upstream.totals[TOTALS.weight]
+        kept = saved[rows].split(1, dim=1)
+        shifted = (v - kept[SAVED.max_logit]) * scale
+        factor = torch.where(is_target, 0, of_value * kept[SAVED.on_softmax]) + of_logsumexp
+        if upstream.entropy is not None:
+            # Below the clamp the probability is 0, and 0 * -inf must not become NaN.
+            factor = factor - of_entropy * (shifted.clamp(min=-1e3) + kept[SAVED.excess])
+        grad = shifted.exp() * (factor / kept[SAVED.sum_exp])
+        if options.loss.label_smoothing:
+            share = options.loss.label_smoothing / plan.classes
+            grad -= of_value * share * self._class_weights(targets, grad)
+        grad += torch.where(is_target, of_value * kept[SAVED.at_target], 0)
+        grad *= scale * plan.tanh_scale * (1 - v * v) if plan.tanh_scale else scale
+        return grad.masked_fill_(targets.target.view(-1, 1)[rows] == options.ignore_index, 0)

@@ -73,7 +73,9 @@ def _on_head(name: str, batch: Batch, *arguments: Any, **options: Any) -> Case:
         return function(hidden, weight, *own, chunk_size=8, **batch.where, **options)
 
     formula = _on_logits(name, "", batch, *arguments, **options).formula
-    return Case(f"linear_{name}", batch, ours, formula, head=True)
+    return Case(
+        f"linear_{name}" + ", support" * ("support" in options), batch, ours, formula, head=True
+    )
 
 
 def _in_place(batch: Batch) -> Case:
@@ -145,6 +147,21 @@ def _float32_logits(batch: Batch) -> Case:
     return Case("linear_token_stats, logits_dtype", batch, ours, formula, head=True)
 
 
+def _invariant(batch: Batch) -> Case:
+    """A result is NaN unless it has the bits of a call on that token's whole logits alone."""
+
+    def ours(logits: Tensor) -> Tensor:
+        stats = shardloss.token_stats(logits, batch.target, invariant=True, **batch.where)
+        tokens = zip(batch.logits.split(1), batch.target.split(1), strict=True)
+        alone = [shardloss.token_stats(*each, invariant=True).logprob for each in tokens]
+        return stats.logprob.where(stats.logprob == torch.cat(alone), torch.nan)
+
+    def formula(logits: Tensor) -> Tensor:
+        return formulas.token_stats(logits, batch.target).logprob
+
+    return Case("token_stats, invariant", batch, ours, formula)
+
+
 def cases(mesh: DeviceMesh) -> Iterator[Case]:
     wide = Batch(mesh, 6, 33001, torch.bfloat16)
     yield _on_logits("cross_entropy", "wide rows", wide, wide.target)
@@ -163,6 +180,8 @@ def cases(mesh: DeviceMesh) -> Iterator[Case]:
     extras = {"entropy": True, "argmax": True, "temperature": batch.per_token}
     yield _on_logits("token_stats", "entropy and argmax", batch, target, **extras)
     yield _on_logits("token_stats", "64 ids", batch, batch.ids)
+    yield _on_logits("token_stats", "support", batch, target, support=batch.ids[:, 1:], **extras)
+    yield _invariant(batch)
     yield _on_logits("top_logprobs", "k=20", batch, 20)
     soft = {"temperature": 2.0, "hard_weight": 0.5}
     yield _on_logits("distillation_loss", "forward KL", batch, teacher, target, **soft)
@@ -172,6 +191,8 @@ def cases(mesh: DeviceMesh) -> Iterator[Case]:
     yield _own_tokens(batch)
     yield _on_head("token_stats", batch, batch.ids)
     yield _float32_logits(batch)
+    narrow = Batch(mesh, 20, 101, torch.bfloat16)
+    yield _on_head("token_stats", narrow, narrow.target, support=narrow.ids)
     yield _token_loss(batch)
     yield _on_head("top_logprobs", batch, 20)
     yield _on_head("distillation_loss", batch, teacher, target, **soft)

@@ -57,6 +57,7 @@ def token_stats(
     ignore_index: int = -100,
     entropy: bool = False,
     argmax: bool = False,
+    support: Tensor | None = None,
     **transform: Any,
 ) -> shardloss.TokenStats:
     ids = target if target.dim() == x.dim() else target[..., None]
@@ -64,6 +65,10 @@ def token_stats(
     counted = wanted.any(-1)
     x = torch.where(counted[..., None], x, 0)
     z = transformed(x, **transform)
+    if support is not None:
+        kept = torch.cat([support.where(support != ignore_index, ids), ids], -1) * wanted
+        outside = torch.ones_like(z, dtype=torch.bool).scatter(-1, kept, False)
+        x, z = (each[..., : z.shape[-1]].masked_fill(outside, -math.inf) for each in (x, z))
     logprobs = z.log_softmax(-1)
     finite = logprobs.masked_fill(logprobs < -1e3, 0)  # their probability is 0
     return shardloss.TokenStats(

@@ -118,23 +118,28 @@ def fingerprint(code: Tensor) -> Tensor:
     return torch.cat([digits, digits.square().sum(1, keepdim=True)], dim=1)
 
 
-def _fingerprints_differ(rows: Tensor, at: int, world: int) -> Tensor:
+def fingerprints_differ(rows: Tensor, at: int, world: int) -> Tensor:
     digits, squares = rows[:, at : at + FINGERPRINT_SIZE].long().split(3, dim=1)
     return digits.square().sum(1) != world * squares[:, 0]
 
 
-def _bad_ids(ids: Tensor, plan: Plan) -> Tensor:
+def bad_ids(ids: Tensor, plan: Plan) -> Tensor:
     return (ids != plan.options.ignore_index) & ((ids < 0) | (ids >= plan.classes))
 
 
-def digest(ids: Tensor, plan: Plan) -> Tensor:
-    """24 bits for each row of `[rows, K]`: a sum of 32-bit hashes of each id and its place."""
+def hashed(ids: Tensor, places: Tensor | int, plan: Plan) -> Tensor:
+    """32 bits for each id and its place."""
     code = torch.where(ids == plan.options.ignore_index, 0, ids + 1)
-    code = code.masked_fill(_bad_ids(ids, plan), NO_CLASS)
+    code = code.masked_fill(bad_ids(ids, plan), NO_CLASS)
     (of_id, of_place, mixing), word = DIGEST_FACTORS, 2**32 - 1
-    mixed = code * of_id + torch.arange(ids.shape[1], device=ids.device) * of_place & word
+    mixed = code * of_id + places * of_place & word
     mixed = (mixed ^ mixed >> 15) * mixing & word
-    return (mixed ^ mixed >> 13).sum(1) & NO_CLASS
+    return mixed ^ mixed >> 13
+
+
+def digest(ids: Tensor, plan: Plan) -> Tensor:
+    """24 bits for each row of `[rows, K]`."""
+    return hashed(ids, torch.arange(ids.shape[1], device=ids.device), plan).sum(1) & NO_CLASS
 
 
 def new_buffer(targets: Targets, plan: Plan, dtype: torch.dtype) -> Tensor:
@@ -174,7 +179,7 @@ def findings(buffer: Tensor, targets: Targets, plan: Plan) -> Findings:
     yield from zip(DISAGREEMENTS, most - least > slack, strict=True)
 
     yield from zip((BAD_TARGET, BAD_TEMPERATURE), _bad_tokens(targets, plan), strict=True)
-    yield TARGETS_DIFFER, _fingerprints_differ(rows, RECORD.digits, plan.world)
+    yield TARGETS_DIFFER, fingerprints_differ(rows, RECORD.digits, plan.world)
     mean, square = (rows[:, at] / plan.world for at in (RECORD.factor, RECORD.factor_squared))
     # The slack grows with the roundings in the two sums.
     slack = FACTOR_SPREAD**2 + square * plan.world * ROUNDING
@@ -182,8 +187,8 @@ def findings(buffer: Tensor, targets: Targets, plan: Plan) -> Findings:
 
 
 def id_findings(buffer: Tensor, ids: Tensor, plan: Plan) -> Findings:
-    yield BAD_ID, _bad_ids(ids, plan).reshape(-1, ids.shape[-1]).any(1)
-    yield IDS_DIFFER, _fingerprints_differ(records(buffer, plan), plan.tail, plan.world)
+    yield BAD_ID, bad_ids(ids, plan).reshape(-1, ids.shape[-1]).any(1)
+    yield IDS_DIFFER, fingerprints_differ(records(buffer, plan), plan.tail, plan.world)
 
 
 def count_faults(found: Findings) -> Tensor:
@@ -195,6 +200,13 @@ def count_faults(found: Findings) -> Tensor:
     return torch.stack([flag for _, flag in flags]).sum()
 
 
+def token_name(row: int, first_token: int, positions: Tensor | None) -> str:
+    """The rows start at `first_token`. `positions` maps those to the caller's tokens, or to pairs
+    of a token and its rank."""
+    place = first_token + row if positions is None else positions[first_token + row].tolist()
+    return "{} of rank {}".format(*place) if isinstance(place, list) else str(place)
+
+
 def raise_fault(
     buffer: Tensor,
     targets: Targets,
@@ -203,11 +215,7 @@ def raise_fault(
     first_token: int,
     positions: Tensor | None,
 ) -> NoReturn:
-    """Names the cause of a refusal, or of a fault that the merge counted.
-
-    The rows start at `first_token`, and `positions` maps those to the caller's tokens, or to
-    pairs of a token and its rank.
-    """
+    """Names the cause of a refusal, or of a fault that the merge counted."""
     if plan.refusal:
         raise ValueError(plan.refusal)
     size = plan.buffer_size(targets.target.numel())
@@ -237,11 +245,9 @@ def raise_fault(
     if text in (BAD_HEAD, BAD_TEACHER) or flags is None:
         raise ValueError(text)
     row = int(flags.nonzero()[0])
-    place = first_token + row if positions is None else positions[first_token + row].tolist()
-    token = "{} of rank {}".format(*place) if isinstance(place, list) else place
-    target = int(targets.target.flatten()[row])
+    token, target = token_name(row, first_token, positions), int(targets.target.flatten()[row])
     if text == BAD_ID and ids is not None:
-        target = int(ids[_bad_ids(ids, plan)][0])
+        target = int(ids[bad_ids(ids, plan)][0])
     if text in (BAD_TARGET, BAD_ID):
         raise IndexError(
             f"target {target} (token {token}) is out of range: it must be from 0 to "

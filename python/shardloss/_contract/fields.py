@@ -6,7 +6,7 @@ The statistics kernel fills one flat buffer, which is summed over the group:
     ticket | count of faults | an `Entry` per rank | a `Record` per row
 
 A record goes on with `world * parts` `Slot`s, and then a tail: the teacher's `v` at the target, or
-a fingerprint of several ids and then each one's `v`.
+a fingerprint of several ids and then each one's `v`, or a `SupportTail`.
 A head's first message goes on with padding, and ends with samples of its hidden states.
 A rank writes zeros in the other ranks' entries and slots, so the sum carries those unchanged.
 The tuples below hold offsets; -1 marks a field that is off.
@@ -109,6 +109,15 @@ class Slot(NamedTuple):
     size: int
 
 
+class SupportTail(NamedTuple):
+    """It starts with a fingerprint of the token's set. Then each rank that finds a fault adds 1."""
+
+    bad_offsets: int
+    bad_id: int
+    empty: int
+    size: int
+
+
 class Saved(NamedTuple):
     """What the merge keeps of each row for the gradient."""
 
@@ -163,6 +172,7 @@ class Fields(NamedTuple):
     totals: Totals
     pair_saved: PairSaved
     pair_totals: PairTotals
+    support_tail: SupportTail
     farthest: float = FARTHEST
     cross_scale: float = CROSS_SCALE
 
@@ -171,6 +181,7 @@ TICKET, FAULTS, HEADER = range(3)
 AGREED_NAMES = (*HeadAgreed._fields, *Agreed._fields)
 ENTRY = Entry(0, 1, 2, 3, 3 + AGREED_NAMES.index("tanh_scale"), 3 + len(AGREED_NAMES))
 RECORD = Record(0, 1, 4, 5, 6, 7)
+SUPPORT_TAIL = SupportTail(*range(FINGERPRINT_SIZE, FINGERPRINT_SIZE + 4))
 SAVED = Saved(*range(6))
 TOTALS = Totals(*range(4))
 PAIR_SAVED = PairSaved(*range(9))
@@ -193,5 +204,15 @@ def make_fields(
     )
     slot = Slot._make([*(sum(sizes[:i]) if n else -1 for i, n in enumerate(sizes)), sum(sizes)])
     return Fields(
-        TICKET, FAULTS, HEADER, ENTRY, RECORD, slot, SAVED, TOTALS, PAIR_SAVED, PAIR_TOTALS
+        TICKET,
+        FAULTS,
+        HEADER,
+        ENTRY,
+        RECORD,
+        slot,
+        SAVED,
+        TOTALS,
+        PAIR_SAVED,
+        PAIR_TOTALS,
+        SUPPORT_TAIL,
     )

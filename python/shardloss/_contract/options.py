@@ -118,7 +118,7 @@ class HeadOptions(NamedTuple):
 class Options(NamedTuple):
     """The keywords that are no tensor or group. Each kind of call has its own in a part."""
 
-    # cross_entropy, token_stats, several_ids, top_k or distillation; see `_engine.kinds`
+    # cross_entropy, token_stats, several_ids, support, top_k or distillation; see `_engine.kinds`
     kind: Annotated[str, _kind] = "cross_entropy"
     reduction: Annotated[str, _reduction] = "none"
     ignore_index: Annotated[int, _integer] = -100
@@ -138,7 +138,7 @@ class Options(NamedTuple):
 
     @property
     def token_stats(self) -> bool:
-        return self.kind in ("token_stats", "several_ids")
+        return self.kind in ("token_stats", "several_ids", "support")
 
 
 _PARTS: dict[str, Any] = {

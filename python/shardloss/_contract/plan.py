@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardloss._contract.fields import (
     ANY,
     FINGERPRINT_SIZE,
+    SUPPORT_TAIL,
     Agreed,
     Fields,
     HeadAgreed,
@@ -200,6 +201,7 @@ def make_plan(
     fields = make_fields(smoothing, entropy, argmax, has_teacher, options.invariant)
     valid_width = max(0, min(width, classes - start))
     tail = fields.record.slots + world * parts * fields.slot.size
+    tails = {"several_ids": FINGERPRINT_SIZE + ids, "support": SUPPORT_TAIL.size, "distillation": 1}
     block = _maxima_block(k, valid_width)
     return Plan(
         options=options,
@@ -219,6 +221,6 @@ def make_plan(
         entry=tuple(map(float, (start, width, vocab_size, *of_head, *agreed))),
         records=fields.header + world * fields.entry.size,
         tail=tail,
-        record_size=tail + (FINGERPRINT_SIZE + ids if ids else has_teacher),
+        record_size=tail + tails.get(options.kind, 0),
         refusal=refusal,
     )

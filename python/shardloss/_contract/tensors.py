@@ -19,6 +19,33 @@ class Targets(NamedTuple):
     temperature: Tensor | None = None  # in the tokens' shape
 
 
+class Support(NamedTuple):
+    """The classes that a sampler kept. Token `t` has `ids[offsets[t] : offsets[t + 1]]`."""
+
+    ids: Tensor  # int64 and contiguous, like the offsets; `ignore_index` is padding
+    offsets: Tensor
+
+
+class Pattern(NamedTuple):
+    """The entries of a shard's logits that a support and the targets name, row by row.
+
+    An entry whose column is `NO_CLASS` is absent: padding, a repeat, or another rank's class.
+    """
+
+    starts: Tensor  # int64 [rows + 1]
+    rows: Tensor  # int32 [entries], like the columns
+    columns: Tensor
+    by_column: tuple[Tensor, Tensor] | None = None  # their stable sort, if it had to be made
+
+
+class SparseRows(NamedTuple):
+    """A matrix in compressed rows, with absent entries as in a `Pattern`."""
+
+    starts: Tensor
+    columns: Tensor
+    values: Tensor
+
+
 class ForwardOutputs(NamedTuple):
     """Of the merge kernel."""
 

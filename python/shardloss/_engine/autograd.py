@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss import _torch_private
-from shardloss._contract.tensors import Outputs, Targets
+from shardloss._contract.tensors import Outputs, Support, Targets
 from shardloss._engine.call import Call
 from shardloss._engine.sharding import Sharding
 
@@ -46,14 +46,15 @@ def save(
     """So that a tensor which changes before the backward pass is either copied or noticed."""
     ctx.set_materialize_grads(False)
     totals = outputs.totals if call.options.reduction == "mean" else None
-    given = [*call.targets, call.ids, call.teacher, *inputs]
+    given = [*call.targets, call.ids, call.teacher, *(call.support or ()), *inputs]
     for index, tensor in enumerate(given):
         # Such a tensor cannot be saved, because nothing counts its changes.
         if tensor is not None and tensor.is_inference() and ctx.next_functions:
             given[index] = tensor.clone()
     ctx.save_for_backward(outputs.saved, totals, *given, *sharding.originals(given))
-    # The node outlives its backward pass, and must not keep a teacher's logits alive.
-    ctx.call, ctx.sharding = call if call.teacher is None else call._replace(teacher=None), sharding
+    if call.teacher is not None or call.support is not None:
+        call = call._replace(teacher=None, support=None)  # the node outlives its backward pass
+    ctx.call, ctx.sharding = call, sharding
 
 
 def restore(ctx: Any) -> tuple[Call, Tensor, Tensor | None, list[Tensor]]:
@@ -61,6 +62,8 @@ def restore(ctx: Any) -> tuple[Call, Tensor, Tensor | None, list[Tensor]]:
     saved, totals, target, weight, temperature, ids, teacher, *inputs = saved_tensors(ctx)
     call, targets = ctx.call, Targets(target, weight, temperature)
     call = Call(call.options, targets, call.group, call.batch_groups, ids, teacher, call.scheduled)
+    if call.options.kind == "support":
+        return call._replace(support=Support(*inputs[:2])), saved, totals, inputs[2:]
     return call, saved, totals, inputs
 
 

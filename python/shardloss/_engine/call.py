@@ -14,7 +14,7 @@ from shardloss import _backends, _torch_private
 from shardloss._backends import Kernels
 from shardloss._contract.options import Options
 from shardloss._contract.plan import make_plan, parts_for
-from shardloss._contract.tensors import AT_ONCE, Reporting, Targets
+from shardloss._contract.tensors import AT_ONCE, Reporting, Support, Targets
 
 Pass = TypeVar("Pass", bound=Callable[..., Any])
 
@@ -34,6 +34,7 @@ class Call(NamedTuple):
     ids: Tensor | None = None  # [..., K]; the target is then the first that is not ignored
     teacher: Tensor | None = None  # its logits
     scheduled: Scheduled | None = None
+    support: Support | None = None
     first_token: int = 0  # if these tokens are a chunk
     positions: Tensor | None = None  # of all chunks' tokens among the caller's, if those differ
 

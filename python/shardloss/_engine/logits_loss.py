@@ -88,7 +88,7 @@ _apply_directly = super(torch.autograd.Function, LogitsLoss).apply
 
 def _apply(call: Call, logits: Tensor, sharding: Sharding = LOCAL) -> Sequence[Tensor | None]:
     local = logits if type(logits) is Tensor else _torch_private.local_of(logits)
-    traced = ops.is_traced(local, *call.targets, call.ids, call.teacher)
+    traced = ops.is_traced(local, *call.targets, call.ids, call.teacher, *(call.support or ()))
     results: Sequence[Tensor | None] = _apply_directly(logits, call, sharding, traced)
     return results
 

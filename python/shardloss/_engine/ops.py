@@ -13,7 +13,7 @@ from torch import Tensor
 from shardloss import _torch_private
 from shardloss._contract.options import OPTION_TYPES, as_keywords, from_keywords
 from shardloss._contract.revision import REVISION
-from shardloss._contract.tensors import Outputs, Targets
+from shardloss._contract.tensors import Outputs, Support, Targets
 from shardloss._engine.call import Call, Scheduled
 from shardloss._engine.kinds import KINDS
 
@@ -28,7 +28,7 @@ _SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items(
 _CALL_ARGUMENTS = (
     "Tensor target",
     *(f"Tensor? {name}" for name in ("weight", "token_temperature", "token_ids", "teacher")),
-    "Tensor? scheduled_values",
+    *(f"Tensor? {name}" for name in ("support", "support_offsets", "scheduled_values")),
     "str scheduled_names",
     "str groups",
     "int revision",
@@ -94,7 +94,7 @@ def _with_schedule(call: Call) -> Call:
 def _flatten_call(call: Call) -> tuple[Any, ...]:
     names, values = call.scheduled or ((), None)
     groups = ["" if each is None else each.group_name for each in (call.group, *call.batch_groups)]
-    tensors = *call.targets, call.ids, call.teacher, values
+    tensors = *call.targets, call.ids, call.teacher, *(call.support or (None, None)), values
     return (
         *tensors,
         " ".join(names),
@@ -107,7 +107,8 @@ def _flatten_call(call: Call) -> tuple[Any, ...]:
 def _unflatten_call(arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     """Returns the call, and the op's own arguments."""
     own, given = arguments[: -len(_CALL_ARGUMENTS)], arguments[-len(_CALL_ARGUMENTS) :]
-    target, weight, temperature, ids, teacher, values, names, groups, _, *options = given
+    target, weight, temperature, ids, teacher, support, offsets, *rest = given
+    values, names, groups, _, *options = rest
     group, *batch_groups = (_torch_private.group_named(n) if n else None for n in groups.split(" "))
     return Call(
         from_keywords(dict(zip(OPTION_TYPES, options, strict=True))),
@@ -117,6 +118,7 @@ def _unflatten_call(arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
         ids,
         teacher,
         None if values is None else Scheduled(tuple(names.split()), values),
+        None if support is None else Support(support, offsets),
     ), own
 
 
@@ -127,7 +129,8 @@ def _runnable(call: Call) -> Call:
         options = from_keywords(as_keywords(options) | dict(numbers))
     # A compiler may drop a `contiguous()` that it takes for a mere matter of layout.
     targets = Targets._make(None if each is None else each.contiguous() for each in call.targets)
-    return call._replace(options=options, targets=targets, scheduled=None)
+    support = call.support and Support._make(each.contiguous() for each in call.support)
+    return call._replace(options=options, targets=targets, scheduled=None, support=support)
 
 
 def _refuse_gradient(ctx: Any, *grads: Tensor) -> NoReturn:

@@ -164,6 +164,14 @@ class MeshSharding(OnMesh):
     def whole(self, name: str, tensor: Tensor) -> Tensor:
         return self._localize(name, tensor, self.replicated)
 
+    def ragged(self, name: str, tensor: Tensor) -> Tensor:
+        if any(self.mesh.size(i) > 1 for i, p in enumerate(self.summed) if p.is_partial()):
+            raise ValueError(
+                "support_offsets cannot be combined with a DTensor whose tokens are sharded. Pad "
+                "the sets to [..., K], or pass this rank's part of each tensor and the group"
+            )
+        return self.whole(name, tensor)
+
     def per_class(self, name: str, tensor: Tensor, of_grad: Placements | None = None) -> Tensor:
         return self._localize(name, tensor, self._on_class_axis(self.replicated, Shard(0)), of_grad)
 

@@ -66,6 +66,10 @@ class Placed(Sharding):
         """This rank's part of a tensor that has a value per token."""
         return tensor if type(tensor) is Tensor else self.whole(name, tensor)
 
+    def ragged(self, name: str, tensor: Tensor) -> Tensor:
+        """A tensor that covers all tokens, but has no dimension for them."""
+        return self.whole(name, tensor)
+
     def local_teacher(self, teacher: Tensor) -> Tensor:
         """This rank's part of a teacher's logits, which has the student's tokens."""
         return self.whole("teacher_logits", teacher)

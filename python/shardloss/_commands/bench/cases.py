@@ -25,6 +25,12 @@ KL_HEAD, JSD_HEAD = "shardloss two heads, KL", "shardloss two heads, JSD"
 TRL_KL, TRL_JSD = "trl chunked KL", "trl chunked JSD"
 OWN_TOKENS, GATHERED = "shardloss data_parallel", "FSDP2, shardloss head"
 FSDP_STOCK = "FSDP2, stock loss"
+INVARIANT, SUPPORT = "shardloss, invariant, in place", "shardloss, 8 kept ids"
+DENSE_HEAD, SUPPORT_HEAD = (
+    "shardloss linear_token_stats",
+    "shardloss linear_token_stats, 8 kept ids",
+)
+TRL_SUPPORT = "trl chunked head, 8 support_ids"
 
 
 @dataclass(frozen=True)
@@ -101,6 +107,16 @@ def _fsdp(counts: list[int], hidden: int, classes: int, dtype: torch.dtype) -> l
     return [replace(heads, name=f"{n} tokens a rank", tokens=n, own_tokens=True) for n in counts]
 
 
+def _sampler(tokens: int, hidden: int, classes: int, dtype: torch.dtype, rows: int) -> list[Case]:
+    logits = Case("bfloat16", rows, 128256, (INPLACE, INVARIANT, SUPPORT))
+    heads = (SUPPORT_HEAD, DENSE_HEAD, FUSED, FUSED_FLOAT32, TRL, TRL_SUPPORT)
+    return [
+        logits,
+        replace(logits, name="float32", dtype=torch.float32),
+        Case("heads", tokens, classes, heads, dtype, hidden=hidden),
+    ]
+
+
 SUITES = {
     "loss": [
         *_shapes(_LARGE, _GPU),
@@ -117,6 +133,7 @@ SUITES = {
         Case("logits", 4096, 128256, _DISTIL),
         Case("heads", 4096, 128256, _TWO_HEADS, hidden=4096),
     ],
+    "sampler": _sampler(8192, 4096, 128256, torch.bfloat16, rows=8192),
     # Apart, because each shape first costs a compilation.
     "compiled": _shapes(_LARGE + _SMALL, (OURS, COPY, COMPILED)),
     "cpu": [
@@ -137,6 +154,7 @@ SUITES = {
         Case("logits", 512, 128256, _DISTIL),
         Case("heads", 2048, 8192, _TWO_HEADS, torch.float32, hidden=512),
     ],
+    "cpu-sampler": _sampler(2048, 512, 32768, torch.float32, rows=1024),
     # Many processors have no fast bfloat16 products.
     "cpu-sweep": _sweep(256, 8192, torch.float32) + _sweep(256, 8192, torch.bfloat16, timed=False),
 }
@@ -176,7 +194,7 @@ def least_traffic(case: Case, contender: str) -> float | None:
         return None
     reads = 4 if "KL" in contender else 6 if "JSD" in contender else 2
     of_loss = 1 + reads * (0.5 if case.ignored else 1)
-    return {COPY: 2, FLOOR: 3, TOP: 1}.get(contender, of_loss)
+    return {COPY: 2, FLOOR: 3, TOP: 1, SUPPORT: 1}.get(contender, of_loss)
 
 
 def batches(suite: list[Case]) -> list[list[Case]]:

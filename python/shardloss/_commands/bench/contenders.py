@@ -40,6 +40,11 @@ def _entropy(inputs: Inputs) -> Step:
     return inputs.step(loss)
 
 
+def _over_a_support(inputs: Inputs) -> Step:
+    options = {"support": inputs.support(), "inplace_backward": True, **inputs.placing}
+    return inputs.step(lambda x, t: -shardloss.token_stats(x, t, **options).logprob.mean())
+
+
 def _in_context(inputs: Inputs, context: Context, compile: bool = False) -> Step:
     leaves = [inputs.dtensor()]
 
@@ -140,6 +145,8 @@ CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
     "quack": _quack,
     "transformer-engine": _transformer_engine,
     cases.ALL_OPTIONS: _all_options,
+    cases.INVARIANT: lambda inputs: _ours(inputs, inplace_backward=True, invariant=True),
+    cases.SUPPORT: _over_a_support,
     cases.ENTROPY: _entropy,
     cases.SOFTCAP: lambda inputs: _ours(inputs, softcap=30.0),
     cases.LIGER_SOFTCAP: lambda inputs: _liger(inputs, softcap=30.0),

@@ -135,7 +135,14 @@ def _stats_policy(inputs: Inputs) -> Step:
     return inputs.step(loss)
 
 
-def _trl(inputs: Inputs, policy: bool = False) -> Step:
+def _logprobs(inputs: Inputs, support: Tensor | None = None) -> Step:
+    options = {"support": support, **inputs.placing}
+    return inputs.step(
+        lambda w, t: -shardloss.linear_token_stats(inputs.hidden, w, t, **options).logprob.mean()
+    )
+
+
+def _trl(inputs: Inputs, policy: bool = False, support: Tensor | None = None) -> Step:
     from trl.kernels import ChunkedLogProbFunction
 
     inputs.need_one_rank()
@@ -144,7 +151,7 @@ def _trl(inputs: Inputs, policy: bool = False) -> Step:
     def loss(weight: Tensor, target: Tensor) -> Tensor:
         chunk = min(_TRL_CHUNK, inputs.width)
         logprob, entropy, *_ = ChunkedLogProbFunction.apply(
-            inputs.hidden, weight, None, target, 1.0, chunk, None, 1.0, outputs
+            inputs.hidden, weight, None, target, 1.0, chunk, None, 1.0, outputs, support
         )
         return (_ppo(logprob, entropy, *rollout) if policy else -logprob).mean()
 
@@ -164,4 +171,7 @@ CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
     cases.POLICY: _policy,
     cases.STATS_POLICY: _stats_policy,
     cases.TRL_POLICY: lambda inputs: _trl(inputs, policy=True),
+    cases.DENSE_HEAD: _logprobs,
+    cases.SUPPORT_HEAD: lambda inputs: _logprobs(inputs, inputs.support()),
+    cases.TRL_SUPPORT: lambda inputs: _trl(inputs, support=inputs.support()),
 }

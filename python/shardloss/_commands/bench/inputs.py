@@ -53,6 +53,12 @@ class Inputs:
         leaves = [self.shard, self.hidden] if self.case.hidden else [self.shard]
         return lambda: differentiated(loss(self.shard, self.target), leaves)
 
+    def support(self) -> Tensor:
+        """The target and 7 other ids for each token."""
+        random = torch.Generator().manual_seed(0)
+        others = torch.randint(self.case.classes, (self.case.tokens, 7), generator=random)
+        return torch.column_stack([self.target, others.to(self.target.device)])
+
     def need_one_rank(self) -> None:
         if self.mesh.size() > 1:
             raise Skipped("cannot shard")

@@ -137,6 +137,15 @@ def _distil(results: _Results) -> Iterator[Target]:
     )
 
 
+def _sampler(results: _Results) -> Iterator[Target]:
+    for name in ("bfloat16", "float32"):
+        ratio = results.ratio(name, cases.INVARIANT, INPLACE)
+        yield f"{name}: invariant: time over plain", ratio, "<=", 1.5
+    for other in (cases.DENSE_HEAD, cases.TRL_SUPPORT):
+        ratio = results.ratio("heads", other, cases.SUPPORT_HEAD)
+        yield f"8 kept ids: speed-up over {other}", ratio, ">=", 25
+
+
 def _tiny(results: _Results) -> Iterator[Target]:
     yield "tiny: speed-up of the context", results.ratio("tiny", EAGER, CONTEXT), ">=", 5
 
@@ -172,6 +181,8 @@ _TARGETS: dict[str, Callable[[_Results], Iterator[Target]]] = {
     "compiled": _compiled,
     "distil": _distil,
     "cpu-distil": _distil,
+    "sampler": _sampler,
+    "cpu-sampler": _sampler,
     "fsdp": _fsdp,
     "cpu-fsdp": _cpu_fsdp,
     "cpu": _cpu,

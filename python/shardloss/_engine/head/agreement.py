@@ -16,6 +16,8 @@ _OBJECTIVES = ("none", "sum", "mean", "token_stats", "loss_fn")
 def message_size(call: Call, plan: Plan) -> int:
     """It ignores the shard and the targets, so that ranks which differ in those still meet."""
     tokens, chunk_size = call.targets.target.numel(), call.options.head.chunk_size
+    if call.support is not None:  # its one chunk may have any length
+        chunk_size = tokens
     record_size = plan.record_size - plan.world * (plan.parts - 1) * plan.fields.slot.size
     return plan.records + max(min(tokens, chunk_size or LONGEST), 1024) * record_size + 4 * SAMPLES
 

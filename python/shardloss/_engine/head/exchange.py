@@ -39,7 +39,10 @@ class ReplicatedTokens:
         self.selected = self.row_count = target.numel()
         self.sums_grad = options.reduce_input_grad and call.world() > 1
         self.ignored = target.flatten() == call.options.ignore_index
-        self.skips = options.skip_ignored or not self.holds_all or counts_for_free(target)
+        is_sparse = call.support is not None  # whose products pass over ignored tokens anyway
+        wanted = options.skip_ignored or counts_for_free(target)
+        self.skips = not self.holds_all or (wanted and not is_sparse)
+        self.reads_ignored = not (self.skips or is_sparse)
         self.positions: Tensor | None = None  # of the selected tokens, if those are not all
         self.digest = 0  # of the skipped tokens' places, which the other targets cannot show
         if not self.skips:
@@ -77,7 +80,7 @@ class ReplicatedTokens:
     def inputs(self, input: Tensor, rows: slice, dtype: torch.dtype, masked: bool) -> Tensor:
         """For a product. Ignored tokens may hold NaN, so a sum over tokens needs `masked`."""
         own = self.take(input, rows)
-        if not masked or self.skips:
+        if not (masked and self.reads_ignored):
             return own.to(dtype).contiguous()
         if own.dtype == dtype:
             return own.masked_fill(self.ignored[rows, None], 0)

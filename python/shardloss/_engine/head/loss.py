@@ -19,7 +19,7 @@ from shardloss._engine.head.own_tokens import DataRanks, OwnTokens
 from shardloss._engine.head.precision import Precision
 from shardloss._engine.head.projection import Head
 from shardloss._engine.head.request import Request, make_request
-from shardloss._engine.head.setup import Setup
+from shardloss._engine.head.sparse_setup import make_setup
 from shardloss._engine.sharding import LOCAL, Sharding
 
 
@@ -52,7 +52,7 @@ class HeadLoss(OnceDifferentiable):
         if request.traced:
             outputs, ctx.pending = traced.forward(call, request, objective, *heads)
         else:
-            step = Setup(call, request, *heads, exchange)
+            step = make_setup(call, request, *heads, exchange)
             outputs, ctx.pending = passes.forward(step, objective)
         results, constants = objective.outputs(outputs.results)
         save(ctx, call, sharding, outputs, *tensors)
@@ -76,7 +76,7 @@ class HeadLoss(OnceDifferentiable):
             upstream = objective.of_results(upstream)
             found = traced.recompute(call, request, head, teacher, saved, upstream)
         else:
-            step = Setup(call, request, head, teacher, ctx.exchange)
+            step = make_setup(call, request, head, teacher, ctx.exchange)
             pending = pending or passes.Recompute()
             found = passes.backward(step, pending, objective, saved[step.rows], upstream)
         return None, None, None, None, None, *found, None, None, None
@@ -90,7 +90,7 @@ def _apply(
     objective: Objective | None = None,
 ) -> Sequence[Any]:
     objective = objective or Objective(call)
-    is_traced = ops.is_traced(*tensors, *call.targets, call.ids)
+    is_traced = ops.is_traced(*tensors, *call.targets, call.ids, *(call.support or ()))
     request = make_request(call, dtype, Head(*tensors[:3]), objective.is_sum, is_traced)
     exchange = None if is_traced else ReplicatedTokens(call)
     results: Sequence[Any] = HeadLoss.apply(call, request, objective, exchange, sharding, *tensors)

@@ -17,6 +17,7 @@ from torch.distributed import ProcessGroup
 from shardloss._contract.tensors import Targets, Upstream
 from shardloss._engine.call import Call
 from shardloss._engine.head.exchange import InputGrad, ReplicatedTokens
+from shardloss._engine.head.gathering import OwnSupport, start_gather
 from shardloss._engine.head.products import Sum
 from shardloss._engine.head.projection import Head, Projection
 from shardloss._engine.head.request import Request
@@ -93,6 +94,9 @@ class OwnTokens(ReplicatedTokens):
         # Every shard has a part in every input's gradient, whichever rank asks for one.
         self.request = request._replace(needs_input=any(needs_input))
         self.trains_parameters = any(trains_parameters)
+        self.support: OwnSupport | None = None
+        if call.support is not None:
+            self.support = OwnSupport(call.support, self.ignored, call.options.ignore_index)
         self.pieces: dict[int, _Pieces] = {}
         self.next_chunk: dict[int, slice] = {}
         self.prefetched: dict[int, tuple[Tensor, Tensor, Any]] = {}
@@ -112,11 +116,7 @@ class OwnTokens(ReplicatedTokens):
         return super().take(tensor, self.pieces[rows.start].own)
 
     def _start_gather(self, own: Tensor, rows: slice) -> tuple[Tensor, Any]:
-        """An all-gather of unequal pieces, which gloo lacks and NCCL makes of broadcasts."""
-        counts = self.pieces[rows.start].counts
-        whole, copies = own.new_empty((sum(counts), *own.shape[1:])), torch.cat([own] * len(counts))
-        sent, group = [len(own)] * len(counts), self.ranks.tokens
-        return whole, dist.all_to_all_single(whole, copies, counts, sent, group, async_op=True)
+        return start_gather(own, self.pieces[rows.start].counts, self.ranks.tokens)
 
     def _gathered(self, own: Tensor, rows: slice) -> Tensor:
         whole, work = self._start_gather(own, rows)
@@ -131,6 +131,9 @@ class OwnTokens(ReplicatedTokens):
         columns = [token, owner, target] + ([] if own.ids is None else [own.ids])
         whole = self._gathered(torch.column_stack(columns), rows)
         temperature = None if temperature is None else self._gathered(temperature, rows)
+        if self.support is not None:
+            counts, tokens, _ = self.pieces[rows.start]
+            call = call._replace(support=self.support.gathered(tokens, counts, self.ranks.tokens))
         return call._replace(
             targets=Targets(whole[:, 2].contiguous(), weight, temperature),
             ids=None if own.ids is None else whole[:, 3:].contiguous(),
@@ -187,7 +190,9 @@ class _OwnInputGrad(InputGrad):
     arriving: tuple[Tensor, slice, Any] | None = None
 
     def add(self, projection: Projection, grad: Tensor, rows: slice, classes: slice) -> None:
-        part = grad.new_empty((len(grad), self.grad.shape[1]))
+        part = self.grad.new_empty(
+            (rows.stop - rows.start, self.grad.shape[1]), dtype=projection.dtype
+        )
         projection.add_input_grad(Sum(part, wide=False), grad, slice(None), classes)
         self.wait()
         (counts, own, _), group = self.exchange.pieces[rows.start], self.exchange.ranks.tokens

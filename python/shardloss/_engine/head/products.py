@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardloss._backends import Kernels
+from shardloss._engine.sparse import SparseFactor, SparseMatrix
 
 ALIGNMENT = 8  # elements: cuBLAS wants 16 bytes of every contiguous extent
 _LONGEST_BLOCK = 512
@@ -112,10 +113,17 @@ class Sum:
             back = result.new_empty((rows, columns - half), dtype=torch.float32)
             self.pieces = [result.view(torch.float32)[:, :half] if half else back[:, :0], back]
 
-    def add(self, rows: slice, a: Tensor, b: Tensor, is_first: bool) -> None:
+    def add(
+        self, rows: slice, a: Tensor | SparseMatrix | SparseFactor, b: Tensor, is_first: bool
+    ) -> None:
         parts = b.split([piece.shape[1] for piece in self.pieces], 1)
         for piece, part in zip(self.pieces, parts, strict=True):
-            multiply_into(piece[rows], a, part, not is_first)
+            if isinstance(a, Tensor):
+                multiply_into(piece[rows], a, part, not is_first)
+            elif part.numel() and piece.numel():
+                a.multiply_into(piece[rows], part, not is_first)
+            elif is_first:
+                piece[rows].zero_()
 
     def finish(self, kernels: Kernels, factor: Tensor | None) -> None:
         """It may be called again with another factor."""

@@ -81,7 +81,7 @@ class ParameterGrads:
             self.weight.add(classes, grad.t(), input, is_first=rows.start == 0)
         if self.bias is not None:
             self.bias.add(
-                classes, grad.t(), grad.new_ones((len(grad), 1)), is_first=rows.start == 0
+                classes, grad.t(), input.new_ones((len(input), 1)), is_first=rows.start == 0
             )
 
     def finish(self, kernels: Kernels, factor: Tensor | None) -> list[Tensor | None]:

@@ -29,5 +29,5 @@ def make_request(call: Call, dtype: torch.dtype, head: Head, is_sum: bool, trace
     in_checkpoint = grad_mode and _torch_private.in_checkpoint()
     # A checkpoint would keep early gradients, and form them a second time.
     early = is_sum and (input or weight or bias) and not in_checkpoint
-    early = early and Precision(dtype).can_accumulate(call)
+    early = early and call.support is None and Precision(dtype).can_accumulate(call)
     return Request(dtype, input, weight, bias, in_checkpoint, early, traced)

@@ -43,6 +43,7 @@ class Shared(NamedTuple):
     sums_unscaled: bool  # without that factor, they have the same scale on all ranks
     travelling: bool = False  # each chunk's tokens are gathered from the ranks that own them
     widened: bool = False  # 16-bit factors give float32 logits
+    sparse: bool = False  # only the logits at a support are formed
 
 
 class Own(NamedTuple):
@@ -96,6 +97,9 @@ def _block_width(shared: Shared, width: int, length: int, sizes: _Sizes) -> int:
 
 
 def make_schedule(shared: Shared, own: Own) -> Schedule:
+    if shared.sparse and not shared.travelling:  # nothing is large enough to be cut
+        chunks, classes = [slice(0, shared.selected)], [slice(0, own.valid_width)]
+        return Schedule(Mode.RECOMPUTE, chunks, 1, False, classes, (chunks, classes))
     sizes, depth = _ON_CPU if shared.on_cpu else _ON_GPU, min(shared.world, 2)
     length, is_short = _chunk_length(shared, sizes, depth)
     if shared.widened and shared.chunk_size is None:  # so that a chunk takes the same memory

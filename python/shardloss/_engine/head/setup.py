@@ -32,11 +32,14 @@ def schedule_for(
         sums_unscaled=not (precision.is_float16 or travelling),
         travelling=travelling,
         widened=precision.logits(call) != precision.operand,
+        sparse=call.support is not None,
     )
     return make_schedule(shared, Own(valid_width, request.needs_weight, request.needs_any()))
 
 
 class Setup:
+    projection = Projection
+
     def __init__(
         self,
         call: Call,
@@ -56,7 +59,7 @@ class Setup:
         self.shard_kernels = kernels_for(call, *self._shard)
         width = self.shard_kernels.plan.valid_width
         self.rows, self.classes = slice(0, self.exchange.row_count), slice(0, width)
-        self.student = Projection(head, width, request.dtype)
+        self.student = self.projection(head, width, request.dtype)
         self.teacher = teacher and Projection(teacher, width, teacher.weight.dtype)
         shape = len(head.weight), head.input.shape[-1]
         self.schedule = schedule_for(call, request, self.rows.stop, shape, width)
@@ -85,13 +88,14 @@ class Setup:
         ]
 
     def project(
-        self, logits: list[Tensor], inputs: list[Tensor], rows: slice, classes: slice
-    ) -> None:
+        self, call: Call, logits: list[Tensor], inputs: list[Tensor], rows: slice, classes: slice
+    ) -> list[Tensor]:
         """In the schedule's chunks and blocks, whichever rows and classes a pass takes at once."""
         for projection, out, input in zip(self.projections(), logits, inputs, strict=True):
             for _, tokens in _within(self.schedule.chunks, rows):
                 for block, columns in _within(self.schedule.blocks, classes):
                     projection.project(out[tokens, columns], input[tokens], block)
+        return logits
 
     def upstream_for(self, upstream: Upstream, rows: slice) -> Upstream:
         *grads, totals = upstream

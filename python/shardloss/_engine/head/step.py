@@ -39,8 +39,8 @@ def _start(step: Setup, objective: Objective, rows: slice, logits: list[Tensor])
     """A chunk's logits and their statistics, which it sends to the other ranks."""
     accumulates = step.schedule.mode is Mode.ACCUMULATE
     inputs = step.inputs(rows, for_weight_grad=accumulates and step.request.needs_weight)
-    step.project(logits, inputs, rows, step.classes)
     call = step.exchange.call_for(step.call, rows)
+    logits = step.project(call, logits, inputs, rows, step.classes)
     call = call._replace(teacher=logits[1]) if step.teacher else call
     buffer, kept = step.kind.statistics(call, step.kernels(call, step.classes), logits[0])
     message, work = buffer, None
@@ -186,7 +186,9 @@ class Recompute:
         chunks, blocks = step.schedule.tiles
         workspace = step.new_logits(chunks[0].stop, blocks[0].stop)
         if len(chunks) == len(blocks) == 1 and step.exchange.holds_all:
-            step.project(workspace, step.inputs(step.rows, False), step.rows, step.classes)
+            workspace = step.project(
+                step.call, workspace, step.inputs(step.rows, False), step.rows, step.classes
+            )
             return SavedLogits(workspace).finish(step, objective, saved, upstream)
         upstream = objective.of_results(upstream)
         sums = GradientSums(step, len(chunks), len(blocks), unscaled=False)
@@ -197,7 +199,7 @@ class Recompute:
             for classes in blocks:
                 width = classes.stop - classes.start
                 logits = [each[: len(inputs[0]), :width] for each in workspace]
-                step.project(logits, inputs, rows, classes)
+                logits = step.project(call, logits, inputs, rows, classes)
                 grad = step.differentiate(call, logits, classes, saved[rows], of_rows)
                 sums.add(step, step.operand(grad), inputs[0], rows, classes)
         return sums.finish(step)

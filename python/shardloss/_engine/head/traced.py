@@ -16,7 +16,8 @@ from shardloss._engine.head.objectives import Objective
 from shardloss._engine.head.precision import Precision
 from shardloss._engine.head.projection import Head
 from shardloss._engine.head.request import Request
-from shardloss._engine.head.setup import Setup, schedule_for
+from shardloss._engine.head.setup import schedule_for
+from shardloss._engine.head.sparse_setup import make_setup
 
 HEADS = (
     "Tensor input, Tensor linear_weight, Tensor? bias, "
@@ -44,7 +45,7 @@ def _fake_grads(request: Request, head: Head, dtype: torch.dtype | None) -> list
 
 def _forward(call: Call, dtype: torch.dtype, switches: list[bool], *heads: Any) -> Sequence[Any]:
     """The outputs; and from an early request, the unscaled gradients and their unit."""
-    step = Setup(call, Request(dtype, *switches), *unflatten_heads(heads))
+    step = make_setup(call, Request(dtype, *switches), *unflatten_heads(heads))
     objective = Objective(call)
     outputs, pending = passes.forward(step, objective)
     skipped = len(step.exchange.ignored) - step.exchange.selected
@@ -74,7 +75,7 @@ def _fake_forward(
 
 
 def _backward(call: Call, dtype: torch.dtype, switches: list[bool], *tensors: Any) -> Gradients:
-    step = Setup(call, Request(dtype, *switches), *unflatten_heads(tensors))
+    step = make_setup(call, Request(dtype, *switches), *unflatten_heads(tensors))
     saved, *upstream = tensors[6:]
     saved = saved[: step.exchange.selected].contiguous()
     return passes.backward(step, passes.Recompute(), Objective(call), saved, Upstream(*upstream))

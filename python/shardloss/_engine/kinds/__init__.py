@@ -2,6 +2,7 @@
 
 from shardloss._engine.kinds.cross_entropy import CrossEntropy
 from shardloss._engine.kinds.distillation import Distillation
+from shardloss._engine.kinds.support import OverSupport
 from shardloss._engine.kinds.token_stats import SeveralIds, TokenStats
 from shardloss._engine.kinds.top_k import TopK
 
@@ -9,6 +10,7 @@ KINDS = {
     "cross_entropy": CrossEntropy(),
     "token_stats": TokenStats(),
     "several_ids": SeveralIds(),
+    "support": OverSupport(),
     "top_k": TopK(),
     "distillation": Distillation(),
 }

@@ -1,0 +1,70 @@
+"""The logits at a support, or their gradient, as a sparse `[rows, valid_width]` matrix."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardloss._backends import Kernels
+from shardloss._contract.tensors import Pattern, SparseRows, Support, Upstream
+from shardloss._engine.call import Call
+
+
+def support_of(call: Call) -> Support:
+    assert call.support is not None
+    return call.support
+
+
+class SparseFactor(NamedTuple):
+    kernels: Kernels
+    matrix: SparseRows
+    operand: torch.dtype  # to which the other factor is rounded
+
+    def multiply_into(self, out: Tensor, dense: Tensor, accumulate: bool) -> None:
+        self.kernels.multiply_sparse(out, self.matrix, dense, self.operand, accumulate)
+
+
+class SparseMatrix:
+    def __init__(
+        self, kernels: Kernels, pattern: Pattern, values: Tensor, operand: torch.dtype
+    ) -> None:
+        self.kernels, self.pattern, self.values, self.operand = kernels, pattern, values, operand
+
+    @classmethod
+    def gathered(cls, call: Call, kernels: Kernels, logits: Tensor) -> "SparseMatrix":
+        pattern = kernels.pattern_of(support_of(call), call.targets)
+        return cls(kernels, pattern, kernels.gather_values(pattern, logits), logits.dtype)
+
+    @classmethod
+    def projected(
+        cls, call: Call, kernels: Kernels, input: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> "SparseMatrix":
+        pattern = kernels.pattern_of(support_of(call), call.targets)
+        if kernels.plan.valid_width:
+            values = kernels.project_values(pattern, input, weight, bias)
+        else:  # such as a head that this rank refuses
+            dtype = torch.promote_types(input.dtype, torch.float32)
+            values = torch.zeros_like(pattern.columns, dtype=dtype)
+        return cls(kernels, pattern, values, input.dtype)
+
+    def differentiated(self, call: Call, saved: Tensor, upstream: Upstream) -> "SparseMatrix":
+        """In place."""
+        self.kernels.support_gradient(self.pattern, self.values, call.targets, saved, upstream)
+        return self
+
+    def multiply_into(self, out: Tensor, dense: Tensor, accumulate: bool) -> None:
+        matrix = SparseRows(self.pattern.starts, self.pattern.columns, self.values)
+        self.kernels.multiply_sparse(out, matrix, dense, self.operand, accumulate)
+
+    @cached_property
+    def _transposed(self) -> SparseFactor:
+        """Each class adds up its tokens in their order, where atomic sums would vary."""
+        columns, order = self.pattern.by_column or self.pattern.columns.sort(stable=True)
+        classes = torch.arange(self.kernels.plan.valid_width + 1, device=order.device)
+        starts = torch.searchsorted(columns, classes.int())
+        matrix = SparseRows(starts, self.pattern.rows[order], self.values[order])
+        return SparseFactor(self.kernels, matrix, self.operand)
+
+    def t(self) -> SparseFactor:
+        return self._transposed

@@ -1,0 +1,176 @@
+"""Each row's sums over this rank's part of its set, and the checks of the sets."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardloss._contract import support_faults
+from shardloss._contract.tensors import Pattern, Reporting, Support, Targets
+
+from .. import checks
+from ..arguments import Batch, KernelParams, Prepared, Report, Variant, batch_of
+from ..cross_entropy import binned
+from ..cross_entropy.binned import Bins
+from ..cross_entropy.statistics import store_slot
+from ..formulas import (
+    INFINITY,
+    LOG2_E,
+    LOWEST,
+    NO_CLASS,
+    Sums,
+    Token,
+    added,
+    block_of_rows,
+    empty_sums,
+    load_token,
+    rebased,
+    record_of,
+    softcapped,
+)
+from ..lanes import across_lanes
+from ..launch import Launcher
+from ..reports import report_token
+from ..several_ids.ids import IdStep, hashed, is_bad, zeros
+from .pattern import Entries, Sets, entries_of, sets_of
+
+BAD_OFFSETS = tl.constexpr(support_faults.BAD_OFFSETS)
+BAD_ID = tl.constexpr(support_faults.BAD_ID)
+EMPTY = tl.constexpr(support_faults.EMPTY)
+SETS_DIFFER = tl.constexpr(support_faults.SETS_DIFFER)
+
+
+@triton.jit
+def _store_tail(
+    tail: tl.tensor,
+    sets: Sets,
+    row: tl.tensor,
+    token: Token,
+    rows: tl.tensor,
+    config: KernelParams,
+    V: tl.constexpr,
+) -> None:
+    first = tl.load(sets.offsets + row, token.exists, 0)
+    last = tl.load(sets.offsets + row + 1, token.exists, 0)
+    bad_ends = ((row == 0) & (first != 0)) | ((row + 1 == rows) & (last != sets.size))
+    bad_offsets = bad_ends | (first < 0) | (first > last) | (last > sets.size)
+    count = tl.where(token.counted & ~bad_offsets, last - first, 0)
+    hashes, found = zeros(V.rows, V.columns, tl.uint32), zeros(V.rows, V.columns, tl.int32)
+    for block in range(0, tl.max(count), V.columns):
+        place = block + tl.arange(0, V.columns)[None, :]
+        id = tl.load(sets.ids + first + place, place < count, 0)
+        counted = (place < count) & (id != config.ignore_index)
+        step = IdStep(tl.zeros_like(place), counted, counted, id)  # a set has no order
+        hashes += hashed(step, config)
+        found = tl.maximum(found, tl.where(is_bad(step, config), 2, counted.to(tl.int32)))
+    digest, worst = tl.sum(hashes, 1, keep_dims=True) & NO_CLASS, tl.max(found, 1, keep_dims=True)
+    checks.store_fingerprint(tail, digest.to(tl.int32), token.exists)
+    empty = token.counted & (worst == 0)
+    tl.store(tail + V.fields.support_tail.bad_offsets, bad_offsets.to(tl.float32), token.exists)
+    tl.store(tail + V.fields.support_tail.bad_id, (worst == 2).to(tl.float32), token.exists)
+    tl.store(tail + V.fields.support_tail.empty, empty.to(tl.float32), token.exists)
+
+
+@triton.jit
+def _load_step(
+    entries: Entries,
+    values: tl.tensor,
+    entry: tl.tensor,
+    end: tl.tensor,
+    token: Token,
+    config: KernelParams,
+    V: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The columns, `x`, the target's `v` among zeros, and the others' `v` among -inf."""
+    column = tl.load(entries.columns + entry, entry < end, NO_CLASS)
+    present, is_target = column != NO_CLASS, column == token.target - config.start
+    x = tl.load(values + entry, present, -INFINITY)
+    v = softcapped(x, config.tanh_scale, V.softcap, V)
+    return column, x, tl.where(is_target, v, 0.0), tl.where(present & ~is_target, v, -INFINITY)
+
+
+@triton.jit
+def support_statistics_kernel(
+    entries: Entries,
+    values: tl.tensor,
+    sets: Sets,
+    buffer: tl.tensor,
+    batch: Batch,
+    config: KernelParams,
+    entry: tl.tuple,
+    V: tl.constexpr,
+) -> None:
+    row = block_of_rows(V)
+    token, record = load_token(batch, row, config), record_of(buffer, row, config)
+    start = tl.load(entries.starts + row, token.counted, 0)
+    end = tl.load(entries.starts + row + 1, token.counted, 0)
+    lanes, longest = start + tl.arange(0, V.columns)[None, :], tl.max(end - start)
+    sums, picked = empty_sums(V.rows, V.columns), zeros(V.rows, V.columns, tl.float32)
+    for block in range(0, longest, V.columns):
+        column, x, own, v = _load_step(entries, values, lanes + block, end, token, config, V)
+        max_logit = tl.maximum(sums.max_logit, v)
+        gap = v - max_logit
+        exp = tl.exp2(gap * (token.scale * LOG2_E))
+        moment = exp * tl.maximum(gap, LOWEST)  # 0 * -inf would be NaN
+        more = Sums(max_logit, exp, sums.sum_logits, sums.sum_weights, moment, x, column)
+        sums, picked = added(rebased(sums, max_logit, token.scale), more), picked + own
+    sums, bins = across_lanes(sums, token.scale), Bins(0, 0, 0)
+    if V.invariant:
+        bins = binned.empty(V.rows, V.columns)
+        for block in range(0, longest, V.columns):
+            column, x, own, v = _load_step(entries, values, lanes + block, end, token, config, V)
+            bins = binned.added(bins, binned.of_any_logits(v, sums.max_logit, token.scale))
+        bins = binned.of_rows(bins)
+
+    store_slot(record + checks.own_slot(config, 0, V), sums, bins, config.start, token.exists, V)
+    tl.store(record + V.fields.record.picked, tl.sum(picked, 1, keep_dims=True), token.exists)
+    checks.open_record(record, batch, token, config, V)
+    _store_tail(record + config.tail, sets, row, token, batch.rows, config, V)
+    if tl.program_id(0) == 0:
+        checks.store_header(buffer, entry, config, V)
+
+
+# Triton drops device_assert unless `debug` is set.
+@triton.jit(debug=True)
+def check_support_kernel(
+    buffer: tl.tensor, batch: Batch, config: KernelParams, report: Report, V: tl.constexpr
+) -> None:
+    row = block_of_rows(V)
+    tail, exists = record_of(buffer, row, config) + config.tail, row < batch.rows
+    bad_offsets = tl.load(tail + V.fields.support_tail.bad_offsets, exists, 0.0) != 0
+    bad_id = tl.load(tail + V.fields.support_tail.bad_id, exists, 0.0) != 0
+    empty = tl.load(tail + V.fields.support_tail.empty, exists, 0.0) != 0
+    differ = checks.fingerprints_differ(tail, exists, config.world)
+    if tl.max((bad_offsets | bad_id | empty | differ).to(tl.int32)) != 0:
+        target = tl.load(batch.target + row, exists, 0)
+        report_token(bad_offsets, row, target, BAD_OFFSETS, buffer, report, V)
+        report_token(bad_id, row, target, BAD_ID, buffer, report, V)
+        report_token(empty, row, target, EMPTY, buffer, report, V)
+        report_token(differ, row, target, SETS_DIFFER, buffer, report, V)
+
+
+def _statistics_launcher(call: Prepared) -> Launcher:
+    options, (entropy, argmax, _) = call.plan.options, call.plan.options.stats
+    variant = Variant(call.plan.fields, entropy=entropy, argmax=argmax, rows=4, columns=64)
+    variant = variant._replace(invariant=options.invariant, **call.own_tanh())
+    return call.launcher(support_statistics_kernel, variant, sanitize_overflow=False)
+
+
+def _check_launcher(call: Prepared) -> Launcher:
+    variant = Variant(call.plan.fields, rows=256, prints=call.prints)
+    return call.launcher(check_support_kernel, variant, sanitize_overflow=False)
+
+
+def support_statistics(
+    call: Prepared, pattern: Pattern, values: Tensor, support: Support, targets: Targets
+) -> Tensor:
+    launch, rows = call.once(_statistics_launcher), targets.target.numel()
+    buffer = values.new_empty(call.plan.buffer_size(rows), dtype=torch.float32)
+    rest = buffer, batch_of(targets, buffer), call.params, call.plan.entry
+    launch.run(launch.grid(rows), entries_of(pattern), values, sets_of(support), *rest)
+    return buffer
+
+
+def check_support(call: Prepared, buffer: Tensor, targets: Targets, reporting: Reporting) -> None:
+    launch, batch = call.once(_check_launcher), batch_of(targets, buffer)
+    launch.run(launch.grid(batch.rows), buffer, batch, call.params, call.report(reporting))
