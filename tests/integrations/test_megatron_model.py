@@ -6,12 +6,26 @@ from unittest import mock
 import pytest
 import torch
 
+import oracle
 import watching
 from manual import recipe
-from megatron_on_cpu import BATCH, CLASSES, LENGTH, MEGATRON, batch, gpt, parallel
+from megatron_on_cpu import (
+    BATCH,
+    CLASSES,
+    LENGTH,
+    MEGATRON,
+    batch,
+    gpt,
+    megatrons_batch_invariant_mode,
+    parallel,
+)
 from ranks import on_ranks
 from shardloss.integrations._megatron.switch import FusedLoss
-from shardloss.integrations.megatron import use_fused_head, use_fused_loss
+from shardloss.integrations.megatron import (
+    use_fused_head,
+    use_fused_loss,
+    vocab_parallel_cross_entropy,
+)
 
 pytestmark = [
     pytest.mark.trainers,
@@ -205,6 +219,21 @@ def test_a_release_that_goes_around_the_hook_is_noticed(ranks, what):
             model(**batch(0))
 
 
+@on_ranks(4)
+def test_batch_invariant_mode_gives_the_bits_of_one_token_on_one_rank(ranks):
+    logits, labels, alone = oracle.invariant_batch(CLASSES)
+    with parallel() as state:
+        model = gpt()
+        model.config.batch_invariant_mode = True
+        use_fused_loss(model)
+        shard = logits.chunk(2, -1)[state.get_tensor_model_parallel_rank()]
+        assert torch.equal(
+            -model.compute_language_model_loss(labels[None], shard[:, None])[0], alone
+        )
+        with megatrons_batch_invariant_mode():
+            assert torch.equal(-vocab_parallel_cross_entropy(shard, labels), alone)
+
+
 def setting(name, value=True):
     return lambda model: setattr(model.config, name, value)
 
@@ -214,11 +243,11 @@ def on_the_layer(name, value):
 
 
 AGAINST_BOTH = {
-    "batch_invariant_mode": setting("batch_invariant_mode"),
     "cross_entropy_mxfp8_grad": setting("cross_entropy_mxfp8_grad"),
     "of its own": lambda model: setattr(model, "compute_language_model_loss", print),
 }
 AGAINST_THE_HEAD = {
+    "batch_invariant_mode": setting("batch_invariant_mode"),
     "defer_embedding_wgrad_compute": setting("defer_embedding_wgrad_compute"),
     "config_logger_dir": setting("config_logger_dir", "logs"),
     "mtp_kl_loss_weight": setting("mtp_kl_loss_weight", 0.5),

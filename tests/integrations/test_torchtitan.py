@@ -1,13 +1,16 @@
 """The torchtitan adapter, beside the real loss."""
 
 import importlib.util
+import runpy
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 import oracle
-from manual import recipe
+from manual import recipe, stand_in_for_vllm
 from oracle import batch
 from ranks import counted_collectives, on_ranks
 from shardloss.integrations import torchtitan as ours
@@ -80,6 +83,34 @@ def test_compute_logprobs(ranks):
             )
         assert len(collectives) == (group is not None)
         torch.testing.assert_close(*results)
+
+
+@on_ranks(2)
+def test_batch_invariant_mode_gives_the_generators_bits(ranks):
+    """torchtitan's own hook for vLLM runs on a stand-in for the one module that it changes."""
+    from torchtitan.components import loss as titan
+    from torchtitan.distributed import batch_invariant
+
+    logits, labels, alone = oracle.invariant_batch(22)
+    where = {"vocab_parallel_group": ranks.group, "global_vocab_size": 22}
+    hook = Path(titan.__file__).parents[1] / "rl/generator/vllm/batch_invariance.py"
+
+    def of_both():
+        with stand_in_for_vllm() as sampler:
+            runpy.run_path(hook)["force_logprobs_fn_for_batch_invariance"]()
+        generated = sampler.compute_token_logprobs(logits, labels[:, None])[:, 0]
+        return generated, ours.compute_logprobs(logits[:, ranks.span(22)], labels, **where)
+
+    with mock.patch.object(batch_invariant, "_batch_invariant_enabled", True):
+        assert torch.equal(*(stock := of_both())) and not torch.equal(stock[0], alone)
+        with mock.patch.object(titan, "compute_logprobs", titan.compute_logprobs):
+            recipe("torchtitan rl")
+            with counted_collectives() as collectives:
+                assert all(torch.equal(each, alone) for each in of_both())
+        assert collectives == ["all_reduce"]
+        loss_fn = ours.CrossEntropyLoss.Config().build()
+        losses = [loss_fn(*each)[0] for each in zip(logits.split(1), labels.split(1), strict=True)]
+        assert torch.equal(-torch.stack(losses), alone)
 
 
 @on_ranks(4)

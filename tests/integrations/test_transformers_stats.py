@@ -1,5 +1,7 @@
 """`token_stats` of a switched model, and the recipes on it."""
 
+from types import SimpleNamespace as Output
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ from manual import recipe
 from models import CLASSES, alike, check_gradients, fused, inputs, lora, switch, tiny, twins
 from ranks import on_ranks
 from shardloss.integrations.transformers import token_stats
-from watching import falls_back
+from watching import falls_back, quiet, watched
 
 pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -55,6 +57,65 @@ def test_several_ids_are_shifted_along_the_sequence(count):
     following = labels[:, 1:]
     expected = stock(ids).logits[:, :-1].log_softmax(-1).gather(-1, following.clamp(min=0))
     torch.testing.assert_close(logprob, F.pad(expected * (following >= 0), (0, 0, 0, 1)))
+
+
+def kept_sets():
+    padded = torch.randint(CLASSES, (2, 7, 4)).masked_fill(torch.rand(2, 7, 4) < 0.4, -100)
+    padded[..., 0] = torch.randint(CLASSES, (2, 7))
+    offsets = F.pad((padded >= 0).sum(-1).flatten().cumsum(0), (1, 0))
+    return padded, {"support": padded[padded >= 0], "support_offsets": offsets}
+
+
+@pytest.mark.parametrize("variant", ["plain", "learned prompt", "shifted already"])
+@pytest.mark.parametrize("form", ["padded", "ragged"])
+def test_a_support_is_shifted_like_the_labels(form, variant):
+    (model, stock), batch, (padded, ragged) = twins("gemma2"), inputs(), kept_sets()
+    if variant == "learned prompt":
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        model, stock = alike(lambda each: peft.get_peft_model(each, config), model, stock)
+    given, following = ragged if form == "ragged" else {"support": padded}, padded.roll(-1, 1)
+    if variant == "shifted already":
+        given["shift_labels"], following = F.pad(batch["labels"], (-1, 1), value=-100), padded
+    with quiet(), watched(CLASSES) as seen:
+        stats = token_stats(switch(model), **batch, **given, entropy=True)
+        oracle.backward(stats[:3])
+    assert seen.most_rows == 0
+    expected = from_logits(stock, batch, support=following, entropy=True)
+    oracle.backward(expected[:3])
+    torch.testing.assert_close(stats[:3], expected[:3], check_dtype=False, rtol=1e-5, atol=1e-5)
+    check_gradients(model, stock, scale=30)
+
+
+def test_a_batch_from_vllms_outputs():
+    def sample(*kept):
+        return Output(token_ids=[x[-1] for x in kept], sampling_mask=Output(token_ids=list(kept)))
+
+    outputs = [
+        Output(prompt_token_ids=[1, 2, 3], outputs=[sample([4, 5], [6]), sample([7, 8, 9])]),
+        Output(prompt_token_ids=[4], outputs=[sample([1, 2], [3, 9, 5], [0, 6])]),
+    ]
+    (model, stock), batch = twins(), recipe("vllm batch", outputs=outputs)["batch"]
+    expected = torch.zeros(3, 5)
+    for row, (prompt, own) in enumerate(
+        (x.prompt_token_ids, y) for x in outputs for y in x.outputs
+    ):
+        logits = stock(torch.tensor([prompt + own.token_ids])).logits[0]
+        for place, kept in enumerate(own.sampling_mask.token_ids, len(prompt) - 1):
+            expected[row, place] = logits[place, kept].log_softmax(-1)[-1]
+    torch.testing.assert_close(token_stats(switch(model), **batch).logprob, expected)
+
+
+def test_a_bad_support_is_not_shifted_out_of_sight():
+    model, (padded, ragged) = switch(tiny("llama")), kept_sets()
+    ragged["support_offsets"][1] = 1000
+    for given, text in [
+        (ragged, "support_offsets must start at 0"),
+        ({"support": padded[:, 1:]}, "the labels' shape"),
+        ({"support": padded, "support_offsets": padded[0, 0]}, "must be flat"),
+        ({"support_offsets": padded[0, 0]}, "needs support"),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            token_stats(model, **inputs(), **given)
 
 
 def test_float32_logits_of_a_bfloat16_model():

@@ -17,7 +17,7 @@ import oracle
 import shardloss
 import watching
 from manual import block, recipe
-from megatron_on_cpu import CLASSES, batch, gpt, parallel
+from megatron_on_cpu import CLASSES, batch, gpt, megatrons_batch_invariant_mode, parallel
 from ranks import on_ranks
 from shardloss.integrations.verl import use_fused_loss
 
@@ -150,6 +150,28 @@ def test_a_teacher_with_more_classes(ranks):
         stock = run(state.get_tensor_model_parallel_rank())
         with rerouted():
             torch.testing.assert_close(run(state.get_tensor_model_parallel_rank()), stock)
+
+
+@pytest.mark.parametrize("whose", ["verl", "megatron"])
+@on_ranks(4)
+def test_batch_invariant_modes(ranks, whose):
+    from verl.utils.kernel import linear_cross_entropy as head
+    from verl.utils.megatron import tensor_parallel
+
+    logits, labels, alone = oracle.invariant_batch(CLASSES)
+    of_verl = mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1")
+    with (
+        parallel() as state,
+        rerouted(),
+        of_verl if whose == "verl" else megatrons_batch_invariant_mode(),
+    ):
+        shard = logits.chunk(2, -1)[state.get_tensor_model_parallel_rank()]
+        assert torch.equal(
+            tensor_parallel.vocab_parallel_log_probs_from_logits(shard, labels), alone
+        )
+        with mock.patch.object(head.LinearCrossEntropy, "apply") as own_kernel:  # it needs a GPU
+            assert head.linear_cross_entropy(logits, shard, labels) is own_kernel.return_value
+        own_kernel.assert_called_once_with(logits, shard, labels, 1.0, "none", None)
 
 
 def in_float64(logits, labels, temperature):

@@ -11,6 +11,7 @@ from torchtitan.distributed.batch_invariant import is_in_batch_invariant_mode
 from torchtitan.distributed.spmd_types import spmd_mesh_group
 
 import shardloss
+from shardloss.integrations.torchtitan import compute_logprobs
 
 
 def _placing(group: ProcessGroup | None, vocab_size: int | None) -> dict[str, Any]:
@@ -44,8 +45,6 @@ class CrossEntropyLoss(titan.CrossEntropyLoss):
     def _summed_loss(
         self, pred: Tensor, labels: Tensor, *, global_vocab_size: int | None = None
     ) -> Tensor:
-        if is_in_batch_invariant_mode():
-            return titan.cross_entropy_loss(pred, labels, global_vocab_size=global_vocab_size)
         group = spmd_mesh_group("tp")
         with spmd.no_typecheck():
             loss = shardloss.cross_entropy(
@@ -53,6 +52,7 @@ class CrossEntropyLoss(titan.CrossEntropyLoss):
                 labels,
                 reduction="sum",
                 inplace_backward=self.inplace_backward,
+                invariant=is_in_batch_invariant_mode(),
                 **_placing(group, global_vocab_size),
             )
         return _typed(loss, pred, group)
@@ -65,8 +65,9 @@ def logprobs(
     entropy: bool,
     vocab_size: int | None,
 ) -> Any:
-    if is_in_batch_invariant_mode():
-        # That mode promises the generator's very bits, which only its own sequence of ops gives.
+    invariant = is_in_batch_invariant_mode()
+    # That mode promises the generator's bits, and the generator calls whatever has this name.
+    if invariant and titan.compute_logprobs is not compute_logprobs:
         return titan.compute_logprobs(
             logits,
             labels,
@@ -76,7 +77,7 @@ def logprobs(
         )
     with spmd.no_typecheck():
         stats = shardloss.token_stats(
-            logits, labels, entropy=entropy, **_placing(group, vocab_size)
+            logits, labels, entropy=entropy, invariant=invariant, **_placing(group, vocab_size)
         )
         metric = None if stats.entropy is None else stats.entropy.detach()
     logprob = _typed(stats.logprob, logits, group)

@@ -1,5 +1,6 @@
 """Twins of verl's functions, with verl's argument names."""
 
+import os
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import shardloss
+from shardloss.integrations._megatron.obstacles import in_batch_invariant_mode
 
 
 def _group() -> Any:
@@ -15,13 +17,23 @@ def _group() -> Any:
     return get_tensor_model_parallel_group()
 
 
+def _is_batch_invariant() -> bool:
+    """verl sets vLLM's variable in every worker for `rollout.full_determinism`."""
+    return os.environ.get("VLLM_BATCH_INVARIANT") == "1" or in_batch_invariant_mode()
+
+
+def _logprob(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+    options |= {"group": _group(), "invariant": _is_batch_invariant()}
+    return shardloss.token_stats(logits, target, **options).logprob
+
+
 def _any_target(logits: Tensor) -> Tensor:
     return torch.zeros(logits.shape[:-1], dtype=torch.int64, device=logits.device)
 
 
 def vocab_parallel_log_probs_from_logits(logits: Tensor, labels: Tensor) -> Tensor:
     target = labels.clamp(min=-1)  # as in Megatron, a negative label is left to the loss mask
-    return shardloss.token_stats(logits, target, group=_group(), ignore_index=-1).logprob
+    return _logprob(logits, target, ignore_index=-1)
 
 
 def vocab_parallel_entropy(vocab_parallel_logits: Tensor) -> Tensor | None:
@@ -44,10 +56,7 @@ def vocab_parallel_sum_pi_squared(vocab_parallel_logits: Tensor) -> Tensor:
     """
     logits, group = vocab_parallel_logits, _group()
     top: Any = shardloss.token_stats(logits.detach(), _any_target(logits), group=group, argmax=True)
-    plain, sharpened = (
-        shardloss.token_stats(logits, top.argmax, group=group, temperature=each).logprob
-        for each in (1.0, 0.5)
-    )
+    plain, sharpened = (_logprob(logits, top.argmax, temperature=each) for each in (1.0, 0.5))
     return (2 * plain - sharpened).exp()
 
 
@@ -66,7 +75,7 @@ class TopKDivergence:
         # A teacher may have more classes than its student.
         known = (ids >= 0) & (ids < vp_logits.shape[-1] * group.size())
         teacher = target_topk_logps.detach().float()
-        student = shardloss.token_stats(vp_logits, ids.where(known, -100), group=group).logprob
+        student = _logprob(vp_logits, ids.where(known, -100))
         if log_prob_min_clamp is not None:
             teacher, student = (each.clamp(min=log_prob_min_clamp) for each in (teacher, student))
         weights = teacher.exp()
@@ -89,6 +98,11 @@ def linear_cross_entropy(
     dist_process_group: ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Log-probabilities, reduced, and entropies, both with the tokens flattened."""
+    if _is_batch_invariant():  # the last bits of the BLAS's products depend on the token count
+        from verl.utils.kernel.linear_cross_entropy import LinearCrossEntropy
+
+        arguments = hidden, weight, labels, temperature, reduction, dist_process_group
+        return LinearCrossEntropy.apply(*arguments)  # type: ignore[no-any-return]
     reductions: dict[str, Any] = {
         "none": lambda values: values,
         "sum": torch.sum,

@@ -1,6 +1,7 @@
 """Megatron-Core: the fused loss or the fused head for a model, and a drop-in for its function."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -70,14 +71,14 @@ def vocab_parallel_cross_entropy(
 
         tp_group = get_tensor_model_parallel_group()
 
-    def loss(share: float) -> Tensor:
-        return shardloss.cross_entropy(
-            vocab_parallel_logits, target, group=tp_group, reduction="none", label_smoothing=share
-        )
-
+    loss = partial(
+        shardloss.cross_entropy, vocab_parallel_logits, target, group=tp_group, reduction="none"
+    )
     if not label_smoothing:
-        return loss(0.0)
+        return loss(invariant=obstacles.in_batch_invariant_mode())
     # PyTorch's smoothing also goes to the target, so its equivalent is larger, and may pass 1.
     classes = vocab_parallel_logits.shape[-1] * tp_group.size()
     share = label_smoothing * classes / max(classes - 1, 1)
-    return loss(share) if share <= 1 else loss(0.0).lerp(loss(1.0), share)
+    if share <= 1:
+        return loss(label_smoothing=share)
+    return loss().lerp(loss(label_smoothing=1.0), share)

@@ -14,6 +14,7 @@ from shardloss.integrations._deferred import Unsupported
 from shardloss.integrations._sharded_modules import plain
 from shardloss.integrations._transformers.data_parallel import shard_for_own_tokens
 from shardloss.integrations._transformers.head import Obstacle, uncast
+from shardloss.integrations._transformers.labels import check_support
 from shardloss.integrations._transformers.loss import CausalLMLoss, StatsRequest
 from shardloss.integrations._transformers.sharding import shard_head
 from shardloss.integrations._transformers.switch import FusedForward, obstacle, refusal, switched
@@ -115,6 +116,8 @@ def token_stats(
     temperature: float | Tensor = 1.0,
     entropy: bool = False,
     argmax: bool = False,
+    support: Tensor | None = None,
+    support_offsets: Tensor | None = None,
     **inputs: Any,
 ) -> shardloss.TokenStats:
     """`shardloss.token_stats` of a switched model's logits, which are never built.
@@ -122,7 +125,8 @@ def token_stats(
     Pass the model as you would call it, inside its wrappers. The results have the labels' shape
     and are shifted as for the loss: position `t` scores `labels[:, t + 1]`, and the last is
     ignored. `labels` may be `[batch, sequence, K]`, for K ids per token. A `temperature` per token
-    is indexed like the results.
+    is indexed like the results. `support` holds each label's kept set, so it is indexed and
+    shifted like the labels.
     """
     if not switched(model):
         raise ValueError(
@@ -130,7 +134,9 @@ def token_stats(
         )
     if not isinstance(labels, Tensor):
         raise TypeError(f"labels must be a tensor, got {type(labels).__name__}")
-    request = StatsRequest({"temperature": temperature, "entropy": entropy, "argmax": argmax})
+    check_support(labels, support, support_offsets)
+    options = {"temperature": temperature, "entropy": entropy, "argmax": argmax}
+    request = StatsRequest({"support": support, "support_offsets": support_offsets, **options})
     returned = model(**inputs, labels=labels, shardloss_stats=request)
     if not request.made:
         raise RuntimeError(

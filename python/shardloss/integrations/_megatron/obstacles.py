@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +10,20 @@ from torch import Tensor, nn
 
 # Settings of the config, so that every pipeline stage refuses them.
 _AGAINST_THE_LOSS = {
-    "batch_invariant_mode": "shardloss's last bits depend on the token count",
     "cross_entropy_mxfp8_grad": "shardloss does not quantize its gradient",
 }
 _AGAINST_THE_HEAD = {
+    "batch_invariant_mode": "the last bits of the head's products depend on the token count",
     "defer_embedding_wgrad_compute": "it stores the gradient of the logits",
     "config_logger_dir": "it logs the logits",
     "mtp_kl_loss_weight": "its distillation reads the logits",
 }
+
+
+def in_batch_invariant_mode() -> bool:
+    """For callers without a model. A job that has not imported the module cannot be in it."""
+    mode = sys.modules.get("megatron.core.transformer.custom_layers.batch_invariant_kernels")
+    return mode is not None and mode.is_batch_invariant_mode_enabled()
 
 
 def _refusal(switch: str, model: object, reason: object) -> ValueError:

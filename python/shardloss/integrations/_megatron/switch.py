@@ -74,6 +74,7 @@ class FusedLoss:
         else:
             gathered = logits.shape[-1] == getattr(self.model, "vocab_size", None)
             group = None if gathered else self.model.pg_collection.tp
+            options["invariant"] = getattr(self.model.config, "batch_invariant_mode", False)
             stats = shardloss.token_stats(
                 logits, target, group=group, inplace_backward=True, **options
             )

@@ -5,7 +5,6 @@ import warnings
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
@@ -13,23 +12,11 @@ from torch.distributed.tensor import DTensor
 import shardloss
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
 from shardloss.integrations._sharded_modules import plain
+from shardloss.integrations._transformers.labels import shifted_support, target_for
 
 
-def _target(
-    logits: Any, labels: Tensor | None, shift_labels: Tensor | None, ignore_index: int
-) -> Tensor:
-    """Position `t` gets the labels of `t + 1`, which are one id or several."""
-    given = labels if shift_labels is None else shift_labels
-    if given is None:
-        raise ValueError("the loss needs labels or shift_labels, got neither")
-    tokens = logits.hidden if isinstance(logits, DeferredLogits) else logits
-    several = given.dim() > 2 and given.shape[:-1] == tokens.shape[:-1]
-    target = given.to(tokens.device)
-    if shift_labels is None:
-        target = F.pad(target, (0, 0) * several + (-1, 1), value=ignore_index)
-    if not several and target.numel() == tokens.shape[:-1].numel():
-        return target.reshape(tokens.shape[:-1])
-    return target
+def _tokens(logits: Any) -> Any:
+    return logits.hidden if isinstance(logits, DeferredLogits) else logits
 
 
 class CausalLMLoss:
@@ -52,7 +39,7 @@ class CausalLMLoss:
         shift_labels: Tensor | None = None,
         **model_arguments: Any,
     ) -> Tensor:
-        target = _target(logits, labels, shift_labels, ignore_index)
+        target = target_for(_tokens(logits), labels, shift_labels, ignore_index)
         options: dict[str, Any] = {
             "ignore_index": ignore_index,
             "reduction": "mean" if num_items_in_batch is None else "sum",
@@ -119,8 +106,11 @@ class StatsRecorder:
     ) -> Tensor:
         if self.results:
             raise Unsupported("it computes two losses from its head")
-        target = _target(logits, labels, shift_labels, ignore_index)
+        target = target_for(_tokens(logits), labels, shift_labels, ignore_index)
         options = {**self.options, "ignore_index": ignore_index}
+        if options["support"] is not None and shift_labels is None:
+            sets = options["support"], options["support_offsets"]
+            options |= shifted_support(*sets, target, ignore_index)
         if isinstance(logits, DeferredLogits):
             options.update(logits.options())
             self.results = logits.head.score(
