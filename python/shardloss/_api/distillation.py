@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from shardloss._api import calls
+from shardloss._api.given_head import GivenHead, Weight
 from shardloss._api.heads import Arguments, on_head
 from shardloss._contract.options import Options, make_options
 from shardloss._contract.results import Distillation
 from shardloss._contract.tensors import Targets
-from shardloss._engine.head.projection import Head
 from shardloss._placement.plain import Group
 
 
@@ -90,9 +90,9 @@ def distillation_loss(
 
 def linear_distillation_loss(
     input: Tensor,
-    linear_weight: Tensor,
+    linear_weight: Weight,
     teacher_input: Tensor,
-    teacher_weight: Tensor,
+    teacher_weight: Weight,
     target: Tensor | None = None,
     *,
     linear_bias: Tensor | None = None,
@@ -152,6 +152,8 @@ def linear_distillation_loss(
         data_parallel=data_parallel,
         logits_dtype=logits_dtype,
     )
-    head = Head(input, linear_weight, linear_bias)
-    teacher = Head(teacher_input, teacher_weight, teacher_bias)
+    head = GivenHead(input, linear_weight, linear_bias)
+    teacher = GivenHead(
+        teacher_input, teacher_weight, teacher_bias, "teacher_input teacher_weight teacher_bias"
+    )
     return Distillation(*on_head(Arguments(head, given, options, group, teacher)))

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from shardloss._api import calls
+from shardloss._api.given_head import GivenHead, Weight
 from shardloss._api.heads import Arguments, on_head
 from shardloss._api.support import given_sets
 from shardloss._contract.options import make_options
 from shardloss._contract.results import TokenStats
 from shardloss._contract.tensors import Targets
 from shardloss._engine.head.objectives import TokenLoss
-from shardloss._engine.head.projection import Head
 from shardloss._placement.plain import Group
 
 
@@ -142,7 +142,7 @@ def token_stats(
 
 def linear_cross_entropy(
     input: Tensor,
-    linear_weight: Tensor,
+    linear_weight: Weight,
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
@@ -167,7 +167,8 @@ def linear_cross_entropy(
 
     Args:
         input: `[..., hidden]`, the same on every rank of the group, or a DTensor.
-        linear_weight: `[classes, hidden]`: this rank's rows, or a DTensor.
+        linear_weight: `[classes, hidden]`: this rank's rows, or a DTensor. A pair of tensors
+            stands for their concatenation along the hidden dimension, as for a low-rank adapter.
         linear_bias: `[classes]`, split like the weight.
         chunk_size: tokens per chunk, the same on every rank. None: chosen from the sizes.
         reduce_input_grad: sum the input's gradient over the group. False leaves it partial.
@@ -203,14 +204,14 @@ def linear_cross_entropy(
         data_parallel=data_parallel,
         logits_dtype=logits_dtype,
     )
-    head = Head(input, linear_weight, linear_bias)
+    head = GivenHead(input, linear_weight, linear_bias)
     (loss,) = on_head(Arguments(head, Targets(target, weight), options, group))
     return loss
 
 
 def linear_token_stats(
     input: Tensor,
-    linear_weight: Tensor,
+    linear_weight: Weight,
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
@@ -259,14 +260,14 @@ def linear_token_stats(
         data_parallel=data_parallel,
         logits_dtype=logits_dtype,
     )
-    head, given = Head(input, linear_weight, linear_bias), Targets(target, None, per_token)
+    head, given = GivenHead(input, linear_weight, linear_bias), Targets(target, None, per_token)
     sets = given_sets(support, support_offsets)
     return TokenStats(*on_head(Arguments(head, given, options, group, sets=sets)))
 
 
 def linear_token_loss(
     input: Tensor,
-    linear_weight: Tensor,
+    linear_weight: Weight,
     target: Tensor,
     loss_fn: Callable[..., Tensor],
     *per_token: Tensor,
@@ -333,7 +334,7 @@ def linear_token_loss(
         data_parallel=data_parallel,
         logits_dtype=logits_dtype,
     )
-    head, given = Head(input, linear_weight, linear_bias), Targets(target, None, of_tokens)
+    head, given = GivenHead(input, linear_weight, linear_bias), Targets(target, None, of_tokens)
     loss, sets = TokenLoss(loss_fn, per_token), given_sets(support, support_offsets)
     total, *results = on_head(Arguments(head, given, options, group, loss=loss, sets=sets))
     return total, TokenStats(*results)

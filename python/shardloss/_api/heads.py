@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss._api import calls, checks
+from shardloss._api.given_head import GivenHead
 from shardloss._api.support import Sets, check_offsets
 from shardloss._contract.options import Options
 from shardloss._contract.tensors import Targets
@@ -25,45 +26,42 @@ if TYPE_CHECKING:
 class Arguments(NamedTuple):
     """As the caller gave them."""
 
-    head: Head
+    head: GivenHead
     given: Targets
     options: Options
     group: Group
-    teacher: Head | None = None
+    teacher: GivenHead | None = None
     loss: TokenLoss | None = None
     sets: Sets | None = None
 
 
-def _local_teacher(teacher: Head, student: Tensor, dtype: torch.dtype, sharding: Placed) -> Head:
-    own = checks.check_head(*teacher, "teacher_input teacher_weight teacher_bias")
-    input, weight, bias = teacher
-    checks.check_teacher("teacher_input", input, student)
+def _local_teacher(
+    teacher: GivenHead, student: Tensor, dtype: torch.dtype, sharding: Placed
+) -> Head:
+    own = teacher.check()
+    checks.check_teacher("teacher_input", teacher.input, student)
     with torch.no_grad():
-        weight = sharding.local_parameter("teacher_weight", weight).detach()
-        return Head(
-            sharding.per_token("teacher_input", input).detach(),
-            weight.to(calls.served_dtype(own, dtype)),
-            None if bias is None else sharding.local_parameter("teacher_bias", bias).detach(),
+        input, weight, bias = teacher.local(
+            sharding, sharding.per_token("teacher_input", teacher.input)
         )
+        weight = weight.detach().to(calls.served_dtype(own, dtype))
+        return Head(input.detach(), weight, None if bias is None else bias.detach())
 
 
 def _localized(
     arguments: Arguments, dtype: torch.dtype, sharding: Placed
 ) -> tuple[HeadCall, int | None]:
     """With the teacher's number of classes, if its shard has yet to be lined up."""
-    (input, weight, bias), given, options, group, teacher, loss, sets = arguments
-    call, size = calls.make_call(sharding, input, given, options, group, sets), None
-    head = Head(
-        sharding.local_input(input),
-        sharding.local_parameter("linear_weight", weight),
-        None if bias is None else sharding.local_parameter("linear_bias", bias),
-    )
+    head, given, options, group, teacher, loss, sets = arguments
+    input, size, of_teacher = head.input, None, None
+    call = calls.make_call(sharding, input, given, options, group, sets)
+    local = head.local(sharding, sharding.local_input(input))
     if teacher is not None:
-        local = _local_teacher(teacher, input, dtype, sharding)
-        teacher, size = local, sharding.teacher_vocab_size(options, teacher.weight.shape[0])
+        of_teacher = _local_teacher(teacher, input, dtype, sharding)
+        size = sharding.teacher_vocab_size(options, teacher.dense().shape[0])
     if loss is not None:
         loss = loss._replace(per_token=checks.local_per_token(sharding, input, loss.per_token))
-    return HeadCall(call, dtype, head, teacher, loss, sharding), size
+    return HeadCall(call, dtype, local, of_teacher, loss, sharding), size
 
 
 def _aligned_teacher(local: HeadCall, size: int | None, call: Call) -> Head | None:
@@ -77,7 +75,7 @@ def _aligned_teacher(local: HeadCall, size: int | None, call: Call) -> Head | No
 def _on_replicated_tokens(
     arguments: Arguments, context_for: "Callable[[torch.dtype], ContextOptions] | None" = None
 ) -> Sequence[Any]:
-    (input, weight, _), dtype = arguments.head, checks.check_head(*arguments.head)
+    input, weight, dtype = arguments.head.input, arguments.head.dense(), arguments.head.check()
     sharding: Placed = PLAIN
     if is_dtensor(input) or is_dtensor(weight):
         from shardloss._placement import dtensor
@@ -92,7 +90,7 @@ def _on_replicated_tokens(
 
 
 def _on_own_tokens(arguments: Arguments, data_parallel: str) -> Sequence[Any]:
-    weight: Any = arguments.head.weight
+    weight: Any = arguments.head.dense()
     checks.check_floats("linear_weight", weight)
     if is_dtensor(weight):
         from shardloss._placement.fsdp import FsdpSharding
@@ -107,7 +105,7 @@ def _on_own_tokens(arguments: Arguments, data_parallel: str) -> Sequence[Any]:
         return on_head(arguments._replace(options=arguments.options._replace(head=of_head)))
     with refusing_together(ranks.classes, weight.device):
         sharding.whole("input", arguments.head.input)
-        local, size = _localized(arguments, checks.check_head(*arguments.head), sharding)
+        local, size = _localized(arguments, arguments.head.check(), sharding)
         if local.call.support is not None:
             check_offsets(local.call.support)
     without_tokens = local.call._replace(targets=Targets(local.call.targets.target.new_empty(0)))

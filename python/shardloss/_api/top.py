@@ -7,11 +7,11 @@ from torch import Tensor
 
 from shardloss._api import calls
 from shardloss._api.functional import split_temperature
+from shardloss._api.given_head import GivenHead, Weight
 from shardloss._api.heads import Arguments, on_head
 from shardloss._contract.options import make_options
 from shardloss._contract.results import TopLogprobs
 from shardloss._contract.tensors import Targets
-from shardloss._engine.head.projection import Head
 from shardloss._placement.plain import Group
 
 _NO_TARGET: Any = None
@@ -58,7 +58,7 @@ def top_logprobs(
 
 def linear_top_logprobs(
     input: Tensor,
-    linear_weight: Tensor,
+    linear_weight: Weight,
     k: int,
     *,
     linear_bias: Tensor | None = None,
@@ -96,6 +96,6 @@ def linear_top_logprobs(
         logit_scale=logit_scale,
         softcap=softcap,
     )
-    head, given = Head(input, linear_weight, linear_bias), Targets(_NO_TARGET, None, per_token)
+    head, given = GivenHead(input, linear_weight, linear_bias), Targets(_NO_TARGET, None, per_token)
     with torch.no_grad():
         return TopLogprobs(*on_head(Arguments(head, given, options, group)))

@@ -11,12 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from shardloss import _torch_private
 from shardloss._api import checks
+from shardloss._api.given_head import GivenHead
 from shardloss._api.heads import Arguments, on_head
 from shardloss._contract.options import Options, make_options
 from shardloss._contract.tensors import Targets
 from shardloss._dispatch import activation, unfused
 from shardloss._engine.call import Call
-from shardloss._engine.head.projection import Head
 from shardloss._engine.logits_loss import logits_loss
 from shardloss._placement.dtensor import ContextOptions, LogitsSharding, axes_sharding
 
@@ -169,7 +169,7 @@ def _fused_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
             label_smoothing=label_smoothing,
             chunk_size=getattr(options, "batch_chunk_size", None),
         )
-        head, given = Head(input, linear_weight, linear_bias), Targets(target, weight)
+        head, given = GivenHead(input, linear_weight, linear_bias), Targets(target, weight)
         arguments = Arguments(head, given, ours, None)
         (loss,) = on_head(arguments, lambda dtype: _context_options(input, dtype))
         return loss

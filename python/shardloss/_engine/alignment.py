@@ -117,7 +117,10 @@ def _fake(
     call: Call, tensor: Tensor, bias: Tensor | None, dim: int, width: int, dtype: torch.dtype
 ) -> list[Tensor | None]:
     shape = (*tensor.shape[:-1], width) if dim else (width, *tensor.shape[1:])
-    return [tensor.new_empty(shape), None if bias is None else bias.new_empty(width)]
+    return [
+        tensor.new_empty(shape),
+        None if bias is None else bias.new_empty(width, *bias.shape[1:]),
+    ]
 
 
 # For a teacher's logits with `dim=-1`, or its weight and bias with `dim=0`. `width` and `dtype` are

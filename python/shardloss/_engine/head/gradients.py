@@ -27,7 +27,10 @@ class GradientSums:
         dtype = torch.float32 if needs_range and request.traced else None
         trained = [weight if request.needs_weight else None, bias if request.needs_bias else None]
         wide = chunks > 1 or needs_range
-        self.parameters = ParameterGrads(trained, step.classes.stop, dtype, wide)
+        of_parameters = (
+            torch.float32 if request.float32_grads and weight.element_size() == 2 else dtype
+        )
+        self.parameters = ParameterGrads(trained, step.classes.stop, of_parameters, wide)
         self.input: InputGrad | None = None
         self._wide, self._dtype = blocks > 1 or needs_range, dtype
         self._sends = not unscaled or step.schedule.sums_in_forward

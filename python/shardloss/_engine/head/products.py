@@ -1,6 +1,7 @@
 """Matrix products that stay aligned, and float32 sums of them that need little memory."""
 
 import warnings
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -113,11 +114,24 @@ class Sum:
             back = result.new_empty((rows, columns - half), dtype=torch.float32)
             self.pieces = [result.view(torch.float32)[:, :half] if half else back[:, :0], back]
 
+    def _columns(self, b: Tensor, first_column: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Those of each piece that `b` reaches, with its own."""
+        start = -first_column  # of the piece, among `b`'s columns
+        for piece in self.pieces:
+            first, end = max(start, 0), min(start + piece.shape[1], b.shape[1])
+            if first < end:
+                yield piece[:, first - start : end - start], b[:, first:end]
+            start += piece.shape[1]
+
     def add(
-        self, rows: slice, a: Tensor | SparseMatrix | SparseFactor, b: Tensor, is_first: bool
+        self,
+        rows: slice,
+        a: Tensor | SparseMatrix | SparseFactor,
+        b: Tensor,
+        is_first: bool,
+        first_column: int = 0,
     ) -> None:
-        parts = b.split([piece.shape[1] for piece in self.pieces], 1)
-        for piece, part in zip(self.pieces, parts, strict=True):
+        for piece, part in self._columns(b, first_column):
             if isinstance(a, Tensor):
                 multiply_into(piece[rows], a, part, not is_first)
             elif part.numel() and piece.numel():

@@ -7,23 +7,31 @@ import torch
 from torch import Tensor
 
 from shardloss._backends import Kernels
-from shardloss._engine.head.products import Sum, new_logits, project
+from shardloss._engine.head.products import Sum, multiply_into, new_logits, project
 
 
 class Head(NamedTuple):
-    input: Tensor  # [..., hidden]
+    """A 2-D bias is a low-rank term: more columns of the weight, for the input's last channels."""
+
+    input: Tensor  # [..., hidden + rank]
     weight: Tensor  # [width, hidden]
-    bias: Tensor | None  # [width]
+    bias: Tensor | None  # [width] or [width, rank]
+
+    def rank(self) -> int:
+        return self.bias.shape[1] if self.bias is not None and self.bias.dim() == 2 else 0
 
     def shape_error(self, names: str = "input linear_weight linear_bias") -> str | None:
         """It may concern this rank alone, so it must not be raised before the all-reduce."""
-        (width, hidden), wanted = self.weight.shape, self.input.shape[-1]
+        (width, hidden), wanted = self.weight.shape, self.input.shape[-1] - self.rank()
         input, weight, bias = names.split()
-        if hidden != wanted:
-            return f"{weight} must be (classes, {wanted}) to match {input}, got {width, hidden}"
-        if self.bias is not None and self.bias.shape != (width,):
+        if self.bias is not None and self.rank():
+            if len(self.bias) != width:
+                return f"the two parts of {weight} have {width} and {len(self.bias)} rows"
+        elif self.bias is not None and self.bias.shape != (width,):
             got = tuple(self.bias.shape)
             return f"{bias} must have one entry per row of {weight} ({width}), got {got}"
+        if hidden != wanted:
+            return f"{weight} must be (classes, {wanted}) to match {input}, got {width, hidden}"
         return None
 
 
@@ -43,16 +51,26 @@ class Projection:
     def weight(self) -> Tensor:
         return self.head.weight[: self.valid_width].to(self.dtype)
 
+    def bias(self, classes: slice) -> Tensor | None:
+        return None if self.head.bias is None else self.head.bias[classes].to(self.dtype)
+
     def new_logits(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         return new_logits(rows, width, dtype, self.head.weight.device)
 
     def project(self, out: Tensor, input: Tensor, classes: slice) -> None:
-        if out.numel():
-            bias = None if self.head.bias is None else self.head.bias[classes].to(self.dtype)
-            project(out, input, self.weight[classes], bias)
+        if not out.numel():
+            return
+        weight, bias = self.weight[classes], self.bias(classes)
+        if bias is None or bias.dim() == 1:
+            return project(out, input, weight, bias)
+        project(out, input[:, : weight.shape[1]], weight, None)
+        multiply_into(out, input[:, weight.shape[1] :], bias.t(), accumulate=True)
 
     def add_input_grad(self, total: Sum, grad: Tensor, rows: slice, classes: slice) -> None:
-        total.add(rows, grad, self.weight[classes], is_first=classes.start == 0)
+        weight, is_first = self.weight[classes], classes.start == 0
+        total.add(rows, grad, weight, is_first)
+        if self.head.rank() and (low_rank := self.bias(classes)) is not None:
+            total.add(rows, grad, low_rank, is_first, first_column=weight.shape[1])
 
 
 class ParameterGrads:
@@ -71,18 +89,21 @@ class ParameterGrads:
         ]
         weight, bias = self.grads
         self.weight = None if weight is None else Sum(weight[:valid_width], wide)
-        self.bias = None if bias is None else Sum(bias[:valid_width, None], wide)
+        self.is_low_rank = bias is not None and bias.dim() == 2
+        bias = bias if bias is None or self.is_low_rank else bias[:, None]
+        self.bias = None if bias is None else Sum(bias[:valid_width], wide)
         for grad in self.grads:
             if grad is not None and valid_width < len(grad):
                 grad[valid_width:].zero_()
 
     def add(self, grad: Tensor, input: Tensor, rows: slice, classes: slice) -> None:
         if self.weight is not None:
-            self.weight.add(classes, grad.t(), input, is_first=rows.start == 0)
+            hidden = self.weight.result.shape[1]
+            self.weight.add(classes, grad.t(), input[:, :hidden], is_first=rows.start == 0)
         if self.bias is not None:
-            self.bias.add(
-                classes, grad.t(), input.new_ones((len(input), 1)), is_first=rows.start == 0
-            )
+            rank = self.bias.result.shape[1]
+            factor = input[:, -rank:] if self.is_low_rank else input.new_ones((len(input), 1))
+            self.bias.add(classes, grad.t(), factor, is_first=rows.start == 0)
 
     def finish(self, kernels: Kernels, factor: Tensor | None) -> list[Tensor | None]:
         for total in (self.weight, self.bias):

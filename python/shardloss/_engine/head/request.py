@@ -18,6 +18,7 @@ class Request(NamedTuple):
     in_checkpoint: bool
     early: bool  # see `schedule.Shared`
     traced: bool
+    float32_grads: bool = False  # the weight's `grad_dtype` asks for them
 
     def needs_any(self) -> bool:
         return self.needs_input or self.needs_weight or self.needs_bias
@@ -30,4 +31,6 @@ def make_request(call: Call, dtype: torch.dtype, head: Head, is_sum: bool, trace
     # A checkpoint would keep early gradients, and form them a second time.
     early = is_sum and (input or weight or bias) and not in_checkpoint
     early = early and call.support is None and Precision(dtype).can_accumulate(call)
-    return Request(dtype, input, weight, bias, in_checkpoint, early, traced)
+    float32_grads = not traced and weight and head.weight.is_leaf
+    float32_grads = float32_grads and head.weight.grad_dtype == torch.float32  # type: ignore[attr-defined]
+    return Request(dtype, input, weight, bias, in_checkpoint, early, traced, float32_grads)

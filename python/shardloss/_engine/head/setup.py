@@ -71,6 +71,10 @@ class Setup:
     def projections(self) -> list[Projection]:
         return [each for each in (self.student, self.teacher) if each is not None]
 
+    def multiplies_input(self) -> bool:
+        """Whether a parameter's gradient is a product with it."""
+        return self.request.needs_weight or (self.request.needs_bias and self.head.rank() > 0)
+
     def new_logits(self, rows: int, width: int) -> list[Tensor]:
         """The student's, and any teacher's."""
         return [

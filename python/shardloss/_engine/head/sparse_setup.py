@@ -28,9 +28,8 @@ class SparseSetup(Setup):
     def project(
         self, call: Call, logits: list[Tensor], inputs: list[Tensor], rows: slice, classes: slice
     ) -> list[Any]:
-        weight, bias = self.student.weight, self.head.bias
-        bias = None if bias is None else bias[classes].to(self.request.dtype).contiguous()
-        return [SparseMatrix.projected(call, self.kernels(call, classes), inputs[0], weight, bias)]
+        bias, kernels = self.student.bias(classes), self.kernels(call, classes)
+        return [SparseMatrix.projected(call, kernels, inputs[0], self.student.weight, bias)]
 
     def differentiate(
         self, call: Call, logits: list[Any], classes: slice, saved: Tensor, upstream: Upstream

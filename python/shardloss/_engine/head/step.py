@@ -38,7 +38,7 @@ class _Chunk(NamedTuple):
 def _start(step: Setup, objective: Objective, rows: slice, logits: list[Tensor]) -> _Chunk:
     """A chunk's logits and their statistics, which it sends to the other ranks."""
     accumulates = step.schedule.mode is Mode.ACCUMULATE
-    inputs = step.inputs(rows, for_weight_grad=accumulates and step.request.needs_weight)
+    inputs = step.inputs(rows, for_weight_grad=accumulates and step.multiplies_input())
     call = step.exchange.call_for(step.call, rows)
     logits = step.project(call, logits, inputs, rows, step.classes)
     call = call._replace(teacher=logits[1]) if step.teacher else call
@@ -93,7 +93,7 @@ def _unscaled_grad(step: Setup, objective: Objective, chunk: _Chunk, saved: Tens
 def _at_once(step: Setup, grad: Tensor, unscaled: bool) -> GradientSums:
     """From all rows' gradient, in an order that needs no more memory than the unfused loss."""
     sums, input = GradientSums(step, 1, 1, unscaled), step.student.input
-    if step.request.needs_weight:
+    if step.multiplies_input():
         input = step.exchange.inputs(input, step.rows, step.request.dtype, masked=True)
     sums.parameters.add(grad, input, step.rows, step.classes)
     del input
@@ -195,7 +195,7 @@ class Recompute:
         for rows in chunks:
             call = step.exchange.call_for(step.call, rows)
             of_rows = step.upstream_for(upstream, rows)
-            inputs = step.inputs(rows, for_weight_grad=step.request.needs_weight)
+            inputs = step.inputs(rows, for_weight_grad=step.multiplies_input())
             for classes in blocks:
                 width = classes.stop - classes.start
                 logits = [each[: len(inputs[0]), :width] for each in workspace]
