@@ -136,7 +136,8 @@ def test_simulated_ranks_are_refused_by_name():
 
 
 @each_loss
-def test_meta_tensors(name, case):
+def test_meta_tensors(name, case, monkeypatch):
+    monkeypatch.setenv("SHARDLOSS_BACKEND", "cpu")
     leaves, target, _ = case
     leaves = [leaf.detach().to("meta").requires_grad_() for leaf in leaves]
     LOSSES[name](*leaves, target.to("meta")).backward()

@@ -28,7 +28,7 @@ _MODULES = {
     "cpu": "shardloss._backends.cpu",
     "reference": "shardloss._backends.reference",
 }
-_DEFAULTS = {"cuda": "triton", "cpu": "cpu", "meta": "reference"}
+_DEFAULTS = {"cuda": "triton", "cpu": "cpu"}
 _REMEDIES = {"triton": "install Triton", "cpu": "reinstall shardloss with a C++17 compiler on PATH"}
 
 
@@ -214,6 +214,7 @@ def resolve(named: str | None, device: str, dtype: torch.dtype) -> tuple[str, st
     name = named or ("reference" if dtype == torch.float64 else _DEFAULTS.get(device))
     if named and named not in _MODULES:
         raise ValueError(f"SHARDLOSS_BACKEND must be triton, cpu or reference, got {named!r}")
+    name = "reference" if device == "meta" else name  # it only finds the shapes
     obstacle = _obstacle(name, device, dtype) if name else f"it has no kernels for {device}"
     if obstacle and named:
         raise RuntimeError(f"SHARDLOSS_BACKEND={named} cannot run: {obstacle}")

@@ -40,7 +40,7 @@ class ReplicatedTokens:
         self.sums_grad = options.reduce_input_grad and call.world() > 1
         self.ignored = target.flatten() == call.options.ignore_index
         is_sparse = call.support is not None  # whose products pass over ignored tokens anyway
-        wanted = options.skip_ignored or counts_for_free(target)
+        wanted = (options.skip_ignored and not target.is_meta) or counts_for_free(target)
         self.skips = not self.holds_all or (wanted and not is_sparse)
         self.reads_ignored = not (self.skips or is_sparse)
         self.positions: Tensor | None = None  # of the selected tokens, if those are not all
