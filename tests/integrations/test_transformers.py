@@ -150,7 +150,7 @@ def test_ignored_tokens_are_skipped_unless_a_graph_is_made(options, compiling, s
 
 
 def test_nothing_is_skipped_while_a_cuda_graph_is_captured():
-    from shardloss.integrations._transformers.head import _is_recording
+    from shardloss.integrations._transformers.postponed import _is_recording
 
     for capturing in (True, False):
         with mock.patch("torch.cuda.is_current_stream_capturing", return_value=capturing):

@@ -129,7 +129,7 @@ def with_own_forward(model):
 
 
 OBSTACLES = {
-    "modules_to_save": lambda model: lora(model, target_modules=["lm_head"]),
+    "modules_to_save": lambda model: lora(model, target_modules=["lm_head"], use_dora=True),
     "Remove the hook": hooked,
     "loss_function": with_own_loss,
     "Sequential": with_own_head,

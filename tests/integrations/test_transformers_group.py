@@ -29,7 +29,7 @@ from models import (
 )
 from ranks import counted_collectives, on_ranks
 from shardloss.integrations.transformers import clip_grad_norm_, use_fused_head
-from watching import falls_back, watched
+from watching import watched
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
@@ -117,29 +117,31 @@ def test_lora_on_the_body(ranks, kind, first):
     check_same_step(model if first else switch(model, ranks.group), stock, fused(2))
 
 
+@pytest.mark.parametrize("first", [True, False], ids=["switch first", "switch last"])
 @on_ranks(2)
-def test_a_head_that_peft_trains(ranks):
+def test_a_head_that_peft_trains(ranks, first):
     model, stock = twins()
-    switch(model, ranks.group)
+    model = switch(model, ranks.group) if first else model
     model, stock = alike(lambda each: lora(each, modules_to_save=["lm_head"]), model, stock)
-    check_same_step(model, stock, fused(2))
+    check_same_step(model if first else switch(model, ranks.group), stock, fused(2))
 
 
+@pytest.mark.parametrize("first", [True, False], ids=["switch first", "switch last"])
 @pytest.mark.parametrize(
     "kind, target", [("llama", "lm_head"), ("gemma2", "lm_head"), ("gemma2", "embed_tokens")]
 )
 @on_ranks(2)
-def test_lora_on_a_sharded_weight(ranks, kind, target):
-    with pytest.raises(ValueError, match="out of target_modules"):
-        switch(lora(tiny(kind), target_modules=[target]), ranks.group)
+def test_lora_on_a_sharded_weight(ranks, kind, target, first):
     model, stock = twins(kind)
-    switch(model, ranks.group)
+    model = switch(model, ranks.group) if first else model
     model, stock = alike(lambda each: lora(each, target_modules=[target]), model, stock)
-    check_same_step(model, stock, falls_back(CLASSES, "PEFT") if target == "lm_head" else fused(2))
+    check_same_step(model if first else switch(model, ranks.group), stock, fused(2))
+    ids = inputs()["input_ids"]
+    torch.testing.assert_close(model.eval()(ids).logits, stock(ids).logits)
 
     # On a mesh of this name, PEFT makes the adapter for one shard alone.
     mesh = DeviceMesh.from_group(ranks.group, "cpu", mesh_dim_names=("tp",))
-    with pytest.raises(ValueError, match=r"one shard.*out of target_modules"):
+    with pytest.raises(ValueError, match=r"one shard.*before use_fused_head"):
         lora(switch(tiny(kind), mesh), target_modules=[target])(**inputs())
 
 

@@ -137,9 +137,11 @@ def test_sharded(ranks):
     check_stats(switch(model, ranks.group), stock, fused(2))
 
 
-def test_lora_on_the_head_gets_its_results_from_whole_logits():
+def test_dora_on_the_head_gets_its_results_from_whole_logits():
     model, stock = twins()
-    models = alike(lambda each: lora(each, target_modules=["lm_head"]), switch(model), stock)
+    models = alike(
+        lambda each: lora(each, target_modules=["lm_head"], use_dora=True), switch(model), stock
+    )
     check_stats(*models, falls_back(CLASSES, "PEFT"))
 
 

@@ -44,13 +44,15 @@ def test_metrics_get_their_logits(tmp_path):
     check_same_run(*runs)
 
 
-def test_trainers_own_smoothing_warns_once_and_names_ours(tmp_path):
-    model, stock = twins()
-    warning = falls_back(CLASSES, "label_smoothing_factor.*pass label_smoothing")
+@pytest.mark.parametrize("kind", ["gemma2", "mixtral"])
+def test_trainers_own_smoothing_stays_fused_unless_it_drops_a_loss(tmp_path, kind):
+    model, stock = twins(kind)
+    watch = falls_back(CLASSES, "without labels") if kind == "mixtral" else fused()
     check_same_run(
-        trained(switch(model), tmp_path, warning, label_smoothing_factor=0.1),
+        trained(switch(model, eval_logits=False), tmp_path, watch, label_smoothing_factor=0.1),
         trained(stock, tmp_path, quiet(), label_smoothing_factor=0.1),
     )
+    assert model.loss_function.label_smoothing == 0
 
 
 def test_mixed_precision(tmp_path):
@@ -65,7 +67,9 @@ def test_mixed_precision(tmp_path):
     assert 0 < (ours - exact).norm() < 2 * (theirs - exact).norm()
 
 
-@pytest.mark.parametrize("settings", [{}, FSDP2], ids=["DDP", "FSDP2"])
+@pytest.mark.parametrize(
+    "settings", [{}, FSDP2 | {"label_smoothing_factor": 0.01}], ids=["DDP", "FSDP2"]
+)
 @on_ranks(4)
 def test_on_several_ranks(ranks, settings):
     model, stock = twins("gemma2")

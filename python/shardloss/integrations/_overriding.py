@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
-
 
 @contextmanager
-def overridden(changes: list[tuple[nn.Module, str, Any]]) -> Iterator[None]:
+def overridden(changes: list[tuple[Any, str, Any]]) -> Iterator[None]:
     """An instance's own attribute hides its class's method."""
     before = [(module, name, module.__dict__.get(name)) for module, name, _ in changes]
     for module, name, value in changes:
@@ -22,6 +20,14 @@ def overridden(changes: list[tuple[nn.Module, str, Any]]) -> Iterator[None]:
                 del module.__dict__[name]
             else:
                 module.__dict__[name] = value
+
+
+def arguments_of(function: Any) -> list[str]:
+    """Those of a function, of an autograd function or its `apply`, or of a class with `apply`."""
+    is_apply = getattr(function, "__name__", None) == "apply"
+    owner = getattr(function, "__self__", function) if is_apply else function
+    called: Callable[..., Any] = getattr(owner, "forward", getattr(owner, "apply", owner))
+    return [name for name in inspect.signature(called).parameters if name not in ("ctx", "self")]
 
 
 def place_of(name: str, function: Callable[..., Any]) -> int | None:

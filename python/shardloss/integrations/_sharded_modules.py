@@ -1,144 +1,32 @@
-"""An output head and an embedding whose weights may be DTensors sharded by vocabulary."""
+"""The names that stored models have for the transformers adapter's classes, where those are gone.
 
-import functools
-from collections.abc import Callable
+Pickles of formats 1 and 2 import this module by its name.
+"""
+
+import warnings
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from shardloss._api import sharded_layers
-from shardloss.integrations._overriding import overridden
+from shardloss.integrations._transformers.loss import CausalLMLoss
+from shardloss.integrations._transformers.modules import ShardedEmbedding, ShardedHead, _new_mixed
 
+__all__ = ["FusedHead", "LossOfFormat1", "ShardedEmbedding", "ShardedHead", "_new_mixed"]
 
-def _rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
-    """Every rank has loaded the same values, so each keeps its rows and nothing is sent."""
-    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
-    return distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None).clone()
+FusedHead = ShardedHead
 
 
-def sharded(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
-    return nn.Parameter(_rows(parameter, mesh), parameter.requires_grad)
+class LossOfFormat1(CausalLMLoss):
+    """It names the model's head, and the model has lost its fused `forward`."""
 
+    head: nn.Module | None = None
 
-def plain(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, DTensor):
-        return tensor
-    whole = tensor.full_tensor()
-    # Models change these in place, which autograd forbids for the view that DTensor returns.
-    return whole.clone() if whole.requires_grad else whole
-
-
-def _on_own_mesh(tensor: Tensor) -> Tensor:
-    """`Module.to` moves a DTensor's shard, but not its mesh."""
-    if not isinstance(tensor, DTensor) or tensor.device_mesh.ndim > 1:
-        return tensor
-    mesh, device = tensor.device_mesh, tensor.device.type
-    if mesh.device_type != "cpu" or device in ("cpu", "meta"):
-        return tensor
-    mesh = DeviceMesh.from_group(mesh.get_group(), device, mesh_dim_names=mesh.mesh_dim_names)
-    layout: dict[str, Any] = {"shape": tensor.shape, "stride": tensor.stride()}
-    return DTensor.from_local(tensor.to_local(), mesh, tensor.placements, **layout)
-
-
-class _ShardedRows(nn.Module):
-    """Moves, loads whole state dicts and pickles as the unsharded module does."""
-
-    unpickled = False
-    data_parallel: str | None = None  # as in the head's functions, if the ranks' tokens differ
-    _mixed: tuple[type, type] | None = None
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(lambda tensor: _on_own_mesh(fn(tensor)), recurse)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        for name, own in self._parameters.items():
-            if not isinstance(own, DTensor):
-                continue
-            if own.device_mesh.ndim > 1 and not self.data_parallel:  # FSDP has cut it again
-                continue
-            given: Any = state.get(prefix + name)
-            whole = isinstance(given, Tensor) and not isinstance(given, DTensor)
-            if whole and given.shape == own.shape:
-                state[prefix + name] = _rows(given, own.device_mesh)
-        super()._load_from_state_dict(state, prefix, *args)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        reduced = super().__reduce_ex__(protocol)
-        if vars(type(self)).get("_mixed") is None:
-            return reduced
-        return _new_mixed, self._mixed, *reduced[2:]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        weight = self._parameters.get("weight")
-        if isinstance(weight, DTensor):
-            self.unpickled = True
-
-
-class ShardedHead(_ShardedRows, nn.Linear):
-    """Gives whole logits on every rank: from its shard alone, each would generate other tokens."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not isinstance(self.weight, DTensor):
-            return super().forward(input)
-        if self.data_parallel:
-            return sharded_layers.linear(input, self.weight, self.bias, self.data_parallel)
-        mesh = self.weight.device_mesh
-        if not isinstance(input, DTensor):
-            input = DTensor.from_local(input, mesh, [Replicate()] * mesh.ndim, run_check=False)
-        return plain(super().forward(input))
-
-
-FusedHead = ShardedHead  # its name in pickles of format 1
-
-
-class ShardedEmbedding(_ShardedRows, nn.Embedding):
-    param_dtype: torch.dtype | None = None  # what FSDP would cast the weight to, if it had it
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.param_dtype is None:
-            return super().__call__(*args, **kwargs)
-        # A subclass rounds its scale to the weight's dtype.
-        stand_in = torch.empty(0, dtype=self.param_dtype, device=self.weight.device)
-        with overridden([(self, "weight", stand_in)]):
-            return super().__call__(*args, **kwargs)
-
-    def forward(self, input: Tensor) -> Tensor:
-        weight, dtype = self._parameters.get("weight"), self.weight.dtype
-        if not isinstance(weight, DTensor):
-            return super().forward(input)
-        if self.data_parallel:
-            padding = self.padding_idx
-            return sharded_layers.embedding(input, weight, padding, dtype, self.data_parallel)
-        mesh, local = weight.device_mesh, weight.to_local()
-        start = mesh.get_local_rank() * -(-self.num_embeddings // mesh.size())
-        rows = local.shape[0]
-        # An id outside the vocabulary stays out of range, so that the lookup still fails.
-        valid = (input >= 0) & (input < self.num_embeddings)
-        foreign = valid & ((input < start) | (input >= start + rows))
-        index = (input - start).masked_fill(foreign, 0).masked_fill(~valid, rows)
-        padding = self.padding_idx
-        padding = padding - start if padding is not None and 0 <= padding - start < rows else None
-        part = F.embedding(index, local, padding).masked_fill(foreign.unsqueeze(-1), 0)
-        return plain(DTensor.from_local(part, mesh, [Partial()], run_check=False))
-
-
-@functools.cache
-def _mixed(kind: type, base: type) -> type:
-    if issubclass(base, kind):
-        return base
-    return type(kind.__name__, (kind, base), {"_mixed": (kind, base)})
-
-
-def _new_mixed(kind: type, base: type) -> object:
-    return object.__new__(_mixed(kind, base))
-
-
-def mix_in(module: Any, base: type) -> None:
-    """Puts `base` under the module's own class, whose `forward` may scale the result."""
-    if not isinstance(module, base):
-        module.__class__ = _mixed(module.__class__, base)
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.head is not None and self.head.training:
+            self.head = None
+            warnings.warn(
+                "shardloss: this pickle did not keep the fused head, so the model builds whole "
+                "logits. Call use_fused_head(model) again",
+                stacklevel=2,
+            )
+        return super().__call__(*args, **kwargs)

@@ -11,7 +11,6 @@ from torchtitan.distributed.batch_invariant import is_in_batch_invariant_mode
 from torchtitan.distributed.spmd_types import spmd_mesh_group
 
 import shardloss
-from shardloss.integrations.torchtitan import compute_logprobs
 
 
 def _placing(group: ProcessGroup | None, vocab_size: int | None) -> dict[str, Any]:
@@ -67,7 +66,7 @@ def logprobs(
 ) -> Any:
     invariant = is_in_batch_invariant_mode()
     # That mode promises the generator's bits, and the generator calls whatever has this name.
-    if invariant and titan.compute_logprobs is not compute_logprobs:
+    if invariant and not titan.compute_logprobs.__module__.startswith("shardloss."):
         return titan.compute_logprobs(
             logits,
             labels,

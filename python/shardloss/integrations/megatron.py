@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 import shardloss
-from shardloss._contract.options import make_options
+from shardloss.integrations._checks import check_options
 from shardloss.integrations._megatron import obstacles
 from shardloss.integrations._megatron.switch import FusedLoss, FusedPostprocess
 
@@ -37,7 +37,7 @@ def use_fused_head(
 
     Without labels it returns its logits as before. `chunk_size` is `linear_cross_entropy`'s.
     """
-    make_options(chunk_size=chunk_size)
+    check_options(chunk_size=chunk_size)
     models = obstacles.language_models("use_fused_head", model)
     for each in models:
         obstacles.check_loss("use_fused_head", each)

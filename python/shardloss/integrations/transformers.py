@@ -6,23 +6,40 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 import shardloss
-from shardloss._contract.options import make_options
-from shardloss._placement.plain import Group, process_group
+from shardloss.integrations._checks import Group, check_group, check_options
 from shardloss.integrations._deferred import Unsupported
-from shardloss.integrations._sharded_modules import plain
+from shardloss.integrations._sharded_modules import LossOfFormat1
 from shardloss.integrations._transformers.data_parallel import shard_for_own_tokens
-from shardloss.integrations._transformers.head import Obstacle, uncast
-from shardloss.integrations._transformers.labels import check_support
-from shardloss.integrations._transformers.loss import CausalLMLoss, StatsRequest
+from shardloss.integrations._transformers.distillation import Teacher
+from shardloss.integrations._transformers.head import Obstacle
+from shardloss.integrations._transformers.labels import check_support, shifted_support
+from shardloss.integrations._transformers.loss import Batch, CausalLMLoss
+from shardloss.integrations._transformers.modules import plain
 from shardloss.integrations._transformers.sharding import shard_head
-from shardloss.integrations._transformers.switch import FusedForward, obstacle, refusal, switched
+from shardloss.integrations._transformers.switch import (
+    FusedForward,
+    causal_lm,
+    check_switched,
+    obstacle,
+    refusal,
+    results_of,
+    switched,
+)
+from shardloss.integrations._transformers.trainer import serve_label_smoothing
 from shardloss.integrations._transformers.trial import try_model
 
-__all__ = ["causal_lm_loss", "clip_grad_norm_", "token_stats", "use_fused_head"]
+__all__ = [
+    "causal_lm_loss",
+    "clip_grad_norm_",
+    "distillation_loss",
+    "token_stats",
+    "use_fused_head",
+]
 
-_CausalLMLoss = CausalLMLoss  # its name in pickles of format 1
+_CausalLMLoss = LossOfFormat1  # pickles look for it here
 
 
 def causal_lm_loss(group: Group = None) -> Callable[..., Tensor]:
@@ -30,24 +47,8 @@ def causal_lm_loss(group: Group = None) -> Callable[..., Tensor]:
 
     Plain shards are `torch.chunk`'s, as `ColwiseParallel` gives them. The loss is a plain tensor.
     """
-    return CausalLMLoss(process_group(group))
-
-
-def _causal_lm(wrapped: nn.Module) -> tuple[Any, str]:
-    """The model inside PEFT's, FSDP's, DDP's or a compiler's wrappers, and its head's path."""
-    from transformers import PreTrainedModel
-
-    if not isinstance(wrapped, nn.Module):
-        raise TypeError(f"use_fused_head needs a model, got {type(wrapped).__name__}")
-    models = [each for each in wrapped.modules() if isinstance(each, PreTrainedModel)]
-    if not models or not set(models) <= set(models[0].modules()):
-        raise refusal(wrapped, "it does not hold exactly one transformers model")
-    model: Any = models[0]
-    head = model.get_output_embeddings()
-    path = next((name for name, module in model.named_modules() if module is head), None)
-    if not path or model.config.is_encoder_decoder:
-        raise refusal(model, "it is no causal LM whose output head is a plain nn.Linear")
-    return model, path
+    check_group(group)
+    return CausalLMLoss(group.get_group() if isinstance(group, DeviceMesh) else group)
 
 
 def use_fused_head(
@@ -82,9 +83,8 @@ def use_fused_head(
     Raises:
         ValueError: naming the model and the cause, if its head cannot be fused. Nothing is changed.
     """
-    if data_parallel is None:
-        process_group(group)
-    make_options(
+    check_group(group, 1 if data_parallel is None else 2)
+    check_options(
         data_parallel=data_parallel,
         logits_dtype=logits_dtype,
         chunk_size=chunk_size,
@@ -92,7 +92,7 @@ def use_fused_head(
         z_loss=z_loss,
         skip_ignored=skip_ignored,
     )
-    wrapped, (model, path) = model, _causal_lm(model)
+    wrapped, (model, path) = model, causal_lm(model)
     if switched(model):
         raise refusal(model, "it has the fused head already")
     if cause := obstacle(model, path, tensor_parallel=True):
@@ -107,6 +107,7 @@ def use_fused_head(
         raise refusal(model, error) from error
     FusedForward(model, path, chunk_size, logits_dtype, skip_ignored, eval_logits).install()
     model.loss_function = CausalLMLoss(None, label_smoothing, z_loss)  # type: ignore[assignment]
+    serve_label_smoothing()
 
 
 def token_stats(
@@ -128,28 +129,50 @@ def token_stats(
     is indexed like the results. `support` holds each label's kept set, so it is indexed and
     shifted like the labels.
     """
-    if not switched(model):
-        raise ValueError(
-            f"{type(model).__name__} has no fused head. Call use_fused_head(model) first"
-        )
-    if not isinstance(labels, Tensor):
-        raise TypeError(f"labels must be a tensor, got {type(labels).__name__}")
+    check_switched(model, labels)
     check_support(labels, support, support_offsets)
-    options = {"temperature": temperature, "entropy": entropy, "argmax": argmax}
-    request = StatsRequest({"support": support, "support_offsets": support_offsets, **options})
-    returned = model(**inputs, labels=labels, shardloss_stats=request)
-    if not request.made:
-        raise RuntimeError(
-            f"token_stats did not reach the fused head: another forward has replaced that of "
-            f"{type(model).__name__}"
-        )
-    results = [uncast(*pair) for pair in zip(returned, request.made, strict=True)]
-    if results[0].shape[-1] > labels.shape[-1]:  # PEFT has put a learned prompt in front
-        results = [each[..., -labels.shape[-1] :] for each in results]
-    logprob, logsumexp, *extras = results
+
+    def stats(batch: Batch) -> list[Tensor]:
+        options: dict[str, Any] = {"support": support, "support_offsets": support_offsets}
+        if support is not None and not batch.was_shifted:
+            options |= shifted_support(support, support_offsets, batch.target, batch.ignore_index)
+        options |= {"temperature": temperature, "entropy": entropy, "argmax": argmax}
+        return batch.score(shardloss.token_stats, shardloss.linear_token_stats, **options)
+
+    logprob, logsumexp, *extras = results_of(model, stats, labels, inputs)
     return shardloss.TokenStats(
         logprob, logsumexp, extras[0] if entropy else None, extras[-1] if argmax else None
     )
+
+
+def distillation_loss(
+    student: nn.Module,
+    teacher: nn.Module,
+    *,
+    labels: Tensor,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    soft_weight: float = 1.0,
+    hard_weight: float = 0.0,
+    reduction: str = "mean",
+    valid_vocab_size: int | None = None,
+    **inputs: Any,
+) -> shardloss.Distillation:
+    """`shardloss.distillation_loss` of two switched models, each with its own scale and cap.
+
+    Both get `inputs`, and the teacher runs without gradients. The tokens that count are those of
+    the student's own loss, and a mean honours `num_items_in_batch`. If the heads differ by at most
+    1024 classes, `valid_vocab_size` defaults to the smaller one's.
+    """
+    check_switched(student, labels)
+    check_switched(teacher, labels)
+    options = {"beta": beta, "temperature": temperature, "reduction": reduction}
+    options |= {"soft_weight": soft_weight, "hard_weight": hard_weight}
+    other = Teacher(teacher, {"valid_vocab_size": valid_vocab_size, **options})
+    with torch.no_grad():
+        results_of(teacher, other.record, labels, inputs)
+    loss, divergence, *hard = results_of(student, other.distil, labels, inputs)
+    return shardloss.Distillation(loss, divergence.detach(), hard[0].detach() if hard else None)
 
 
 def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:

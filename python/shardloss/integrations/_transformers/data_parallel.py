@@ -13,10 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from shardloss._placement.plain import Group, process_group
-from shardloss.integrations._sharded_modules import ShardedEmbedding, ShardedHead
+from shardloss.integrations._checks import Group
 from shardloss.integrations._transformers import sharding
 from shardloss.integrations._transformers.head import Obstacle, linears
+from shardloss.integrations._transformers.modules import ShardedEmbedding, ShardedHead
 
 _KEY = "_shardloss_data_parallel"
 _NOT_SHARDED = "use_fused_head got no mesh, and accelerate's FSDP2 has not wrapped the model"
@@ -133,11 +133,9 @@ def _ignore_in_ddp(wrapped: Any) -> None:
 def shard_for_own_tokens(wrapped: nn.Module, model: Any, group: Group, mode: str) -> None:
     """Without a group, the head is sharded when accelerate applies FSDP2."""
     head = model.get_output_embeddings()
-    if not (isinstance(group, DeviceMesh) and group.ndim == 2):
-        process_group(group)
     if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in wrapped.modules()):
         raise Obstacle("DDP holds its parameters already. Do this before DDP")
-    sharding.check_unwrapped(model, linears(head)[0] if group is None else head)
+    sharding.check_before_fsdp(model)
     if any(isinstance(each, DTensor) for each in head.parameters()):
         raise Obstacle("tensor parallelism has sharded its head already. Leave data_parallel out")
     for linear in linears(head):

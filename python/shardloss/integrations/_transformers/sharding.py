@@ -9,17 +9,19 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from shardloss._placement.plain import Group
-from shardloss.integrations._sharded_modules import (
+from shardloss.integrations._checks import Group
+from shardloss.integrations._transformers.head import (
+    Obstacle,
+    is_fsdp_unit,
+    linears,
+    tensor_parallel_hooks,
+)
+from shardloss.integrations._transformers.low_rank import ShardedTokens
+from shardloss.integrations._transformers.modules import (
     ShardedEmbedding,
     ShardedHead,
     mix_in,
     sharded,
-)
-from shardloss.integrations._transformers.head import (
-    Obstacle,
-    is_fsdp_unit,
-    tensor_parallel_hooks,
 )
 
 
@@ -49,7 +51,7 @@ def _check_classes(classes: int, mesh: DeviceMesh) -> None:
         raise Obstacle(f"{classes} classes would leave a rank with none")
 
 
-def _check_tied(model: nn.Module, tied: list[nn.Module]) -> None:
+def _check_tied(tied: list[nn.Module]) -> None:
     for module in tied:
         if (
             not isinstance(module, nn.Embedding)
@@ -58,16 +60,11 @@ def _check_tied(model: nn.Module, tied: list[nn.Module]) -> None:
             or module.sparse
         ):
             raise Obstacle(f"its head is tied to a {type(module).__name__} that cannot be sharded")
-    if any(getattr(module, "base_layer", None) in tied for module in model.modules()):
-        raise Obstacle(
-            "a PEFT adapter wraps the embedding that its head is tied to. Take the embedding out "
-            "of target_modules, or pass no group"
-        )
 
 
 def tied_modules(model: nn.Module, head: Any) -> list[nn.Module]:
     tied = [module for module, _ in holders(model, head.weight) if module is not head]
-    _check_tied(model, tied)
+    _check_tied(tied)
     return tied
 
 
@@ -78,6 +75,9 @@ def shard(model: nn.Module, head: Any, mesh: DeviceMesh, data_parallel: str | No
     for module in (head, *tied):
         mix_in(module, ShardedHead if module is head else ShardedEmbedding)
         module.data_parallel = data_parallel
+    for layer in model.modules():
+        if hasattr(layer, "token_indices") and layer._modules.get("base_layer") in (head, *tied):
+            ShardedTokens(layer)
 
 
 class _Resize:
@@ -94,14 +94,16 @@ class _Resize:
         **kwargs: Any,
     ) -> Any:
         model, step = self.model, pad_to_multiple_of or 1
-        head = model.get_output_embeddings()
+        head: Any = model.get_output_embeddings()
         classes = -(-(new_num_tokens or len(head.weight)) // step) * step
         resize = type(model).resize_token_embeddings
         if classes == len(head.weight):
             return resize(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
-        mesh = head.weight.device_mesh
+        mesh, data_parallel = head.weight.device_mesh, getattr(head, "data_parallel", None)
         try:
-            check_unwrapped(model, head)
+            check_before_fsdp(model)
+            if not isinstance(head, nn.Linear):
+                raise Obstacle(f"it is inside a {type(head).__name__}. Resize it before that")
             _check_classes(classes, mesh)
         except Obstacle as error:
             raise ValueError(f"a sharded head cannot be resized: {error}") from None
@@ -109,7 +111,7 @@ class _Resize:
         try:
             return resize(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
         finally:
-            shard(model, model.get_output_embeddings(), mesh, head.data_parallel)
+            shard(model, model.get_output_embeddings(), mesh, data_parallel)
 
 
 class _Save:
@@ -145,11 +147,9 @@ class _NoTrainer:
         )
 
 
-def check_unwrapped(model: nn.Module, head: nn.Module) -> None:
+def check_before_fsdp(model: nn.Module) -> None:
     if any(is_fsdp_unit(module) for module in model.modules()):
         raise Obstacle("FSDP holds its parameters already. Do this before FSDP")
-    if not isinstance(head, nn.Linear):
-        raise Obstacle(f"its head is inside a {type(head).__name__}. Do this before wrapping it")
 
 
 def shard_head(model: Any, group: Group) -> None:
@@ -160,37 +160,41 @@ def shard_head(model: Any, group: Group) -> None:
             del table[key]
         mix_in(head, ShardedHead)
         return
-    if group is None or (model.tp_size and isinstance(head.weight, DTensor)):
+    if group is None:
         return
-    check_unwrapped(model, head)
-    if isinstance(head.weight, DTensor):
-        return
-    if shard_over(model, group, None).size() > 1:
+    is_sharded = isinstance(linears(head)[0].weight, DTensor)
+    if not (model.tp_size and is_sharded):
+        check_before_fsdp(model)
+    if not is_sharded and shard_over(model, group, None).size() > 1:
         model._is_distributed_loading_by_transformers = _NoTrainer()
 
 
 def shard_over(
     model: Any, group: ProcessGroup | DeviceMesh, data_parallel: str | None
 ) -> DeviceMesh:
-    head = model.get_output_embeddings()
+    heads: list[Any] = linears(model.get_output_embeddings())
     if not isinstance(group, DeviceMesh):
         # The mesh follows the weight when that moves; see `ShardedHead`.
-        device = "cpu" if head.weight.is_meta else head.weight.device.type
+        device = "cpu" if heads[0].weight.is_meta else heads[0].weight.device.type
         group = DeviceMesh.from_group(group, device)
-    shard(model, head, group, data_parallel)
+    for head in heads:
+        shard(model, head, group, data_parallel)
     model.resize_token_embeddings, model.save_pretrained = _Resize(model), _Save(model)
     return group
 
 
 def _check_adapter(wrapper: Any) -> None:
+    """PEFT came after the sharding. Its tokens' rows are then DTensors, and so may LoRA's be."""
+    wrapper = getattr(wrapper, "token_adapter", wrapper)
     layer = getattr(wrapper, "base_layer", None)
     if isinstance(layer, (ShardedHead, ShardedEmbedding)):
         rows = "out_features" if isinstance(layer, ShardedHead) else "in_features"
         classes = layer.out_features if isinstance(layer, ShardedHead) else layer.num_embeddings
-        if getattr(wrapper, rows, classes) != classes:
+        lacks_forward = hasattr(wrapper, "token_indices") and "forward" not in vars(wrapper)
+        if lacks_forward or getattr(wrapper, rows, classes) != classes:
             raise ValueError(
                 "PEFT has made an adapter for one shard of the head's weight, which use_fused_head "
-                "sharded over a group. Take the head and its tied embedding out of target_modules"
+                "sharded over a group. Call get_peft_model before use_fused_head"
             )
 
 

@@ -6,29 +6,46 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
 from shardloss.integrations._overriding import given, place_of
 from shardloss.integrations._transformers import data_parallel
-from shardloss.integrations._transformers.head import Obstacle, PostponedHead, check_head
-from shardloss.integrations._transformers.loss import StatsRecorder, StatsRequest, has_standard_loss
+from shardloss.integrations._transformers.head import Obstacle, check_head
+from shardloss.integrations._transformers.loss import Batch, Request, has_standard_loss
+from shardloss.integrations._transformers.postponed import PostponedHead, uncast
 from shardloss.integrations._transformers.sharding import check_shards
 
 _NO_LABELS = (
-    "it trains without labels. If Trainer's label_smoothing_factor or compute_loss_func takes "
-    "them away, drop that, and pass label_smoothing or z_loss to use_fused_head. For a loss of "
-    "your own, use token_stats(model, labels=...)"
+    "it trains without labels, as under Trainer's compute_loss_func. Build your loss on "
+    "token_stats(model, labels=...), or pass label_smoothing or z_loss to use_fused_head"
 )
 _BYPASSED = (
-    "another forward has replaced the fused one, as TRL's trainers and Liger's patch do. "
-    "use_fused_head and its options have no effect there"
+    "another forward has replaced the fused one, as Liger's patch and TRL's trainers do. For "
+    "TRL's, call shardloss.integrations.trl.use_fused_head(trainer)"
 )
 
 
 def refusal(model: nn.Module, reason: object) -> ValueError:
     way_out = ". Keep its own head and loss" if isinstance(reason, Unsupported) else ""
     return ValueError(f"use_fused_head cannot handle {type(model).__name__}: {reason}{way_out}")
+
+
+def causal_lm(wrapped: nn.Module) -> tuple[Any, str]:
+    """The model inside PEFT's, FSDP's, DDP's or a compiler's wrappers, and its head's path."""
+    from transformers import PreTrainedModel
+
+    if not isinstance(wrapped, nn.Module):
+        raise TypeError(f"use_fused_head needs a model, got {type(wrapped).__name__}")
+    models = [each for each in wrapped.modules() if isinstance(each, PreTrainedModel)]
+    if not models or not set(models) <= set(models[0].modules()):
+        raise refusal(wrapped, "it does not hold exactly one transformers model")
+    model: Any = models[0]
+    head = model.get_output_embeddings()
+    path = next((name for name, module in model.named_modules() if module is head), None)
+    if not path or model.config.is_encoder_decoder:
+        raise refusal(model, "it is no causal LM whose output head is a plain nn.Linear")
+    return model, path
 
 
 @torch.compiler.assume_constant_result  # so that it warns while a graph is traced
@@ -111,7 +128,7 @@ class FusedForward:
             self._warn_once(_BYPASSED)
 
     def __call__(
-        self, *args: Any, shardloss_model: Any = None, shardloss_stats: Any = None, **kwargs: Any
+        self, *args: Any, shardloss_model: Any = None, shardloss_request: Any = None, **kwargs: Any
     ) -> Any:
         model = self.model if shardloss_model is None else shardloss_model
         model.__dict__["_shardloss_entered"] = True
@@ -120,26 +137,26 @@ class FusedForward:
         if (own := data_parallel.setting(model)) is not None and (cause := own.before_forward()):
             self._warn_once(cause, "holds its whole head despite data_parallel")
         labels = given("labels", self.labels_at, args, kwargs)
-        if shardloss_stats is not None:
-            return self._stats(model, shardloss_stats, args, kwargs)
+        if shardloss_request is not None:
+            return self._serve(model, shardloss_request, args, kwargs)
+        if kwargs.get("fused_lm_head"):  # TRL's forward, which never calls the head
+            return self._stock(model, args, kwargs)
         if labels is not None and (model.training or not self.eval_logits):
             return self._run(model, obstacle(model, self.path), args, kwargs)
         if model.training and torch.is_grad_enabled():
             self._warn_once(_NO_LABELS)
         return self._stock(model, args, kwargs)
 
-    def _stats(self, model: Any, request: StatsRequest, args: Any, kwargs: dict[str, Any]) -> Any:
-        recorder, loss_function = StatsRecorder(request.options), model.loss_function
-        cause = obstacle(model, self.path)
-        model.loss_function = recorder
+    def _serve(self, model: Any, request: Request, args: Any, kwargs: dict[str, Any]) -> Any:
+        cause, loss_function = obstacle(model, self.path), model.loss_function
+        model.loss_function = request
         try:
             self._run(model, cause, args, kwargs)
         finally:
             model.loss_function = loss_function
-        if not recorder.results:
+        if not request.results:
             raise refusal(model, Unsupported("it does not call its loss_function"))
-        request.made = recorder.results
-        return tuple(recorder.results)  # returned too, for the hooks of FSDP and DDP
+        return tuple(request.results)  # returned too, for the hooks of FSDP and DDP
 
     def _run(self, model: Any, cause: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if cause:
@@ -166,3 +183,29 @@ def switched(model: nn.Module) -> FusedForward | None:
     """That of `model`, or of the model that it wraps."""
     found = (vars(module).get("_shardloss_forward") for module in model.modules())
     return next(filter(None, found), None)
+
+
+def check_switched(model: nn.Module, labels: Tensor) -> None:
+    if not switched(model):
+        raise ValueError(
+            f"{type(model).__name__} has no fused head. Call use_fused_head(model) first"
+        )
+    if not isinstance(labels, Tensor):
+        raise TypeError(f"labels must be a tensor, got {type(labels).__name__}")
+
+
+def results_of(
+    model: nn.Module, function: Callable[[Batch], list[Tensor]], labels: Tensor, inputs: Any
+) -> list[Tensor]:
+    """Runs a switched model, inside its wrappers, with `function` in place of its loss."""
+    request = Request(function)
+    returned = model(**inputs, labels=labels, shardloss_request=request)
+    if not request.results:
+        raise RuntimeError(
+            f"the call did not reach the fused head: another forward has replaced that of "
+            f"{type(model).__name__}"
+        )
+    results = [uncast(*pair) for pair in zip(returned, request.results, strict=True)]
+    if results[0].dim() and results[0].shape[-1] > labels.shape[-1]:  # PEFT's learned prompt
+        return [each[..., -labels.shape[-1] :] for each in results]
+    return results

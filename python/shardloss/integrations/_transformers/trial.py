@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
-from shardloss.integrations._transformers.head import PostponedHead
+from shardloss.integrations._transformers.postponed import PostponedHead
 
 
 class _Anything:

@@ -1,0 +1,114 @@
+"""Runs a `linear_` function inside the one call that a step makes of the model's head.
+
+FSDP, offloading and PEFT all act on that call: the weight is whole only during it, and their
+backward hooks hang on what it returns.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardloss.integrations._deferred import DeferredLogits, Unsupported
+from shardloss.integrations._overriding import overridden
+from shardloss.integrations._transformers.head import forward_name, is_adapter, linears
+from shardloss.integrations._transformers.low_rank import with_adapters
+from shardloss.integrations._transformers.modules import plain
+
+
+def uncast(returned: Tensor, made: Tensor) -> Tensor:
+    """Undoes FSDP's `output_dtype`, and still runs what wrappers hung on `returned`."""
+    if returned.dtype == made.dtype:
+        return returned
+    return torch.where(torch.ones_like(made, dtype=torch.bool), made, returned)
+
+
+def _is_bare(head: nn.Module) -> bool:
+    """A call of it would run nothing but its `forward`."""
+    hooked = head._forward_pre_hooks or head._forward_hooks or "_old_forward" in vars(head)
+    return isinstance(head, nn.Linear) and not hooked
+
+
+def _autocasts(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def _is_recording(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return True
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _in_inputs_dtype(linear: Any, input: Tensor) -> AbstractContextManager[Any]:
+    """FSDP's mixed precision does not cast a master weight that it ignores."""
+    is_master = getattr(linear, "data_parallel", None) and linear.weight.dtype != input.dtype
+    if is_master and input.element_size() == 2 and not _autocasts(input):
+        return torch.autocast(input.device.type, input.dtype)
+    return nullcontext()
+
+
+class PostponedHead:
+    """Takes the head's place for one forward pass. The real call waits for the labels."""
+
+    def __init__(self, module: nn.Module, skip_ignored: bool, **keywords: Any) -> None:
+        self.module, self.skip_ignored, self.keywords = module, skip_ignored, keywords
+        self.asked = self.scored = 0
+        self.autocasts = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+    def __call__(self, hidden: Tensor) -> DeferredLogits:
+        self.asked += 1
+        # Some models leave autocast for their head alone.
+        self.autocasts = _autocasts(hidden)
+        return DeferredLogits(self, hidden)
+
+    def score(
+        self, function: Callable[..., Any], hidden: Tensor, target: Tensor, options: dict[str, Any]
+    ) -> list[Tensor]:
+        """The tensors that `function` returns for the head's weight."""
+        if _autocasts(hidden) and not self.autocasts:
+            with torch.autocast(hidden.device.type, enabled=False):
+                return self.score(function, hidden, target, options)
+        self.scored += 1
+        if self.scored > 1:
+            raise Unsupported("it computes two losses from its head")
+        made: list[Tensor] = []
+        adapters: list[Any] = [each for each in self.module.modules() if is_adapter(each)]
+
+        def fused(linear: Any) -> Callable[[Tensor], tuple[Tensor, ...]]:
+            def forward(input: Tensor) -> tuple[Tensor, ...]:
+                input, weight = with_adapters(adapters, linear, input)
+                with _in_inputs_dtype(linear, input):
+                    results = function(
+                        input,
+                        weight,
+                        target.to(input.device),
+                        linear_bias=linear.bias,
+                        skip_ignored=self.skip_ignored and not _is_recording(input),
+                        data_parallel=getattr(linear, "data_parallel", None),
+                        **self.keywords,
+                        **{
+                            name: value.to(input.device) if isinstance(value, Tensor) else value
+                            for name, value in options.items()
+                        },
+                    )
+                results = [results] if isinstance(results, Tensor) else results
+                # A hook on a view is lost when a model or a trainer changes the loss in place.
+                made.extend([plain(each).clone() for each in results if each is not None])
+                return tuple(made)
+
+            return forward
+
+        if _is_bare(self.module):  # this much compiles as one graph on every torch
+            return list(fused(self.module)(hidden))
+        forwards = [(each, each.base_layer) for each in adapters]
+        forwards += [(each, fused(each)) for each in linears(self.module)]
+        with overridden([(each, forward_name(each), new) for each, new in forwards]):
+            returned = self.module(hidden)
+        if not made:
+            raise Unsupported("a wrapper of its head bypassed the head's forward")
+        return [uncast(*pair) for pair in zip(returned, made, strict=True)]
