@@ -81,7 +81,7 @@ def _versions(device: str) -> dict[str, str]:
     return versions
 
 
-def _device_name(device: str) -> str:
+def device_name(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
     info = Path("/proc/cpuinfo")
@@ -110,7 +110,7 @@ def _of_all_ranks(text: str) -> str:
 
 def describe(device: str) -> Machine:
     return Machine(
-        device=_of_all_ranks(_device_name(device)),
+        device=_of_all_ranks(device_name(device)),
         ranks=dist.get_world_size(),
         process_group=str(dist.get_backend()),
         cores=os.cpu_count(),

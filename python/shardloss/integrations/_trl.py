@@ -1,0 +1,150 @@
+"""Twins of TRL's two chunked heads, with TRL's argument names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+import shardloss
+from shardloss.integrations._transformers.modules import plain
+
+
+@contextmanager
+def _in_dtype_of(hidden: Tensor) -> Iterator[None]:
+    """TRL multiplies in autocast's dtype, or else in that of the hidden states."""
+    device = hidden.device.type
+    if hidden.element_size() == 2 and not torch.is_autocast_enabled(device):
+        with torch.autocast(device, hidden.dtype):
+            yield
+    else:
+        yield
+
+
+@torch.no_grad()
+def _mean_logits(
+    hidden: Tensor, weight: Tensor, target: Tensor, temperature: float, options: dict[str, Any]
+) -> Tensor:
+    scale, cap, bias = options["logit_scale"], options["softcap"], options["linear_bias"]
+    if cap is not None:  # with all of the smoothing, the loss is logsumexp less that mean
+        options = options | {"logit_scale": scale / temperature, "softcap": cap / temperature}
+        smoothed = shardloss.linear_cross_entropy(
+            hidden, weight, target, reduction="none", label_smoothing=1.0, **options
+        )
+        return -plain(smoothed)
+    with torch.autocast(hidden.device.type, enabled=False):
+        total = hidden.float() @ plain(weight.sum(0, dtype=torch.float32))
+    total += 0 if bias is None else plain(bias.sum(dtype=torch.float32))
+    return total * (scale / temperature / len(weight))
+
+
+class Heads:
+    """For one model."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def _options(
+        self, weight: Tensor, bias: Tensor | None, scale: float, cap: Any
+    ) -> dict[str, Any]:
+        """A weight that FSDP has left sharded stays so, whether or not we asked for that."""
+        mode = getattr(self.model.get_output_embeddings(), "data_parallel", None)
+        if isinstance(weight, DTensor) and (weight.device_mesh.ndim > 1 or not self.model.tp_size):
+            mode = mode or "mean"
+        options = {"linear_bias": bias, "logit_scale": scale, "softcap": cap}
+        return options | {"data_parallel": mode, "logits_dtype": torch.float32}
+
+    def apply(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        temperature: float,
+        chunk_size: int,
+        final_logit_softcapping: float | None = None,
+        logit_scale: float = 1.0,
+        outputs: tuple[str, ...] = (),
+        support_ids: Tensor | None = None,
+        score_ids: Tensor | None = None,
+    ) -> tuple[Tensor | None, ...]:
+        """Only the log-probabilities are over the support."""
+        if score_ids is not None:
+            raise NotImplementedError("shardloss's head takes no score_ids. Keep TRL's for those")
+        options = self._options(weight, bias, logit_scale, final_logit_softcapping)
+        weight = weight.float() if hidden.dtype == torch.float32 else weight
+
+        def stats(**more: Any) -> Any:
+            more = {"temperature": temperature, **options, **more}
+            found: Any = shardloss.linear_token_stats(hidden, weight, targets, **more)
+            return found._make(each if each is None else plain(each) for each in found)
+
+        whole = squares = mean = is_top = None
+        with _in_dtype_of(hidden):
+            if support_ids is None or set(outputs) - {"log_probs"}:
+                whole = stats(entropy="entropy" in outputs, argmax="is_top1" in outputs)
+            own: Any = whole
+            if support_ids is not None:
+                own = stats(support=support_ids.masked_fill(support_ids < 0, -100))
+            if whole is None:
+                return own.logprob, None, None, None, None, None
+            with torch.no_grad():
+                if "log_sum_sq_probs" in outputs:
+                    squares = stats(temperature=temperature / 2).logsumexp - 2 * whole.logsumexp
+                if "mean_logits" in outputs:
+                    mean = _mean_logits(hidden, weight, targets, temperature, options)
+                    mean += 0 if final_logit_softcapping is None else whole.logsumexp
+                if "is_top1" in outputs:
+                    is_top = whole.argmax == targets
+        return own.logprob, whole.entropy, squares, mean, is_top, None
+
+    def divergence(
+        self,
+        student_hidden_states: Tensor,
+        teacher_hidden_states: Tensor,
+        student_lm_head_weight: Tensor,
+        teacher_lm_head_weight: Tensor,
+        completion_mask: Tensor,
+        beta: float,
+        num_items_in_batch: Tensor | int | None = None,
+        student_lm_head_bias: Tensor | None = None,
+        teacher_lm_head_bias: Tensor | None = None,
+        student_logit_scale: float = 1.0,
+        teacher_logit_scale: float = 1.0,
+        student_final_logit_softcapping: float | None = None,
+        teacher_final_logit_softcapping: float | None = None,
+        temperature: float = 1.0,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss, the sum of the student's entropies, and the count of tokens."""
+        hidden, weight = student_hidden_states, student_lm_head_weight
+        own = student_lm_head_bias, student_logit_scale, student_final_logit_softcapping
+        options = self._options(weight, *own)
+        options.update(temperature=temperature, skip_ignored=True)
+        target, count = torch.where(completion_mask != 0, 0, -100), completion_mask.count_nonzero()
+
+        def of_teacher(each: Any) -> Any:
+            each = each if each is None or isinstance(weight, DTensor) else plain(each)
+            return each if each is None else each.to(teacher_hidden_states.dtype)
+
+        with _in_dtype_of(hidden):
+            total = shardloss.linear_distillation_loss(
+                hidden,
+                weight,
+                teacher_hidden_states,
+                of_teacher(teacher_lm_head_weight),
+                target,
+                teacher_bias=of_teacher(teacher_lm_head_bias),
+                teacher_logit_scale=teacher_logit_scale,
+                teacher_softcap=teacher_final_logit_softcapping,
+                beta=beta,
+                reduction="sum",
+                **options,
+            ).loss
+            with torch.no_grad():
+                stats: Any = shardloss.linear_token_stats(
+                    hidden, weight, target, entropy=True, **options
+                )
+        items = count.clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+        return plain(total) / items, plain(stats.entropy).sum(), count

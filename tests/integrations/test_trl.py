@@ -1,0 +1,271 @@
+"""TRL's trainers on the fused head, each beside its stock run."""
+
+import random
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+import oracle
+from hugging_face import accelerated, loaded_in_parallel, shared_folder
+from manual import recipe
+from models import CLASSES, SIZES, check_gradients, inputs, tiny, twins
+from ranks import on_ranks
+from shardloss.integrations import transformers as adapter
+from shardloss.integrations.trl import use_fused_head
+from trainer_runs import FSDP2
+from watching import quiet, watched
+
+trl = pytest.importorskip("trl")
+pytestmark = [pytest.mark.trainers, pytest.mark.filterwarnings("ignore::FutureWarning")]
+
+WORDS = {f"w{id}": id for id in range(CLASSES)}
+SAMPLING = {"max_completion_length": 4, "temperature": 0.8}
+GROUPS = {"num_generations": 2, "beta": 0.1, **SAMPLING}
+SETTINGS = {
+    "SFT": {},
+    "DPO": {"use_weighting": True},
+    "KTO": {},
+    "GRPO": GROUPS | {"entropy_coef": 0.1},
+    "RLOO": GROUPS,
+    "Distillation": {"beta": 0.3, **SAMPLING},
+}
+
+
+def tokenizer():
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(WORDS, unk_token="w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {f"{name}_token": f"w{SIZES[f'{name}_token_id']}" for name in ("pad", "bos", "eos")}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
+
+
+def dataset(name):
+    import datasets
+
+    draw = random.Random(0)
+
+    def text():
+        return "".join(f" w{draw.randint(40, 50)}" for _ in range(draw.randint(2, 5)))
+
+    fields = {"SFT": ["completion"], "DPO": ["chosen", "rejected"], "KTO": ["completion"]}
+    rows = [{field: text() for field in ["prompt", *fields.get(name, [])]} for _ in range(32)]
+    for index, row in enumerate(rows * (name == "KTO")):
+        row["label"] = index % 2 == 0
+    return datasets.Dataset.from_list(rows)
+
+
+def reward(completion_ids, **_):
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
+
+def make(name, kind, folder, lora=False, **changes):
+    import peft
+
+    torch.manual_seed(0)
+    model, given = tiny(kind), {}
+    if name in ("GRPO", "RLOO"):
+        given["reward_funcs"] = reward
+    if name == "Distillation":
+        given["teacher_model"] = tiny("cohere", hidden_size=32)
+    if lora:
+        given["peft_config"] = peft.LoraConfig(
+            r=2, target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+        )
+    model.save_pretrained(folder)  # the trainers load their reference model by its name
+    model.config._name_or_path = str(folder)
+    model.get_input_embeddings().weight.data *= 1.1  # or rounding would decide DPO's accuracy
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+    settings = {"max_steps": 3, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    settings |= {"optim": "sgd", "learning_rate": 0.1, "logging_steps": 1, "save_strategy": "no"}
+    settings |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, "report_to": "none"}
+    args = getattr(trl, f"{name}Config")(str(folder), **settings | SETTINGS[name] | changes)
+    given |= {"train_dataset": dataset(name), "processing_class": tokenizer()}
+    return getattr(trl, f"{name}Trainer")(model=model, args=args, **given)
+
+
+@contextmanager
+def without_trls_heads():
+    from trl.kernels import chunked_divergence, chunked_logprob
+
+    with (
+        mock.patch.object(chunked_logprob.ChunkedLogProbFunction, "apply", None),
+        mock.patch.object(chunked_divergence.ChunkedDivergenceFunction, "apply", None),
+        quiet(),
+    ):
+        yield
+
+
+def trained(switch, *arguments, ranks=None, **changes):
+    with accelerated(ranks):
+        trainer = make(*arguments, **changes)
+        before = [each.detach().clone() for each in trainer.model.parameters()]
+        if switch:
+            switch(trainer)
+        with without_trls_heads() if switch else quiet():
+            trainer.train()
+        log = [
+            {
+                name: value
+                for name, value in entry.items()
+                if "time" not in name and value is not None
+            }
+            for entry in trainer.state.log_history[:-1]
+        ]
+        weights = [oracle.whole(each.detach()) for each in trainer.model.parameters()]
+    assert (
+        len(log) == 3
+        and max((a - b).abs().max() for a, b in zip(before, weights, strict=True)) > 1e-4
+    )
+    return (log, weights), trainer
+
+
+def check_same_run(switch, *arguments, **changes):
+    (ours, trainer), (stock, _) = (trained(each, *arguments, **changes) for each in (switch, None))
+    torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5)
+    return trainer
+
+
+def by_the_recipe(trainer):
+    recipe("trl", trainer=trainer)
+
+
+@pytest.mark.parametrize("kind, lora", [("gemma2", False), ("phi", True)])
+@pytest.mark.parametrize("name", SETTINGS)
+def test_metrics_and_weights_are_the_stock_trainers(tmp_path, name, kind, lora):
+    check_same_run(by_the_recipe, name, kind, tmp_path, lora=lora)
+
+
+def test_a_mixture_of_experts_on_a_model_that_was_switched_too(tmp_path):
+    def both(trainer):
+        use_fused_head(trainer)
+        adapter.use_fused_head(trainer.model)
+
+    check_same_run(both, "SFT", "mixtral", tmp_path, loss_type="dft")
+
+
+def test_mixed_precision(tmp_path):
+    ours, stock, exact = (
+        torch.nn.utils.parameters_to_vector(
+            trained(switch, "DPO", "llama", tmp_path, bf16=bf16)[0][1]
+        )
+        for switch, bf16 in [(use_fused_head, True), (None, True), (None, False)]
+    )
+    assert 0 < (ours - exact).norm() < 2 * (stock - exact).norm()
+
+
+@pytest.mark.parametrize(
+    "name, kind, lora, data_parallel",
+    [
+        ("SFT", "llama", False, None),
+        ("SFT", "gemma2", False, "mean"),
+        ("DPO", "phi", False, "mean"),
+        ("KTO", "gemma2", True, "mean"),
+        ("GRPO", "llama", False, "mean"),
+        ("RLOO", "llama", True, None),
+        ("Distillation", "gemma2", False, "mean"),
+    ],
+)
+@on_ranks(4)
+def test_fsdp2(ranks, name, kind, lora, data_parallel):
+    def switch(trainer):
+        use_fused_head(trainer, data_parallel=data_parallel)
+
+    with shared_folder(ranks) as folder:
+        trainer = check_same_run(switch, name, kind, folder, lora=lora, ranks=ranks, **FSDP2)
+    head = trainer.model.get_output_embeddings()
+    assert getattr(head, "data_parallel", None) == data_parallel
+    assert isinstance(head.weight, DTensor) or not data_parallel
+
+
+@pytest.mark.parametrize("sharding", ["FSDP", "tensor parallelism"])
+@on_ranks(4)
+def test_a_weight_that_arrives_sharded_is_not_gathered(ranks, sharding):
+    """The yardstick is the model's own loss, which calls the head."""
+    if sharding == "FSDP":
+        model, stock = twins()
+        for each in (model.lm_head, model, stock.lm_head, stock):
+            fully_shard(each, mesh=ranks.mesh())
+        torch.manual_seed(ranks.rank)
+    else:
+        model, stock = loaded_in_parallel(ranks, "llama", tp_size=2, fsdp_size=2)
+        torch.manual_seed(ranks.rank // 2)
+    trl.trainer.utils.add_fused_lm_head(model, outputs=("log_probs", "mean_logits"))
+    trainer, batch = object.__new__(trl.SFTTrainer), inputs()
+    trainer.model = model
+    use_fused_head(trainer)
+    with watched(model.config.vocab_size) as seen:
+        (ours := model(**batch, fused_lm_head=True)).loss.backward()
+    (theirs := stock(**batch)).loss.backward()
+    assert seen.passes > 0 == seen.most_rows
+    expected = theirs.loss, theirs.logits[:, :-1].mean(-1) * ours.label_mask
+    torch.testing.assert_close((ours.loss, ours.mean_logits), expected)
+    check_gradients(model, stock)
+
+
+def test_compiled(tmp_path):
+    torch.compiler.reset()
+    check_same_run(use_fused_head, "SFT", "llama", tmp_path, torch_compile_backend="aot_eager")
+
+
+@accelerated()
+def test_a_samplers_kept_sets(tmp_path):
+    """GRPO passes them with vLLM alone, which needs a GPU."""
+    trainers = [make("GRPO", "gemma2", tmp_path) for _ in range(2)]
+    use_fused_head(trainers[0])
+    ids, results = inputs()["input_ids"], []
+    kept = torch.stack([ids, (ids + 5) % CLASSES, torch.full_like(ids, -1)], -1)[:, -4:]
+    for trainer in trainers:
+        for model in (trainer.model, trainer.ref_model):
+            logprob, entropy, _ = trainer._get_per_token_logps_and_entropies(
+                model,
+                ids,
+                torch.ones_like(ids),
+                4,
+                None,
+                model is trainer.model,
+                sampling_mask=kept,
+            )
+            results.append(
+                [logprob, entropy, torch.autograd.grad(logprob.sum(), [*model.parameters()])]
+            )
+    torch.testing.assert_close(results[:2], results[2:], rtol=1e-4, atol=1e-5)
+
+
+def test_another_trainer_in_the_process_keeps_trls_head(tmp_path):
+    with accelerated():
+        ours, other = (make("SFT", "llama", tmp_path) for _ in range(2))
+    use_fused_head(ours)
+    for trainer, passes in [(ours, 1), (other, 0)]:
+        with watched(CLASSES) as seen:
+            trainer.model(**inputs(), fused_lm_head=True)
+        assert seen.passes == passes
+
+
+def test_what_cannot_be_served_is_refused_with_nothing_rerouted(tmp_path):
+    from trl.trainer import utils
+
+    with accelerated():
+        trainer = make("DPO", "llama", tmp_path)
+    forward = trainer.model.forward
+    changed = type("Changed", (), {"forward": staticmethod(lambda ctx, hidden, weight: None)})
+    for patch, error, text in [
+        (mock.patch.object(utils, "_ChunkedLogProbFunction", changed), RuntimeError, "TRL 1.20"),
+        (mock.patch.object(trainer.ref_model, "forward", print), RuntimeError, "no longer used"),
+        (mock.patch("transformers.integrations.is_deepspeed_zero3_enabled"), ValueError, "ZeRO-3"),
+    ]:
+        with patch, pytest.raises(error, match=text):
+            use_fused_head(trainer)
+        assert trainer.model.forward == forward
+    with pytest.raises(TypeError, match=r"SFTTrainer, got LlamaForCausalLM"):
+        use_fused_head(trainer.model)
+    with mock.patch("trl.__version__", "1.21.0"), pytest.warns(match="not 1.21.0"):
+        use_fused_head(trainer)
+    with pytest.raises(ValueError, match="has the fused head already"):
+        use_fused_head(trainer)
