@@ -178,6 +178,46 @@ def test_bfloat16_is_as_close_to_float32_as_megatron_is(ranks):
 
 
 @on_ranks(4)
+def test_float32_logits_and_an_unrounded_main_grad(ranks):
+    from megatron.core.transformer.module import Float16Module
+
+    with parallel() as state:
+        model, given, hidden = gpt(), batch(0), []
+        model.config.bf16 = True
+        wrapped = with_ddp(Float16Module(model.config, model), grad_reduce_in_fp32=True)
+        layer = model.output_layer
+        layer.output_dtype = torch.float32  # from GPTModel(logit_dtype=...), where there is one
+        layer.weight.data *= 100
+        layer.register_forward_pre_hook(lambda _, args: hidden.append(args[0]))
+        switch_head(wrapped)
+        wrapped.zero_grad_buffer()
+        (losses := wrapped(**given)).sum().backward()
+        shards = [torch.empty_like(layer.weight) for _ in range(2)]
+        torch.distributed.all_gather(shards, layer.weight.data, layer.tp_group)
+        weight = torch.cat(shards).double().requires_grad_()
+        exact = -oracle.token_stats(hidden[0].double() @ weight.T, given["labels"].T).logprob.T
+        (grad,) = torch.autograd.grad(exact.sum(), weight)
+        grad, found = grad.chunk(2)[state.get_tensor_model_parallel_rank()], layer.weight.main_grad
+    assert oracle.error(losses, exact) < 2e-6 and oracle.error(found, grad) < 2**-8
+    assert (found != found.bfloat16()).any()
+
+
+@pytest.mark.skipif(MEGATRON < (0, 21), reason="needs Megatron-Core 0.21")
+@on_ranks(4)
+def test_a_step_that_observes_the_logits_builds_them(ranks):
+    from megatron.core.tensor_observation import capture_tensor_observations
+
+    with parallel():
+        model, stock, norms = gpt(), gpt(), []
+        switch_head(model)
+        kinds = frozenset(["output_logits"])
+        observing = capture_tensor_observations(lambda *seen: norms.append(seen[3].norm()), kinds)
+        with observing, pytest.warns(match="a metric of the logits"):
+            torch.testing.assert_close(model(**batch(0)), stock(**batch(0)))
+        assert norms[0] == norms[1]
+
+
+@on_ranks(4)
 def test_the_gradient_is_kept_after_a_fused_product_has_written_main_grad(ranks):
     with parallel():
         model, stock = with_ddp(gpt()), gpt()

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import runpy
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ import models
 import oracle
 import shardloss
 import watching
-from manual import block, recipe
+from manual import recipe
 from megatron_on_cpu import CLASSES, batch, gpt, megatrons_batch_invariant_mode, parallel
 from ranks import on_ranks
 from shardloss.integrations.verl import use_fused_loss
@@ -32,6 +33,7 @@ def restoring():
     """verl's modules have imported the functions by name before they are rerouted."""
     import verl.models.mcore.model_forward_fused
     import verl.trainer.distillation.megatron.losses
+    import verl.workers.engine.fsdp.transformer_impl
     import verl.workers.engine.megatron.transformer_impl  # noqa: F401
 
     before = {m: dict(vars(m)) for name, m in sys.modules.items() if name.startswith("verl.")}
@@ -62,27 +64,31 @@ def jagged(*rows):
     return torch.nested.as_nested_tensor(list(rows), layout=torch.jagged)
 
 
-def engine_step(chunked, clamp):
-    """The Megatron engine's `forward_step` on a `GPTModel`, with every output switched on."""
-    from tensordict import TensorDict
-    from verl.trainer.distillation.losses import compute_topk_loss
-    from verl.utils import tensordict_utils
+def megatron_step(model, data, processor, **settings):
     from verl.workers.engine.megatron import transformer_impl
 
     engine = object.__new__(transformer_impl.MegatronEngineWithLMHead)
-    model, ids = gpt(tied=True), batch(0)["input_ids"]
     engine.enable_routing_replay, engine.tf_config = False, model.config
-    engine.engine_config = SimpleNamespace(
-        **dict.fromkeys(["use_fused_kernels", "use_remove_padding", "pad_to_length"], False),
-        dynamic_context_parallel=False,
-        entropy_from_logits_with_chunking=chunked,
-        entropy_from_logits_chunk_size=2048,  # with several chunks, verl's own backward fails
-    )
+    off = ["use_fused_kernels", "use_remove_padding", "pad_to_length", "dynamic_context_parallel"]
+    # With several chunks, verl's own backward fails.
+    settings["entropy_from_logits_chunk_size"] = 2048
+    engine.engine_config = SimpleNamespace(**dict.fromkeys(off, False) | settings)
     engine.model_config = SimpleNamespace(
         hf_config=SimpleNamespace(architectures=["LlamaForCausalLM"]),
         tokenizer=SimpleNamespace(pad_token_id=0),
         mtp=SimpleNamespace(enable=False),
     )
+    with mock.patch.object(transformer_impl, "get_device_id", lambda: "cpu"):
+        return engine.forward_step(iter([data]), model, processor, print)[0]
+
+
+def engine_step(chunked, clamp):
+    """The Megatron engine's `forward_step` on a `GPTModel`, with every output switched on."""
+    from tensordict import TensorDict
+    from verl.trainer.distillation.losses import compute_topk_loss
+    from verl.utils import tensordict_utils
+
+    model, ids = gpt(tied=True), batch(0)["input_ids"]
     # Without Transformer Engine, attention takes no padding mask. The padding comes last.
     causal = {"attention_mask": batch(0)["attention_mask"]}
     model.register_forward_pre_hook(lambda _, args, given: (args, given | causal), with_kwargs=True)
@@ -95,8 +101,7 @@ def engine_step(chunked, clamp):
     tensordict_utils.assign_non_tensor(data, temperature=0.7, **dict.fromkeys(wanted, True))
     distillation = SimpleNamespace(distillation_loss=SimpleNamespace(log_prob_min_clamp=clamp))
     top_k = partial(compute_topk_loss, SimpleNamespace(strategy="megatron"), distillation)
-    with mock.patch.object(transformer_impl, "get_device_id", lambda: "cpu"):
-        output, _ = engine.forward_step(iter([data]), model, top_k, print)
+    output = megatron_step(model, data, top_k, entropy_from_logits_with_chunking=chunked)
     output = {name: each.values() for name, each in output.items()}
     oracle.backward([output[name] for name in ("log_probs", "entropy", "distillation_losses")])
     return output, {name: each.grad for name, each in model.named_parameters()}
@@ -112,6 +117,112 @@ def test_the_megatron_engines_step(ranks, chunked, clamp):
     assert seen.passes == 3 + 1 + 2 + 1  # the squares, the entropy, the top k, the label
     assert len(ours[0]) == 8 and ours[0]["overlap_count"].any()
     torch.testing.assert_close(ours, stock, rtol=1e-4, atol=2e-5)
+
+
+PROMPTS, RESPONSES = [4, 2], [3, 2]
+
+
+def rollout(nested=True, **settings):
+    from tensordict import TensorDict
+    from verl.utils import tensordict_utils
+
+    torch.manual_seed(3)
+    rows = [
+        torch.randint(3, models.CLASSES // 2, (a + b,))
+        for a, b in zip(PROMPTS, RESPONSES, strict=True)
+    ]
+    fields = {
+        "input_ids": jagged(*rows),
+        "position_ids": jagged(*(torch.arange(len(x)) for x in rows)),
+    }
+    fields["loss_mask"] = jagged(*(torch.ones(n) for n in RESPONSES))
+    if nested:
+        fields["prompts"], fields["responses"] = (
+            jagged(*map(torch.ones, n)) for n in (PROMPTS, RESPONSES)
+        )
+    else:
+        fields |= {"prompts": torch.ones(2, 4), "responses": torch.ones(2, 3)}
+        fields["attention_mask"] = torch.tensor([[1] * 7, [0, 0, 1, 1, 1, 1, 0]])
+    data = TensorDict(fields, batch_size=[2])
+    tensordict_utils.assign_non_tensor(data, temperature=0.7, calculate_entropy=True, **settings)
+    return data
+
+
+def fsdp_step(fused, **settings):
+    """What verl's losses read of the FSDP engine's `forward_step`, and the gradients."""
+    from verl.models.transformers.monkey_patch import patch_forward_with_backends
+    from verl.utils import torch_functional
+    from verl.workers.engine.fsdp import transformer_impl
+    from verl.workers.utils.padding import no_padding_2_padding
+
+    torch.manual_seed(0)
+    engine = object.__new__(transformer_impl.FSDPEngineWithLMHead)
+    engine.module, read = models.tiny("llama"), {}
+    engine.use_ulysses_sp, engine.pad_to_length, engine._autocast_dtype = (
+        False,
+        False,
+        torch.float32,
+    )
+    engine.engine_config = SimpleNamespace(
+        entropy_checkpointing=False, entropy_from_logits_with_chunking=False
+    )
+    engine.compute_entropy_from_logits = torch.compile(
+        torch_functional.entropy_from_logits, backend="aot_eager", dynamic=True
+    )
+    engine.get_data_parallel_group = lambda: None
+    data = rollout(use_fused_kernels=fused, calculate_sum_pi_squared=not fused, **settings)
+
+    def loss_function(model_output, data, dp_group):
+        read.update({name: no_padding_2_padding(x, data) for name, x in model_output.items()})
+        return (read["log_probs"].exp() + read["entropy"]).sum(), {}
+
+    with (
+        mock.patch.object(transformer_impl, "get_device_id", lambda: "cpu"),
+        mock.patch.object(type(engine.module), "forward", type(engine.module).forward),
+    ):
+        patch_forward_with_backends(engine.module, fused, "triton")
+        engine.forward_step(data, loss_function, False)[0].backward()
+    return read, [each.grad for each in engine.module.parameters()]
+
+
+@pytest.mark.parametrize("packed, nested", [(True, True), (True, False), (False, True)])
+def test_the_fsdp_engines_step(packed, nested):
+    settings = {"use_remove_padding": packed, "nested": nested}
+    stock = fsdp_step(False, **settings)
+    with rerouted():
+        torch.testing.assert_close(fsdp_step(False, **settings), stock, rtol=1e-4, atol=2e-5)
+        del stock[0]["sum_pi_squared"]
+        for skip, rows in [(False, 11), (True, sum(RESPONSES))] * packed:  # verl's head needs that
+            use_fused_loss(skip_prompts=skip)
+            with watching.watched(models.CLASSES) as seen:
+                torch.testing.assert_close(fsdp_step(True, **settings), stock, rtol=1e-4, atol=2e-5)
+            assert seen.most_rows == rows
+
+
+@on_ranks(4)
+def test_the_megatron_engines_fused_head_multiplies_only_responses(ranks):
+    from verl.models.mcore.model_forward_fused import patch_fused_forward
+    from verl.workers.utils.padding import no_padding_2_padding
+
+    def step(skip):
+        use_fused_loss(skip_prompts=skip)
+        model, data = gpt(tied=True, sequence_parallel=True), rollout(use_fused_kernels=True)
+        patch_fused_forward(model)
+        # Without Transformer Engine there is no packed attention, so the two sequences are one.
+        causal = {"packed_seq_params": None, "position_ids": torch.arange(12)[None] % 6}
+        model.register_forward_pre_hook(
+            lambda _, args, given: (args, given | causal), with_kwargs=True
+        )
+        with watching.watched(CLASSES, 2) as seen:
+            output = megatron_step(
+                model, data, None, use_fused_kernels=True, use_remove_padding=True
+            )
+        return {name: no_padding_2_padding(x, data) for name, x in output.items()}, seen.most_rows
+
+    with parallel(), rerouted():
+        (every, all_rows), (own, rows) = step(False), step(True)
+    assert (all_rows, rows) == (12, sum(RESPONSES))
+    torch.testing.assert_close(own, every)
 
 
 @on_ranks(4)
@@ -282,11 +393,26 @@ def test_another_release_is_not_passed_over_in_silence():
             use_fused_loss()
 
 
-def test_as_an_external_module_of_each_worker(tmp_path):
-    (tmp_path / "fused_loss.py").write_text(block("verl"))
-    script = """
+@pytest.mark.parametrize("switch, owner", [("0", "verl"), ("1", "shardloss")])
+def test_as_a_plugin_of_each_worker(tmp_path, switch, owner):
+    script = f"""
 from verl.workers.engine.megatron.transformer_impl import vocab_parallel_entropy
-assert vocab_parallel_entropy.__module__.startswith("shardloss")
+from verl.workers.engine.fsdp.transformer_impl import logprobs_from_logits
+for each in (vocab_parallel_entropy, logprobs_from_logits):
+    assert each.__module__.startswith("{owner}")
 """
-    settings = os.environ | {"VERL_USE_EXTERNAL_MODULES": "fused_loss"}
+    settings = os.environ | {"SHARDLOSS_VERL": switch}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=settings, check=True)
+
+
+def test_a_plugin_that_fails_stops_the_process():
+    plugin = "shardloss.integrations._verl.plugin"
+    failing = mock.patch(
+        "shardloss.integrations.verl.use_fused_loss", side_effect=RuntimeError("gone")
+    )
+    with (
+        failing,
+        mock.patch.dict(os.environ, SHARDLOSS_VERL="1"),
+        pytest.raises(SystemExit, match="gone"),
+    ):
+        runpy.run_module(plugin)

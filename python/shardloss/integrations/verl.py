@@ -1,57 +1,61 @@
-"""verl: one call reroutes its functions on sharded logits, and its fused head."""
+"""verl: one call reroutes its functions on logits, and its fused head."""
 
 import importlib
 import importlib.util
-import inspect
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from shardloss.integrations import _verl
+from shardloss.integrations._overriding import arguments_of
+from shardloss.integrations._verl import twins as _twins
+from shardloss.integrations._verl.responses import with_responses
 
 __all__ = ["use_fused_loss"]
 
 _TESTED = "0.9"
-_HEAD = {
-    "verl.utils.kernel.linear_cross_entropy": {"linear_cross_entropy": _verl.linear_cross_entropy}
+_FUNCTIONS = {
+    "verl.utils.kernel.linear_cross_entropy": ["linear_cross_entropy"],
+    "verl.utils.torch_functional": [
+        "logprobs_from_logits",
+        "entropy_from_logits",
+        "entropy_from_logits_with_chunking",
+        "calculate_sum_pi_squared_from_logits",
+    ],
+    "verl.utils.megatron.tensor_parallel": [
+        "vocab_parallel_log_probs_from_logits",
+        "vocab_parallel_entropy",
+        "vocab_parallel_entropy_with_chunking",
+        "vocab_parallel_sum_pi_squared",
+    ],
+    "verl.trainer.distillation.megatron.losses": ["_VocabParallelKLDivergence"],
 }
-_ON_MEGATRON: dict[str, dict[str, Any]] = {
-    "verl.utils.megatron.tensor_parallel": {
-        "vocab_parallel_log_probs_from_logits": _verl.vocab_parallel_log_probs_from_logits,
-        "vocab_parallel_entropy": _verl.vocab_parallel_entropy,
-        "vocab_parallel_entropy_with_chunking": _verl.vocab_parallel_entropy_with_chunking,
-        "vocab_parallel_sum_pi_squared": _verl.vocab_parallel_sum_pi_squared,
-    },
-    "verl.trainer.distillation.megatron.losses": {
-        "_VocabParallelKLDivergence": _verl.TopKDivergence
-    },
+_ENGINES = {
+    "verl.workers.engine.fsdp.transformer_impl": "FSDPEngineWithLMHead",
+    "verl.workers.engine.megatron.transformer_impl": "MegatronEngineWithLMHead",
 }
 
 
-def _arguments(function: Any) -> list[str]:
-    """Those of a function, of an autograd function or its `apply`, or of a class with `apply`."""
-    owner = getattr(function, "__self__", function)
-    called: Callable[..., Any] = getattr(owner, "forward", getattr(owner, "apply", owner))
-    return [name for name in inspect.signature(called).parameters if name != "ctx"]
+def _modules(paths: Iterable[str]) -> Iterator[tuple[str, ModuleType]]:
+    for path in paths:
+        if "megatron" in path and not importlib.util.find_spec("megatron"):
+            continue
+        try:
+            yield path, importlib.import_module(path)
+        except ImportError as error:
+            # A job on FSDP may have a Megatron-Core that verl cannot use, and does not need.
+            message = f"shardloss has not rerouted {path}, which does not import ({error})"
+            warnings.warn(message, stacklevel=4)
 
 
 def _originals(version: str) -> list[tuple[Any, Any]]:
     """Each of verl's functions that is not rerouted yet, with its twin."""
     pairs = []
-    modules = {**_HEAD, **(_ON_MEGATRON if importlib.util.find_spec("megatron") else {})}
-    for path, twins in modules.items():
-        try:
-            module = importlib.import_module(path)
-        except ImportError as error:
-            # A job on FSDP may have a Megatron-Core that verl cannot use, and does not need.
-            message = f"shardloss has not rerouted {path}, which does not import ({error})"
-            warnings.warn(message, stacklevel=3)
-            continue
-        for name, twin in twins.items():
-            original = getattr(module, name, None)
-            if original is None or _arguments(original) != _arguments(twin):
+    for path, module in _modules(_FUNCTIONS):
+        for name in _FUNCTIONS[path]:
+            original, twin = getattr(module, name, None), getattr(_twins, name)
+            if original is None or arguments_of(original) != arguments_of(twin):
                 raise RuntimeError(
                     f"shardloss cannot reroute verl {version}: {path}.{name} is gone or has other "
                     f"arguments. Use verl {_TESTED}"
@@ -61,12 +65,16 @@ def _originals(version: str) -> list[tuple[Any, Any]]:
     return pairs
 
 
-def use_fused_loss() -> None:
+def use_fused_loss(*, skip_prompts: bool = True) -> None:
     """Reroutes verl's functions to the fused kernels, in this process.
 
-    They are its sharded log-probabilities, entropy, sum of squared probabilities and top-k
-    distillation loss, if Megatron-Core is installed, and its `linear_cross_entropy`. Modules that
-    have imported one by name are rerouted too. A second call does nothing.
+    They are its log-probabilities, entropy and sum of squared probabilities on whole or sharded
+    logits, Megatron's top-k distillation loss, and its `linear_cross_entropy`. Modules that have
+    imported one by name are rerouted too.
+
+    Args:
+        skip_prompts: in an engine's RL step, `linear_cross_entropy` gives 0 for the prompts' tokens
+            and does not multiply them.
 
     Raises:
         RuntimeError: if this release of verl has changed one of them. Nothing is rerouted.
@@ -86,3 +94,9 @@ def use_fused_loss() -> None:
             # Past a lazy module's own `__getattribute__`, which would load it.
             names = object.__getattribute__(module, "__dict__")
             names.update({k: twins[id(v)] for k, v in list(names.items()) if id(v) in twins})
+    for path, module in _modules(_ENGINES):
+        engine: Any = getattr(module, _ENGINES[path], None)
+        if hasattr(engine, "prepare_model_inputs"):
+            step = engine.forward_step
+            step = step.__wrapped__ if hasattr(step, "skips_prompts") else step
+            engine.forward_step = with_responses(step, "megatron" in path) if skip_prompts else step

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 # Settings of the config, so that every pipeline stage refuses them.
@@ -24,6 +25,12 @@ def in_batch_invariant_mode() -> bool:
     """For callers without a model. A job that has not imported the module cannot be in it."""
     mode = sys.modules.get("megatron.core.transformer.custom_layers.batch_invariant_kernels")
     return mode is not None and mode.is_batch_invariant_mode_enabled()
+
+
+def observes_logits() -> bool:
+    """As in a step where one of Megatron's `--tensor-metrics` of the logits is due."""
+    observation = sys.modules.get("megatron.core.tensor_observation")
+    return observation is not None and observation.is_observing_tensor("output_logits")
 
 
 def _refusal(switch: str, model: object, reason: object) -> ValueError:
@@ -91,8 +98,8 @@ def _layer_obstacle(layer: Any, weight: Any) -> str | None:
         return f"its output weight is a {type(weight).__name__}"
     if getattr(layer, "gtp_remat_size", 1) > 1:
         return "generalized tensor parallelism (gtp_remat_size) shards its output weight"
-    if getattr(layer, "output_dtype", None) not in (None, weight.dtype):
-        return f"logit_dtype is {layer.output_dtype}, and the fused head's is its weight's"
+    if getattr(layer, "output_dtype", None) not in (None, weight.dtype, torch.float32):
+        return f"logit_dtype is {layer.output_dtype}, and neither float32 nor the weight's dtype"
     return None
 
 

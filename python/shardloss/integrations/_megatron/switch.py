@@ -3,6 +3,7 @@
 import warnings
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 import shardloss
@@ -26,12 +27,16 @@ class _Projection(NamedTuple):
         layer = self.layer
         # Megatron's DDP drops a weight's `grad` once a fused product has written its `main_grad`.
         self.weight.zero_out_wgrad = True  # type: ignore[attr-defined]
+        if getattr(getattr(self.weight, "main_grad", None), "dtype", None) == torch.float32:
+            self.weight.grad_dtype = torch.float32  # type: ignore[attr-defined]
+        is_widened = getattr(layer, "output_dtype", None) == torch.float32
         return shardloss.linear_token_stats(
             hidden,
             self.weight,
             target,
             linear_bias=None if layer.skip_bias_add else layer.bias,
             chunk_size=self.chunk_size,
+            logits_dtype=torch.float32 if is_widened else None,
             reduce_input_grad=not (layer.sequence_parallel or layer.disable_grad_reduce),
             group=layer.tp_group,
             **options,
@@ -59,8 +64,8 @@ class FusedLoss:
         self.warned = True
         warnings.warn(
             f"shardloss: {type(model).__name__} was given labels, but did not use the fused "
-            f"{'head' if self.needs_head else 'loss'}. An output_processor, a patch or this "
-            "release of Megatron-Core goes around it",
+            f"{'head' if self.needs_head else 'loss'}. An output_processor, a metric of the "
+            "logits, a patch or this release of Megatron-Core goes around it",
             stacklevel=2,
         )
 
@@ -114,7 +119,8 @@ class FusedPostprocess:
         model = self.model
         ours = model.compute_language_model_loss is model._shardloss_loss
         unlabelled = not model.post_process or given("labels", self.labels_at, args, kwargs) is None
-        if unlabelled or not ours or kwargs.get("output_processor") is not None:
+        needs_logits = kwargs.get("output_processor") is not None or obstacles.observes_logits()
+        if unlabelled or not ours or needs_logits:
             return self.stock(*args, **kwargs)
         obstacles.check_head(model)
         try:

@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 
 import shardloss
 from shardloss.integrations._megatron.obstacles import in_batch_invariant_mode
+from shardloss.integrations._verl import responses
 
 
 def _group() -> Any:
@@ -22,45 +23,66 @@ def _is_batch_invariant() -> bool:
     return os.environ.get("VLLM_BATCH_INVARIANT") == "1" or in_batch_invariant_mode()
 
 
-def _logprob(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
-    options |= {"group": _group(), "invariant": _is_batch_invariant()}
-    return shardloss.token_stats(logits, target, **options).logprob
+def _logprob(logits: Tensor, labels: Tensor, group: Any, **options: Any) -> Tensor:
+    """As in Megatron, a negative label is left to the loss mask."""
+    options |= {"group": group, "ignore_index": -1, "invariant": _is_batch_invariant()}
+    return shardloss.token_stats(logits, labels.clamp(min=-1), **options).logprob
 
 
-def _any_target(logits: Tensor) -> Tensor:
-    return torch.zeros(logits.shape[:-1], dtype=torch.int64, device=logits.device)
+def _stats(logits: Tensor, group: Any, **wanted: Any) -> Any:
+    """Those that need no target."""
+    target = torch.zeros(logits.shape[:-1], dtype=torch.int64, device=logits.device)
+    return shardloss.token_stats(logits, target, group=group, **wanted)
 
 
-def vocab_parallel_log_probs_from_logits(logits: Tensor, labels: Tensor) -> Tensor:
-    target = labels.clamp(min=-1)  # as in Megatron, a negative label is left to the loss mask
-    return _logprob(logits, target, ignore_index=-1)
-
-
-def vocab_parallel_entropy(vocab_parallel_logits: Tensor) -> Tensor | None:
-    logits = vocab_parallel_logits
-    return shardloss.token_stats(logits, _any_target(logits), group=_group(), entropy=True).entropy
-
-
-def vocab_parallel_entropy_with_chunking(
-    vocab_parallel_logits: Tensor, chunk_size: int = 2048
-) -> Tensor | None:
-    """The kernels make no temporaries that chunks would shrink."""
-    return vocab_parallel_entropy(vocab_parallel_logits)
-
-
-def vocab_parallel_sum_pi_squared(vocab_parallel_logits: Tensor) -> Tensor:
+def _sum_of_squares(logits: Tensor, group: Any) -> Tensor:
     """At half the temperature, a class of probability p has p**2 over the sum of the squares.
 
     The likeliest class keeps both terms small. Two log-sum-exps would cancel instead, and verl
     divides the logits of padding by 1e-8.
     """
-    logits, group = vocab_parallel_logits, _group()
-    top: Any = shardloss.token_stats(logits.detach(), _any_target(logits), group=group, argmax=True)
-    plain, sharpened = (_logprob(logits, top.argmax, temperature=each) for each in (1.0, 0.5))
+    top = _stats(logits.detach(), group, argmax=True).argmax
+    plain, sharpened = (_logprob(logits, top, group, temperature=each) for each in (1.0, 0.5))
     return (2 * plain - sharpened).exp()
 
 
-class TopKDivergence:
+def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
+    labels = labels.reshape(logits.shape[:-1])
+    return _logprob(logits, labels, None, inplace_backward=inplace_backward)
+
+
+def entropy_from_logits(logits: Tensor) -> Any:
+    return _stats(logits, None, entropy=True).entropy
+
+
+def entropy_from_logits_with_chunking(logits: Tensor, chunk_size: int = 2048) -> Any:
+    """The kernels make no temporaries that chunks would shrink."""
+    return entropy_from_logits(logits)
+
+
+def calculate_sum_pi_squared_from_logits(logits: Tensor) -> Tensor:
+    return _sum_of_squares(logits, None)
+
+
+def vocab_parallel_log_probs_from_logits(logits: Tensor, labels: Tensor) -> Tensor:
+    return _logprob(logits, labels, _group())
+
+
+def vocab_parallel_entropy(vocab_parallel_logits: Tensor) -> Any:
+    return _stats(vocab_parallel_logits, _group(), entropy=True).entropy
+
+
+def vocab_parallel_entropy_with_chunking(
+    vocab_parallel_logits: Tensor, chunk_size: int = 2048
+) -> Any:
+    return vocab_parallel_entropy(vocab_parallel_logits)
+
+
+def vocab_parallel_sum_pi_squared(vocab_parallel_logits: Tensor) -> Tensor:
+    return _sum_of_squares(vocab_parallel_logits, _group())
+
+
+class _VocabParallelKLDivergence:
     """In place of an autograd function, of which verl uses only `apply`."""
 
     @staticmethod
@@ -75,7 +97,7 @@ class TopKDivergence:
         # A teacher may have more classes than its student.
         known = (ids >= 0) & (ids < vp_logits.shape[-1] * group.size())
         teacher = target_topk_logps.detach().float()
-        student = _logprob(vp_logits, ids.where(known, -100))
+        student = _logprob(vp_logits, ids.where(known, -1), group)
         if log_prob_min_clamp is not None:
             teacher, student = (each.clamp(min=log_prob_min_clamp) for each in (teacher, student))
         weights = teacher.exp()
@@ -111,10 +133,13 @@ def linear_cross_entropy(
     if reduction.lower() not in reductions:
         raise ValueError(f"reduction must be 'none', 'sum' or 'mean', got {reduction!r}")
     labels = labels.flatten()
+    target = labels.clamp(min=0)  # a token without a label still has an entropy
+    wanted = responses.wanted(labels)
     stats = shardloss.linear_token_stats(
         hidden.flatten(0, -2),
         weight,
-        labels.clamp(min=0),  # a token without a label still has an entropy
+        target if wanted is None else target.where(wanted, -100),
+        skip_ignored=wanted is not None,
         group=dist_process_group,
         temperature=temperature,
         entropy=True,
