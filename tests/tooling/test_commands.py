@@ -177,6 +177,20 @@ def test_the_demo_on_the_interpreter():
     )
 
 
+def test_the_example_of_three_kinds_of_parallelism():
+    four = [each.replace("node=2", "node=4") for each in TORCHRUN]
+    output = run(*four, "examples/parallel.py", "--steps", "4")
+    assert four != list(TORCHRUN) and largest_difference(output) < 1e-5
+
+
+@pytest.mark.trainers
+def test_the_benchmark_of_a_step_in_trl():
+    pytest.importorskip("trl")
+    output = run("bench/trl_step.py", "--tokens=32", "--vocab=99", "--hidden=16", "--rounds=1")
+    ours, stock = map(float, re.findall(r"MiB, loss (\S+)", output))
+    assert ours == pytest.approx(stock, abs=2e-4)
+
+
 def save_a_model(tmp_path):
     transformers = pytest.importorskip("transformers")
     tiny("llama", vocab_size=385, tie_word_embeddings=True).save_pretrained(tmp_path)
