@@ -11,6 +11,7 @@ import oracle
 import shardloss
 from dtensors import spread
 from heads import check_all, fused, head, leaves_on
+from manual import recipe
 from ranks import on_ranks
 from shardloss._commands.bench.memory import peak_bytes
 
@@ -82,6 +83,14 @@ def test_ignored_nans_stay_out_of_the_low_ranks_gradient(compiled, monkeypatch):
         loss = function(input, (base, low_rank), target, **options)
         grads = [torch.autograd.grad(x, low_rank, retain_graph=True) for x in (loss, expected)]
         torch.testing.assert_close(*grads)
+
+
+def test_the_recipe():
+    (hidden, weight), target = head(2, 6, bias=False)
+    a, b = torch.randn(2, 16), torch.randn(21, 2)
+    given = {"hidden": hidden, "weight": weight, "lora_a": a, "lora_b": b, "scaling": 0.5}
+    expected = oracle.cross_entropy(F.linear(hidden, weight + 0.5 * b @ a), target)
+    torch.testing.assert_close(recipe("low rank", target=target, **given)["loss"], expected)
 
 
 def test_float32_logits_and_a_teacher():
