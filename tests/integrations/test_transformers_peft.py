@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.flop_counter import FlopCounterMode
 
 import oracle
@@ -185,6 +185,23 @@ def test_in_any_units_of_fsdp2(ranks, unit):
         under_fsdp(each, ranks.mesh(), units)
     torch.manual_seed(ranks.rank)
     check_same_step(*models, fused(), steps=2)
+
+
+@on_ranks(2)
+def test_fsdp1_as_peft_wraps_it(ranks):
+    from peft.utils.other import fsdp_auto_wrap_policy
+
+    model, stock = adapted("LoRA")
+    options = {"device_id": torch.device("cpu"), "use_orig_params": False}
+    model, stock = (
+        FullyShardedDataParallel(
+            x, ranks.group, auto_wrap_policy=fsdp_auto_wrap_policy(x), **options
+        )
+        for x in (switch(model), stock)
+    )
+    assert isinstance(model.get_output_embeddings().lora_B["default"], FullyShardedDataParallel)
+    torch.manual_seed(ranks.rank)
+    check_same_step(model, stock, fused(), steps=2)
 
 
 @pytest.mark.parametrize("case", ["both biases", "tokens, tied"])

@@ -1,5 +1,6 @@
 """What earlier releases stored. `tests/stored/N` was written by the release of format N."""
 
+import pickle
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 import models
 import shardloss
 from manual import ROOT
+from ranks import on_ranks
 
 STORED = ROOT / "tests/stored"
 CLASSES = [
@@ -79,3 +81,15 @@ def test_a_model_of_format_2_loads_with_its_fused_head_and_options():
             torch.testing.assert_close(model.train(training)(**inputs).loss, stored["loss"])
     loss = stored["loss_function"](model(inputs["input_ids"]).logits, inputs["labels"])
     torch.testing.assert_close(loss, stored["plain_loss"])
+
+
+@pytest.mark.trainers
+@on_ranks(2)
+def test_format_2s_names_for_sharded_modules(ranks):
+    """A sample would hold a process group, so this renames the module in a pickle of today."""
+    pytest.importorskip("transformers")
+    model, stock = models.twins("gemma2")
+    stored = pickle.dumps(models.switch(model, ranks.group), protocol=2)
+    assert all(b"modules\n" + name in stored for name in (b"ShardedHead", b"_new_mixed"))
+    loaded = pickle.loads(stored.replace(b"_transformers.modules\n", b"_sharded_modules\n"))
+    models.check_same_step(loaded, stock, models.fused(2))

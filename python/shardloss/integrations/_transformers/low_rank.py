@@ -17,7 +17,7 @@ Term = tuple[Tensor, Tensor]  # [..., rank] and [classes, rank]
 def _shared(parameter: Tensor, base: Any) -> Tensor:
     """Under `data_parallel` its gradient is the ranks' mean, even if FSDP ignores it."""
     weight = base._parameters.get("weight")
-    if not (isinstance(weight, DTensor) and base.data_parallel):
+    if not (isinstance(weight, DTensor) and getattr(base, "data_parallel", None)):
         return parameter
     mesh, alias = weight.device_mesh, parameter.view_as(parameter)
 
