@@ -140,14 +140,15 @@ def test_mixed_precision_with_float32_master_weights(ranks):
     assert 0 < errors[0] < 2 * errors[1]
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "peft"])
+@pytest.mark.parametrize("kind", ["gemma2", "q_proj", "lm_head"])
 @on_ranks(2)
 def test_beside_ddp(ranks, kind):
     models = twins("gemma2")
     use_fused_head(models[0], ranks.group, data_parallel="mean")
-    models = alike(lora, *models) if kind == "peft" else models
+    if kind != "gemma2":
+        models = alike(lambda each: lora(each, target_modules=["v_proj", kind]), *models)
     model, stock = (DistributedDataParallel(each, process_group=ranks.group) for each in models)
-    with never_whole(model):
+    with quiet() if kind == "lm_head" else never_whole(model):  # LoRA's factor is whole
         log = train(ranks, model, clip_grad_norm_)
     check_same_run([log, weights(model)], [train(ranks, stock), weights(stock)])
 

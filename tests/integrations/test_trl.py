@@ -150,6 +150,10 @@ def test_a_mixture_of_experts_on_a_model_that_was_switched_too(tmp_path):
     check_same_run(both, "SFT", "mixtral", tmp_path, loss_type="dft")
 
 
+def test_a_head_that_grpo_casts_to_float32(tmp_path):
+    check_same_run(use_fused_head, "GRPO", "phi", tmp_path, cast_lm_head_to_fp32=True)
+
+
 def test_mixed_precision(tmp_path):
     ours, stock, exact = (
         torch.nn.utils.parameters_to_vector(

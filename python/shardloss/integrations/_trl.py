@@ -73,8 +73,9 @@ class Heads:
         """Only the log-probabilities are over the support."""
         if score_ids is not None:
             raise NotImplementedError("shardloss's head takes no score_ids. Keep TRL's for those")
+        if hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type):
+            weight, bias = weight.float(), None if bias is None else bias.float()
         options = self._options(weight, bias, logit_scale, final_logit_softcapping)
-        weight = weight.float() if hidden.dtype == torch.float32 else weight
 
         def stats(**more: Any) -> Any:
             more = {"temperature": temperature, **options, **more}

@@ -119,12 +119,14 @@ def setting(model: nn.Module) -> DataParallel | None:
 
 
 def _ignore_in_ddp(wrapped: Any) -> None:
-    """DDP goes by names, and PEFT may yet put its own in front."""
+    """DDP goes by names, and PEFT may yet put its own in front, or wrap the layer."""
     names = [
-        prefix + name
-        for name, parameter in wrapped.named_parameters(remove_duplicate=False)
-        for prefix in ("", "base_model.model.")
+        f"{prefix}{layer}{wrapper}.{name}"
+        for path, parameter in wrapped.named_parameters(remove_duplicate=False)
         if isinstance(parameter, DTensor)
+        for layer, _, name in [path.rpartition(".")]
+        for prefix in ("", "base_model.model.")
+        for wrapper in ("", ".base_layer")
     ]
     others = getattr(wrapped, "_ddp_params_and_buffers_to_ignore", [])
     wrapped._ddp_params_and_buffers_to_ignore = [*others, *names]
