@@ -103,10 +103,10 @@ def _tanh(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     the same reason, the fused multiply-adds are spelt out.
     """
     e = tl.exp2(tl.abs(x) * (scale * -2 * LOG2_E))
-    w = tl.fma(-e, e, e)
+    w = tl.fma(e * -1.0, e, e)  # Triton 3.6 makes `-e` a subtraction
     ratio = tl.fma(w, tl.fma(w, 0.04678818, -0.12192236), 0.24975473)
     ratio = tl.fma(w, tl.fma(w, ratio, -0.49999386), 1.0)
-    size = tl.fma(-(e + w), ratio, 1.0).to(tl.uint32, bitcast=True)
+    size = tl.fma((e + w) * -1.0, ratio, 1.0).to(tl.uint32, bitcast=True)
     return (size ^ (x.to(tl.uint32, bitcast=True) >> 31 << 31)).to(tl.float32, bitcast=True)
 
 
