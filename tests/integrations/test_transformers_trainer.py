@@ -67,9 +67,18 @@ def test_mixed_precision(tmp_path):
     assert 0 < (ours - exact).norm() < 2 * (theirs - exact).norm()
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, FSDP2 | {"label_smoothing_factor": 0.01}], ids=["DDP", "FSDP2"]
-)
+@on_ranks(4)
+def test_trainers_own_smoothing_under_fsdp2(ranks):
+    """The stock run is DDP's: FSDP2 renames the class, and Trainer then shifts no labels."""
+    (model, stock), settings = twins("gemma2"), {"ranks": ranks, "label_smoothing_factor": 0.01}
+    with shared_folder(ranks) as folder:
+        check_same_run(
+            trained(switch(model, eval_logits=False), folder, fused(), **settings, **FSDP2),
+            trained(stock, folder, quiet(), **settings),
+        )
+
+
+@pytest.mark.parametrize("settings", [{}, FSDP2], ids=["DDP", "FSDP2"])
 @on_ranks(4)
 def test_on_several_ranks(ranks, settings):
     model, stock = twins("gemma2")

@@ -10,6 +10,7 @@ import backends
 import faults
 import oracle
 import shardloss
+from shardloss import _backends
 from shardloss._commands.bench.memory import peak_bytes
 from shardloss._contract.options import MAX_VOCAB_SIZE, Options
 from shardloss._contract.plan import make_plan
@@ -139,10 +140,14 @@ def test_too_many_ranks_or_tokens():
     [
         ("fast", LOGITS, ValueError, "SHARDLOSS_BACKEND must be"),
         ("cpu", LOGITS.double(), RuntimeError, "float64"),
-        ("cpu", LOGITS.to("meta"), RuntimeError, "SHARDLOSS_BACKEND=cpu cannot run"),
     ],
 )
 def test_a_named_back_end_that_cannot_run_is_an_error(backend, logits, error, match):
     os.environ["SHARDLOSS_BACKEND"] = backend
     with pytest.raises(error, match=match):
-        shardloss.cross_entropy(logits, TARGET.to(logits.device))
+        shardloss.cross_entropy(logits, TARGET)
+
+
+def test_a_named_back_end_refuses_another_device():
+    with pytest.raises(RuntimeError, match="SHARDLOSS_BACKEND=cpu cannot run"):
+        _backends.resolve("cpu", "cuda", torch.float32)
