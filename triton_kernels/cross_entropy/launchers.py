@@ -48,6 +48,11 @@ def row_launcher(
     elif capped or extra:
         name += ", medium"
     tuning = TUNINGS[name]
+    # These two would spill registers.
+    if invariant and argmax:
+        tensors *= 2
+    elif capped and entropy and argmax and call.dtype.itemsize == 4:
+        tuning = tuning._replace(elements=tuning.elements // 2)
     tile = tile_for(plan.width, call.dtype.itemsize, contiguous, tensors, tuning)
     if block:  # which must start at the row's first column
         tile = tile._replace(align=tile.vector)
