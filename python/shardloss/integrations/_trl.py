@@ -1,7 +1,5 @@
 """Twins of TRL's two chunked heads, with TRL's argument names."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,17 +8,7 @@ from torch.distributed.tensor import DTensor
 
 import shardloss
 from shardloss.integrations._transformers.modules import plain
-
-
-@contextmanager
-def _in_dtype_of(hidden: Tensor) -> Iterator[None]:
-    """TRL multiplies in autocast's dtype, or else in that of the hidden states."""
-    device = hidden.device.type
-    if hidden.element_size() == 2 and not torch.is_autocast_enabled(device):
-        with torch.autocast(device, hidden.dtype):
-            yield
-    else:
-        yield
+from shardloss.integrations._transformers.postponed import in_dtype_of
 
 
 @torch.no_grad()
@@ -83,7 +71,7 @@ class Heads:
             return found._make(each if each is None else plain(each) for each in found)
 
         whole = squares = mean = is_top = None
-        with _in_dtype_of(hidden):
+        with in_dtype_of(hidden):
             if support_ids is None or set(outputs) - {"log_probs"}:
                 whole = stats(entropy="entropy" in outputs, argmax="is_top1" in outputs)
             own: Any = whole
@@ -129,7 +117,7 @@ class Heads:
             each = each if each is None or isinstance(weight, DTensor) else plain(each)
             return each if each is None else each.to(teacher_hidden_states.dtype)
 
-        with _in_dtype_of(hidden):
+        with in_dtype_of(hidden):
             total = shardloss.linear_distillation_loss(
                 hidden,
                 weight,

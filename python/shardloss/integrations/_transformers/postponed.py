@@ -41,12 +41,16 @@ def _is_recording(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def _in_inputs_dtype(linear: Any, input: Tensor) -> AbstractContextManager[Any]:
-    """FSDP's mixed precision does not cast a master weight that it ignores."""
-    is_master = getattr(linear, "data_parallel", None) and linear.weight.dtype != input.dtype
-    if is_master and input.element_size() == 2 and not _autocasts(input):
+def in_dtype_of(input: Tensor) -> AbstractContextManager[Any]:
+    """Has a head multiply in a 16-bit input's dtype, unless autocast has chosen one."""
+    if input.element_size() == 2 and not _autocasts(input):
         return torch.autocast(input.device.type, input.dtype)
     return nullcontext()
+
+
+def _is_master(linear: Any, input: Tensor) -> bool:
+    """FSDP's mixed precision does not cast a master weight that it ignores."""
+    return bool(getattr(linear, "data_parallel", None)) and linear.weight.dtype != input.dtype
 
 
 class PostponedHead:
@@ -82,7 +86,7 @@ class PostponedHead:
         def fused(linear: Any) -> Callable[[Tensor], tuple[Tensor, ...]]:
             def forward(input: Tensor) -> tuple[Tensor, ...]:
                 input, weight = with_adapters(adapters, linear, input)
-                with _in_inputs_dtype(linear, input):
+                with in_dtype_of(input) if _is_master(linear, input) else nullcontext():
                     results = function(
                         input,
                         weight,
