@@ -276,3 +276,25 @@ def test_the_soft_caps_tanh(compiled_device, dtype, slack):
     exact = x.double().tanh()
     assert ((stats.logsumexp.cpu() - exact).abs() <= (3e-7 * exact.abs()).clamp(min=slack)).all()
     assert not stats.logprob.any()  # each kernel finds the same value for the target
+
+
+@pytest.mark.parametrize("case", ["invariant", "support", "several ids", "capped JSD"])
+def test_a_gradient_in_the_logits_memory_has_the_same_bits(kernel_device, case):
+    logits, teacher = (3 * torch.randn(2, 5, 1301)).bfloat16().to(kernel_device)
+    ids, stats = torch.randint(1301, (5, 6)).to(kernel_device), shardloss.token_stats
+    ids[1, 0], extras = -100, {"entropy": True, "argmax": True, "softcap": 9.0}
+    loss = {
+        "invariant": lambda x, **own: stats(x, ids[:, 0], invariant=True, **extras, **own),
+        "support": lambda x, **own: stats(x, ids[:, 0], support=ids, **extras, **own),
+        "several ids": lambda x, **own: stats(x, ids, **own),
+        "capped JSD": lambda x, **own: shardloss.distillation_loss(
+            x, teacher, ids[:, 0], beta=0.5, softcap=9.0, **own
+        ),
+    }[case]
+    grads = []
+    for inplace in (False, True):
+        leaf = logits.clone().requires_grad_()
+        loss(own := leaf * 1, inplace_backward=inplace)[0].sum().backward()
+        assert torch.equal(own, leaf.grad) == inplace
+        grads.append(leaf.grad)
+    assert torch.equal(*grads)
