@@ -127,7 +127,7 @@ def main() -> None:
     )
     if kernels:
         launch.say(f"These were the Triton kernels, {kernels}. The time says nothing of a GPU's.")
-    dist.destroy_process_group()
+    launch.stop()
 
 
 if __name__ == "__main__":

@@ -166,7 +166,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         where = f"{mesh.size()} {mesh.device_type.upper()} ranks"
         report(history, f"{Path(args.model).name}, top-p {args.top_p}, {where}", args.plot)
-    dist.destroy_process_group()
+    launch.stop()
 
 
 if __name__ == "__main__":

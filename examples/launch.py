@@ -30,6 +30,11 @@ def start(use_gpus: bool = True) -> DeviceMesh:
     return init_device_mesh("cuda" if on_gpus else "cpu", (dist.get_world_size(),))
 
 
+def stop() -> None:
+    dist.destroy_process_group()
+    time.sleep(0.5)  # a gloo thread that frees its last tensor while Python exits would abort it
+
+
 def say(text: str) -> None:
     if dist.get_rank() == 0:
         print(text, flush=True)

@@ -107,7 +107,7 @@ def main() -> None:
     text = torch.tensor(list("\n".join(topics.values()).encode()))
     batches = launch.windows(text, steps, pairs * BATCH, LENGTH + 1).to(device)
     launch.compare(run("shardloss, in parallel", mesh, batches), run("one model", None, batches))
-    dist.destroy_process_group()
+    launch.stop()
 
 
 if __name__ == "__main__":

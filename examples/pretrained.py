@@ -56,4 +56,4 @@ def finish(runs: list[launch.Run], name: str, mesh: DeviceMesh, path: Path) -> N
         where = f"{mesh.size()} {mesh.device_type.upper()} ranks"
         _plot(runs, f"{name}, {where}: largest difference {difference:.1e}", path)
         print(f"wrote {path}")
-    dist.destroy_process_group()
+    launch.stop()

@@ -14,6 +14,7 @@ from dtensors import check_in_context
 from heads import check_all, fused, head, leaves_on, unfused
 from oracle import ALL_LOSS_OPTIONS, batch, check_sharded
 from ranks import LOOPBACK, Ranks
+from shardloss._commands.machine import end_ranks
 
 
 def _replay(ranks, device):
@@ -58,7 +59,7 @@ def _steps(rank, store):
         check_all(expected, fused("cross_entropy", leaves, target, **options), leaves[:1])
     if backends.GPU:
         _replay(ranks, device)
-    dist.destroy_process_group()
+    end_ranks()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two cards")

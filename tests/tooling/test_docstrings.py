@@ -21,10 +21,17 @@ def test_the_example(name, monkeypatch):
     assert outcome.attempted >= 3 and not outcome.failed
 
 
+# A variable that still holds the group keeps its threads alive, and they may abort Python's exit.
+LIST_THREADS = """
+import pathlib
+print(*(each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+
+
 @pytest.mark.parametrize("name, ranks", [("first", 0), ("sharded", 2)])
 def test_the_readmes_examples_run_as_pasted(name, ranks, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
-    (tmp_path / "example.py").write_text(block(name))
+    (tmp_path / "example.py").write_text(block(name) + LIST_THREADS)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launcher = [*torchrun, f"--nproc-per-node={ranks}"] if ranks else []
     run = subprocess.run(
@@ -32,3 +39,4 @@ def test_the_readmes_examples_run_as_pasted(name, ranks, tmp_path, monkeypatch):
     )
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("True") == max(ranks, 1) and "False" not in run.stdout
+    assert "gloo" not in run.stdout

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import platform
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,7 +34,14 @@ def ranks_on(device: str) -> Iterator[DeviceMesh]:
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     yield DeviceMesh.from_group(dist.group.WORLD, device)  # type: ignore[arg-type,unused-ignore]
+    end_ranks()
+
+
+def end_ranks() -> None:
     dist.destroy_process_group()
+    # DTensor's caches keep the group, so gloo's threads run on. One that frees its last tensor
+    # while Python exits aborts the process, and PyTorch has no call that waits for them.
+    time.sleep(0.5)
 
 
 def say(text: str, end: str = "\n") -> None:
