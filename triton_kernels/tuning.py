@@ -36,7 +36,7 @@ TUNINGS = {
     "gradient, medium": Tuning(32, 8, 64),
     "gradient, heavy": Tuning(16, 8, 64),
     "pair_statistics": Tuning(16, 8, 64),
-    "pair_statistics, heavy": Tuning(16, 8, 64),
+    "pair_statistics, heavy": Tuning(8, 8, 64),
     "mixture": Tuning(16, 8, 64),
     "mixture, heavy": Tuning(8, 8, 64),
     "pair_gradient": Tuning(16, 8, 64),
