@@ -72,7 +72,7 @@ def _token_terms(layer: Any, base: Any, input: Tensor) -> list[Term]:
     if (trained := _trained_tokens(layer, base)) is None:
         return []
     (ids, rows), weight = trained, base.weight
-    ones = (torch.arange(len(weight), device=ids.device)[:, None] == ids).to(weight.dtype)
+    ones = ids.new_zeros((len(weight), len(ids)), dtype=weight.dtype).scatter_(0, ids[None], 1)
     if isinstance(weight, DTensor):  # indexing would gather it
         with torch.autocast(ids.device.type, enabled=False):
             replaced = plain(DTensor.from_local(ones.t(), weight.device_mesh) @ weight)
