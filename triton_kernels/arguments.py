@@ -195,8 +195,10 @@ class Prepared:
         # Only long rows of 16-bit logits are short of instructions per byte.
         long_rows = element_size == 2 and self.plan.width > LONGEST_SHARED_ROW
         short = long_rows and scale <= _LARGEST_CAP_FOR_SHORT_TANH
-        if self.plan.options.invariant or self.plan.options.kind == "support":
-            short = False  # one must not depend on the width, and the other reads few logits
+        # Invariance forbids depending on the width, a support reads few logits, and the gradients
+        # of several ids can cancel until the tanh's error is most of what is left.
+        if self.plan.options.invariant or self.plan.options.kind in ("support", "several_ids"):
+            short = False
         return {"softcap": self.plan.tanh_scale > 0, "exact_tanh": capped and not short}
 
     def own_tanh(self) -> dict[str, Any]:

@@ -266,12 +266,16 @@ def test_each_small_gradient_is_the_right_one_rounded(kernel_device, dtype):
     assert ((leaf.grad.cpu() - exact).abs() <= exact.abs() * 0.505 * torch.finfo(dtype).eps).all()
 
 
-@pytest.mark.parametrize("dtype, slack", [(torch.float32, 0), (torch.bfloat16, 1.5e-7)], ids=str)
-def test_the_soft_caps_tanh(compiled_device, dtype, slack):
+@pytest.mark.parametrize(
+    "dtype, ids, slack",
+    [(torch.float32, (), 0), (torch.bfloat16, (), 1.5e-7), (torch.bfloat16, (2,), 0)],
+    ids=["float32", "bfloat16", "bfloat16, several ids"],
+)
+def test_the_soft_caps_tanh(compiled_device, dtype, ids, slack):
     """With one valid class, the log-sum-exp is that class's capped logit."""
     x = torch.cat([torch.linspace(-12, 12, 301), torch.logspace(-8, 0, 60)]).to(dtype)
     logits = x[:, None].repeat(1, 1030).to(compiled_device)
-    target = torch.zeros(len(x), dtype=torch.long, device=compiled_device)
+    target = torch.zeros(len(x), *ids, dtype=torch.long, device=compiled_device)
     stats = shardloss.token_stats(logits, target, softcap=1.0, valid_vocab_size=1)
     exact = x.double().tanh()
     assert ((stats.logsumexp.cpu() - exact).abs() <= (3e-7 * exact.abs()).clamp(min=slack)).all()
