@@ -85,21 +85,17 @@ def backward(result, scale=1.0):
 
 
 def _cancelled(result, leaf, scale):
-    """How much of the outputs' gradients cancels in their sum. It is 0 where their signs agree.
-
-    Each of a token's several ids is an output: its own term meets the other ids' softmax terms.
-    """
+    """How much of the outputs' gradients cancels in their sum. It is 0 where their signs agree."""
     pairs = list(zip(*_upstream(result, scale), strict=True))
     if len(pairs) < 2:
         return None
-    if isinstance(result, shardloss.TokenStats) and result.logprob.dim() > result.logsumexp.dim():
-        logprob, grad = pairs[0]
-        pairs[:1] = [(logprob[..., k], grad[..., k]) for k in range(grad.shape[-1])]
-    sizes = total = 0
-    for output, grad in pairs:
-        (each,) = torch.autograd.grad(output, leaf, grad, retain_graph=True, materialize_grads=True)
-        sizes, total = sizes + each.abs(), total + each
-    return (sizes - total.abs()).nan_to_num(0, 0, 0)
+    each = torch.stack(
+        [
+            torch.autograd.grad(output, leaf, grad, retain_graph=True, materialize_grads=True)[0]
+            for output, grad in pairs
+        ]
+    )
+    return (each.abs().sum(0) - each.sum(0).abs()).nan_to_num(0, 0, 0)
 
 
 def _like(tensor, output):
