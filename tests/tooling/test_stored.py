@@ -1,6 +1,7 @@
 """What earlier releases stored. `tests/stored/N` was written by the release of format N."""
 
 import pickle
+import pkgutil
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 
 import models
 import shardloss
+import watching
 from manual import ROOT
 from ranks import on_ranks
 
@@ -21,7 +23,7 @@ CLASSES = [
 ]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_module_and_the_results_load_whole(version):
     with torch.serialization.safe_globals([*CLASSES, set]):
         stored = torch.load(STORED / f"{version}/loss.pt", weights_only=True)
@@ -37,6 +39,9 @@ def test_the_module_and_the_results_load_whole(version):
         results["distillation"] = shardloss.distillation_loss(
             logits, stored["teacher"], target, ignore_index=-1, beta=0.3, hard_weight=0.5
         )
+    if version > 2:
+        assert stored["invariant"].invariant
+        torch.testing.assert_close(stored["invariant"](logits, target), stored["invariant_loss"])
     for name, result in results.items():
         assert type(stored[name]) is type(result)
         torch.testing.assert_close(result, stored[name])
@@ -47,10 +52,10 @@ def test_public_names_load_before_shardloss_is_imported():
 import sys, torch
 stored = [torch.load(path, weights_only=False) for path in sys.argv[1:]]
 import shardloss
-assert list(map(len, stored)) == [7, 14]
+assert list(map(len, stored)) == [7, 14, 14]
 assert all(each is getattr(shardloss, each.__name__) for names in stored for each in names)
 """
-    paths = [STORED / f"{version}/names.pt" for version in (1, 2)]
+    paths = [STORED / f"{version}/names.pt" for version in (1, 2, 3)]
     subprocess.run([sys.executable, "-c", script, *paths], check=True)
 
 
@@ -93,3 +98,80 @@ def test_format_2s_names_for_sharded_modules(ranks):
     assert all(b"modules\n" + name in stored for name in (b"ShardedHead", b"_new_mixed"))
     loaded = pickle.loads(stored.replace(b"_transformers.modules\n", b"_sharded_modules\n"))
     models.check_same_step(loaded, stock, models.fused(2))
+
+
+def of_format_3(name):
+    """A Megatron model holds process groups, so it cannot be pickled and has no sample."""
+    return torch.load(STORED / f"3/{name}.pt", weights_only=False)
+
+
+def check_stored_loss(stored, watch):
+    with watch:
+        loss = stored["model"](**stored["inputs"]).loss
+        loss.backward()
+    torch.testing.assert_close(loss, stored["loss"])
+
+
+def test_the_adapters_functions_of_format_3():
+    stored = of_format_3("adapter_names")
+    assert len(stored) == 11
+    assert all(each is pkgutil.resolve_name(name) for name, each in stored.items())
+
+
+@pytest.mark.trainers
+def test_a_model_of_format_3_loads_with_all_its_options():
+    pytest.importorskip("transformers")
+    stored = of_format_3("transformers")
+    model, inputs = stored["model"], stored["inputs"]
+    model.load_state_dict(stored["state"])
+    assert model.forward.logits_dtype == torch.float32 and not model.forward.skip_ignored
+    for training in (True, False):  # it was stored with eval_logits=False
+        model.train(training)
+        check_stored_loss(stored, models.fused())
+    loss = stored["loss_function"](model(inputs["input_ids"]).logits, inputs["labels"])
+    torch.testing.assert_close(loss, stored["plain_loss"])
+
+
+@pytest.mark.trainers
+def test_a_model_of_format_3_with_lora_on_its_head():
+    pytest.importorskip("peft")
+    stored = of_format_3("peft")
+    stored["model"].load_state_dict(stored["state"])
+    check_stored_loss(stored, models.fused())
+    assert stored["model"].get_output_embeddings().lora_B["default"].weight.grad.any()
+
+
+@pytest.mark.trainers
+@on_ranks(4)
+def test_sharded_models_of_format_3(ranks):
+    """A mesh is stored with its group's name, which here is that of the default group."""
+    pytest.importorskip("peft")
+    stored = of_format_3(f"sharded-{ranks.rank}")
+    check_stored_loss(stored["tensor parallel"], models.fused(4))  # tied, with trainable tokens
+    check_stored_loss(stored["data parallel"], watching.quiet())
+    for each, mode in zip(stored.values(), (None, "mean"), strict=True):
+        head = each["model"].get_output_embeddings()
+        head = getattr(head, "token_adapter", head)
+        head = getattr(head, "base_layer", head)
+        assert head.data_parallel == mode
+        assert len(head.weight.to_local()) == len(range(models.CLASSES)[ranks.span(models.CLASSES)])
+
+
+@pytest.mark.trainers
+def test_a_trl_trainers_model_of_format_3():
+    """TRL's own `forward` does not survive pickling, so the model comes back with its class's."""
+    pytest.importorskip("trl")
+    check_stored_loss(of_format_3("trl"), watching.quiet())
+
+
+@pytest.mark.trainers
+def test_torchtitans_config_and_loss_of_format_3():
+    pytest.importorskip("torchtitan")
+    from shardloss.integrations.torchtitan import CrossEntropyLoss
+
+    stored = of_format_3("torchtitan")
+    config = CrossEntropyLoss.Config(global_vocab_size=12, inplace_backward=True)
+    assert stored["config"] == stored["chunked"].loss_fn == config
+    for loss_fn in (stored["config"].build(), stored["built"]):
+        assert type(loss_fn) is CrossEntropyLoss and loss_fn.inplace_backward
+        torch.testing.assert_close(loss_fn(stored["logits"], stored["labels"])[0], stored["loss"])
