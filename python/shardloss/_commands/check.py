@@ -63,7 +63,9 @@ def compare(case: Case) -> tuple[float, float]:
     errors, stock = (machine.largest(each, mesh.device_type) for each in (errors, stock))
     # A head's gradients are rounded again as they are scaled, and as each rank's part is added.
     factor = 2 + case.head * math.sqrt(mesh.size())
-    pairs = zip(errors, (factor * each + _FLOOR for each in stock), strict=True)
+    pairs = zip(
+        errors, (factor * max(each, case.least_error) + _FLOOR for each in stock), strict=True
+    )
     return max(pairs, key=lambda pair: pair[0] / pair[1])
 
 
@@ -76,7 +78,7 @@ def main() -> int:
         failed, everything = [], list(cases(mesh))
         for number, case in enumerate(everything, start=1):
             dtype = str(case.batch.dtype).removeprefix("torch.")
-            machine.say(f"{number:2}/{len(everything)} {case.name:33}{dtype:9}", end="")
+            machine.say(f"{number:2}/{len(everything)} {case.name:38}{dtype:9}", end="")
             begun, (error, bound) = time.perf_counter(), compare(case)
             verdict = "ok" if error <= bound else "MISMATCH"
             seconds = time.perf_counter() - begun

@@ -45,12 +45,30 @@ class Batch:
         return torch.randint(low, high, shape, generator=self.random).to(self.mesh.device_type)
 
 
+class InexactBatch(Batch):
+    """Its heads' logits lie around 40, where each way of rounding them gives other probabilities.
+
+    The first channel adds the same to all of a token's logits.
+    """
+
+    def __init__(self, mesh: DeviceMesh, tokens: int, width: int, dtype: torch.dtype) -> None:
+        super().__init__(mesh, tokens, width, dtype)
+        both = self.normal(2, tokens, _HIDDEN)
+        self.weight, self.bias = self.normal(self.classes, _HIDDEN), self.normal(self.classes)
+        both[..., 0], self.weight[:, 0] = 40, 1
+        self.hidden, self.teacher_hidden = both
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.random).to(self.mesh.device_type, self.dtype)
+
+
 class Case(NamedTuple):
     name: str
     batch: Batch
     ours: Callable[..., Any]  # of this rank's logits, or of the hidden states and its weight
     formula: Callable[[Tensor], Any]  # of whole logits
     head: bool = False
+    least_error: float = 0.0  # what PyTorch's error counts as, where the formula has none
 
 
 def _on_logits(name: str, detail: str, batch: Batch, *arguments: Any, **options: Any) -> Case:
@@ -147,6 +165,27 @@ def _float32_logits(batch: Batch) -> Case:
     return Case("linear_token_stats, logits_dtype", batch, ours, formula, head=True)
 
 
+def _recomputed(name: str, batch: InexactBatch, **options: Any) -> Case:
+    """The backward pass must recompute the very logits that the forward pass normalised.
+
+    Only then do its probabilities add up to 1, so that the first channel has no gradient. Comparing
+    gradients with float64 would not show this: rounding the logits at all costs as much.
+    """
+
+    def ours(hidden: Tensor, weight: Tensor) -> Tensor:
+        teacher = (batch.teacher_hidden, weight.detach()) * (name == "distillation_loss")
+        function = partial(getattr(shardloss, f"linear_{name}"), chunk_size=8, **batch.where)
+        bias = batch.bias[batch.span]
+        per_token = function(hidden, weight, *teacher, batch.target, linear_bias=bias, **options)[0]
+        return 1 + torch.autograd.grad(per_token.sum(), (hidden, weight))[0][:, 0].float()
+
+    def formula(logits: Tensor) -> Tensor:
+        return torch.ones_like(logits[:, 0])
+
+    one_rounding = torch.finfo(batch.dtype).eps / 2
+    return Case(f"linear_{name}, recomputed", batch, ours, formula, True, one_rounding)
+
+
 def _invariant(batch: Batch) -> Case:
     """A result is NaN unless it has the bits of a call on that token's whole logits alone."""
 
@@ -196,3 +235,6 @@ def cases(mesh: DeviceMesh) -> Iterator[Case]:
     yield _token_loss(batch)
     yield _on_head("top_logprobs", batch, 20)
     yield _on_head("distillation_loss", batch, teacher, target, **soft)
+    inexact = InexactBatch(mesh, 20, 4099, torch.bfloat16)
+    yield _recomputed("token_stats", inexact)
+    yield _recomputed("distillation_loss", inexact, reduction="none", **soft)
