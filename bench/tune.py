@@ -1,7 +1,7 @@
 """Times each wide-row kernel at every register limit, warp count and tile, and prints the best.
 
     python bench/tune.py            # on a GPU; prints the table of triton_kernels/tuning.py
-    python bench/tune.py --small    # under ptxrun: tests this command, and its times mean nothing
+    python bench/tune.py --small    # tests this command, also under the emulator
 
 Every processor core compiles at first, and then the kernels have the card to themselves.
 """
@@ -10,7 +10,6 @@ import argparse
 import itertools
 import json
 import multiprocessing
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -34,6 +33,7 @@ CANDIDATES = [
     Tuning(*each) for each in itertools.product((8, 16, 32, 64), (4, 8, 16), (None, 48, 64, 128))
 ]
 NOISE = 0.01  # a candidate must win by more than this to replace the present entry
+SUM_TOLERANCE = 2**-14  # of a float32 sum; at 128256 classes, what 8 of them add
 _ALONE = {
     "": Options(),
     "medium": make_options(softcap=30.0),
@@ -97,9 +97,9 @@ class Workload:
         return lambda: self._step(kernels, self.kernel)
 
 
-def _compile(entry: str, tunings: list[Tuning], width: int, device: str) -> None:
+def _compile(entry: str, tunings: list[Tuning], width: int) -> None:
     """Into Triton's cache on the disk."""
-    workload = Workload(entry, 2, width, device)
+    workload = Workload(entry, 2, width, "cuda")
     for tuning in tunings:
         workload.compiled(tuning)
 
@@ -114,16 +114,31 @@ def _milliseconds(step: Step, device: str, repeats: int) -> float:
     return 1e3 * (time.perf_counter() - begun) / repeats
 
 
+def assert_same_result(workload: Workload, found: Tensor, expected: Tensor) -> None:
+    """Allows for another order of the sums, at each number's own scale."""
+    if "gradient" in workload.kernel:  # one 16-bit place; most elements are tiny
+        place = torch.finfo(expected.dtype).eps
+        slack = place * expected.abs().median().item()
+        return torch.testing.assert_close(found, expected, rtol=place, atol=slack)
+    if workload.kernel == "mixture":
+        found, expected = found.t(), expected.t()
+    else:
+        first, size = workload.plan.records, workload.plan.record_size
+        torch.testing.assert_close(found[:first], expected[:first], rtol=0, atol=0)
+        found, expected = (each[first:].view(-1, size) for each in (found, expected))
+    # A row's terms may cancel, and the fields differ in scale by many orders of magnitude.
+    scales = expected.abs().amax(0).clamp(min=torch.finfo(expected.dtype).tiny)
+    torch.testing.assert_close(found / scales, expected / scales, rtol=0, atol=SUM_TOLERANCE)
+
+
 def sweep(workload: Workload, candidates: list[Tuning], repeats: int) -> dict[Tuning, float]:
     """The candidates take turns, and each keeps its best time. All must give the same result."""
     present, device = TUNINGS[workload.entry], workload.out.device.type
     steps = {tuning: workload.compiled(tuning) for tuning in (present, *candidates)}
     expected = steps[present]().clone()
-    # Most of a gradient is tiny, whereas a buffer holds sums whose terms cancel.
-    slack = 2**-7 * expected.abs().median().item() if "gradient" in workload.kernel else 1e-2
     for step in steps.values():
         workload.out.fill_(torch.nan)
-        torch.testing.assert_close(step(), expected, rtol=2**-7, atol=slack)
+        assert_same_result(workload, step(), expected)
     turns = [{t: _milliseconds(s, device, repeats) for t, s in steps.items()} for _ in range(3)]
     return {tuning: min(turn[tuning] for turn in turns) for tuning in steps}
 
@@ -141,19 +156,18 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
     parser.add_argument("--small", action="store_true", help="two rows and one other candidate")
     args = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and not (args.small and "ptxrun" in sys.modules):
-        parser.error("it needs a GPU, or --small under ptxrun")
+    if not torch.cuda.is_available():
+        parser.error("no GPU was found; try --small under tests/emulator/cudarun/run")
     if args.vocab < WIDE_ROW or args.tokens < 1:
         parser.error(f"it needs a token, and a --vocab of at least {WIDE_ROW}")
     candidates, rows = (CANDIDATES[:1], 2) if args.small else (CANDIDATES, args.tokens)
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         quarters = [some for first in range(4) if (some := candidates[first::4])]
         jobs = itertools.product(args.only, quarters)
-        for job in [pool.submit(_compile, name, some, args.vocab, device) for name, some in jobs]:
+        for job in [pool.submit(_compile, name, some, args.vocab) for name, some in jobs]:
             job.result()
 
-    where = torch.cuda.get_device_name() if device == "cuda" else "ptxrun"
+    where = torch.cuda.get_device_name()
     title = (
         f"{where}, torch {torch.__version__}, Triton {triton.__version__}, {rows} x {args.vocab}"
     )
@@ -162,7 +176,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     for entry in args.only:
         times = sweep(
-            Workload(entry, rows, args.vocab, device), candidates, 1 if args.small else 10
+            Workload(entry, rows, args.vocab, "cuda"), candidates, 1 if args.small else 10
         )
         best, present = pick(times, TUNINGS[entry]), TUNINGS[entry]
         figures = f"{times[best]:.3f} ms, {times[best] / times[present]:.2f} of the present entry's"
