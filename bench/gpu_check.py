@@ -1,183 +1,205 @@
 """Everything that needs a GPU, in one command that installs nothing and ends within 10 minutes.
 
-    python bench/gpu_check.py            # on a machine with a GPU; two run one part more
-    python bench/gpu_check.py --small    # anywhere: tests this command at tiny sizes
+    python bench/gpu_check.py              # tests, then benchmarks, judged by bench/marks.py
+    python bench/gpu_check.py --breadth    # the slow tests in their place
+    python bench/gpu_check.py --small      # tests this command, also under the emulator
 
-Each part is a process of its own, so one that fails or hangs does not stop the rest. The folder
-gets summary.json and log.txt as parts end, each benchmark's tables and plot, and all of those
-together as gpu-check.zip.
+Each part is a process with a time limit of its own, so one that fails or hangs does not stop the
+rest. The folder gets summary.json and log.txt as parts end, each benchmark's tables and plot, and
+all of those together as gpu-check.zip.
 """
 
 import argparse
 import json
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from checkout import ROOT
 
+import torch
+
+import marks
+import processes
+from shardloss._commands.bench.results import file_stem
+
 TOTAL_SECONDS = 570
-TEST_SECONDS = 200
-# Shares of the time that is left when each benchmark starts. The main verdicts come first.
-BENCHMARKS = {
-    "loss": 0.25,
-    "options": 0.1,
-    "host": 0.15,
-    "head": 0.25,
-    "distil": 0.3,
-    "sampler": 0.3,
-    "sweep": 0.6,
-    "compiled": 1.0,
-}
-KERNEL_TEST_PARTS = 6
-TWO_CARDS = "NCCL between two cards"
+MOST_KERNEL_PARTS = 12  # each takes memory on the card
+POOL = 4  # ranks that a part of the distributed tests starts
 
 
-def _pytest(files: str, keyword: str, *flags: str) -> list[str]:
-    paths = [f"tests/{name}.py" for name in files.split()]
-    quiet = ["-q", "--tb=short", "-p", "no:cacheprovider"]
-    return ["-m", "pytest", *quiet, "-k", keyword, *flags, *paths]
+class Part(NamedTuple):
+    name: str
+    arguments: list[str]  # Python's
+    stem: str | None = None  # of the files that it writes
 
 
-def test_parts(small: bool) -> dict[str, list[str]]:
-    parts = {
-        "graph capture and asserts": _pytest("kernels/test_gpu", "not past_2"),
-        "past 2^31 elements": _pytest("kernels/test_gpu", "past_2 and not cpu-"),
-        TWO_CARDS: _pytest("distributed/test_two_cards", ""),
-    }
-    if small:
-        parts["kernels"] = _pytest("kernels/test_kernels", "triton and confident")
-        parts["gloo ranks"] = _pytest("distributed/test_sharded", "triton and masked_column")
-        return parts
-    heads = "distributed/test_head distributed/test_token_loss"
-    two_ranks = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
-    parts |= {
-        "check": ["-m", "shardloss", "check"],
-        "check on two ranks": [*two_ranks.split(), "-m", "shardloss", "check"],
-        "launches": _pytest("kernels/test_launch kernels/test_autograd", "launch or triton"),
-        "fallbacks": _pytest("kernels/test_fallbacks", "triton or gpu"),
-        "repeated calls": _pytest("kernels/test_repeatable", "triton"),
-        "gloo ranks on one card": _pytest("distributed/test_sharded", "triton and 2ranks"),
-        "ids and top-k on ranks": _pytest("distributed/test_top_k", "triton and 2ranks"),
-        "a head's checks": _pytest("distributed/test_disagreement", "triton and 2ranks"),
-        "data_parallel": _pytest("distributed/test_data_parallel", "triton"),
-        "float32 logits": _pytest("distributed/test_float32_logits", "triton"),
-        "support": _pytest("distributed/test_support", "triton and not 3ranks and not 4ranks"),
-        "invariant": _pytest("distributed/test_invariant", "triton and not 3ranks and not 4ranks"),
-        "a head's sums": _pytest("kernels/test_products", ""),
-        "DTensors": _pytest("distributed/test_dtensor", "triton and 2ranks"),
-    }
-    distil = "kernels/test_divergences kernels/test_several_classes kernels/test_confident"
-    for index in (1, 2, 3):
-        parts[f"distillation {index}/3"] = _pytest(distil, "triton", f"--part={index}/3")
-        parts[f"fused head {index}/3"] = _pytest(heads, "triton and not ranks", f"--part={index}/3")
-    for index in range(KERNEL_TEST_PARTS):
-        part = f"{index + 1}/{KERNEL_TEST_PARTS}"
-        parts[f"kernels {part}"] = _pytest("kernels/test_kernels", "triton", f"--part={part}")
-    return parts
+class Stage(NamedTuple):
+    """Parts that start together. Tests mostly compile, so they share the cards."""
+
+    weight: float  # its claim on the time that is left, beside those of the later stages
+    parts: list[Part]
+
+
+def _torchrun(ranks: int) -> list[str]:
+    flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return ["-m", "torch.distributed.run", *flags] if ranks > 1 else []
+
+
+def _tests(folder: str, count: int, marker: str, *flags: str) -> list[Part]:
+    pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marker, *flags]
+    shares = [f"{index}/{count}" for index in range(1, count + 1)]
+    return [Part(f"{folder} {s}", [*pytest, f"tests/{folder}", f"--part={s}"]) for s in shares]
+
+
+def _check(ranks: int) -> Part:
+    name = f"check on {ranks} ranks" if ranks > 1 else "check"
+    return Part(name, [*_torchrun(ranks), "-m", "shardloss", "check"])
+
+
+def _bench(suite: str, ranks: int, out: Path, small: bool = False) -> Part:
+    stem = file_stem(suite, ranks, ["small"] * small)
+    command = ["-m", "shardloss", "bench", suite, f"--out={out}", *["--small"] * small]
+    return Part(stem, [*_torchrun(ranks), *command], stem)
+
+
+def _host_time(out: Path, *flags: str) -> Part:
+    return Part("host", ["bench/host_time.py", f"--out={out}", *flags], "host")
+
+
+def _kernel_parts(cores: int) -> int:
+    return max(1, min(cores - 1, MOST_KERNEL_PARTS))
+
+
+def full_stages(cards: int, cores: int, out: Path) -> list[Stage]:
+    """What matters most comes first: the core kernels' tests, and later the loss's times."""
+    marker, rank_parts = "gpu and not slow", max(1, cores // POOL - 1)
+    tests = [
+        Stage(12, [*_tests("kernels", _kernel_parts(cores), marker), _check(1)]),
+        Stage(12, [*_tests("distributed", rank_parts, marker), _check(max(cards, 2))]),
+    ]
+    benchmarks = [(6, _bench("loss", 1, out)), (4, _bench("head", 1, out))]
+    if cards > 1:
+        benchmarks += [(4, _bench(suite, cards, out)) for suite in ("loss", "head", "fsdp")]
+    benchmarks += [(2, _bench("options", 1, out)), (2, _host_time(out))]
+    benchmarks += [(3, _bench(suite, 1, out)) for suite in ("distil", "sampler", "sweep")]
+    benchmarks += [(4, _bench("compiled", 1, out))]
+    return tests + [Stage(weight, [part]) for weight, part in benchmarks]
+
+
+def breadth_stages(cores: int) -> list[Stage]:
+    counts = {"kernels": _kernel_parts(cores), "distributed": max(1, cores // POOL)}
+    return [Stage(1, _tests(folder, count, "gpu and slow")) for folder, count in counts.items()]
+
+
+def small_stages(cards: int, out: Path) -> list[Stage]:
+    """One part of each kind. The tests are only collected, which fails if there are none."""
+    listed = "gpu and not slow", "--collect-only"
+    parts = [*_tests("kernels", 1, *listed), *_tests("distributed", 1, *listed)]
+    parts += [_bench("options", min(cards, 2), out, small=True), _host_time(out, "--rounds=1")]
+    return [Stage(1, [part]) for part in parts]
 
 
 class Check:
     def __init__(self, out: Path) -> None:
         self.out, self.lock = out, threading.Lock()
         self.summary: dict[str, Any] = {}
-        paths = [str(ROOT / "python"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        self.stems = {"summary", "log"}
+        paths = [*filter(None, [os.environ.get("PYTHONPATH")]), str(ROOT / "python")]
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(paths),
             "PYTHONUNBUFFERED": "1",
+            "SHARDLOSS_BACKEND": "triton",
         }
         out.mkdir(parents=True, exist_ok=True)
         (out / "log.txt").write_text("")
 
     def _archive(self) -> None:
         """After every part, so that a run that is cut short leaves one too."""
-        names = {"summary", "log", *self.summary}
         with zipfile.ZipFile(self.out / "gpu-check.zip", "w", zipfile.ZIP_DEFLATED) as archive:
             for path in sorted(self.out.iterdir()):
-                if path.stem in names:
+                if path.stem in self.stems:
                     archive.write(path, path.name)
 
-    def record(self, name: str, status: str, output: str, seconds: float = 0) -> None:
-        with self.lock:
-            last = output.strip().rpartition("\n")[2]
-            self.summary[name] = {"status": status, "seconds": round(seconds), "last": last}
-            (self.out / "summary.json").write_text(json.dumps(self.summary, indent=1) + "\n")
-            with (self.out / "log.txt").open("a") as log_file:
-                log_file.write(f"===== {name}: {status}\n{output}\n")
-            self._archive()
-            shown = output if name in BENCHMARKS else last if status == "passed" else output[-3000:]
-            print(f"===== {name}: {status}\n{shown}", flush=True)
-
-    def run(self, name: str, arguments: list[str], deadline: float) -> None:
-        begun = time.monotonic()
-        with tempfile.TemporaryFile("w+", errors="replace") as log:
-            process = subprocess.Popen(
-                [sys.executable, *arguments],
-                cwd=ROOT,
-                env=self.environment,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
+    def _verdicts(self, part: Part) -> list[str]:
+        path = self.out / f"{part.stem}.json"
+        try:
+            return (
+                json.loads(path.read_text())["marks"] if part.stem == "host" else marks.judge(path)
             )
-            try:
-                status = "failed" if process.wait(max(0, deadline - begun)) else "passed"
-            except subprocess.TimeoutExpired:
-                status = "timed out"
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)  # the part and the ranks it started
-                process.wait()
+        except (FileNotFoundError, json.JSONDecodeError):  # it was ended before, or as, it wrote
+            return []
+
+    def _record(self, part: Part, status: str, output: str, seconds: float) -> None:
+        last, verdicts = (
+            output.strip().rpartition("\n")[2],
+            self._verdicts(part) if part.stem else [],
+        )
+        entry = {"status": status, "seconds": round(seconds), "last": last, "marks": verdicts}
+        self.summary[part.name] = entry
+        (self.out / "summary.json").write_text(json.dumps(self.summary, indent=1) + "\n")
+        with (self.out / "log.txt").open("a") as log:
+            log.write(f"===== {part.name}: {status}\n{output}\n")
+        self._archive()
+        shown = output if part.stem else last if status == "passed" else output[-3000:]
+        print(f"===== {part.name}: {status}\n{shown}", flush=True)
+
+    def run_part(self, part: Part, seconds: float) -> None:
+        begun, command = time.monotonic(), [sys.executable, *part.arguments]
+        if part.stem:
+            self.stems.add(part.stem)
+            for path in self.out.glob(f"{part.stem}.*"):  # an earlier run's must not be judged
+                path.unlink()
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            code = processes.run(command, seconds, ROOT, self.environment, log)
             log.seek(0)
-            self.record(name, status, log.read(), time.monotonic() - begun)
+            status = "timed out" if code is None else "failed" if code else "passed"
+            with self.lock:
+                self._record(part, status, log.read(), time.monotonic() - begun)
+
+    def run(self, stages: list[Stage], seconds: float) -> None:
+        """A stage that hangs takes its own share alone, and one that ends early leaves the rest."""
+        end = time.monotonic() + seconds
+        for index, (weight, parts) in enumerate(stages):
+            limit = (end - time.monotonic()) * weight / sum(each.weight for each in stages[index:])
+            with ThreadPoolExecutor(len(parts)) as pool:
+                for future in [pool.submit(self.run_part, part, limit) for part in parts]:
+                    future.result()
+
+    def report(self) -> int:
+        """Prints the verdicts, and returns the exit status. A missed mark is no failure."""
+        for name, part in self.summary.items():
+            if part["marks"]:
+                print(f"===== marks of {name}", *part["marks"], sep="\n")
+        failed = [name for name, part in self.summary.items() if part["status"] != "passed"]
+        print(f"failed: {', '.join(failed)}" if failed else "no part failed")
+        return int(bool(failed))
 
 
 def main() -> int:
-    end = time.monotonic() + TOTAL_SECONDS
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    parser.add_argument("--small", action="store_true", help="tiny sizes, with or without a GPU")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--breadth", action="store_true", help="the slow tests, and nothing else")
+    form.add_argument("--small", action="store_true", help="one small part of each kind")
     args = parser.parse_args()
+    if not (cards := torch.cuda.device_count()):
+        parser.error("no GPU was found; try --small under tests/emulator/cudarun/run")
 
-    import torch
-
-    if not (args.small or torch.cuda.is_available()):
-        parser.error("no GPU was found; --small tests this command without one")
-    check = Check(args.out.resolve())
-    check.environment["SHARDLOSS_BACKEND"] = "triton"
-    if not torch.cuda.is_available():
-        check.environment["TRITON_INTERPRET"] = "1"
-
-    parts = test_parts(args.small)
-    if torch.cuda.device_count() == 1:
-        del parts[TWO_CARDS]
-        check.record(TWO_CARDS, "skipped", "there is one card")
-    # Tests spend their time compiling kernels, so they share the card. Benchmarks have it alone.
-    deadline = time.monotonic() + TEST_SECONDS
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for future in [pool.submit(check.run, *part, deadline) for part in parts.items()]:
-            future.result()
-    for suite, share in BENCHMARKS.items():
-        if args.small and suite in ("host", "compiled"):
-            check.record(suite, "skipped", "it has no small form")
-            continue
-        script = ["bench/host_time.py"] if suite == "host" else ["bench/benchmark.py", suite]
-        arguments, now = (
-            [*script, "--out", str(check.out), *["--small"] * args.small],
-            time.monotonic(),
-        )
-        check.run(suite, arguments, now + share * (end - now))
-    failed = [n for n, part in check.summary.items() if part["status"] not in ("passed", "skipped")]
-    print(f"failed: {', '.join(failed)}" if failed else "no part failed")
-    return int(bool(failed))
+    out, cores = args.out.resolve(), len(os.sched_getaffinity(0))
+    if args.small:
+        stages = small_stages(cards, out)
+    else:
+        stages = breadth_stages(cores) if args.breadth else full_stages(cards, cores, out)
+    check = Check(out)
+    check.run(stages, TOTAL_SECONDS)
+    return check.report()
 
 
 if __name__ == "__main__":

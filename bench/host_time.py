@@ -1,6 +1,7 @@
 """Times the host's side of forward plus backward, for shardloss and its peers in one run.
 
-    python bench/host_time.py    # on a GPU, or under ptxrun
+    python bench/host_time.py                              # on a GPU
+    tests/emulator/ptxrun/run python bench/host_time.py    # without one
 
 The kernels have next to nothing to do, and a fake process group stands in for the other ranks. So
 what is left is Python, the launches and the calls of collectives.
@@ -27,8 +28,8 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardloss
+from marks import verdict
 from shardloss._commands.bench import peers
-from shardloss._commands.bench.targets import verdict
 from shardloss.triton_kernels.cross_entropy import merge
 
 ROWS, WIDTH = 16, 16032
@@ -121,12 +122,15 @@ def main() -> None:
     torch.set_num_threads(1)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and "ptxrun" not in sys.modules:
-        parser.error("it needs a GPU, or ptxrun")
+        parser.error("it needs a GPU, or tests/emulator/ptxrun/run")
+    if args.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {args.rounds}")
     with ExitStack() as stack:
         # A fake group sums nothing, so the kernel's asserts would find the other ranks absent.
         stack.enter_context(mock.patch.object(merge.merge_kernel, "debug", False))
-        if device == "cpu":
+        if "ptxrun" in sys.modules:
             stack.enter_context(sys.modules["ptxrun"].launches_only())
+        if device == "cpu":
             # flash-attn selects its tensors' GPU.
             stack.enter_context(mock.patch.object(torch.cuda, "device", nullcontext))
         alone, sharded = (measure(world, device, args.rounds) for world in (1, 8))
@@ -135,9 +139,9 @@ def main() -> None:
     print(f"{'µs':30}{'1 rank':>10}{'8 ranks':>10}")
     for name in alone:
         print(f"{name:30}{alone[name]:10.0f}{sharded[name]:10.0f}")
-    print("\n".join(targets := verdicts(alone, sharded)))
+    print("\n".join(judged := verdicts(alone, sharded)))
     args.out.mkdir(parents=True, exist_ok=True)
-    results = {"device": where, "1 rank": alone, "8 ranks": sharded, "targets": targets}
+    results = {"device": where, "1 rank": alone, "8 ranks": sharded, "marks": judged}
     (args.out / "host.json").write_text(json.dumps(results, indent=1) + "\n")
 
 

@@ -85,18 +85,6 @@ def run(
     return launch.train(name, loss_and_backward, optimizer, batches)
 
 
-def emulated_gpu() -> str | None:
-    """The GPU that Triton compiles for, if its active driver runs that code on the CPU."""
-    try:
-        from triton.runtime import driver
-
-        if driver.active.get_active_torch_device().type == "cpu":
-            return f"sm_{driver.active.get_current_target().arch}"
-    except (ImportError, RuntimeError):  # no Triton, or no driver
-        pass
-    return None
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--steps", type=int, help="default: 40, or 5 with --interpret")
@@ -110,9 +98,9 @@ def main() -> None:
     if args.interpret:
         os.environ.update(TRITON_INTERPRET="1", SHARDLOSS_BACKEND="triton")
         steps, vocab_size, batch, length, kernels = 5, 1000, 2, 8, "interpreted"
-    elif gpu := emulated_gpu():
-        os.environ.update(SHARDLOSS_BACKEND="triton")
-        batch, kernels = 2, f"compiled for {gpu} and emulated"
+    elif "CUDARUN" in os.environ:  # the emulator in tests/emulator, which is far slower than a card
+        major, minor = torch.cuda.get_device_capability()
+        batch, kernels = 2, f"compiled for sm_{major}{minor} and emulated"
 
     mesh = launch.start(use_gpus=not args.interpret)
     batches = launch.windows(read_tokens(vocab_size), args.steps or steps, batch, length + 1)

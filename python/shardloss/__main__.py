@@ -3,7 +3,8 @@
 import argparse
 import sys
 
-from shardloss._commands import check
+from shardloss._commands import check, machine
+from shardloss._commands.bench import arguments as bench_arguments
 from shardloss._commands.bench import run as bench
 
 
@@ -12,9 +13,12 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("check", help=check.SUMMARY, description=check.SUMMARY)
     of_bench = commands.add_parser("bench", help=bench.SUMMARY, description=bench.SUMMARY)
-    bench.add_arguments(of_bench)
+    bench_arguments.add_to(of_bench)
     args = parser.parse_args()
-    return check.main() if args.command == "check" else bench.main(of_bench, args)
+    try:
+        return check.main() if args.command == "check" else bench.main(args)
+    except machine.UsageError as error:
+        parser.exit(2, f"{parser.prog} {args.command}: error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -1,66 +1,72 @@
 """`python -m shardloss check`: it passes what is right, and fails what is wrong."""
 
 import os
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+from commands import SHARDLOSS, run, run_here, torchrun
 
 import backends
-from ranks import TORCHRUN, on_ranks
-from shardloss._commands import check, check_cases
+import breadth
+import shardloss
+from ranks import WORLD, on_ranks
+from shardloss._commands import check, check_cases, machine
+from shardloss._engine.head import projection
 
-pytestmark = pytest.mark.skipif(not backends.kernels, reason="the C++ kernels are not built")
-
-PLANTED = """
-import runpy
-from shardloss._backends.cpu import Kernels
-
-right = Kernels.pair_gradient
-
-def wrong(self, logits, teacher, out, *rest):
-    right(self, logits, teacher, out, *rest)
-    out[:, ::2] = 0
-
-Kernels.pair_gradient = wrong
-runpy.run_module("shardloss", run_name="__main__")
-"""
+CASES = 22
+needs_cpu_kernels = pytest.mark.skipif(not backends.kernels, reason="the C++ kernels are not built")
 
 
-def run(*arguments, **variables):
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", **variables}
-    return subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=900
-    )
+def assert_passed(output, group, backend):
+    lines = output.splitlines()
+    assert torch.__version__ in lines[0] and lines[2] == f"Process group: {group}"
+    assert lines[3].startswith(f"Back end: {backend}")
+    assert sum(" ok " in line for line in lines) == CASES and "Every loss matches" in lines[-1]
 
 
-def test_it_passes_under_torchrun_and_the_process_groups_nan_check():
-    backend = "triton" if backends.EMULATOR else ""
-    command = *TORCHRUN, "-m", "shardloss", "check"
-    result = run(*command, TORCH_DIST_NAN_CHECK="1", SHARDLOSS_BACKEND=backend)
-    assert result.returncode == 0, result.stdout + result.stderr
-    lines = result.stdout.splitlines()
-    assert torch.__version__ in lines[0] and lines[2] == "Process group: 2 gloo ranks"
-    assert lines[3].startswith("Back end: " + ("triton, compiled" if backend else "cpu, C++"))
-    assert sum(" ok " in line for line in lines) == 20 and "Every loss matches" in lines[-1]
+@pytest.mark.gpu
+@breadth.cases("count", [3], [2])
+def test_it_passes_on_nccl(count):
+    output = run(*torchrun(count), SHARDLOSS, "check")
+    assert_passed(output, f"{count} nccl ranks", "triton, compiled")
 
 
-def test_a_planted_fault_fails_it():
-    result = run("-c", PLANTED, "check", SHARDLOSS_BACKEND="cpu")
-    failed = [line for line in result.stdout.splitlines() if "MISMATCH" in line]
-    assert result.returncode == 1 and len(failed) == 4, result.stdout + result.stderr
-    assert all("distillation_loss" in line for line in failed)
+@pytest.mark.slow
+@needs_cpu_kernels
+def test_it_passes_on_gloo_under_the_process_groups_nan_check():
+    output = run(*torchrun(2), "-m", "shardloss", "check", TORCH_DIST_NAN_CHECK="1")
+    assert_passed(output, "2 gloo ranks", "cpu, C++")
+
+
+@needs_cpu_kernels
+def test_a_planted_fault_fails_its_cases_alone():
+    from shardloss._backends.cpu import Kernels
+
+    right = Kernels.pair_gradient
+
+    def wrong(self, logits, teacher, out, *rest):
+        right(self, logits, teacher, out, *rest)
+        out[:, ::2] = 0
+
+    with mock.patch.object(Kernels, "pair_gradient", wrong):
+        status, output = run_here("check")
+    lines = [line for line in output.splitlines() if " error " in line]
+    assert status == 1 and len(lines) == CASES and "FAILED: distillation_loss" in output
+    assert all(("MISMATCH" in line) == ("distillation_loss" in line) for line in lines), output
 
 
 def test_it_covers_every_public_function():
-    import shardloss
-
     mesh = mock.Mock(size=lambda: 1, get_local_rank=lambda: 0, device_type="cpu")
     with mock.patch.object(shardloss, "CrossEntropyLoss"):
         covered = {case.name.partition(",")[0] for case in check_cases.cases(mesh)}
     assert set(shardloss.__all__) - covered == {"Distillation", "TokenStats", "TopLogprobs"}
+
+
+def passes(case):
+    error, bound = check.compare(case)
+    return error <= bound
 
 
 # For a case: a kernel, and what spoils its result or its arguments.
@@ -73,7 +79,8 @@ FAULTS = {
 }
 
 
-@on_ranks(4)
+@needs_cpu_kernels
+@on_ranks(WORLD)
 def test_a_small_fault_on_one_rank_fails_on_all(ranks):
     from shardloss._backends.cpu import Kernels
 
@@ -87,8 +94,52 @@ def test_a_small_fault_on_one_rank_fails_on_all(ranks):
                 spoil(result, args)
             return result
 
-        error, bound = check.compare(cases[name])
-        assert error <= bound, name
+        assert passes(cases[name]), name
         with mock.patch.object(Kernels, kernel, wrong):
-            error, bound = check.compare(cases[name])
-        assert error > bound, name
+            assert not passes(cases[name]), name
+
+
+def rounding_twice_in_backward(out, input, weight, bias, right=projection.project):
+    """As a BLAS that picks another routine there. Exact logits come out the same."""
+    if torch._C._current_graph_task_id() == -1:
+        return right(out, input, weight, bias)
+    half = weight.shape[1] // 2
+    right(out, input[:, :half], weight[:, :half], bias)
+    out += input[:, half:] @ weight[:, half:].t()
+
+
+@on_ranks(WORLD)
+def test_recomputed_logits_that_round_differently_fail(ranks):
+    cases = {case.name: case for case in check_cases.cases(ranks.mesh())}
+    recomputed = [cases[f"linear_{n}, recomputed"] for n in ("token_stats", "distillation_loss")]
+    assert all(map(passes, recomputed))
+    with mock.patch.object(projection, "project", rounding_twice_in_backward):
+        assert passes(cases["linear_token_stats"])
+        assert not any(map(passes, recomputed))
+
+
+@pytest.mark.parametrize(
+    "command, backend, text",
+    [
+        ("check", "cuda", "SHARDLOSS_BACKEND must be triton, cpu or reference, got 'cuda'"),
+        ("bench", "cpu", "SHARDLOSS_BACKEND=cpu cannot run: it did not load"),
+    ],
+)
+def test_a_bad_back_end_is_named(command, backend, text, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SHARDLOSS_BACKEND", backend)
+    monkeypatch.setattr(shardloss._backends, "resolve", shardloss._backends.resolve.__wrapped__)
+    monkeypatch.setattr(shardloss._backends, "_obstacle", lambda *_: "it did not load")
+    with pytest.raises(SystemExit, match="2"):
+        run_here(command)
+    assert capsys.readouterr().err == f"python -m shardloss {command}: error: {text}\n"
+    assert not dist.is_initialized()
+
+
+@on_ranks(WORLD)
+def test_a_bad_back_end_on_one_rank_stops_all(ranks):
+    with (
+        mock.patch.dict(os.environ, SHARDLOSS_BACKEND="cuda" if ranks.rank == 1 else ""),
+        pytest.raises(machine.UsageError, match=r"^SHARDLOSS_BACKEND .* 'cuda' \(ranks \[1\]\)$"),
+    ):
+        machine.describe("cpu")

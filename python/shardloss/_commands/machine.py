@@ -1,5 +1,6 @@
 """Starting the ranks, and saying what they run on."""
 
+import gc
 import importlib.metadata
 import os
 import platform
@@ -20,6 +21,10 @@ from shardloss import _backends
 _PACKAGES = "triton liger-kernel flash-attn quack-kernels transformer-engine trl"
 
 
+class UsageError(Exception):
+    """A mistake in a command's arguments or environment. It is raised on all ranks."""
+
+
 @contextmanager
 def ranks_on(device: str) -> Iterator[DeviceMesh]:
     """torchrun's ranks, or a group of one. Ranks that share a GPU use gloo, since NCCL refuses."""
@@ -33,11 +38,20 @@ def ranks_on(device: str) -> Iterator[DeviceMesh]:
         dist.init_process_group(backend)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    yield DeviceMesh.from_group(dist.group.WORLD, device)  # type: ignore[arg-type,unused-ignore]
+    try:
+        yield DeviceMesh.from_group(dist.group.WORLD, device)  # type: ignore[arg-type,unused-ignore]
+    except UsageError:  # after any other error, ending the group could wait for the other ranks
+        end_ranks()
+        raise
     end_ranks()
 
 
+def has_own_gpu() -> bool:
+    return bool(dist.get_backend() == "nccl")
+
+
 def end_ranks() -> None:
+    gc.collect()  # NCCL would wait for ever for a dead graph that still holds a collective
     dist.destroy_process_group()
     # DTensor's caches keep the group, so gloo's threads run on. One that frees its last tensor
     # while Python exits aborts the process, and PyTorch has no call that waits for them.
@@ -74,12 +88,17 @@ class Machine(NamedTuple):
         ]
 
 
-def _versions(device: str) -> dict[str, str]:
+def package_versions() -> dict[str, str]:
     versions = {"shardloss": shardloss.__version__, "python": platform.python_version()}
     versions["torch"] = str(torch.__version__)
     for name in _PACKAGES.split():
         if found := list(importlib.metadata.distributions(name=name)):
             versions[name] = found[0].version
+    return versions
+
+
+def _versions(device: str) -> dict[str, str]:
+    versions = package_versions()
     if device == "cuda":
         versions["rocm" if torch.version.hip else "cuda"] = str(
             torch.version.hip or torch.version.cuda
@@ -107,21 +126,28 @@ def _backend(device: str) -> str:
 
 
 def _of_all_ranks(text: str) -> str:
-    """One node of a cluster may lack what the others have."""
+    """Joins the ranks' texts that are not empty. One node may lack what the others have."""
     texts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(texts, text)
     if len(set(texts)) == 1:
         return text
     ranks = {each: [rank for rank, own in enumerate(texts) if own == each] for each in texts}
-    return "; ".join(f"{each} (ranks {where})" for each, where in ranks.items())
+    return "; ".join(f"{each} (ranks {where})" for each, where in ranks.items() if each)
 
 
 def describe(device: str) -> Machine:
+    """Raises `UsageError` if any rank's SHARDLOSS_BACKEND is unknown or cannot run."""
+    try:
+        backend, refusal = _backend(device), ""
+    except (ValueError, RuntimeError) as error:
+        backend, refusal = "", str(error)
+    if refusals := _of_all_ranks(refusal):
+        raise UsageError(refusals)
     return Machine(
         device=_of_all_ranks(device_name(device)),
         ranks=dist.get_world_size(),
         process_group=str(dist.get_backend()),
         cores=os.cpu_count(),
-        backend=_of_all_ranks(_backend(device)),
+        backend=_of_all_ranks(backend),
         versions=_versions(device),
     )

@@ -43,6 +43,7 @@ class Case:
     ignored: bool = False  # every other token
     hidden: int = 0
     own_tokens: bool = False  # each rank has other tokens, and `tokens` counts one rank's
+    frozen: bool = False  # the head's weight takes no gradient
     threads: int = 1
     graph: bool = False  # replayed as a CUDA graph, which leaves the host's time out
     timed: bool = True
@@ -59,8 +60,12 @@ class Case:
         return shape + ", half ignored" * self.ignored + ", graph" * self.graph + threads
 
     def shrunk(self) -> "Case":
-        """The same case at a size that only tests the benchmark itself."""
-        return replace(self, tokens=8, classes=64 + self.classes % 2, hidden=min(self.hidden, 16))
+        """The same case at a size that only tests the benchmark itself.
+
+        Its rows are as wide as most of `check`'s, so the two commands share compiled kernels.
+        """
+        classes = 4096 + self.classes % 2
+        return replace(self, tokens=8, classes=classes, hidden=min(self.hidden, 16))
 
 
 _GPU = (OURS, INPLACE, CONTEXT, COPY, EAGER, *PEERS)

@@ -63,9 +63,9 @@ def _liger(name: str, inputs: Inputs) -> Step:
     )
 
 
-def _two_heads(beta: float, inputs: Inputs) -> Step:
+def two_heads(beta: float, inputs: Inputs, **options: Any) -> Step:
     teacher = inputs.hidden.detach(), _teacher(inputs)
-    loss: Any = partial(shardloss.linear_distillation_loss, beta=beta, **inputs.placing)
+    loss: Any = partial(shardloss.linear_distillation_loss, beta=beta, **options, **inputs.placing)
     return inputs.step(lambda w, t: loss(inputs.hidden, w, *teacher, t).loss)
 
 
@@ -77,7 +77,7 @@ def _trl(beta: float, inputs: Inputs) -> Step:
     return inputs.step(lambda w, _: loss(inputs.hidden, w, None, *teacher, None, beta)[0].mean())
 
 
-def _liger_heads(inputs: Inputs) -> Step:
+def liger_heads(beta: float, inputs: Inputs) -> Step:
     from liger_kernel.transformers.functional import liger_fused_linear_jsd
 
     inputs.need_gpu()
@@ -85,7 +85,7 @@ def _liger_heads(inputs: Inputs) -> Step:
     teacher = inputs.hidden.detach(), _teacher(inputs)
     return inputs.step(
         lambda w, t: liger_fused_linear_jsd(
-            inputs.hidden, w, *teacher, t, accum_dtype=torch.float32
+            inputs.hidden, w, *teacher, t, jsd_beta=beta, accum_dtype=torch.float32
         )
     )
 
@@ -99,9 +99,9 @@ CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
     cases.TOP: _top,
     "liger KL": partial(_liger, "KL"),
     "liger JSD": partial(_liger, "JSD"),
-    cases.KL_HEAD: partial(_two_heads, 0.0),
-    cases.JSD_HEAD: partial(_two_heads, 0.5),
+    cases.KL_HEAD: partial(two_heads, 0.0),
+    cases.JSD_HEAD: partial(two_heads, 0.5),
     cases.TRL_KL: partial(_trl, 0.0),
     cases.TRL_JSD: partial(_trl, 0.5),
-    "liger fused linear JSD": _liger_heads,
+    "liger fused linear JSD": partial(liger_heads, 0.5),
 }

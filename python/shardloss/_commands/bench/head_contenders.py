@@ -135,8 +135,8 @@ def _stats_policy(inputs: Inputs) -> Step:
     return inputs.step(loss)
 
 
-def _logprobs(inputs: Inputs, support: Tensor | None = None) -> Step:
-    options = {"support": support, **inputs.placing}
+def logprobs(inputs: Inputs, **options: Any) -> Step:
+    options |= inputs.placing
     return inputs.step(
         lambda w, t: -shardloss.linear_token_stats(inputs.hidden, w, t, **options).logprob.mean()
     )
@@ -171,7 +171,7 @@ CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
     cases.POLICY: _policy,
     cases.STATS_POLICY: _stats_policy,
     cases.TRL_POLICY: lambda inputs: _trl(inputs, policy=True),
-    cases.DENSE_HEAD: _logprobs,
-    cases.SUPPORT_HEAD: lambda inputs: _logprobs(inputs, inputs.support()),
+    cases.DENSE_HEAD: logprobs,
+    cases.SUPPORT_HEAD: lambda inputs: logprobs(inputs, support=inputs.support()),
     cases.TRL_SUPPORT: lambda inputs: _trl(inputs, support=inputs.support()),
 }

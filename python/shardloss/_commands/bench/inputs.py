@@ -37,7 +37,7 @@ class Inputs:
         shape = (self.width, case.hidden) if case.hidden else (case.tokens, self.width)
         self.original = torch.randn(shape, dtype=case.dtype, device=device)
         self.original *= case.hidden**-0.5 if case.hidden else 2
-        self.shard = self.original.clone().requires_grad_()
+        self.shard = self.original.clone().requires_grad_(not case.frozen)
 
     def restore(self) -> None:
         """Several contenders overwrite their logits."""
@@ -50,7 +50,7 @@ class Inputs:
         ).requires_grad_()
 
     def step(self, loss: Callable[[Tensor, Tensor], Tensor]) -> Step:
-        leaves = [self.shard, self.hidden] if self.case.hidden else [self.shard]
+        leaves = [self.shard] * (not self.case.frozen) + [self.hidden] * bool(self.case.hidden)
         return lambda: differentiated(loss(self.shard, self.target), leaves)
 
     def support(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Peak memory of PyTorch's allocator over a block of code."""
+"""Peak memory of PyTorch's allocator over a block of code, and a GPU's memory outside it."""
 
 import gc
 import os
@@ -49,3 +49,20 @@ def peak_bytes(device: str = "cpu", scratch: bool = True) -> Iterator[Peak]:
         elif event.name() in _PRODUCTS and not scratch:
             product_ends = max(product_ends, event.end_ns())
     peak.bytes = max(peak.bytes, peak.held)
+
+
+@contextmanager
+def old_objects_frozen() -> Iterator[None]:
+    """Spares `peak_bytes` the walk over all of PyTorch's objects each time it collects garbage."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def outside_allocator() -> int:
+    """The current GPU's bytes that PyTorch does not manage, such as NCCL's buffers and kernels."""
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()

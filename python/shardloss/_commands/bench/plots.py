@@ -95,7 +95,9 @@ def _figure(chosen: list[cases.Case], rows: list[Row]) -> Any:
     return _over_own_tokens(rows) if chosen[0].own_tokens else _curves(chosen, rows)
 
 
-def plot(chosen: list[cases.Case], rows: list[Row], title: str, path: Path) -> None:
+def plot(chosen: list[cases.Case], rows: list[Row], title: str, path: Path) -> bool:
+    """Returns False if there is nothing to draw."""
     if (figure := _figure(chosen, rows)) is not None:
         figure.suptitle(title, fontsize=11)
         figure.savefig(path, dpi=100)
+    return figure is not None

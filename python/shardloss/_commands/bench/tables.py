@@ -8,18 +8,23 @@ from shardloss._commands.bench.cases import COPY
 from shardloss._commands.machine import Machine
 
 Row = dict[str, Any]
-_HEADINGS = ("ms", "GB/s", "Of a copy", "Peak MiB", "Sent MiB")
+_HEADINGS = ("ms", "GB/s", "Of a copy", "Peak MiB", "Other MiB", "Sent MiB")
 _CSV_FIELDS = (
     "case tokens vocab hidden dtype contender ms ms_p20 ms_p80 repeats gb_per_s share_of_copy "
-    "peak_bytes sent_bytes loss skipped error"
+    "peak_bytes outside_bytes sent_bytes loss skipped error"
 )
-HEADING = f"{'':44}{''.join(f'{heading:>11}' for heading in _HEADINGS)}{'Loss':>10}"
 _METHOD = (
     "Times are medians of forward plus backward on the slowest rank, with the contenders taking "
     "turns. GB/s counts the bytes that one rank must move at least, alike for all contenders. "
-    "Peak memory is beyond the inputs, and includes the gradients. Bytes sent are one rank's, and "
-    "are counted where each rank has its own tokens."
+    "Peak memory is beyond the inputs, and includes the gradients. Other memory is what a GPU "
+    "came to hold outside PyTorch's allocator during the contender's first steps, such as NCCL's "
+    "buffers; later contenders reuse it. Bytes sent are one rank's, and are counted where each "
+    "rank has its own tokens."
 )
+
+
+def heading(suite: str) -> str:
+    return f"{f'[{suite}]':44}{''.join(f'{each:>11}' for each in _HEADINGS)}{'Loss':>10}"
 
 
 def add_shares(rows: list[Row]) -> None:
@@ -32,7 +37,7 @@ def add_shares(rows: list[Row]) -> None:
 def _cells(row: Row) -> list[str]:
     formats = {"ms": ".3f", "gb_per_s": ".1f", "share_of_copy": ".0%"}
     cells = [format(row[name], spec) if name in row else "" for name, spec in formats.items()]
-    sizes = (row.get(name) for name in ("peak_bytes", "sent_bytes"))
+    sizes = (row.get(name) for name in ("peak_bytes", "outside_bytes", "sent_bytes"))
     return [*cells, *("" if size is None else f"{size / 2**20:.1f}" for size in sizes)]
 
 
@@ -65,7 +70,8 @@ def markdown(rows: list[Row], machine: Machine) -> str:
         hidden = f"{first['hidden']} hidden x " * bool(first["hidden"])
         shape = f"{first['tokens']} tokens x {hidden}{first['vocab']} classes, {first['dtype']}"
         title = first["case"] if first["case"].startswith(shape) else f"{first['case']} ({shape})"
-        lines += ["", f"| {' | '.join([title, *_HEADINGS])} |", "| --- |" + " ---: |" * 5]
+        lines += ["", f"| {' | '.join([title, *_HEADINGS])} |"]
+        lines.append("| --- |" + " ---: |" * len(_HEADINGS))
         lines += [
             f"| {' | '.join([r['contender'], *_cells(r)])} |" for r in alike if not _absence(r)
         ]

@@ -3,6 +3,7 @@
 import statistics
 import time
 import traceback
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,18 +13,24 @@ from shardloss._commands.bench import cases
 from shardloss._commands.bench.contenders import CONTENDERS
 from shardloss._commands.bench.head_contenders import chunk_length
 from shardloss._commands.bench.inputs import Inputs, Skipped, Step
-from shardloss._commands.bench.memory import peak_bytes
+from shardloss._commands.bench.memory import outside_allocator, peak_bytes
 from shardloss._commands.bench.tables import Row
 from shardloss._commands.bench.traffic import Traffic
 
-_L2_BYTES = 256 << 20  # more than any GPU's cache
+
+class Pace(NamedTuple):
+    """Contenders take turns, so that a drift in the machine's speed hits them alike."""
+
+    rounds: int
+    seconds: float  # of a turn
+    flushed_bytes: int = 0  # written before each step, to empty a GPU's cache
 
 
-def times_ms(step: Step, inputs: Inputs, repeats: int) -> list[float]:
+def times_ms(step: Step, inputs: Inputs, repeats: int, flushed_bytes: int) -> list[float]:
     device, times = inputs.mesh.device_type, []
     if device == "cuda":
         # No sync between repeats: as in training, the host may run ahead of the device.
-        cache = torch.empty(_L2_BYTES, dtype=torch.uint8, device=device)
+        cache = torch.empty(flushed_bytes, dtype=torch.uint8, device=device)
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
         for begin, end in events:
             inputs.restore()
@@ -70,6 +77,9 @@ class Trial:
         inputs = self.inputs
         if inputs.case.graph:
             inputs.need_gpu()
+            if not machine.has_own_gpu():
+                raise Skipped("a graph cannot hold gloo's collectives")
+        outside = outside_allocator() if machine.has_own_gpu() else None
         step = CONTENDERS[self.contender](inputs)
         if inputs.case.timed:
             inputs.restore()
@@ -81,22 +91,26 @@ class Trial:
             self.row["loss"] = float(loss.detach())
         del loss
         self.row |= {"peak_bytes": peak.bytes, **_memory_in_shards(peak.bytes, inputs)}
+        if outside is not None:
+            (growth,) = machine.largest([outside_allocator() - outside], "cuda")
+            self.row["outside_bytes"] = int(growth)
         if inputs.case.own_tokens:
             with Traffic(dist.get_rank(), dist.get_world_size()) as traffic:
                 step()
             self.row["sent_bytes"] = traffic.bytes
         return _captured(step) if inputs.case.graph else step
 
-    def _time(self, seconds: float) -> None:
+    def _time(self, pace: Pace) -> None:
         self.step = self.step or self._prepare()
         if not self.inputs.case.timed:
             return
-        first = times_ms(self.step, self.inputs, 1)
-        repeats = min(500, int(1e3 * seconds / first[0]))
+        first = times_ms(self.step, self.inputs, 1, pace.flushed_bytes)
+        repeats = max(1, min(500, int(1e3 * pace.seconds / first[0])))
         # A turn's first step meets memory that went cold during the others' turns. It counts
         # only if it is too long for that to matter.
+        is_long = first[0] > 2500
         self.times += (
-            first if first[0] > 2500 else times_ms(self.step, self.inputs, max(repeats, 1))
+            first if is_long else times_ms(self.step, self.inputs, repeats, pace.flushed_bytes)
         )
         times = sorted(self.times)
         self.row |= {
@@ -108,11 +122,11 @@ class Trial:
         if shards := cases.least_traffic(self.inputs.case, self.contender):
             self.row["gb_per_s"] = shards * self.inputs.shard.nbytes / self.row["ms"] / 1e6
 
-    def run_round(self, seconds: float) -> None:
+    def run_round(self, pace: Pace) -> None:
         if "skipped" in self.row or "error" in self.row:
             return
         try:
-            self._time(seconds)
+            self._time(pace)
         except ModuleNotFoundError as error:
             self.row["skipped"] = f"{error.name} is not installed"
         except Skipped as reason:

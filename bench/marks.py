@@ -1,7 +1,18 @@
-"""The benchmark's verdicts on the targets."""
+"""Judges the results of `python -m shardloss bench` by this project's own pass marks.
 
+    python bench/marks.py results/cpu-2ranks.json    # exits with status 1 if a mark is missed
+
+`gpu_check.py` does so for each suite that it runs.
+"""
+
+import argparse
+import json
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
+
+import checkout  # noqa: F401
 
 from shardloss._commands.bench import cases
 from shardloss._commands.bench.cases import (
@@ -200,3 +211,28 @@ def verdict(what: str, measured: float, relation: str, goal: float) -> str:
 
 def verdicts(suite: str, rows: list[Row]) -> list[str]:
     return [verdict(*target) for target in _TARGETS[suite](_Results(rows))]
+
+
+def judge(path: Path) -> list[str]:
+    """The verdicts on a JSON file of `bench`. There are none unless it has a suite's own shapes."""
+    results = json.loads(path.read_text())
+    as_defined = results["suite"] in _TARGETS and not results["changes"]
+    return verdicts(results["suite"], results["rows"]) if as_defined else []
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="JSON from `bench`")
+    missed = False
+    for path in parser.parse_args().files:
+        try:
+            lines = judge(path)
+        except (OSError, ValueError, KeyError) as error:
+            parser.error(f"{path} is no JSON file from `bench`: {error!r}")
+        print(path, *lines or ["No marks: they are for a suite at its own shapes."], sep="\n")
+        missed |= any(line.startswith("MISSED") for line in lines)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,214 @@
+"""`python -m shardloss bench`, at small sizes."""
+
+import csv
+import ctypes
+import json
+import sys
+from unittest import mock
+
+import pytest
+from commands import SHARDLOSS, run, run_here, torchrun
+
+import backends
+import breadth
+from manual import ROOT
+from ranks import TORCHRUN
+from shardloss._commands.bench import cases
+from shardloss._commands.bench import run as bench
+from shardloss._commands.bench.contenders import CONTENDERS
+from shardloss._commands.bench.trial import Pace
+
+CPU_SUITES = [suite for suite in cases.SUITES if suite.startswith("cpu")]
+GPU_SUITES = [suite for suite in cases.SUITES if suite not in CPU_SUITES]
+
+
+def read_rows(folder, stem):
+    results = json.loads((folder / f"{stem}.json").read_text())
+    assert results["device"] and results["versions"]["torch"]
+    assert not [row for row in results["rows"] if "error" in row]
+    return results["rows"]
+
+
+def by_contender(rows):
+    return {row["contender"]: row for row in reversed(rows)}
+
+
+def assert_complete(folder, suite, ranks):
+    """Every contender ran or says why not, and ours ran."""
+    stem = f"{suite}-{ranks}-small"
+    rows = read_rows(folder, stem)
+    expected = [(case.name, name) for case in cases.SUITES[suite] for name in case.contenders]
+    assert [(row["case"], row["contender"]) for row in rows] == expected
+    for row in rows:
+        is_ours = "shardloss" in row["contender"] and row["contender"] != cases.FUSED_FLOAT32
+        assert "peak_bytes" in row or ("skipped" in row and not is_ours), row
+    assert (folder / f"{stem}.png").stat().st_size > 1000
+
+
+@pytest.fixture
+def no_matplotlib(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+
+
+@pytest.mark.gpu
+def test_every_suite_runs_to_the_end_on_nccl(tmp_path):
+    """The loss comes last, for its graphs hold all-reduces when the group is about to end."""
+    suites = sorted(set(GPU_SUITES) - {"compiled"}, key=lambda suite: (suite == "loss", suite))
+    output = run(*torchrun(2), SHARDLOSS, "bench", *suites, "--small", "--out", tmp_path)
+    assert "2 nccl ranks" in output and "outside PyTorch's allocator" in output.splitlines()[-1]
+    for suite in suites:
+        assert_complete(tmp_path, suite, "2ranks")
+    rows = [
+        row for row in read_rows(tmp_path, "loss-2ranks-small") if "8192 x 50257" in row["case"]
+    ]
+    losses = [row["loss"] for row in rows if "loss" in row]
+    assert len(losses) >= 4 and max(losses) - min(losses) < 0.05  # some are rounded to bfloat16
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_compiled_suite_on_nccl(tmp_path):
+    run(*torchrun(2), SHARDLOSS, "bench", "compiled", "--small", "--out", tmp_path)
+    assert_complete(tmp_path, "compiled", "2ranks")
+    rows = by_contender(read_rows(tmp_path, "compiled-2ranks-small"))
+    assert rows[cases.COMPILED]["loss"] == pytest.approx(rows[cases.OURS]["loss"], abs=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_every_suite_on_one_gpu(tmp_path):
+    suites = [suite for suite in GPU_SUITES if suite != "fsdp"]
+    peers = {"PTXRUN_SHARED_RACES": "allow"}
+    run(SHARDLOSS, "bench", *suites, "--small", "--out", tmp_path, **peers)
+    for suite in suites:
+        assert_complete(tmp_path, suite, "1rank")
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_ranks_that_share_a_card_skip_graphs_and_its_other_memory(tmp_path):
+    command = SHARDLOSS, "bench", "loss", "--small", "--out", tmp_path
+    assert "2 gloo ranks" in run(*TORCHRUN, *command, CUDA_VISIBLE_DEVICES="0")
+    for row in read_rows(tmp_path, "loss-2ranks-small"):
+        if row["contender"] == cases.OURS:
+            assert ("skipped" in row) == ("graph" in row["case"]) and "outside_bytes" not in row
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(backends.CARD, reason="other processes on a card would count too")
+def test_memory_outside_the_allocator_is_charged_to_who_took_it(tmp_path, no_matplotlib):
+    runtime, pointer, size = ctypes.CDLL(None), ctypes.c_void_p(), 64 << 20
+
+    def taking_buffers(inputs):
+        def step():  # once, as NCCL does at a collective's first use
+            if not pointer:
+                assert runtime.cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(size)) == 0
+
+        return step
+
+    def taking_tensors(inputs):
+        return lambda: inputs.target.new_empty(size // 8).shape
+
+    contenders = {"buffers": taking_buffers, "tensors": taking_tensors}
+    suite = [cases.Case("memory", 8, 64, tuple(contenders))]
+    with mock.patch.dict(CONTENDERS, contenders), mock.patch.dict(cases.SUITES, options=suite):
+        status, output = run_here("bench", "options", "--small", "--out", tmp_path)
+    runtime.cudaFree(pointer)
+    rows = read_rows(tmp_path, "options-1rank-small")
+    assert [(row["outside_bytes"], row["peak_bytes"]) for row in rows] == [(size, 0), (0, size)]
+    assert status == 0 and output.endswith("allocator at the end: 64 MiB\n")
+
+
+@breadth.cases("suites", [["cpu-head", "cpu-fsdp"]], [CPU_SUITES])
+def test_ranks_and_one_rank_keep_their_own_results(tmp_path, suites, no_matplotlib):
+    run(*torchrun(2), "-m", "shardloss", "bench", *suites, "--small", "--out", tmp_path)
+    assert run_here("bench", "cpu-head", "--small", "--out", tmp_path)[0] == 0
+    for suite in suites:
+        assert_complete(tmp_path, suite, "2ranks")
+    for count, stem in enumerate(["cpu-head-1rank-small", "cpu-head-2ranks-small"], start=1):
+        rows = by_contender(read_rows(tmp_path, stem))
+        assert rows[cases.FUSED]["ranks"] == count
+        assert rows[cases.UNFUSED]["loss"] == pytest.approx(rows[cases.FUSED]["loss"])
+        assert rows[cases.POLICY]["loss"] == pytest.approx(rows[cases.STATS_POLICY]["loss"])
+    rows = by_contender(read_rows(tmp_path, "cpu-fsdp-2ranks-small"))
+    assert rows[cases.OWN_TOKENS]["loss"] == pytest.approx(rows[cases.FSDP_STOCK]["loss"])
+    assert rows[cases.FSDP_STOCK]["sent_bytes"] == 4096 * 16 * 4
+
+
+@pytest.mark.slow
+def test_the_bytes_sent_beside_fsdp(tmp_path):
+    shape = ["--tokens", "256", "--vocab", "4096", "--hidden", "256"]
+    run(*torchrun(2), "-m", "shardloss", "bench", "cpu-fsdp", *shape, "--out", tmp_path)
+    ours, gathered, stock = read_rows(tmp_path, "cpu-fsdp-2ranks-tokens256-vocab4096-hidden256")
+    assert ours["loss"] == pytest.approx(stock["loss"]) == gathered["loss"]
+    # A rank sends half of the weight and of its gradient, or its tokens and the others' gradient.
+    assert gathered["sent_bytes"] == stock["sent_bytes"] == 4096 * 256 * 4
+    assert 1 < ours["sent_bytes"] / (2 * 256 * 256 * 4) < 1.25
+
+
+def test_the_users_own_shape(tmp_path, no_matplotlib):
+    shape = ["--tokens", "6", "--vocab", "300", "--hidden", "8", "--dtype", "float32"]
+    stem = "bench-1rank-tokens6-vocab300-hidden8-float32"
+    with mock.patch.dict(bench._PACES, cpu=Pace(1, 0)):
+        assert run_here("bench", *shape, "--out", tmp_path)[0] == 0
+    results = by_contender(read_rows(tmp_path, stem))
+    with (tmp_path / f"{stem}.csv").open() as file:
+        rows = by_contender(list(csv.DictReader(file)))
+    ours, report = rows[cases.OURS], (tmp_path / f"{stem}.md").read_text()
+    assert [ours[name] for name in ("tokens", "vocab", "dtype")] == ["6", "300", "float32"]
+    assert float(ours["gb_per_s"]) == pytest.approx(3 * 6 * 300 * 4 / float(ours["ms"]) / 1e6)
+    copy = results[cases.COPY]
+    assert float(ours["share_of_copy"]) == pytest.approx(1.5 * copy["ms"] / float(ours["ms"]))
+    assert int(ours["peak_bytes"]) >= 6 * 300 * 4 and rows[cases.FUSED]["hidden"] == "8"
+    assert results[cases.OURS]["loss"] == pytest.approx(results[cases.TORCH]["loss"])
+    assert ours["device"] in report and f"torch {ours['torch_version']}" in report
+    assert f"| {cases.OURS} | {float(ours['ms']):.3f} |" in report
+
+
+@pytest.fixture
+def whole_suite(tmp_path, no_matplotlib):
+    """The output of a suite at its own shapes, in a folder that has an earlier run's plot."""
+    (tmp_path / "cpu-alone-1rank.png").touch()
+    with (
+        mock.patch.dict(cases.SUITES, {"cpu-alone": cases.SUITES["cpu-alone"][-1:]}),
+        mock.patch.dict(bench._PACES, cpu=Pace(1, 0)),
+    ):
+        return run_here("bench", "cpu-alone", "--out", tmp_path)[1]
+
+
+def test_users_see_no_pass_marks(whole_suite, tmp_path):
+    everything = whole_suite + "".join(path.read_text() for path in tmp_path.iterdir())
+    assert cases.EAGER in whole_suite
+    assert not {"met", "MISSED", "unmeasured"} & set(everything.replace('"', " ").split())
+
+
+def test_a_missing_matplotlib_is_mentioned(whole_suite, tmp_path):
+    assert "pip install matplotlib" in whole_suite and ".png" not in whole_suite
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".csv", ".json", ".md"]
+
+
+@pytest.mark.parametrize(
+    "arguments, text",
+    [
+        ("--tokens 0", "--tokens must be at least 1"),
+        ("--vocab 99999999", "--vocab must be at most"),
+        ("cpu --hidden 8", "has no head"),
+        ("cpu losses", "must be among loss, "),
+        ("loss", "needs a GPU"),
+        ("cpu-fsdp --small", "cpu-fsdp needs several ranks"),
+        ("cpu fsdp --small", "fsdp needs several ranks"),
+        ("--out README.md", "--out must be a folder"),
+    ],
+)
+def test_a_bad_argument_is_named(arguments, text, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    with pytest.raises(SystemExit, match="2"):
+        run_here("bench", *arguments.split())
+    assert text in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_suites_for_a_cpu_and_for_a_gpu_do_not_mix(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run_here("bench", "cpu", "loss")
+    assert "need a command each" in capsys.readouterr().err
