@@ -1,0 +1,58 @@
+"""`bench/roofline.py`, against what can be worked out by hand."""
+
+import importlib.util
+import json
+
+import pytest
+from commands import run
+
+import backends
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(backends.CARD, reason="the emulator does not run beside a card"),
+]
+TOKENS, HIDDEN, WIDTH = 4096, 1024, 16384
+BYTES_PER_MS, FLOPS_PER_MS, LAUNCH_MS = 2.8e9, 650e9, 4e-3
+
+
+def roofline(folder, *arguments):
+    """From outside the emulator, which the script must start by itself."""
+    outside = ["env", "-u", "PYTHONPATH", "-u", "CUDARUN"]
+    output = run("bench/roofline.py", *arguments, "--out", folder, launcher=outside)
+    assert output.startswith("An estimate")
+    return output, json.loads((folder / "roofline.json").read_text())["rows"]
+
+
+def test_the_loss_and_a_mean_on_eight_ranks(tmp_path):
+    shape = [f"--tokens={TOKENS}", f"--hidden={HIDDEN}", f"--vocab={8 * WIDTH}", "--ranks=8"]
+    output, rows = roofline(tmp_path, *shape, "--calls", "loss", "mean")
+    found, logits = {(row["call"], row["contender"]): row for row in rows}, TOKENS * WIDTH
+    loss, mean = found["loss", "shardloss"], found["mean", "shardloss"]
+    passes, products = 6 * logits / BYTES_PER_MS, 3 * 2 * logits * HIDDEN / FLOPS_PER_MS
+    assert loss["floor_ms"] == pytest.approx(passes, rel=1e-4)
+    assert mean["floor_ms"] == pytest.approx(products + passes, rel=1e-4)
+    # Three kernels, and the fill of the upstream gradient.
+    assert (loss["launches"], loss["waits"]) == (4, 0)
+    assert loss["ms"] == pytest.approx(passes + 4 * LAUNCH_MS, rel=0.01)
+    assert loss["peak_bytes"] == pytest.approx(2 * logits, rel=0.01)
+    assert mean["over_floor"] == mean["ms"] / mean["floor_ms"] > 1
+    assert found["loss", "torch loss_parallel"]["ms"] > 2 * loss["ms"]
+    assert found["loss", "F.cross_entropy"]["skipped"] == "cannot shard"
+    assert "skipped: cannot shard" in output and not [row for row in rows if "error" in row]
+    cells = [f"{row['over_floor']:.2f}, {row['launches']}" for row in (loss, mean)]
+    assert output.endswith(f"x {8 * WIDTH} / 8 | {' | '.join(cells)} |\n")
+
+
+@pytest.mark.slow
+def test_every_call_on_a_grid(tmp_path):
+    _, rows = roofline(tmp_path, "--tokens", "2048", "4096", "--vocab=50257", "--ranks", "1", "3")
+    ours = [row for row in rows if row["contender"] == "shardloss"]
+    assert len(ours) == 4 * 6 and not [row for row in rows if "error" in row]
+    assert all(row["over_floor"] > 1 and row["waits"] == 0 for row in ours)
+    # A frozen head has no gradient of its weight to multiply or to hold.
+    trained, frozen = (next(r for r in ours if r["call"] == call) for call in ("stats", "frozen"))
+    assert trained["ms"] - frozen["ms"] > 0.99 * 2 * 2048 * 4096 * 50257 / FLOPS_PER_MS
+    assert frozen["peak_bytes"] < 2 * 4096 * 50257 < trained["peak_bytes"]
+    trl = [row for row in rows if row["contender"].startswith("trl") and row["ranks"] == 1]
+    assert {"ms" in row for row in trl} == {importlib.util.find_spec("trl") is not None}
