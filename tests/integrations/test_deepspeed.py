@@ -1,17 +1,18 @@
 """The transformers adapter in DeepSpeed's engine, beside the stock model."""
 
 import importlib.util
-from unittest import mock
 
 import pytest
 import torch
 
-from hugging_face import accelerated
+from breadth import cases
+from hugging_face import launched
 from models import fused, inputs, switch, twins
-from ranks import on_ranks
+from ranks import on_ranks, own_groups
 from shardloss.integrations.transformers import token_stats
 
 pytestmark = [
+    pytest.mark.gpu,
     pytest.mark.trainers,
     pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed"),
 ]
@@ -29,8 +30,7 @@ def losses(model, stage, batches, summed_loss):
         "zero_optimization": zero,
     }
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
-    with mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None):  # it would compile
-        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
     for step, batch in enumerate(batches):
         loss = engine(**batch).loss if step % 2 else summed_loss(engine, batch) / 9
         engine.backward(loss)
@@ -38,8 +38,7 @@ def losses(model, stage, batches, summed_loss):
         yield loss.detach()
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@cases("kind, stage", [("llama", 3), ("gemma2", 2)], [("llama", 2), ("gemma2", 3)])
 @on_ranks(4)
 def test_zero(ranks, kind, stage):
     def from_stats(engine, batch):
@@ -51,7 +50,7 @@ def test_zero(ranks, kind, stage):
     model, stock = twins(kind)
     torch.manual_seed(ranks.rank)
     batches = [inputs() for _ in range(5)]
-    with accelerated(ranks), mock.patch.dict("os.environ", DS_ACCELERATOR="cpu"):
+    with launched(ranks), own_groups():
         expected = list(losses(stock, stage, batches, from_loss))
         with fused():
             torch.testing.assert_close(

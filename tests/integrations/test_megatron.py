@@ -7,12 +7,13 @@ import pytest
 import torch
 
 import oracle
-from megatron_on_cpu import MEGATRON, parallel
+from megatron_models import MEGATRON, parallel
 from oracle import Expected, batch
 from ranks import on_ranks
 from shardloss.integrations.megatron import vocab_parallel_cross_entropy
 
 pytestmark = [
+    pytest.mark.gpu,
     pytest.mark.trainers,
     pytest.mark.skipif(not MEGATRON, reason="needs megatron-core"),
 ]
@@ -24,9 +25,9 @@ def smoothed(logits, target, share):
     return -(shares.scatter(-1, target[..., None], 1 - share) * logits.log_softmax(-1)).sum(-1)
 
 
-def run(function, logits, *arguments, **options):
-    leaf = logits.clone().requires_grad_()
-    loss = function(leaf * 1, *arguments, **options)
+def run(function, logits, target, *arguments, **options):
+    leaf = logits.cuda().requires_grad_()
+    loss = function(leaf * 1, target.cuda(), *arguments, **options)
     oracle.backward(loss)
     return loss, leaf.grad
 

@@ -1,6 +1,7 @@
 """`use_fused_loss` and `use_fused_head` in a `GPTModel`, through Megatron's DDP and schedules."""
 
 from contextlib import contextmanager
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 
 import oracle
 import watching
+from breadth import cases
 from manual import recipe
-from megatron_on_cpu import (
+from megatron_models import (
     BATCH,
     CLASSES,
     LENGTH,
@@ -28,6 +30,7 @@ from shardloss.integrations.megatron import (
 )
 
 pytestmark = [
+    pytest.mark.gpu,
     pytest.mark.trainers,
     pytest.mark.skipif(not MEGATRON, reason="needs megatron-core"),
 ]
@@ -98,7 +101,7 @@ def check_iterations(state, what, ddp=None, **changes):
         torch.testing.assert_close(ours, iteration(state, stock), rtol=1e-4, atol=2e-6)
 
 
-@pytest.mark.parametrize("fusion", [None, "native", "te"])
+@cases("fusion", [None, "te"], ["native"])
 @on_ranks(4)
 def test_the_loss_whatever_the_fusion(ranks, fusion):
     with parallel() as state:
@@ -110,15 +113,47 @@ def test_the_loss_whatever_the_fusion(ranks, fusion):
         torch.testing.assert_close(ours, iteration(state, stock), rtol=1e-4, atol=2e-6)
 
 
-@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
-@pytest.mark.parametrize("sequence", [False, True], ids=["replicated", "sequence parallel"])
-@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@cases(
+    "tied, sequence, overlap",
+    [(False,) * 3, (True,) * 3],
+    [each for each in product([False, True], repeat=3) if len(set(each)) > 1],
+)
 @on_ranks(4)
 def test_the_head(ranks, tied, sequence, overlap):
     with parallel() as state:
         names = ["overlap_grad_reduce", "overlap_param_gather", "use_distributed_optimizer"]
         ddp = dict.fromkeys(names, overlap)
         check_iterations(state, "head", ddp, tied=tied, sequence_parallel=sequence)
+
+
+@pytest.mark.parametrize("what", SWITCHES)
+@on_ranks(4)
+def test_training_with_the_distributed_optimizer(ranks, what):
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    def train(state, model):
+        settings = {"lr": 0.01, "adam_eps": 1e-3, "clip_grad": 0.5}
+        config = OptimizerConfig(use_distributed_optimizer=True, **settings)
+        optimizer, log = get_megatron_optimizer(config, [model]), []
+        for _ in range(3):
+            optimizer.zero_grad()
+            losses = iteration(state, model)[0]
+            stepped, norm, _ = optimizer.step()
+            assert stepped and norm > 0.5  # so it clips
+            log.append([losses, float(norm)])
+        assert log[-1][0][0].mean() < log[0][0][0].mean()
+        return log, [each.detach() for each in model.parameters()]
+
+    switch, watch = SWITCHES[what]
+    with parallel() as state:
+        model, stock = (
+            with_ddp(gpt(tied=True, sequence_parallel=True), use_distributed_optimizer=True)
+            for _ in range(2)
+        )
+        switch(model)
+        with watch():
+            ours = train(state, model)
+        torch.testing.assert_close(ours, train(state, stock), rtol=1e-4, atol=2e-6)
 
 
 @on_ranks(4)
@@ -261,7 +296,7 @@ def test_a_release_that_goes_around_the_hook_is_noticed(ranks, what):
 
 @on_ranks(4)
 def test_batch_invariant_mode_gives_the_bits_of_one_token_on_one_rank(ranks):
-    logits, labels, alone = oracle.invariant_batch(CLASSES)
+    logits, labels, alone = watching.invariant_batch(CLASSES)
     with parallel() as state:
         model = gpt()
         model.config.batch_invariant_mode = True

@@ -10,22 +10,27 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 import oracle
+import watching
 from manual import recipe, stand_in_for_vllm
-from oracle import batch
 from ranks import counted_collectives, on_ranks
 from shardloss.integrations import torchtitan as ours
 
 pytestmark = [
+    pytest.mark.gpu,
     pytest.mark.trainers,
     pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="needs torchtitan"),
 ]
+
+
+def batch(*shape, **options):
+    return [each.cuda() for each in oracle.batch(*shape, **options)]
 
 
 def titan_mesh(tensor_ranks):
     from torchtitan.distributed.spmd_types import set_current_spmd_mesh
 
     layout = torch.arange(4).view(-1, 1, tensor_ranks)
-    mesh = DeviceMesh("cpu", layout, mesh_dim_names=("dp", "cp", "tp"))
+    mesh = DeviceMesh("cuda", layout, mesh_dim_names=("dp", "cp", "tp"))
     return mesh, set_current_spmd_mesh(mesh)
 
 
@@ -35,18 +40,20 @@ def test_the_loss_alone_and_chunked(ranks, tensor_ranks):
     from torchtitan.components import loss as titan
 
     mesh, active = titan_mesh(tensor_ranks)
-    hidden, weight, labels = torch.randn(8, 4), torch.randn(21, 4), batch(8, 21)[1]
+    hidden, weight, labels = torch.randn(8, 4).cuda(), torch.randn(21, 4), batch(8, 21)[1]
     weight = weight.chunk(tensor_ranks)[mesh.get_local_rank("tp")]
 
     def step(config):
-        loss_fn, head = config.build(), torch.nn.Linear(4, len(weight), bias=False)
+        loss_fn, head = config.build(), torch.nn.Linear(4, len(weight), bias=False).cuda()
         head.weight.data.copy_(weight)
         leaf = hidden.clone().requires_grad_()
         chunked = isinstance(loss_fn, titan.ChunkedLossWrapper)
         if chunked:
             loss_fn.set_lm_head(head)
         with counted_collectives() as collectives:
-            loss, metrics = loss_fn(leaf * 1 if chunked else head(leaf), labels, torch.tensor(11))
+            loss, metrics = loss_fn(
+                leaf * 1 if chunked else head(leaf), labels, torch.tensor(11).cuda()
+            )
             loss.backward()
         return (loss, metrics, leaf.grad, head.weight.grad), len(collectives)
 
@@ -91,7 +98,7 @@ def test_batch_invariant_mode_gives_the_generators_bits(ranks):
     from torchtitan.components import loss as titan
     from torchtitan.distributed import batch_invariant
 
-    logits, labels, alone = oracle.invariant_batch(22)
+    logits, labels, alone = watching.invariant_batch(22)
     where = {"vocab_parallel_group": ranks.group, "global_vocab_size": 22}
     hook = Path(titan.__file__).parents[1] / "rl/generator/vllm/batch_invariance.py"
 

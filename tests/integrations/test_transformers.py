@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import shardloss
+from breadth import also_on_gpus, fewer_on_gpus
 from manual import recipe
 from models import (
     CLASSES,
@@ -19,6 +20,7 @@ from models import (
     check_same_step,
     fused,
     inputs,
+    runnable,
     switch,
     tiny,
     twins,
@@ -38,6 +40,7 @@ def loss_variants():
     yield {**batch, "num_items_in_batch": 7, "shift_labels": batch["labels"].flip(1)}
 
 
+@also_on_gpus
 @pytest.mark.parametrize("local", [True, False], ids=["local", "DTensor"])
 @on_ranks(2)
 def test_the_loss_function(ranks, local):
@@ -55,6 +58,11 @@ def test_the_loss_function_makes_no_float32_copy():
     logits = torch.randn(2, 7, CLASSES).bfloat16().requires_grad_()
     loss = causal_lm_loss()(logits, inputs()["labels"], CLASSES)
     assert loss.grad_fn.saved_tensors[-1] is logits and loss.dtype == torch.float32
+
+
+each_model = fewer_on_gpus(
+    "kind", ["gemma2"], [kind for kind in runnable(MODELS) if kind != "gemma2"]
+)
 
 
 def check_fused(kind, group, ranks):
@@ -75,12 +83,14 @@ def check_fused(kind, group, ranks):
     assert torch.equal(model.generate(**prompt), stock.generate(**prompt))
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@also_on_gpus
+@each_model
 def test_the_fused_head_on_one_device(kind):
     check_fused(kind, None, 1)
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@also_on_gpus
+@each_model
 @on_ranks(2)
 def test_the_fused_head_sharded(ranks, kind):
     check_fused(kind, ranks.group, 2)
@@ -104,6 +114,7 @@ def test_the_model_keeps_its_class_and_its_arguments():
     assert as_tuple[1] is None and torch.equal(as_tuple[0], positional.loss)
 
 
+@also_on_gpus
 @pytest.mark.parametrize("training", [True, False])
 def test_smoothing_and_z_loss(training):
     model, stock = twins("gemma2")
@@ -149,15 +160,29 @@ def test_ignored_tokens_are_skipped_unless_a_graph_is_made(options, compiling, s
     assert asked == [skips]
 
 
+@pytest.mark.gpu
 def test_nothing_is_skipped_while_a_cuda_graph_is_captured():
-    from shardloss.integrations._transformers.postponed import _is_recording
+    """Skipping would wait for the device, and would fix the count of tokens in the graph."""
+    (model, stock), batch, other = twins(), inputs(), inputs()
+    switch(model)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        model(**batch, use_cache=False).loss.backward()
+    model.zero_grad()
+    with quiet(), torch.cuda.graph(graph, stream=stream):
+        loss = model(**batch, use_cache=False).loss
+        loss.backward()
+    for name, each in other.items():
+        batch[name].copy_(each)
+    graph.replay()
+    (expected := stock(**other).loss).backward()
+    torch.testing.assert_close(loss, expected)
+    check_gradients(model, stock)
 
-    for capturing in (True, False):
-        with mock.patch("torch.cuda.is_current_stream_capturing", return_value=capturing):
-            assert _is_recording(mock.Mock(is_cuda=True)) == capturing
 
-
-@pytest.mark.parametrize("what", ["model", "forward", "regions"])
+@also_on_gpus
+@fewer_on_gpus("what", ["model"], ["forward", "regions"])
 def test_compiled(what):
     torch.compiler.reset()
     model, stock = twins("gemma2")
@@ -186,6 +211,7 @@ def test_training_without_labels_warns_once_and_generating_does_not():
         model(ids), model(ids)
 
 
+@also_on_gpus
 def test_a_batch_with_no_counted_token():
     model, stock = twins()
     batch = inputs() | {"labels": torch.full((2, 7), -100), "num_items_in_batch": 5}

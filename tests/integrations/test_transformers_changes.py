@@ -2,13 +2,14 @@
 
 import copy
 import pickle
-import sys
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+from backends import DEVICE
+from breadth import also_on_gpus
 from models import (
     CLASSES,
     alike,
@@ -97,14 +98,26 @@ def test_a_disabled_adapter_uses_the_original_head():
         torch.testing.assert_close(loss, stock(**batch).loss)
 
 
+@also_on_gpus
 @either_order
 def test_weights_that_accelerate_offloads(first):
-    model, stock = in_order(first, lambda model: accelerate.cpu_offload(model, "cpu"))
+    model, stock = in_order(first, lambda model: accelerate.cpu_offload(model, DEVICE))
     batch = inputs()
     with fused():
         loss = model(**batch).loss
     assert model.lm_head.weight.is_meta
     torch.testing.assert_close(loss, stock(**batch).loss)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs")
+def test_a_head_on_another_gpu_than_the_current_one():
+    def spread(model):
+        return accelerate.dispatch_model(model, {"model": 0, "lm_head": 1})
+
+    model, stock = in_order(False, spread)
+    check_same_step(model, stock, fused())
+    assert model.lm_head.weight.grad.device.index == 1
 
 
 def hooked(model):
@@ -170,25 +183,17 @@ def test_a_cap_that_changes_later_is_followed():
     check_same_step(model, stock, fused())
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs")
 def test_a_replica_of_data_parallel_uses_its_own_weights():
-    model, stock = twins()
-    other = copy.deepcopy(model)
-    switch(model)
-    for parameter in model.parameters():
-        parameter.data.zero_()
-
-    def broadcast(tensors, *devices, **options):
-        theirs = dict(zip(model.parameters(), other.parameters(), strict=True))
-        return [[theirs.get(each, each).clone() for each in tensors]]
-
-    module = sys.modules["torch.nn.parallel.replicate"]
-    with mock.patch.object(module, "_broadcast_coalesced_reshape", broadcast):
-        (replica,) = nn.parallel.replicate(model, [0])
-    batch = inputs()
-    with fused():
-        replica(**batch).loss.backward()
+    (model, stock), batch = twins(), inputs()
+    replica = nn.parallel.replicate(switch(model), [0, 1])[1]
+    with fused(), torch.cuda.device(1):
+        loss = replica(**{name: each.cuda() for name, each in batch.items()}).loss
+        loss.backward()
     stock(**batch).loss.backward()
-    check_gradients(other, stock)
+    assert loss.device.index == 1
+    check_gradients(model, stock)
 
 
 @pytest.mark.parametrize(
@@ -241,15 +246,16 @@ def test_compiled_with_peft(cause):
     assert (model(**inputs()).logits is None) == (not cause)
 
 
+@also_on_gpus
 def test_a_head_that_leaves_autocast_keeps_its_precision():
     def forward(model, input_ids, labels):
         hidden = model.model(input_ids).last_hidden_state
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(DEVICE, enabled=False):
             logits = model.lm_head(hidden.float())
         return (model.loss_function(logits, labels, CLASSES),)
 
     (model, stock), batch = twins(), inputs()
-    with mock.patch.object(type(model), "forward", forward), torch.autocast("cpu"):
+    with mock.patch.object(type(model), "forward", forward), torch.autocast(DEVICE, torch.bfloat16):
         with fused():
             loss = switch(model)(**batch)
         torch.testing.assert_close(loss, stock(**batch))

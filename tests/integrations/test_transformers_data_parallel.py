@@ -20,7 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import oracle
-from hugging_face import accelerated, shared_folder
+from backends import DEVICE
+from hugging_face import launched
+from launching import shared_folder
 from manual import recipe
 from models import CLASSES, SIZES, alike, check_same_step, lora, tiny, twins
 from ranks import on_ranks
@@ -31,7 +33,7 @@ from watching import quiet
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 pytest.importorskip("peft")
-pytestmark = pytest.mark.trainers
+pytestmark = [pytest.mark.gpu, pytest.mark.trainers]
 
 FLOAT32, BFLOAT16 = MixedPrecisionPolicy(), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
@@ -68,7 +70,7 @@ def own_batch(ranks, step):
     ids[0, 1] = SIZES["pad_token_id"]
     ignored = 1 if (step, ranks.rank) == (1, ranks.world - 1) else 0.3
     labels = ids.masked_fill(torch.rand(ids.shape, generator=generator) < ignored, -100)
-    return {"input_ids": ids, "labels": labels}
+    return {"input_ids": ids.to(DEVICE), "labels": labels.to(DEVICE)}
 
 
 def train(ranks, model, clip=torch.nn.utils.clip_grad_norm_):
@@ -103,7 +105,7 @@ def stock_under_fsdp(model, mesh, policy=FLOAT32):
 @pytest.mark.parametrize("kind, shape", [("gemma2", None), ("phi", None), ("gemma2", (2, 2))])
 @on_ranks(4)
 def test_it_trains_like_stock_fsdp2(ranks, kind, shape):
-    (model, stock), mesh = twins(kind), ranks.mesh("cpu", shape)
+    (model, stock), mesh = twins(kind), ranks.mesh(DEVICE, shape)
     ours_under_fsdp(model, mesh).gradient_checkpointing_enable()
     with never_whole(model):
         log = train(ranks, model)
@@ -114,7 +116,7 @@ def test_it_trains_like_stock_fsdp2(ranks, kind, shape):
 @on_ranks(4)
 def test_the_head_on_a_smaller_group_than_the_body(ranks):
     (model, stock), mesh = twins("gemma2"), ranks.mesh()
-    use_fused_head(model, ranks.mesh("cpu", (2, 2)), data_parallel="mean")
+    use_fused_head(model, ranks.mesh(DEVICE, (2, 2)), data_parallel="mean")
     fully_shard(model, mesh=mesh, ignored_params={model.lm_head.weight})
     log, theirs = train(ranks, model, clip_grad_norm_), train(ranks, stock_under_fsdp(stock, mesh))
     check_same_run([log, weights(model)], [theirs, weights(stock)])
@@ -158,7 +160,7 @@ def test_evaluation_and_generation_with_uneven_batches(ranks):
     model, stock = (each.eval() for each in twins("gemma2"))
     use_fused_head(model, ranks.group, data_parallel="mean")
     batches = [own_batch(ranks, step) for step in (0, 2, 3)][: ranks.rank]
-    losses = recipe("uneven evaluation", model=model, batches=batches, device="cpu")["losses"]
+    losses = recipe("uneven evaluation", model=model, batches=batches, device=DEVICE)["losses"]
     torch.testing.assert_close(losses, [stock(**batch).loss for batch in batches])
     batch = own_batch(ranks, 0)
     options = {"max_new_tokens": 2 + 2 * ranks.rank, "do_sample": False, "eos_token_id": None}
@@ -192,13 +194,13 @@ def test_compiled_copied_and_pickled(ranks):
 def test_a_stock_model_loads_the_checkpoint_on_other_ranks(ranks):
     model, whole = tiny("gemma2"), StateDictOptions(full_state_dict=True)
     train(ranks, ours_under_fsdp(model, ranks.mesh()))
-    state, pair = get_model_state_dict(model, options=whole), ranks.mesh("cpu", (2, 2))["b"]
+    state, pair = get_model_state_dict(model, options=whole), ranks.mesh(DEVICE, (2, 2))["b"]
     with shared_folder(ranks) as folder:
         dcp.save(get_model_state_dict(model), checkpoint_id=f"{folder}/sharded")
         model.save_pretrained(folder, state_dict=dict(state))
         ranks.gather(None)
         loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        torch.testing.assert_close(loaded.state_dict(), state, rtol=0, atol=0)
+        torch.testing.assert_close(loaded.to(DEVICE).state_dict(), state, rtol=0, atol=0)
         for wrap in (stock_under_fsdp, ours_under_fsdp):
             other = wrap(tiny("gemma2"), pair)
             shards = get_model_state_dict(other)
@@ -217,7 +219,10 @@ def _switched(model, group=None):
 def test_trainer_with_fsdp2(ranks, case):
     def fresh():
         torch.manual_seed(0)
-        model = tiny("llama" if case in ("a mesh", "peft") else "gemma2")
+        model = tiny(
+            "llama" if case in ("a mesh", "peft") else "gemma2",
+            DEVICE if case == "a mesh" else "cpu",
+        )
         return lora(model, modules_to_save=["lm_head"]) if case == "peft" else model
 
     def ours():
@@ -247,8 +252,8 @@ def test_a_call_after_the_trainer_is_made_with_mixed_precision(ranks):
     runs = []
     for switches, bf16 in [(True, True), (False, True), (False, False)]:
         torch.manual_seed(0)
-        with shared_folder(ranks) as folder, accelerated(ranks), quiet():
-            run = trainer(tiny("gemma2"), folder, bf16=bf16, **FSDP2)
+        with shared_folder(ranks) as folder, launched(ranks), quiet():
+            run = trainer(tiny("gemma2", "cpu"), folder, bf16=bf16, **FSDP2)
             if switches:
                 recipe("transformers fsdp trainer", model=run.model)
             run.train()
@@ -265,13 +270,13 @@ def test_mistakes(ranks):
     with pytest.raises(ValueError if ranks.rank else IndexError, match=r"refused|input ids"):
         model(batch["input_ids"] + CLASSES * (ranks.rank == 0))
     refused = pytest.raises(ValueError, match="only with FSDP2")
-    with shared_folder(ranks) as folder, accelerated(ranks), refused:
+    with shared_folder(ranks) as folder, launched(ranks), refused:
         trainer(model, folder)
     with pytest.warns(UserWarning, match="holds its whole head.*no mesh"):
         _switched(tiny("llama"))(**batch)
     for text, wrap in [("before FSDP", fully_shard), ("before DDP", DistributedDataParallel)]:
         with pytest.raises(ValueError, match=text):
             _switched(wrap(tiny("llama")), ranks.group)
-    cube = DeviceMesh("cpu", torch.arange(4).view(1, 2, 2))
+    cube = DeviceMesh(DEVICE, torch.arange(4).view(1, 2, 2))
     with pytest.raises(ValueError, match="dimensions"):
         _switched(tiny("llama"), cube)

@@ -7,6 +7,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import oracle
+from breadth import also_on_gpus, cases
 from manual import recipe
 from models import CLASSES, alike, check_gradients, inputs, lora, switch, tiny, twins
 from ranks import on_ranks
@@ -55,6 +56,7 @@ def test_vocabularies_that_are_padded_differently(ranks, sizes, sharded):
     check(students, teachers, **OPTIONS)
 
 
+@also_on_gpus
 def test_lora_on_both_heads():
     def adapted(kind, **sizes):
         return alike(lambda each: lora(each, target_modules=["lm_head"]), *twins(kind, **sizes))
@@ -64,8 +66,12 @@ def test_lora_on_both_heads():
     check(students, teachers)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("sharded", ["", "student", "student teacher"])
+@pytest.mark.gpu
+@cases(
+    "sharded, reduction",
+    [("", "none"), ("student", "none"), ("student teacher", "mean")],
+    [("", "mean"), ("student", "mean"), ("student teacher", "none")],
+)
 @on_ranks(2)
 def test_fsdp2(ranks, sharded, reduction):
     """With "none", the backward pass reads the teacher's weight after FSDP has freed it."""

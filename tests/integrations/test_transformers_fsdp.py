@@ -7,7 +7,9 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import oracle
-from hugging_face import accelerated, loaded_in_parallel
+from backends import DEVICE
+from breadth import cases
+from hugging_face import launched, loaded_in_parallel
 from models import (
     CLASSES,
     alike,
@@ -25,7 +27,7 @@ from watching import falls_back, quiet
 
 accelerate = pytest.importorskip("accelerate")
 pytest.importorskip("peft")
-pytestmark = pytest.mark.trainers
+pytestmark = [pytest.mark.gpu, pytest.mark.trainers]
 
 GROUPINGS = {
     "root": ("gemma2", []),
@@ -82,7 +84,8 @@ def test_fsdp2_does_not_round_the_results(ranks):
         policy = MixedPrecisionPolicy(torch.bfloat16, output_dtype=dtype)
         wrapped(switch(model), GROUPINGS["norm and head"][1], mesh=ranks.mesh(), mp_policy=policy)
         with fused():
-            stats = token_stats(model, **batch, temperature=torch.full((2, 7), 0.7), argmax=True)
+            temperature = torch.full((2, 7), 0.7, device=DEVICE)
+            stats = token_stats(model, **batch, temperature=temperature, argmax=True)
             (stats.logprob / 3).sum().backward()
         results.append([stats, [each.grad.to_local() for each in model.parameters()]])
     assert results[0][0].logprob.dtype == torch.float32
@@ -99,7 +102,7 @@ def test_fsdp1_around_the_head(ranks, first, original):
             each,
             ranks.group,
             auto_wrap_policy=ModuleWrapPolicy([torch.nn.Linear]),
-            device_id=torch.device("cpu"),
+            device_id=torch.cuda.current_device(),
             use_orig_params=original,
         )
         for each in (switch(model) if first else model, stock)
@@ -129,18 +132,18 @@ def test_a_unit_between_the_model_and_its_head(ranks):
     check_same_step(model, stock, falls_back(CLASSES, "FSDP frees"), **own_inputs(ranks))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "peft"])
+@cases("kind", ["gemma2", "peft"], ["llama"])
 @on_ranks(4)
 def test_accelerates_own_wrapping(ranks, kind):
     models = twins("llama" if kind == "peft" else kind)
     switch(models[0])
     if kind == "peft":
         models = alike(lambda model: lora(model, modules_to_save=["lm_head"]), *models)
-    with accelerated(ranks):
+    with launched(ranks):
         plugin = accelerate.FullyShardedDataParallelPlugin(
             fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
         )
-        accelerator = accelerate.Accelerator(cpu=True, fsdp_plugin=plugin)
+        accelerator = accelerate.Accelerator(fsdp_plugin=plugin)
         model, stock = (
             accelerator.prepare(each, torch.optim.SGD(each.parameters()))[0] for each in models
         )
@@ -148,9 +151,7 @@ def test_accelerates_own_wrapping(ranks, kind):
         check_loss_and_stats(ranks, model, stock)
 
 
-@pytest.mark.parametrize(
-    "kind, tensor_ranks", [("llama", 1), ("gemma2", 1), ("llama", 2), ("gemma2", 2)]
-)
+@cases("kind, tensor_ranks", [("llama", 1), ("gemma2", 2)], [("gemma2", 1), ("llama", 2)])
 @on_ranks(4)
 def test_a_model_that_transformers_shards_as_it_loads(ranks, kind, tensor_ranks):
     sizes = {"fsdp_size": 4 // tensor_ranks, "tp_size": tensor_ranks}

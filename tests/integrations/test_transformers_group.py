@@ -2,18 +2,19 @@
 
 import copy
 import pickle
-from unittest import mock
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from hugging_face import accelerated, shared_folder
+from backends import DEVICE, GPU
+from breadth import also_on_gpus
+from hugging_face import launched
+from launching import shared_folder
 from manual import recipe
 from models import (
     CLASSES,
@@ -42,6 +43,7 @@ def whole_state(model):
     return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
 
 
+@also_on_gpus
 @on_ranks(2)
 def test_training_gathers_nothing_and_the_saved_model_is_whole(ranks):
     model, stock = twins("gemma2")
@@ -50,8 +52,9 @@ def test_training_gathers_nothing_and_the_saved_model_is_whole(ranks):
     with counted_collectives() as collectives:
         model(**inputs()).loss.backward()
     assert collectives == ["all_reduce"] * 3  # the embedding, the statistics, the input's gradient
-    with pytest.raises(IndexError):
-        model(torch.tensor([[CLASSES]]))
+    if not GPU:  # there the lookup's assertion ends the process
+        with pytest.raises(IndexError):
+            model(torch.tensor([[CLASSES]]))
     torch.testing.assert_close(whole_state(model), stock.state_dict(), rtol=0, atol=0)
     with shared_folder(ranks) as folder:
         with pytest.raises(ValueError, match="full_state_dict=True"):
@@ -59,9 +62,10 @@ def test_training_gathers_nothing_and_the_saved_model_is_whole(ranks):
         recipe("transformers save", model=model, folder=folder)
         ranks.gather(None)
         loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    torch.testing.assert_close(loaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(loaded.to(DEVICE).state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
+@also_on_gpus
 @untied_and_tied
 @on_ranks(2)
 def test_clipping(ranks, kind):
@@ -76,11 +80,12 @@ def test_clipping(ranks, kind):
     check_gradients(model, stock)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("grouped", [False, True], ids=["apart", "grouped"])
 @untied_and_tied
 @on_ranks(4)
 def test_under_fsdp2(ranks, kind, grouped):
-    mesh, (model, stock) = ranks.mesh("cpu", (2, 2)), twins(kind)
+    mesh, (model, stock) = ranks.mesh(DEVICE, (2, 2)), twins(kind)
     switch(model, mesh["b"])
     tail = [model.lm_head] if kind == "llama" else [model.model.embed_tokens, model.lm_head]
     if grouped or kind == "llama":
@@ -94,7 +99,7 @@ def test_under_fsdp2(ranks, kind, grouped):
 
 @on_ranks(4)
 def test_a_group_after_fsdp_is_refused(ranks):
-    mesh = ranks.mesh("cpu", (2, 2))
+    mesh = ranks.mesh(DEVICE, (2, 2))
     with pytest.raises(ValueError, match="before FSDP"):
         switch(fully_shard(tiny("llama"), mesh=mesh["a"]), mesh["b"])
 
@@ -182,13 +187,14 @@ def test_copies_and_pickles(ranks, kind):
         pickle.loads(ranks.gather(stored)[0])(**inputs())
 
 
+@also_on_gpus
 @untied_and_tied
 @on_ranks(2)
 def test_the_meta_device_and_a_whole_state_dict(ranks, kind):
     stock = tiny(kind)
     with torch.device("meta"):
         model = tiny(kind)
-    switch(model, ranks.group).to_empty(device="cpu").tie_weights()
+    switch(model, ranks.group).to_empty(device=DEVICE).tie_weights()
     model.load_state_dict(stock.state_dict())
     for name, buffer in stock.named_buffers():  # a state dict leaves some out
         model.get_buffer(name).copy_(buffer)
@@ -196,22 +202,22 @@ def test_the_meta_device_and_a_whole_state_dict(ranks, kind):
     check_same_step(model, stock, fused(2))
 
 
+@pytest.mark.gpu
 @on_ranks(2)
 def test_the_mesh_follows_the_model_to_its_gpu(ranks):
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        model = tiny("gemma2")
-    with mock.patch("torch.cuda._lazy_init"):
-        switch(model, ranks.group).model.embed_tokens.to("cuda")  # fake layers cannot move
-        weight = model.lm_head.to("cuda").weight
+    model, stock = twins("gemma2", device="cpu")
+    weight = switch(model, ranks.group).cuda().lm_head.weight
     assert weight is model.model.embed_tokens.weight and weight.shape == (CLASSES, 16)
     assert weight.device_mesh.device_type == weight.to_local().device.type == "cuda"
     assert weight.device_mesh.get_group() is ranks.group
+    check_same_step(model, stock.cuda(), fused(2))
 
 
+@pytest.mark.gpu
 @on_ranks(4)
 def test_the_recipe_for_transformers_own_tensor_parallelism(ranks):
     stock, batch = tiny("llama", vocab_size=CLASSES + 1), inputs()
-    with shared_folder(ranks) as folder, accelerated(ranks):
+    with shared_folder(ranks) as folder, launched(ranks):
         stock.save_pretrained(folder)
         ranks.gather(None)
         model = recipe("transformers parallel", name=folder)["model"].train()

@@ -8,7 +8,9 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.flop_counter import FlopCounterMode
 
 import oracle
-from hugging_face import shared_folder
+from backends import DEVICE
+from breadth import also_on_gpus, cases, fewer_on_gpus
+from launching import shared_folder
 from manual import recipe
 from models import CLASSES, alike, check_same_step, fused, inputs, lora, switch, tiny, twins
 from ranks import on_ranks
@@ -54,12 +56,17 @@ CASES = {
 }
 
 
+USUAL = ["LoRA", "tokens, tied"]
+each_case = fewer_on_gpus("case", USUAL, [case for case in CASES if case not in USUAL])
+
+
 def adapted(case):
     kind, change = CASES[case]
     return alike(change, *twins(kind))
 
 
-@pytest.mark.parametrize("case", CASES)
+@also_on_gpus
+@each_case
 def test_on_disabled_and_merged(case):
     model, stock = adapted(case)
     check_same_step(switch(model), stock, fused())
@@ -74,7 +81,7 @@ def test_on_disabled_and_merged(case):
     assert not torch.isclose(*losses[0])
 
 
-@pytest.mark.parametrize("case", ["LoRA", "tokens, tied"])
+@pytest.mark.parametrize("case", USUAL)
 def test_compiled(case):
     torch.compiler.reset()
     model, stock = adapted(case)
@@ -104,6 +111,7 @@ def test_a_frozen_head_costs_two_products_and_the_low_rank():
     assert extra == 6 * rank * (tokens * CLASSES + 14 * hidden)
 
 
+@also_on_gpus
 def test_bfloat16_with_float32_adapters():
     model, stock, exact = alike(on_head, *(x.bfloat16() for x in twins()), *twins()[:1])
     exact.load_state_dict(stock.state_dict())
@@ -143,7 +151,8 @@ def test_a_batch_of_mixed_adapters_gets_whole_logits():
     torch.testing.assert_close(loss, stock(**batch).loss)
 
 
-@pytest.mark.parametrize("case", CASES)
+@also_on_gpus
+@each_case
 @on_ranks(2)
 def test_tensor_parallel(ranks, case):
     model, stock = adapted(case)
@@ -175,6 +184,7 @@ def under_fsdp(model, mesh, units):
     return model
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("unit", ["", "lm_head", "lora_A.default lora_B.default base_layer"])
 @on_ranks(2)
 def test_in_any_units_of_fsdp2(ranks, unit):
@@ -187,12 +197,13 @@ def test_in_any_units_of_fsdp2(ranks, unit):
     check_same_step(*models, fused(), steps=2)
 
 
+@pytest.mark.gpu
 @on_ranks(2)
 def test_fsdp1_as_peft_wraps_it(ranks):
     from peft.utils.other import fsdp_auto_wrap_policy
 
     model, stock = adapted("LoRA")
-    options = {"device_id": torch.device("cpu"), "use_orig_params": False}
+    options = {"device_id": torch.cuda.current_device(), "use_orig_params": False}
     model, stock = (
         FullyShardedDataParallel(
             x, ranks.group, auto_wrap_policy=fsdp_auto_wrap_policy(x), **options
@@ -204,11 +215,15 @@ def test_fsdp1_as_peft_wraps_it(ranks):
     check_same_step(model, stock, fused(), steps=2)
 
 
-@pytest.mark.parametrize("case", ["both biases", "tokens, tied"])
-@pytest.mark.parametrize("shape", [None, (2, 2)])
+@pytest.mark.gpu
+@cases(
+    "case, shape",
+    [("both biases", None), ("tokens, tied", (2, 2))],
+    [("both biases", (2, 2)), ("tokens, tied", None)],
+)
 @on_ranks(4)
 def test_data_parallel_though_fsdp_ignores_the_adapter(ranks, case, shape):
-    (model, stock), mesh = adapted(case), ranks.mesh("cpu", shape)
+    (model, stock), mesh = adapted(case), ranks.mesh(DEVICE, shape)
     policy = torch.distributed.fsdp.MixedPrecisionPolicy()
     recipe("transformers fsdp", model=model.get_base_model(), mesh=mesh, policy=policy)
     under_fsdp(stock.get_base_model(), mesh, [])
@@ -216,6 +231,7 @@ def test_data_parallel_though_fsdp_ignores_the_adapter(ranks, case, shape):
     check_same_step(model.get_base_model(), stock.get_base_model(), quiet(), steps=2)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("case", ["LoRA", "tokens of the head"])
 @on_ranks(4)
 def test_trainer_with_fsdp2_and_a_sharded_head(ranks, case):

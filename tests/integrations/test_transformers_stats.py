@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import oracle
+from backends import DEVICE
+from breadth import also_on_gpus
 from manual import recipe
 from models import CLASSES, alike, check_gradients, fused, inputs, lora, switch, tiny, twins
 from ranks import on_ranks
@@ -26,7 +28,7 @@ def from_logits(stock, batch, **options):
 
 def check_stats(model, stock, watch):
     batch = inputs()
-    options = {"temperature": 0.5 + torch.rand(2, 7), "entropy": True, "argmax": True}
+    options = {"temperature": 0.5 + torch.rand(2, 7).to(DEVICE), "entropy": True, "argmax": True}
     with watch:
         stats = token_stats(model, **batch, **options)
         oracle.backward(stats[:3])
@@ -118,6 +120,7 @@ def test_a_bad_support_is_not_shifted_out_of_sight():
             token_stats(model, **inputs(), **given)
 
 
+@also_on_gpus
 def test_float32_logits_of_a_bfloat16_model():
     model, batch = tiny("llama").bfloat16(), inputs()
     model.lm_head.weight.data *= 30
@@ -131,6 +134,7 @@ def test_float32_logits_of_a_bfloat16_model():
     assert oracle.error(model(**batch).loss, oracle.cross_entropy(logits, target)) < 2e-6
 
 
+@also_on_gpus
 @on_ranks(2)
 def test_sharded(ranks):
     model, stock = twins("gemma2")
@@ -177,6 +181,7 @@ def sequence_logprobs(stock, batch, temperature=1.0):
     return from_logits(stock, batch, temperature=temperature)[0]
 
 
+@also_on_gpus
 def test_dpo():
     (policy, stock), (reference, stock_reference) = twins(), twins()
     batch = inputs()

@@ -3,11 +3,13 @@
 import pytest
 import torch
 
-from hugging_face import accelerated, loaded_in_parallel, shared_folder
-from models import CLASSES, alike, fused, lora, switch, tiny, twins
+from breadth import also_on_gpus, fewer_on_gpus
+from hugging_face import launched, loaded_in_parallel
+from launching import shared_folder
+from models import CLASSES, alike, fused, lora, runnable, switch, tiny, twins
 from ranks import on_ranks
-from trainer_runs import FSDP2, check_same_run, trained, trainer
-from watching import falls_back, quiet
+from trainer_runs import FSDP1, FSDP2, check_same_run, trained, trainer
+from watching import counted_passes, falls_back, quiet
 
 pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -15,8 +17,12 @@ pytest.importorskip("peft")
 pytestmark = pytest.mark.trainers
 
 
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "peft"])
+@also_on_gpus
+@fewer_on_gpus(
+    "kind, smoothing",
+    [("gemma2", 0.1), ("peft", 0.0)],
+    [("llama", 0.0), ("llama", 0.1), ("gemma2", 0.0), ("peft", 0.1)],
+)
 def test_training_evaluating_and_resuming(tmp_path, kind, smoothing):
     def fresh():
         torch.manual_seed(0)
@@ -30,6 +36,7 @@ def test_training_evaluating_and_resuming(tmp_path, kind, smoothing):
     check_same_run(trained(ours(), tmp_path, fused(), str(tmp_path / "checkpoint-2")), stock)
 
 
+@also_on_gpus
 def test_metrics_get_their_logits(tmp_path):
     def accuracy(results):
         hits = results.predictions[:, :-1].argmax(-1) == results.label_ids[:, 1:]
@@ -44,7 +51,8 @@ def test_metrics_get_their_logits(tmp_path):
     check_same_run(*runs)
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "mixtral"])
+@also_on_gpus
+@pytest.mark.parametrize("kind", runnable(["gemma2", "mixtral"]))
 def test_trainers_own_smoothing_stays_fused_unless_it_drops_a_loss(tmp_path, kind):
     model, stock = twins(kind)
     watch = falls_back(CLASSES, "without labels") if kind == "mixtral" else fused()
@@ -55,6 +63,7 @@ def test_trainers_own_smoothing_stays_fused_unless_it_drops_a_loss(tmp_path, kin
     assert model.loss_function.label_smoothing == 0
 
 
+@also_on_gpus
 def test_mixed_precision(tmp_path):
     """Ours may be no further from the float32 run than twice the stock run is."""
     model, stock, exact = alike(lambda _: tiny("llama"), None, None, None)
@@ -67,6 +76,18 @@ def test_mixed_precision(tmp_path):
     assert 0 < (ours - exact).norm() < 2 * (theirs - exact).norm()
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs")
+def test_one_process_on_every_gpu(tmp_path):
+    """Without a launcher, `Trainer` uses `nn.DataParallel`."""
+    model, stock = twins()
+    with counted_passes() as seen:
+        ours = trained(switch(model, eval_logits=False), tmp_path, quiet(), every_gpu=True)
+    assert seen.passes > 0
+    check_same_run(ours, trained(stock, tmp_path, quiet(), every_gpu=True))
+
+
+@pytest.mark.gpu
 @on_ranks(4)
 def test_trainers_own_smoothing_under_fsdp2(ranks):
     """The stock run is DDP's: FSDP2 renames the class, and Trainer then shifts no labels."""
@@ -78,7 +99,8 @@ def test_trainers_own_smoothing_under_fsdp2(ranks):
         )
 
 
-@pytest.mark.parametrize("settings", [{}, FSDP2], ids=["DDP", "FSDP2"])
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{}, FSDP1, FSDP2], ids=["DDP", "FSDP1", "FSDP2"])
 @on_ranks(4)
 def test_on_several_ranks(ranks, settings):
     model, stock = twins("gemma2")
@@ -89,6 +111,7 @@ def test_on_several_ranks(ranks, settings):
         )
 
 
+@pytest.mark.gpu
 @on_ranks(4)
 def test_with_transformers_own_tensor_parallelism(ranks):
     model, stock = loaded_in_parallel(ranks, "llama", fsdp_size=2, tp_size=2)
@@ -100,10 +123,11 @@ def test_with_transformers_own_tensor_parallelism(ranks):
         )
 
 
+@pytest.mark.gpu
 @on_ranks(4)
 def test_a_group_is_refused_with_what_to_do(ranks):
     model = switch(tiny("llama"), ranks.group)
-    with shared_folder(ranks) as folder, accelerated(ranks):
+    with shared_folder(ranks) as folder, launched(ranks):
         for each in (model, lora(model)):
             with pytest.raises(ValueError, match=r"Trainer cannot.*tp_size.*without a group"):
                 trainer(each, folder)

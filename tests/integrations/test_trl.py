@@ -9,18 +9,23 @@ import torch
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-import oracle
-from hugging_face import accelerated, loaded_in_parallel, shared_folder
+from breadth import cases
+from hugging_face import launched, loaded_in_parallel, on_one_device
+from launching import shared_folder
 from manual import recipe
 from models import CLASSES, SIZES, check_gradients, inputs, tiny, twins
 from ranks import on_ranks
 from shardloss.integrations import transformers as adapter
 from shardloss.integrations.trl import use_fused_head
-from trainer_runs import FSDP2
+from trainer_runs import FSDP2, weights_of
 from watching import quiet, watched
 
 trl = pytest.importorskip("trl")
-pytestmark = [pytest.mark.trainers, pytest.mark.filterwarnings("ignore::FutureWarning")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.trainers,
+    pytest.mark.filterwarnings("ignore::FutureWarning"),
+]
 
 WORDS = {f"w{id}": id for id in range(CLASSES)}
 SAMPLING = {"max_completion_length": 4, "temperature": 0.8}
@@ -68,7 +73,7 @@ def make(name, kind, folder, lora=False, **changes):
     import peft
 
     torch.manual_seed(0)
-    model, given = tiny(kind), {}
+    model, given = tiny(kind, "cpu"), {}
     if name in ("GRPO", "RLOO"):
         given["reward_funcs"] = reward
     if name == "Distillation":
@@ -84,10 +89,11 @@ def make(name, kind, folder, lora=False, **changes):
         torch.distributed.barrier()
     settings = {"max_steps": 3, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     settings |= {"optim": "sgd", "learning_rate": 0.1, "logging_steps": 1, "save_strategy": "no"}
-    settings |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, "report_to": "none"}
+    settings |= {"bf16": False, "disable_tqdm": True, "report_to": "none"}
+    settings["model_init_kwargs"] = {"device_map": None}  # or the reference spreads over all GPUs
     args = getattr(trl, f"{name}Config")(str(folder), **settings | SETTINGS[name] | changes)
     given |= {"train_dataset": dataset(name), "processing_class": tokenizer()}
-    return getattr(trl, f"{name}Trainer")(model=model, args=args, **given)
+    return getattr(trl, f"{name}Trainer")(model=model, args=on_one_device(args), **given)
 
 
 @contextmanager
@@ -103,9 +109,9 @@ def without_trls_heads():
 
 
 def trained(switch, *arguments, ranks=None, **changes):
-    with accelerated(ranks):
+    with launched(ranks):
         trainer = make(*arguments, **changes)
-        before = [each.detach().clone() for each in trainer.model.parameters()]
+        before = [each.clone() for each in weights_of(trainer.model)]
         if switch:
             switch(trainer)
         with without_trls_heads() if switch else quiet():
@@ -118,7 +124,7 @@ def trained(switch, *arguments, ranks=None, **changes):
             }
             for entry in trainer.state.log_history[:-1]
         ]
-        weights = [oracle.whole(each.detach()) for each in trainer.model.parameters()]
+        weights = weights_of(trainer.model)
     assert (
         len(log) == 3
         and max((a - b).abs().max() for a, b in zip(before, weights, strict=True)) > 1e-4
@@ -136,8 +142,11 @@ def by_the_recipe(trainer):
     recipe("trl", trainer=trainer)
 
 
-@pytest.mark.parametrize("kind, lora", [("gemma2", False), ("phi", True)])
-@pytest.mark.parametrize("name", SETTINGS)
+WHOLE = [(name, "gemma2", False) for name in SETTINGS]
+WITH_LORA = [(name, "phi", True) for name in SETTINGS]
+
+
+@cases("name, kind, lora", [*WHOLE, WITH_LORA[1]], WITH_LORA[:1] + WITH_LORA[2:])
 def test_metrics_and_weights_are_the_stock_trainers(tmp_path, name, kind, lora):
     check_same_run(by_the_recipe, name, kind, tmp_path, lora=lora)
 
@@ -164,16 +173,18 @@ def test_mixed_precision(tmp_path):
     assert 0 < (ours - exact).norm() < 2 * (stock - exact).norm()
 
 
-@pytest.mark.parametrize(
+@cases(
     "name, kind, lora, data_parallel",
     [
         ("SFT", "llama", False, None),
-        ("SFT", "gemma2", False, "mean"),
-        ("DPO", "phi", False, "mean"),
         ("KTO", "gemma2", True, "mean"),
         ("GRPO", "llama", False, "mean"),
-        ("RLOO", "llama", True, None),
         ("Distillation", "gemma2", False, "mean"),
+    ],
+    [
+        ("SFT", "gemma2", False, "mean"),
+        ("DPO", "phi", False, "mean"),
+        ("RLOO", "llama", True, None),
     ],
 )
 @on_ranks(4)
@@ -218,9 +229,9 @@ def test_compiled(tmp_path):
     check_same_run(use_fused_head, "SFT", "llama", tmp_path, torch_compile_backend="aot_eager")
 
 
-@accelerated()
+@launched()
 def test_a_samplers_kept_sets(tmp_path):
-    """GRPO passes them with vLLM alone, which needs a GPU."""
+    """GRPO passes them with vLLM alone, which is not installed."""
     trainers = [make("GRPO", "gemma2", tmp_path) for _ in range(2)]
     use_fused_head(trainers[0])
     ids, results = inputs()["input_ids"], []
@@ -243,7 +254,7 @@ def test_a_samplers_kept_sets(tmp_path):
 
 
 def test_another_trainer_in_the_process_keeps_trls_head(tmp_path):
-    with accelerated():
+    with launched():
         ours, other = (make("SFT", "llama", tmp_path) for _ in range(2))
     use_fused_head(ours)
     for trainer, passes in [(ours, 1), (other, 0)]:
@@ -255,7 +266,7 @@ def test_another_trainer_in_the_process_keeps_trls_head(tmp_path):
 def test_what_cannot_be_served_is_refused_with_nothing_rerouted(tmp_path):
     from trl.trainer import utils
 
-    with accelerated():
+    with launched():
         trainer = make("DPO", "llama", tmp_path)
     forward = trainer.model.forward
     changed = type("Changed", (), {"forward": staticmethod(lambda ctx, hidden, weight: None)})

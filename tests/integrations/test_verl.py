@@ -17,12 +17,15 @@ import models
 import oracle
 import shardloss
 import watching
+from launching import shared_folder
 from manual import recipe
-from megatron_on_cpu import CLASSES, batch, gpt, megatrons_batch_invariant_mode, parallel
-from ranks import on_ranks
+from megatron_models import CLASSES, batch, gpt, megatrons_batch_invariant_mode, parallel
+from ranks import on_ranks, own_groups
 from shardloss.integrations.verl import use_fused_loss
+from trainer_runs import weights_of
 
 pytestmark = [
+    pytest.mark.gpu,
     pytest.mark.trainers,
     pytest.mark.skipif(not importlib.util.find_spec("verl"), reason="needs verl"),
 ]
@@ -78,8 +81,7 @@ def megatron_step(model, data, processor, **settings):
         tokenizer=SimpleNamespace(pad_token_id=0),
         mtp=SimpleNamespace(enable=False),
     )
-    with mock.patch.object(transformer_impl, "get_device_id", lambda: "cpu"):
-        return engine.forward_step(iter([data]), model, processor, print)[0]
+    return engine.forward_step(iter([data]), model, processor, print)[0]
 
 
 def engine_step(chunked, clamp):
@@ -93,7 +95,7 @@ def engine_step(chunked, clamp):
     causal = {"attention_mask": batch(0)["attention_mask"]}
     model.register_forward_pre_hook(lambda _, args, given: (args, given | causal), with_kwargs=True)
 
-    teacher = (2 * torch.randn(*ids.shape, CLASSES)).log_softmax(-1).topk(12)
+    teacher = (2 * torch.randn(*ids.shape, CLASSES)).cuda().log_softmax(-1).topk(12)
     fields = {"input_ids": ids, "loss_mask": ids >= 0}
     fields |= {"teacher_logprobs": teacher.values, "teacher_ids": teacher.indices}
     data = TensorDict({name: jagged(x[0], x[1, :4]) for name, x in fields.items()}, batch_size=[2])
@@ -122,11 +124,11 @@ def test_the_megatron_engines_step(ranks, chunked, clamp):
 PROMPTS, RESPONSES = [4, 2], [3, 2]
 
 
-def rollout(nested=True, **settings):
+def rollout(nested=True, seed=3, **settings):
     from tensordict import TensorDict
     from verl.utils import tensordict_utils
 
-    torch.manual_seed(3)
+    torch.manual_seed(seed)
     rows = [
         torch.randint(3, models.CLASSES // 2, (a + b,))
         for a, b in zip(PROMPTS, RESPONSES, strict=True)
@@ -177,7 +179,6 @@ def fsdp_step(fused, **settings):
         return (read["log_probs"].exp() + read["entropy"]).sum(), {}
 
     with (
-        mock.patch.object(transformer_impl, "get_device_id", lambda: "cpu"),
         mock.patch.object(type(engine.module), "forward", type(engine.module).forward),
     ):
         patch_forward_with_backends(engine.module, fused, "triton")
@@ -199,6 +200,59 @@ def test_the_fsdp_engines_step(packed, nested):
             assert seen.most_rows == rows
 
 
+def trained_by_the_fsdp_engine(ranks, folder, strategy, fused):
+    """Each step's losses and gradient norm, and the final weights, of an engine that verl built."""
+    from verl.trainer.config import CheckpointConfig
+    from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig
+    from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
+    from verl.workers.utils.padding import no_padding_2_padding
+
+    def loss_function(model_output, data, dp_group):
+        logprob, entropy = (
+            no_padding_2_padding(model_output[name], data) for name in ("log_probs", "entropy")
+        )
+        return -(logprob + 0.1 * entropy).sum() / 5, {}
+
+    model = HFModelConfig(
+        path=folder,
+        load_tokenizer=False,
+        override_config={"attn_implementation": "sdpa"},
+        use_fused_kernels=fused,
+        fused_kernel_options={"impl_backend": "triton"},
+    )
+    float32 = dict.fromkeys(["param_dtype", "reduce_dtype", "buffer_dtype"], "fp32")
+    sharding = FSDPEngineConfig(strategy=strategy, mixed_precision=float32, use_torch_compile=False)
+    optimizer = FSDPOptimizerConfig(
+        lr=0.01, clip_grad=0.5, total_training_steps=3, override_optimizer_config={"eps": 1e-3}
+    )
+    engine, log = FSDPEngineWithLMHead(model, sharding, optimizer, CheckpointConfig()), []
+    llama = sys.modules["transformers"].LlamaForCausalLM
+    with mock.patch.object(llama, "forward", llama.forward):  # verl replaces it for good
+        engine.initialize()
+        for step in range(3):
+            settings = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 2}
+            data = rollout(seed=4 * step + ranks.rank, use_fused_kernels=fused, **settings)
+            with engine.train_mode():
+                output = engine.train_batch(data, loss_function)
+            log.append([*output["loss"], float(output["metrics"]["grad_norm"])])
+    assert log[0][-1] > 0.5  # so it clips
+    return log, weights_of(engine.module)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
+@on_ranks(4)
+def test_training_in_the_fsdp_engine(ranks, strategy):
+    model = models.tiny("llama", "cpu", tie_word_embeddings=strategy == "fsdp2")
+    with shared_folder(ranks) as folder, own_groups():
+        model.save_pretrained(folder)
+        ranks.gather(None)
+        stock = trained_by_the_fsdp_engine(ranks, folder, strategy, fused=False)
+        for fused in (False, True):
+            with rerouted():
+                ours = trained_by_the_fsdp_engine(ranks, folder, strategy, fused)
+            torch.testing.assert_close(ours, stock, rtol=1e-4, atol=2e-5)
+
+
 @on_ranks(4)
 def test_the_megatron_engines_fused_head_multiplies_only_responses(ranks):
     from verl.models.mcore.model_forward_fused import patch_fused_forward
@@ -209,7 +263,7 @@ def test_the_megatron_engines_fused_head_multiplies_only_responses(ranks):
         model, data = gpt(tied=True, sequence_parallel=True), rollout(use_fused_kernels=True)
         patch_fused_forward(model)
         # Without Transformer Engine there is no packed attention, so the two sequences are one.
-        causal = {"packed_seq_params": None, "position_ids": torch.arange(12)[None] % 6}
+        causal = {"packed_seq_params": None, "position_ids": torch.arange(12).cuda()[None] % 6}
         model.register_forward_pre_hook(
             lambda _, args, given: (args, given | causal), with_kwargs=True
         )
@@ -230,7 +284,7 @@ def test_the_sum_of_squares_at_any_scale(ranks):
     from verl.utils.megatron import tensor_parallel
 
     scales = torch.tensor([1.0, 10, 1e3, 1e8]).view(4, 1)
-    logits = torch.randn(3, 4, CLASSES) * scales + 5 * scales
+    logits = (torch.randn(3, 4, CLASSES) * scales + 5 * scales).cuda()
     with parallel() as state, rerouted():
         own = logits.chunk(2, -1)[state.get_tensor_model_parallel_rank()].requires_grad_()
         result = tensor_parallel.vocab_parallel_sum_pi_squared(own)
@@ -248,7 +302,7 @@ def test_a_teacher_with_more_classes(ranks):
     from verl.trainer.distillation.megatron import losses
 
     logits, teacher = torch.randn(1, 5, CLASSES), torch.randn(1, 5, CLASSES + 30).log_softmax(-1)
-    arguments = *teacher.topk(6), -9.0
+    logits, arguments = logits.cuda(), (*teacher.cuda().topk(6), -9.0)
     assert (arguments[1] >= CLASSES).any()
 
     def run(rank):
@@ -269,7 +323,7 @@ def test_batch_invariant_modes(ranks, whose):
     from verl.utils.kernel import linear_cross_entropy as head
     from verl.utils.megatron import tensor_parallel
 
-    logits, labels, alone = oracle.invariant_batch(CLASSES)
+    logits, labels, alone = watching.invariant_batch(CLASSES)
     of_verl = mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1")
     with (
         parallel() as state,
@@ -280,7 +334,7 @@ def test_batch_invariant_modes(ranks, whose):
         assert torch.equal(
             tensor_parallel.vocab_parallel_log_probs_from_logits(shard, labels), alone
         )
-        with mock.patch.object(head.LinearCrossEntropy, "apply") as own_kernel:  # it needs a GPU
+        with mock.patch.object(head.LinearCrossEntropy, "apply") as own_kernel:  # on tensor cores
             assert head.linear_cross_entropy(logits, shard, labels) is own_kernel.return_value
         own_kernel.assert_called_once_with(logits, shard, labels, 1.0, "none", None)
 
@@ -301,7 +355,7 @@ def check_same_gradients(results, expected, model, stock):
 
 @on_ranks(4)
 def test_the_fused_forward_of_a_megatron_model(ranks):
-    """verl's kernel needs a GPU, so the model's own gathered logits give the right values."""
+    """The emulator cannot run verl's kernel, so the model's gathered logits are the yardstick."""
     from verl.models.mcore.model_forward_fused import patch_fused_forward
 
     with parallel():
@@ -329,11 +383,8 @@ def test_the_fused_forward_of_a_transformers_model():
 def test_the_heads_reductions_and_a_missing_label():
     from verl.utils.kernel import linear_cross_entropy as module
 
-    hidden, weight, labels = (
-        torch.randn(1, 5, 8),
-        torch.randn(9, 8),
-        torch.tensor([[3, -100, 0, 8, 1]]),
-    )
+    hidden, weight = torch.randn(1, 5, 8).cuda(), torch.randn(models.CLASSES, 8).cuda()
+    labels = torch.tensor([[3, -100, 0, 8, 1]]).cuda()
     logprob, entropy = in_float64(hidden @ weight.T, labels.clamp(min=0), 2.0)
     logprob[1] = 0
     with rerouted():
@@ -352,7 +403,7 @@ def test_the_head_keeps_float32_logits_as_verls_kernel_does():
     from verl.utils.kernel import linear_cross_entropy as module
 
     hidden, weight = 4 * torch.randn(1, 5, 8).bfloat16(), torch.randn(9, 8).bfloat16()
-    labels = torch.randint(9, (1, 5))
+    hidden, weight, labels = hidden.cuda(), weight.cuda(), torch.randint(9, (1, 5)).cuda()
     with rerouted():
         results = module.linear_cross_entropy(hidden, weight, labels, 2.0)
     expected = in_float64(hidden.double() @ weight.double().T, labels, 2.0)

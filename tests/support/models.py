@@ -1,4 +1,4 @@
-"""Tiny transformers models with random weights."""
+"""Tiny transformers models with random weights, and their inputs, on the run's device."""
 
 import copy
 
@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor
 
 import oracle
 import watching
+from backends import DEVICE, EMULATED
 from shardloss.integrations.transformers import use_fused_head
 
 CLASSES = 51
@@ -33,17 +34,27 @@ MODELS = {
 }
 
 
-def tiny(kind, **changes):
+def runnable(kinds):
+    """On a GPU, Mixtral counts its experts' tokens by an integer `histc`. The emulator has none."""
+    return [kind for kind in kinds if not (EMULATED and kind == "mixtral")]
+
+
+def tiny(kind, device=DEVICE, **changes):
+    """The weights are drawn on the host, so every rank gets the same."""
     import transformers
 
     config = transformers.AutoConfig.for_model(kind, **SIZES | MODELS.get(kind, {}) | changes)
-    return transformers.AutoModelForCausalLM.from_config(config).train()
+    # With these experts and an attention mask, as under TRL, the emulator runs Mixtral too.
+    experts = {} if runnable([kind]) else {"experts_implementation": "eager"}
+    model = transformers.AutoModelForCausalLM.from_config(config, **experts).train()
+    return model if model.device.type == "meta" else model.to(device)
 
 
 def inputs():
     ids = torch.randint(3, CLASSES, (2, 7))
     ids[0, 1] = SIZES["pad_token_id"]
-    return {"input_ids": ids, "labels": ids.masked_fill(torch.rand(2, 7) < 0.3, -100)}
+    labels = ids.masked_fill(torch.rand(2, 7) < 0.3, -100)
+    return {"input_ids": ids.to(DEVICE), "labels": labels.to(DEVICE)}
 
 
 def switch(model, group=None, **options):

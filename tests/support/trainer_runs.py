@@ -1,12 +1,15 @@
 """Short runs of transformers' `Trainer`."""
 
 import torch
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import oracle
-from hugging_face import accelerated
+from backends import DEVICE, GPU
+from hugging_face import launched, on_one_device
 from models import CLASSES
 
 STEPS = 4
+FSDP1 = {"fsdp": True, "fsdp_config": {"version": 1}, "save_strategy": "no"}
 FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}, "save_strategy": "no"}
 
 
@@ -17,7 +20,7 @@ def examples(count):
     return [{"input_ids": x, "labels": y} for x, y in zip(ids, labels, strict=True)]
 
 
-def trainer(model, folder, compute_metrics=None, **changes):
+def trainer(model, folder, compute_metrics=None, every_gpu=False, **changes):
     import transformers
 
     settings = {
@@ -32,23 +35,31 @@ def trainer(model, folder, compute_metrics=None, **changes):
         "eval_strategy": "steps",
         "eval_steps": 2,
         "save_steps": 2,
-        "use_cpu": True,
+        "use_cpu": not GPU,
         "disable_tqdm": True,
         "report_to": "none",
     }
     arguments = transformers.TrainingArguments(str(folder), **settings | changes)
     return transformers.Trainer(
         model,
-        arguments,
+        arguments if every_gpu else on_one_device(arguments),
         train_dataset=examples(64),
         eval_dataset=examples(8),
         compute_metrics=compute_metrics,
     )
 
 
+def weights_of(model):
+    """On the host, and whole."""
+    if isinstance(model, FullyShardedDataParallel):
+        with FullyShardedDataParallel.summon_full_params(model):
+            return [each.detach().to("cpu", copy=True) for each in model.parameters()]
+    return [oracle.whole(each.detach().to(DEVICE)).cpu() for each in model.parameters()]
+
+
 def trained(model, folder, watch, resume=None, ranks=None, **changes):
     """The logged figures and the final weights."""
-    with accelerated(ranks):
+    with launched(ranks):
         run = trainer(model, folder, **changes)
         with watch:
             run.train(resume_from_checkpoint=resume)
@@ -59,7 +70,7 @@ def trained(model, folder, watch, resume=None, ranks=None, **changes):
             if name in entry
         }
         assert len(log) >= 2 * STEPS + 2 and log["grad_norm 1"] > 0.5  # so it clips
-        return log, [oracle.whole(each.detach()) for each in run.model.parameters()]
+        return log, weights_of(run.model)
 
 
 def check_same_run(ours, stock):

@@ -6,24 +6,44 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import backends
+import oracle
+import shardloss
 from shardloss._backends import cpu
 
 CHUNK = 4  # the `chunk_size` that the watched heads get
 
 
+def _kernels():
+    """Those that the run's device takes by default."""
+    if not backends.GPU:
+        return cpu.Kernels
+    from shardloss import triton_kernels
+
+    return triton_kernels.Kernels
+
+
 @contextmanager
-def watched(classes, ranks=1):
-    """Counts the kernels' passes, and notes the most logits that one product has made."""
-    seen = SimpleNamespace(passes=0, most_rows=0)
-    width = -(-classes // ranks)
-    widths = {classes, width, classes - width * (ranks - 1)}
-    statistics = cpu.Kernels.statistics
+def counted_passes():
+    seen, kernels = SimpleNamespace(passes=0), _kernels()
+    statistics = kernels.statistics
 
     def counted(*args, **kwargs):
         seen.passes += 1
         return statistics(*args, **kwargs)
+
+    with mock.patch.object(kernels, "statistics", counted):
+        yield seen
+
+
+@contextmanager
+def watched(classes, ranks=1):
+    """Counts the kernels' passes, and notes the most logits that one product has made."""
+    width = -(-classes // ranks)
+    widths = {classes, width, classes - width * (ranks - 1)}
 
     class CommDebugMode(TorchDispatchMode):  # by this name, shardloss runs as it does unwatched
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -35,7 +55,8 @@ def watched(classes, ranks=1):
                 seen.most_rows = max(seen.most_rows, result.shape[:-1].numel())
             return result
 
-    with mock.patch.object(cpu.Kernels, "statistics", counted), CommDebugMode():
+    with counted_passes() as seen, CommDebugMode():
+        seen.most_rows = 0
         yield seen
 
 
@@ -62,3 +83,12 @@ def falls_back(classes, cause):
         yield
     assert sum("shardloss" in str(each.message) for each in caught) == 1
     assert seen.most_rows > CHUNK
+
+
+def invariant_batch(classes):
+    """Logits, labels, and the invariant log-probability of each token alone, on the device."""
+    logits, labels = (each.to(backends.DEVICE) for each in oracle.batch(64, classes, ignored=0))
+    tokens = zip(logits.split(1), labels.split(1), strict=True)
+    alone = torch.cat([shardloss.token_stats(*each, invariant=True).logprob for each in tokens])
+    assert not torch.equal(alone, shardloss.token_stats(logits, labels).logprob)
+    return logits, labels, alone

@@ -1,11 +1,10 @@
-"""A real Megatron-Core `GPTModel` on gloo ranks. What needs CUDA or Apex has stand-ins."""
+"""A Megatron-Core `GPTModel` on GPUs, without Transformer Engine or Apex."""
 
 import importlib.metadata
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ranks import own_groups
 
@@ -17,16 +16,6 @@ try:
     MEGATRON = tuple(map(int, importlib.metadata.version("megatron-core").split(".")[:2]))
 except importlib.metadata.PackageNotFoundError:
     MEGATRON = ()
-
-
-class _CudaIsTheCpu(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        if function is torch.Tensor.cuda:
-            return args[0]
-        if str(kwargs.get("device")).startswith("cuda"):
-            kwargs["device"] = "cpu"
-        return function(*args, **kwargs)
 
 
 def _layer_norm(cls, config, hidden_size, eps=1e-5, **_):
@@ -42,27 +31,16 @@ def parallel(tensor=2, pipeline=1):
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer import multi_token_prediction, torch_norm
 
-    stand_ins = {
-        "current_device": lambda: torch.device("cpu"),
-        "current_stream": mock.MagicMock,
-        "Stream": mock.MagicMock,
-        "stream": lambda _: nullcontext(),
-        "synchronize": lambda: None,
-        "is_current_stream_capturing": lambda: False,
-    }
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(torch.cuda, **stand_ins))
-        stack.enter_context(_CudaIsTheCpu())
         stack.enter_context(mock.patch.object(torch_norm.WrappedTorchNorm, "__new__", _layer_norm))
         if hasattr(multi_token_prediction, name := "is_inference_column_parallel_linear"):
             # 0.21's fails without Transformer Engine.
             stack.enter_context(mock.patch.object(multi_token_prediction, name, lambda _: False))
-        tracker = type(random.get_cuda_rng_tracker())
-        stack.enter_context(mock.patch.object(tracker, "fork", lambda *_: nullcontext()))
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # its small fused functions
         stack.enter_context(own_groups())
         parallel_state.initialize_model_parallel(tensor, pipeline)
         stack.callback(parallel_state.destroy_model_parallel)
+        random.model_parallel_cuda_manual_seed(0)
         yield parallel_state
 
 
@@ -79,7 +57,7 @@ def gpt(tied=False, **changes):
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "init_method_std": 0.3,
-        "use_cpu_initialization": True,
+        "use_cpu_initialization": True,  # so that twins are alike
         "pipeline_dtype": torch.float32,
         "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
         "pipeline_model_parallel_size": stages,
@@ -94,21 +72,22 @@ def gpt(tied=False, **changes):
     }
     if config.mtp_num_layers:
         options["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False)
-    return GPTModel(config, spec, CLASSES, LENGTH, **options)
+    return GPTModel(config, spec, CLASSES, LENGTH, **options).cuda()
 
 
 def batch(seed):
     ids = torch.randint(CLASSES, (BATCH, LENGTH + 1), generator=torch.Generator().manual_seed(seed))
-    return {
+    given = {
         "input_ids": ids[:, :-1],
         "position_ids": torch.arange(LENGTH).expand(BATCH, -1),
         "attention_mask": torch.ones(BATCH, 1, LENGTH, LENGTH).triu(1).bool(),
         "labels": ids[:, 1:].contiguous(),
     }
+    return {name: each.cuda() for name, each in given.items()}
 
 
 def megatrons_batch_invariant_mode():
-    """Its flag alone, for the kernels that it switches on need a GPU."""
+    """Its flag alone: the emulator cannot run the tensor-core kernels that it switches on."""
     from megatron.core.transformer.custom_layers import batch_invariant_kernels
 
     return mock.patch.object(batch_invariant_kernels, "_batch_invariant_MODE", True)

@@ -1,0 +1,185 @@
+"""torchtitan's own trainer, with FSDP, tensor parallelism and CUDA graphs, beside its stock run."""
+
+import gc
+import importlib.util
+import json
+import os
+import random
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+import watching
+from breadth import cases
+from launching import shared_folder, variables_of
+from manual import recipe
+from ranks import on_ranks, own_groups
+from trainer_runs import weights_of
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.trainers,
+    pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="needs torchtitan"),
+]
+
+CLASSES, HIDDEN, TOKENS, STEPS = 52, 16, 16, 4
+
+
+def write_text_and_tokenizer(folder):
+    import tokenizers
+
+    words = {f"w{id}": id for id in range(CLASSES)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(["w1", "w2"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"bos_token": "w1", "eos_token": "w2"}')
+    draw = random.Random(0)
+    texts = (" ".join(draw.choices([*words][3:], k=draw.randint(3, 9))) for _ in range(200))
+    (folder / "text.jsonl").write_text("".join(json.dumps({"text": x}) + "\n" for x in texts))
+
+
+def tiny_llama(parallelism):
+    from torchtitan.models.common import ComplexRoPE
+    from torchtitan.models.llama3 import build_model_config, flavors
+
+    model = build_model_config("debugmodel", seq_len=TOKENS, parallelism=parallelism)
+    model.dim = model.tok_embeddings.embedding_dim = HIDDEN
+    model.norm.normalized_shape = model.lm_head.in_features = HIDDEN
+    model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = CLASSES
+    model.layers = flavors._build_llama3_layers(
+        n_layers=1,
+        dim=HIDDEN,
+        n_heads=2,
+        hidden_dim=32,
+        rope=ComplexRoPE.Config(dim=HIDDEN // 2, max_context_length=TOKENS),
+        attn_backend="varlen",
+        enable_sp=parallelism.enable_sequence_parallel,
+    )
+    model.local_compile_regions = []  # Inductor would take longer than the whole run
+    return model
+
+
+def job(folder, tensor_ranks, precision):
+    from torchtitan.components import data, loss, optim
+    from torchtitan.components.data.sources import IndexedJsonlSource
+    from torchtitan.components.data.text_datasets import TextProcessor
+    from torchtitan.config import TrainingConfig
+    from torchtitan.config.parallelism import ParallelismConfig
+    from torchtitan.trainer import Trainer
+
+    parallelism = ParallelismConfig(tensor_parallel_degree=tensor_ranks)
+    source = IndexedJsonlSource.Config(patterns=(str(folder / "text.jsonl"),))
+    text = data.SingleDatasetConfig(source=source, processor=TextProcessor.Config())
+    adam = optim.AdamW.Config(pattern=".*", lr=0.01, eps=1e-3)
+    config = Trainer.Config(
+        model=tiny_llama(parallelism),
+        loss=loss.CrossEntropyLoss.Config(global_vocab_size=CLASSES),
+        optim=optim.Optim.Config(
+            optimizer=optim.OptimizersContainer.Config(optimizers=[adam]),
+            lr_scheduler=optim.LRSchedulersContainer.Config(warmup_steps=1, min_lr_factor=1.0),
+        ),
+        training=TrainingConfig(
+            num_tokens_per_microbatch_per_dp_rank=TOKENS,
+            max_context_length=TOKENS,
+            steps=STEPS,
+            mixed_precision_param=precision,
+        ),
+        dataloader=data.GrainDataLoader.Config(
+            dataset=data.ConcatThenSplitPackingConfig(dataset=text),
+            max_num_documents=TOKENS,
+            shuffle=False,
+        ),
+        parallelism=parallelism,
+        checkpointer=None,
+        hf_assets_path=str(folder),
+        dump_folder=str(folder),
+    )
+    config.debug.seed, config.metrics.log_freq, config.comm.train_timeout_seconds = 0, 1, 600
+    return config
+
+
+def plain_attention(query, key, value, starts, *_, scale=None, **__):
+    """Causal within each document, as FlashAttention's `varlen_attn` is."""
+    places = torch.arange(len(query), device=query.device)
+    documents = (places[:, None] >= starts).sum(1)
+    mask = (documents[:, None] == documents) & (places[:, None] >= places)
+    heads = (each.transpose(0, 1).float() for each in (query, key, value))
+    return F.scaled_dot_product_attention(*heads, mask, scale=scale).transpose(0, 1).to(query.dtype)
+
+
+@contextmanager
+def launched(ranks):
+    """Yields the job's folder. The emulator cannot run FlashAttention, and cards may lack it."""
+    from torchtitan.models.common.attention import attention
+    from torchtitan.tools import utils
+
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        enter(mock.patch.object(attention, "_varlen_attn", plain_attention))
+        enter(mock.patch.object(utils, "get_cuda_flash_attention_impl", lambda: None))
+        enter(mock.patch.dict(os.environ, variables_of(ranks)))
+        # torchtitan does this when it makes the default group, which here exists already.
+        enter(torch.autograd.set_multithreading_enabled(False))
+        enter(own_groups())
+        stack.callback(gc.enable)  # the trainer collects by its own schedule
+        folder = Path(enter(shared_folder(ranks)))
+        if ranks.rank == 0:
+            write_text_and_tokenizer(folder)
+        ranks.gather(None)
+        yield folder
+
+
+def trained(config):
+    """Each step's mean loss, largest loss and gradient norm, and the final weights."""
+    _clear_sharding_prop_cache()  # it would hand this trainer the equal meshes of the last one
+    trainer = config.build()
+    metrics = trainer.metrics_processor
+    try:
+        with mock.patch.object(metrics, "log", wraps=metrics.log) as log:
+            trainer.train()
+        assert trainer.engine._forward_backward_cuda_graph_enabled and log.call_count == STEPS
+        (model,) = trainer.engine.model_parts
+        weights = torch.cat([each.flatten() for each in weights_of(model)])
+        return torch.tensor([call.args[1:4] for call in log.call_args_list]), weights
+    finally:
+        trainer.close()
+
+
+def trained_on_the_kernels(config):
+    with watching.quiet(), watching.counted_passes() as seen:
+        result = trained(config)
+    assert seen.passes > 0
+    return result
+
+
+@cases("tensor_ranks", [2], [1])
+@on_ranks(4)
+def test_the_recipe_trains_like_the_stock_loss(ranks, tensor_ranks):
+    from torchtitan.components.loss import ChunkedLossWrapper
+
+    with launched(ranks) as folder:
+        ours, stock = (job(folder, tensor_ranks, "float32") for _ in range(2))
+        recipe("torchtitan", config=ours, vocab_size=CLASSES)
+        stock.loss = ChunkedLossWrapper.Config(loss_fn=stock.loss)
+        # Attention rounds its inputs to bfloat16, where a last bit can tip a rounding.
+        results = trained_on_the_kernels(ours), trained(stock)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(4)
+def test_mixed_precision_in_place(ranks):
+    """Ours may be no further from the float32 run than twice the stock run is."""
+    from shardloss.integrations.torchtitan import CrossEntropyLoss
+
+    with launched(ranks) as folder:
+        config = job(folder, 2, "bfloat16")
+        config.loss = CrossEntropyLoss.Config(global_vocab_size=CLASSES, inplace_backward=True)
+        ours = trained_on_the_kernels(config)[1]
+        stock, exact = (trained(job(folder, 2, each))[1] for each in ("bfloat16", "float32"))
+    assert 0 < (ours - exact).norm() < 2 * (stock - exact).norm()
