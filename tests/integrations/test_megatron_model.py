@@ -52,6 +52,7 @@ SWITCHES = {
     "loss": (use_fused_loss, on_kernels),
     "head": (switch_head, lambda: watching.fused(CLASSES, 2)),
 }
+head_first = cases("what", ["head"], ["loss"])
 
 
 def with_ddp(model, **options):
@@ -167,7 +168,7 @@ def test_deferred_logits_have_the_whole_length_under_sequence_parallelism(ranks)
         assert loss.call_args.args[1].shape == stock(**batch(0))
 
 
-@pytest.mark.parametrize("what", SWITCHES)
+@head_first
 @on_ranks(4)
 def test_a_pipeline_with_tied_weights(ranks, what):
     with parallel(pipeline=2) as state:
@@ -175,7 +176,7 @@ def test_a_pipeline_with_tied_weights(ranks, what):
 
 
 @pytest.mark.skipif((0, 19) <= MEGATRON < (0, 21), reason="these releases read the logits")
-@pytest.mark.parametrize("what", SWITCHES)
+@head_first
 @on_ranks(4)
 def test_multi_token_prediction(ranks, what):
     with parallel() as state:
@@ -183,7 +184,7 @@ def test_multi_token_prediction(ranks, what):
 
 
 @pytest.mark.skipif(MEGATRON < (0, 17), reason="needs Megatron-Core 0.17")
-@pytest.mark.parametrize("what", SWITCHES)
+@head_first
 @on_ranks(4)
 def test_mup_scales_the_logits(ranks, what):
     with parallel() as state:

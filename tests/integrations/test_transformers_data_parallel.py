@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 import oracle
 from backends import DEVICE
+from breadth import also_on_gpus, cases, fewer_on_gpus
 from hugging_face import launched
 from launching import shared_folder
 from manual import recipe
@@ -33,7 +34,7 @@ from watching import quiet
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 pytest.importorskip("peft")
-pytestmark = [pytest.mark.gpu, pytest.mark.trainers]
+pytestmark = pytest.mark.trainers
 
 FLOAT32, BFLOAT16 = MixedPrecisionPolicy(), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
@@ -102,7 +103,8 @@ def stock_under_fsdp(model, mesh, policy=FLOAT32):
     return model
 
 
-@pytest.mark.parametrize("kind, shape", [("gemma2", None), ("phi", None), ("gemma2", (2, 2))])
+@pytest.mark.gpu
+@cases("kind, shape", [("phi", None), ("gemma2", (2, 2))], [("gemma2", None)])
 @on_ranks(4)
 def test_it_trains_like_stock_fsdp2(ranks, kind, shape):
     (model, stock), mesh = twins(kind), ranks.mesh(DEVICE, shape)
@@ -113,6 +115,7 @@ def test_it_trains_like_stock_fsdp2(ranks, kind, shape):
     check_same_run([log, weights(model)], [theirs, weights(stock)])
 
 
+@pytest.mark.gpu
 @on_ranks(4)
 def test_the_head_on_a_smaller_group_than_the_body(ranks):
     (model, stock), mesh = twins("gemma2"), ranks.mesh()
@@ -122,6 +125,7 @@ def test_the_head_on_a_smaller_group_than_the_body(ranks):
     check_same_run([log, weights(model)], [theirs, weights(stock)])
 
 
+@pytest.mark.gpu
 @on_ranks(2)
 def test_mixed_precision_with_float32_master_weights(ranks):
     """The scale of this embedding, the root of 24, is not exact in bfloat16."""
@@ -142,7 +146,8 @@ def test_mixed_precision_with_float32_master_weights(ranks):
     assert 0 < errors[0] < 2 * errors[1]
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "q_proj", "lm_head"])
+@also_on_gpus
+@fewer_on_gpus("kind", ["gemma2", "lm_head"], ["q_proj"])
 @on_ranks(2)
 def test_beside_ddp(ranks, kind):
     models = twins("gemma2")
@@ -155,6 +160,7 @@ def test_beside_ddp(ranks, kind):
     check_same_run([log, weights(model)], [train(ranks, stock), weights(stock)])
 
 
+@pytest.mark.gpu
 @on_ranks(4)
 def test_evaluation_and_generation_with_uneven_batches(ranks):
     model, stock = (each.eval() for each in twins("gemma2"))
@@ -170,6 +176,7 @@ def test_evaluation_and_generation_with_uneven_batches(ranks):
     torch.testing.assert_close(-logprob.sum(), stock(**batch, num_items_in_batch=1).loss)
 
 
+@also_on_gpus
 @on_ranks(2)
 def test_whole_logits_have_the_stock_gradients(ranks):
     mesh, (model, stock) = ranks.mesh(), (each.eval() for each in twins("phi"))
@@ -190,6 +197,7 @@ def test_compiled_copied_and_pickled(ranks):
         torch.testing.assert_close(loss, stock(**batch).loss)
 
 
+@pytest.mark.gpu
 @on_ranks(4)
 def test_a_stock_model_loads_the_checkpoint_on_other_ranks(ranks):
     model, whole = tiny("gemma2"), StateDictOptions(full_state_dict=True)
@@ -214,6 +222,7 @@ def _switched(model, group=None):
     return model
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("case", ["tied", "a mesh", "rank 0 loads", "peft"])
 @on_ranks(4)
 def test_trainer_with_fsdp2(ranks, case):
@@ -247,6 +256,7 @@ def test_trainer_with_fsdp2(ranks, case):
             check_same_run([each.detach() for each in loaded.parameters()], stock[1])
 
 
+@pytest.mark.gpu
 @on_ranks(4)
 def test_a_call_after_the_trainer_is_made_with_mixed_precision(ranks):
     runs = []
@@ -262,6 +272,7 @@ def test_a_call_after_the_trainer_is_made_with_mixed_precision(ranks):
     assert 0 < (runs[0] - runs[2]).norm() < 2 * (runs[1] - runs[2]).norm()
 
 
+@pytest.mark.gpu
 @on_ranks(4)
 def test_mistakes(ranks):
     model, batch = _switched(tiny("gemma2"), ranks.group), own_batch(ranks, 0)

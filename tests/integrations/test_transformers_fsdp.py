@@ -64,8 +64,10 @@ def check_loss_and_stats(ranks, model, stock):
     check_gradients(model, stock, scale=10)
 
 
-@pytest.mark.parametrize("first", [True, False], ids=["switch first", "switch last"])
-@pytest.mark.parametrize("grouping", GROUPINGS)
+ORDERS = [(grouping, index % 2 == 0) for index, grouping in enumerate(GROUPINGS)]
+
+
+@cases("grouping, first", ORDERS, [(grouping, not first) for grouping, first in ORDERS])
 @on_ranks(2)
 def test_fsdp2(ranks, grouping, first):
     kind, units = GROUPINGS[grouping]
@@ -92,8 +94,7 @@ def test_fsdp2_does_not_round_the_results(ranks):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("original", [True, False], ids=["original parameters", "flat"])
-@pytest.mark.parametrize("first", [True, False], ids=["switch first", "switch last"])
+@cases("first, original", [(True, False), (False, True)], [(True, True), (False, False)])
 @on_ranks(2)
 def test_fsdp1_around_the_head(ranks, first, original):
     model, stock = twins()

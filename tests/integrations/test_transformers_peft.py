@@ -232,7 +232,7 @@ def test_data_parallel_though_fsdp_ignores_the_adapter(ranks, case, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["LoRA", "tokens of the head"])
+@cases("case", ["LoRA"], ["tokens of the head"])
 @on_ranks(4)
 def test_trainer_with_fsdp2_and_a_sharded_head(ranks, case):
     model, stock = adapted(case)
