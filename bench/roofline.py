@@ -10,6 +10,7 @@ is rank 0, which has a full shard, and a fake process group stands in for the ot
 
 import argparse
 import ctypes
+import gc
 import itertools
 import json
 import os
@@ -35,7 +36,7 @@ from roofline_calls import CALLS, OURS, Call, Contender
 from shardloss._commands import machine
 from shardloss._commands.bench.cases import Case
 from shardloss._commands.bench.inputs import PADDING, Inputs, Skipped
-from shardloss._commands.bench.memory import old_objects_frozen, peak_bytes
+from shardloss._commands.bench.memory import old_objects_frozen, peak_bytes, wait_for_autograd
 
 Row = dict[str, Any]
 
@@ -75,9 +76,9 @@ def floor_ms(call: Call, shape: Shape) -> float:
 
 def _second_step(contender: Contender, inputs: Inputs) -> Row:
     """The first one compiles, and fills caches."""
-    torch.cuda.empty_cache()  # so that no other contender's blocks are handed out whole
     step = contender(inputs)
     step()
+    wait_for_autograd("cuda")
     with peak_bytes("cuda") as peak:
         before = cudarun.counts()
         step()
@@ -88,6 +89,9 @@ def _second_step(contender: Contender, inputs: Inputs) -> Row:
 
 def estimate(contender: Contender, case: Case, mesh: DeviceMesh) -> Row:
     """The figures of one step, or the reason why there are none."""
+    wait_for_autograd("cuda")
+    gc.collect()
+    torch.cuda.empty_cache()  # or the peak would depend on the blocks that others left
     try:
         with cudarun.dry():
             return _second_step(contender, Inputs(case, mesh))

@@ -7,6 +7,7 @@ import sys
 from unittest import mock
 
 import pytest
+import torch
 from commands import SHARDLOSS, run, run_here, torchrun
 
 import backends
@@ -16,6 +17,7 @@ from ranks import TORCHRUN
 from shardloss._commands.bench import cases
 from shardloss._commands.bench import run as bench
 from shardloss._commands.bench.contenders import CONTENDERS
+from shardloss._commands.bench.memory import wait_for_autograd
 from shardloss._commands.bench.trial import Pace
 
 CPU_SUITES = [suite for suite in cases.SUITES if suite.startswith("cpu")]
@@ -117,6 +119,16 @@ def test_memory_outside_the_allocator_is_charged_to_who_took_it(tmp_path, no_mat
     rows = read_rows(tmp_path, "options-1rank-small")
     assert [(row["outside_bytes"], row["peak_bytes"]) for row in rows] == [(size, 0), (0, size)]
     assert status == 0 and output.endswith("allocator at the end: 64 MiB\n")
+
+
+@pytest.mark.gpu
+def test_an_earlier_steps_gradients_are_gone_before_a_peak_is_taken():
+    leaf = torch.ones(1024, device="cuda", requires_grad=True)
+    before = torch.cuda.memory_allocated()
+    for _ in range(300):  # autograd's thread is late only now and then
+        torch.autograd.grad((leaf * 2).sum(), leaf)
+        wait_for_autograd("cuda")
+        assert torch.cuda.memory_allocated() <= before
 
 
 @breadth.cases("suites", [["cpu-head", "cpu-fsdp"]], [CPU_SUITES])

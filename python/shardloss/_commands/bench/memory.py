@@ -61,6 +61,17 @@ def old_objects_frozen() -> Iterator[None]:
         gc.unfreeze()
 
 
+def wait_for_autograd(device: str) -> None:
+    """Call it between a backward pass and `peak_bytes`.
+
+    A GPU's autograd thread may hold a pass's gradients for a moment after the pass has returned.
+    They would count as allocated before the block. The thread drops them before it takes new work.
+    """
+    with torch.enable_grad():
+        nothing = torch.empty(0, device=device, requires_grad=True)
+        torch.autograd.grad(nothing.view(0), nothing, nothing.detach())
+
+
 def outside_allocator() -> int:
     """The current GPU's bytes that PyTorch does not manage, such as NCCL's buffers and kernels."""
     torch.cuda.synchronize()

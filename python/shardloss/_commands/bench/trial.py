@@ -13,7 +13,7 @@ from shardloss._commands.bench import cases
 from shardloss._commands.bench.contenders import CONTENDERS
 from shardloss._commands.bench.head_contenders import chunk_length
 from shardloss._commands.bench.inputs import Inputs, Skipped, Step
-from shardloss._commands.bench.memory import outside_allocator, peak_bytes
+from shardloss._commands.bench.memory import outside_allocator, peak_bytes, wait_for_autograd
 from shardloss._commands.bench.tables import Row
 from shardloss._commands.bench.traffic import Traffic
 
@@ -85,6 +85,7 @@ class Trial:
             inputs.restore()
             step()  # the first step also compiles
         inputs.restore()
+        wait_for_autograd(inputs.mesh.device_type)
         with peak_bytes(inputs.mesh.device_type) as peak:
             loss = step()
         if isinstance(loss, torch.Tensor):
