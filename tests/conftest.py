@@ -1,5 +1,8 @@
+"""Which tests a run takes, and on what device. docs/design.md, "Tests", describes the runs."""
+
+import gc
 import os
-from unittest import mock
+from collections import Counter
 
 # PyTorch's own error is the tests' yardstick, and a BLAS rounds in another order on each processor.
 # These settings, which must precede the import of torch, give all processors the same code.
@@ -14,37 +17,94 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-pytest.register_assert_rewrite("oracle")
+pytest.register_assert_rewrite("oracle", "calls")
 
 import backends  # noqa: E402
+import faults  # noqa: E402
+import seeds  # noqa: E402
 from ranks import Pool  # noqa: E402
-from shardloss._engine.head import exchange  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--part", default="1/1", help="run the i-th of n parts of the tests: i/n")
+    parser.addoption("--seed", type=int, default=0, help="of every test's random numbers")
 
 
-@pytest.hookimpl(trylast=True)
+def pytest_configure(config):
+    seeds.choose(config.getoption("--seed"))
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _on_triton(item):
+    return "triton" in (value for value in _parameters(item).values() if isinstance(value, str))
+
+
+def _belongs_to_this_run(item):
+    needs_gpu, needs_compiled = (item.get_closest_marker(name) for name in ("gpu", "compiled"))
+    if backends.GPU:
+        return needs_gpu
+    if backends.COMPILED:  # under ptxrun alone
+        return needs_compiled and _on_triton(item) and not needs_gpu
+    return not (needs_gpu or (needs_compiled and _on_triton(item)))
+
+
+def _keep_one_case(items):
+    """Marks a test's other cases as slow: Triton's interpreter is, and so is compiling a variant.
+
+    It keeps the last parameters on the first size of group, for each kind of call.
+    """
+    alike = {}
+    for item in items:
+        names = ["call", *(each.args[0] for each in item.iter_markers("gpu_each") if backends.GPU)]
+        key = item.path, item.originalname, *map(_parameters(item).get, names)
+        if not item.get_closest_marker("slow"):
+            alike.setdefault(key, []).append(item)
+    for cases in alike.values():
+        world = _parameters(cases[0]).get("world")
+        kept = [each for each in cases if _parameters(each).get("world") == world][-1]
+        for item in cases:
+            if item is not kept:
+                item.add_marker("slow")
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    on_triton = [
+        item
+        for item in items
+        if _on_triton(item) or (backends.GPU and "any_device" in item.fixturenames)
+    ]
+    for item in on_triton * backends.GPU:
+        item.add_marker("gpu")
+    _keep_one_case(item for item in on_triton if not item.get_closest_marker("compiled"))
+    items[:] = filter(_belongs_to_this_run, items)
+    yield  # -m and -k choose among those
     index, count = map(int, config.getoption("--part").split("/"))
     items[:] = items[(index - 1) * len(items) // count : index * len(items) // count]
-    for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each measurement of memory walks all of PyTorch's objects
+
+
+def pytest_terminal_summary(terminalreporter):
+    skips = terminalreporter.stats.get("skipped", [])
+    for reason, count in Counter(report.longrepr[2] for report in skips).most_common():
+        terminalreporter.write_line(f"{count:4} skipped: {reason.removeprefix('Skipped: ')}")
 
 
 @pytest.fixture(autouse=True)
 def _fresh_state():
-    torch.manual_seed(0)
+    seeds.start()
     yield
     backends.select(None)
 
 
 _OTHERS = [backends.case("cpu"), backends.case("reference")]
 _SETS = [backends.case(f"cpu-{name}") for name in ("avx512", "avx2", "portable")]
-_ENDS_PROCESS = "on a GPU, a fault ends the process" if backends.GPU else None
-_TOO_SLOW = "too large for Triton's interpreter" if backends.INTERPRETER else None
 
 
 @pytest.fixture(params=[backends.case("triton"), *_OTHERS])
@@ -59,23 +119,22 @@ def kernel_device(request):
     return backends.select(request.param)
 
 
-@pytest.fixture(params=[backends.case("triton", _ENDS_PROCESS), *_OTHERS])
+@pytest.fixture(params=[backends.case("triton", backends.CARD and faults.ENDS_PROCESS), *_OTHERS])
 def host_device(request):
     """Like `device`, for tests of faults; see `faults.raises`."""
     return backends.select(request.param)
 
 
-@pytest.fixture(params=[backends.case("triton", _TOO_SLOW), *_OTHERS])
+@pytest.fixture(params=[*[backends.case("triton")] * backends.COMPILED, *_OTHERS])
 def compiled_device(request):
-    """Like `device`, for large sizes."""
+    """Like `device`, for sizes that are too large for Triton's interpreter."""
     return backends.select(request.param)
 
 
-@pytest.fixture(params=["skipping", "masking"])
-def either_way(request):
-    """A head on a CPU skips ignored tokens. This also gives it a GPU's default, which is not to."""
-    with mock.patch.object(exchange, "counts_for_free", lambda _: request.param == "skipping"):
-        yield
+@pytest.fixture
+def any_device():
+    """The run's own device with its default back end, for tests of the Python layer."""
+    return backends.DEVICE
 
 
 @pytest.fixture(scope="session")

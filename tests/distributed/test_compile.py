@@ -1,4 +1,4 @@
-"""`torch.compile` with Inductor, and the custom ops."""
+"""`torch.compile`, and the custom ops."""
 
 import os
 import runpy
@@ -17,8 +17,10 @@ from torch.distributed.tensor import parallel as stock
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+import backends
 import oracle
 import shardloss
+from backends import each_compiler
 from dtensors import classes_second, spread
 from heads import check_all, fused, head, leaves_on, unfused
 from oracle import ALL_LOSS_OPTIONS, Expected, batch
@@ -26,10 +28,12 @@ from ranks import on_ranks
 from shardloss._engine import rows as passes
 
 
-def compiled(function):
+def compiled(function, compiler):
     """Fails if a later call compiles again."""
     torch._dynamo.reset()
-    run = torch.compile(function, fullgraph=True, dynamic=True)
+    if backends.EMULATED:  # Inductor's in-place reductions race there
+        torch._inductor.config.inplace_buffers = False
+    run = torch.compile(function, fullgraph=True, dynamic=True, backend=compiler)
     return torch._dynamo.config.patch(error_on_recompile=True)(run)
 
 
@@ -40,31 +44,40 @@ def fused_passes():
 
 
 @on_ranks(2)
-def test_functions_compile_once_for_any_token_count(ranks, device):
-    weight, span = torch.rand(21), ranks.span(21)
+def test_inductor_compiles_once_for_any_token_count(ranks, any_device):
+    """Its own kernels make the calls' inputs, and read their gradients."""
+    weight, span, where = torch.rand(21), ranks.span(21), {"group": ranks.group, "vocab_size": 21}
 
-    def function(module, x, target, temperature, weight, **placing):
-        loss = module.cross_entropy(x, target, weight=weight, **placing, **ALL_LOSS_OPTIONS)
-        stats = module.token_stats(
-            x, target, temperature=temperature, entropy=True, argmax=True, **placing
-        )
+    def formula(logits, x, w):
+        loss = oracle.cross_entropy(logits * 2, target, weight, **ALL_LOSS_OPTIONS)
+        stats = oracle.token_stats(F.linear(x * 2, w), target, temperature=heat, entropy=True)
         return loss, *stats
 
-    group = ranks.group
-    run = compiled(lambda *a: function(shardloss, *a, group=group, vocab_size=21))
+    def ours(logits, x, w, target, heat, weight):
+        loss = shardloss.cross_entropy(
+            logits * 2, target, weight=weight, **where, **ALL_LOSS_OPTIONS
+        )
+        options = {"temperature": heat, "entropy": True, **where}
+        return loss, *shardloss.linear_token_stats(x * 2, w, target, **options)
+
+    run = compiled(ours, "inductor")
     for rows in (5, 7, 40):
-        (logits, target), temperature = batch(2, rows, 21), torch.rand(2, rows) + 0.5
-        expected = Expected(lambda x: function(oracle, x, target, temperature, weight), logits)  # noqa: B023
-        (leaf,) = leaves_on(device, [logits[..., span].contiguous()])
-        result = run(leaf, target.to(device), temperature.to(device), weight.to(device))
+        (logits, target), heat = batch(2, rows, 21), torch.rand(2, rows) + 0.5
+        x, w = head(2, rows, bias=False)[0]
+        leaves = leaves_on(any_device, [logits[..., span].contiguous(), x, w[span]])
+        result = run(*leaves, *(each.to(any_device) for each in (target, heat, weight)))
         oracle.backward(result)
+        expected = Expected(formula, logits, x, w)
         expected.check_result(result)
-        expected.check_gradient(oracle.joined(ranks, leaf.grad, span, logits.shape))
+        expected.check_gradient(oracle.joined(ranks, leaves[0].grad, span, logits.shape))
+        expected.check_gradient(leaves[1].grad, 1)
+        expected.check_gradient(oracle.joined(ranks, leaves[2].grad, span, w.shape, dim=0), 2)
 
 
-def test_the_module_on_shifted_logits_with_inplace_backward():
+@each_compiler
+def test_the_module_on_shifted_logits_with_inplace_backward(compiler):
     module = shardloss.CrossEntropyLoss(reduction="none", inplace_backward=True)
-    run = compiled(lambda x, t: module(x.tanh()[:, :-1], t[:, 1:]))
+    run = compiled(lambda x, t: module(x.tanh()[:, :-1], t[:, 1:]), compiler)
     for length in (5, 9):
         logits, target = batch(3, length, 21)
         expected = Expected(
@@ -74,14 +87,17 @@ def test_the_module_on_shifted_logits_with_inplace_backward():
         check_all(expected, run(logits.requires_grad_(), target), [logits])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+@each_compiler
 @on_ranks(2)
-def test_the_head_with_random_ignored_rows(ranks, reduction):
+def test_the_head_with_random_ignored_rows(ranks, reduction, compiler):
     mesh, span = ranks.mesh(), ranks.span(21)
     run = compiled(
         lambda x, w, b, t: shardloss.linear_cross_entropy(
             x, w, t, linear_bias=b, group=mesh, vocab_size=21, chunk_size=4, reduction=reduction
-        )
+        ),
+        compiler,
     )
     for rows in (6, 13, 30):
         tensors, target = head(rows, dtype=torch.bfloat16)
@@ -92,36 +108,10 @@ def test_the_head_with_random_ignored_rows(ranks, reduction):
         expected.check_gradient(oracle.joined(ranks, leaves[1].grad, span, (21, 16), dim=0), 1)
 
 
-@on_ranks(4)
-def test_dtensors_compile(ranks):
-    mesh = ranks.mesh("cpu", (2, 2))
-    tensors, target = head(6, bias=False)
-
-    def function(x, w, t):
-        stats = shardloss.linear_token_stats(x, w, t)
-        return (
-            shardloss.linear_cross_entropy(x, w, t),
-            shardloss.cross_entropy(x @ w.t(), t),
-            stats[0],
-        )
-
-    def plain(x, w):
-        loss = F.cross_entropy(x @ w.t(), target)
-        return loss, loss * 1, oracle.token_stats(x @ w.t(), target)[0]
-
-    leaves = [
-        spread(tensors[0], mesh, Shard(0), Replicate()),
-        spread(tensors[1], mesh, Replicate(), Shard(0)),
-    ]
-    leaves = [leaf.requires_grad_() for leaf in leaves]
-    torch._dynamo.reset()
-    result = torch.compile(function, fullgraph=True, backend="aot_eager")(*leaves, target)
-    check_all(Expected(plain, *tensors), result, leaves)
-
-
+@each_compiler
 @on_ranks(2)
-def test_cross_entropy_compiled_inside_the_context(ranks):
-    run = compiled(lambda x, t: F.cross_entropy(x * 2, t, label_smoothing=0.1))
+def test_cross_entropy_compiled_inside_the_context(ranks, compiler):
+    run = compiled(lambda x, t: F.cross_entropy(x * 2, t, label_smoothing=0.1), compiler)
     for rows in (5, 8, 30):
         logits, target = batch(rows, 13)
         leaf = spread(logits, ranks.mesh(), Shard(1)).requires_grad_()
@@ -175,6 +165,7 @@ def test_a_context_entered_inside_a_compiled_function(ranks):
     check_all(Expected(lambda x: F.cross_entropy(x * 2, target), logits), loss, [leaf])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_graphs_cached_under_other_contexts_are_not_reused(ranks):
     logits, target = classes_second(2, 12, 3, 5, ignored=0)  # PyTorch's gradient is wrong here
@@ -206,6 +197,7 @@ def test_graphs_cached_under_other_contexts_are_not_reused(ranks):
         assert counters["inductor"]["fxgraph_cache_hit"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["context", "function"])
 @on_ranks(2)
 def test_graphs_cached_by_another_release_are_not_reused(ranks, route):
@@ -239,6 +231,7 @@ def test_a_change_in_any_layer_is_another_release(tmp_path):
     assert len(revisions) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["context", "function"])
 @on_ranks(4)
 def test_no_rank_takes_another_ranks_graph_from_the_disk(ranks, route):

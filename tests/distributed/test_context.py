@@ -112,7 +112,7 @@ def only_enter():
         pass
 
 def repeat(step):
-    for _ in range(2000 if step is only_enter else 250):
+    for _ in range(int(sys.argv[1]) * (8 if step is only_enter else 1)):
         step()
 
 sys.setswitchinterval(1e-5)
@@ -122,10 +122,11 @@ with ThreadPoolExecutor(len(steps)) as pool:
 """
 
 
-def test_entering_and_leaving_while_other_threads_run():
+@pytest.mark.parametrize("steps", ["40", pytest.param("250", marks=pytest.mark.slow)])
+def test_entering_and_leaving_while_other_threads_run(steps):
     """In a process of its own, so that the first entry happens under way too."""
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK}
-    subprocess.run([sys.executable, "-c", STRESS], env=environment, check=True, timeout=300)
+    subprocess.run([sys.executable, "-c", STRESS, steps], env=environment, check=True, timeout=300)
 
 
 @on_ranks(4)

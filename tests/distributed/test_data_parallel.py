@@ -16,9 +16,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import calls
 import faults
 import oracle
+import seeds
 import shardloss
+from calls import CLASS_DIMS, HEADS, HIDDEN, each_call
 from dtensors import spread
 from heads import head, leaves_on
 from manual import recipe
@@ -26,73 +29,36 @@ from ranks import on_ranks
 from shardloss._commands.bench.memory import peak_bytes
 from shardloss._engine.head import own_tokens, projection
 
-HIDDEN = 16
-KINDS = ["mean", "sum", "none", "weighted", "stats", "ids", "loss_fn", "distillation", "top"]
+SHAPES = [(2, 5), (0,), (3,), (17,)]
+IN_FLOAT32 = [call for call in HEADS.values() if call.dtype == torch.float32]
+MODES = ("mean", "sum")
 
 
-class Batch:
-    """One rank's tensors. Every rank makes all ranks'."""
-
-    def __init__(self, shape, classes, ignored=0.25, scale=1.0):
-        self.x, self.teacher_x = torch.randn(*shape, HIDDEN), torch.randn(*shape, 8)
-        self.target = torch.randint(classes, shape).masked_fill(torch.rand(shape) < ignored, -100)
-        self.ids = torch.stack([self.target, self.target.clamp(max=1), self.target * 0 - 100], -1)
-        self.per_token, self.scale = torch.rand(shape) + 0.5, scale
-        self.upstream = torch.randint(4, 17, (3, *shape)) / 8
-
-
-def _loss_fn(stats, advantage):
-    return stats.logprob.exp() * advantage + stats.entropy
-
-
-def _results(kind, batch, x, w, b, teacher_w, class_weights, **where):
-    """shardloss's with `where`, and else the formula's."""
-    target, per_token = batch.target.to(x.device), batch.per_token.to(x.device)
-    name, arguments, options = {
-        "weighted": ("cross_entropy", [target], {"weight": class_weights, "label_smoothing": 0.1}),
-        "stats": ("token_stats", [target], {"temperature": per_token, "entropy": True}),
-        "ids": ("token_stats", [batch.ids.to(x.device)], {}),
-        "loss_fn": ("token_stats", [target], {"entropy": True}),
-        "distillation": ("distillation_loss", [target], {"beta": 0.3, "hard_weight": 0.5}),
-        "top": ("top_logprobs", [3], {}),
-    }.get(kind, ("cross_entropy", [target], {"reduction": kind, "z_loss": 1e-3}))
-    teacher = [batch.teacher_x.to(x.device), teacher_w] * (kind == "distillation")
-    if where:
-        options |= {"linear_bias": b, **where}
-        if kind == "loss_fn":
-            return [shardloss.linear_token_loss(x, w, target, _loss_fn, per_token, **options)[0]]
-        found = getattr(shardloss, f"linear_{name}")(x, w, *teacher, *arguments, **options)
-    else:
-        logits = F.linear(x, w, b).to(torch.promote_types(x.dtype, torch.float32))
-        teacher = [F.linear(*teacher).to(logits.dtype)] if teacher else []
-        found = getattr(oracle, name)(logits, *teacher, *arguments, **options)
-        if kind == "loss_fn":
-            found = (_loss_fn(found, per_token) * (target != -100)).sum()
-    return [found] if torch.is_tensor(found) else [each for each in found if each is not None]
-
-
-def _backward(results, batch):
-    outputs = [each for each in results if each.requires_grad]
-    grads = [
-        (upstream.view(*upstream.shape, *[1] * (y.dim() - upstream.dim())) if y.dim() else 1.0)
-        * torch.full(y.shape, batch.scale)
-        for y, upstream in zip(outputs, batch.upstream, strict=False)
+def batches_for(call, shapes, classes=21, ignored=None):
+    """Each rank's tensors, with the same head. Every rank makes them all."""
+    batches = [
+        calls.tensors_for(call, *shape, classes=classes, ignored=share)
+        for shape, share in zip(shapes, ignored or [0.25] * len(shapes), strict=True)
     ]
-    torch.autograd.backward(outputs, [g.to(y) for g, y in zip(grads, outputs, strict=True)])
+    head = {name: each for name, each in batches[0].items() if name in (*CLASS_DIMS, "weight")}
+    return [batch | head for batch in batches]
 
 
-def _expected(kind, batches, parameters, dtype, divisor):
+def _expected(call, batches, scales, dtype, divisor):
     """Each rank's results and input gradient, and the parameters' gradients."""
-    w, b = (each.to(dtype, copy=True).requires_grad_() for each in parameters[:2])
-    w.grad, b.grad, own = torch.zeros_like(w), torch.zeros_like(b), []
-    for batch in batches:
-        x = batch.x.to(parameters[0].dtype).to(dtype, copy=True).requires_grad_()
-        results = _results(kind, batch, x, w, b, *parameters[2:])
-        x.grad = torch.zeros_like(x)
-        if kind != "top" and (batch.target != -100).any():
-            _backward(results, batch)
-        own.append([*results, x.grad])
-    return own, [w.grad / divisor, b.grad / divisor]
+
+    def leaf(tensor):
+        tensor = tensor.to(dtype, copy=True).requires_grad_()
+        tensor.grad = torch.zeros_like(tensor)
+        return tensor
+
+    head, own = {name: leaf(batches[0][name]) for name in "wb"}, []
+    for batch, scale in zip(batches, scales, strict=True):
+        result = call.formula(batch | head | {"x": (x := leaf(batch["x"]))})
+        if calls.counted(batch).any():
+            calls.backward(call, result, scale)
+        own.append([*oracle.listed(result), x.grad])
+    return own, [each.grad / divisor for each in head.values()]
 
 
 def _assert_close(found, exact, stock, what):
@@ -105,115 +71,112 @@ def _assert_close(found, exact, stock, what):
         assert oracle.error(found, exact) <= bound, what
 
 
-def _parameters(classes, dtype=torch.float32):
-    _, w, b = head(1, classes=classes, dtype=dtype)[0]
-    return [w, b, torch.randn(classes, 8), torch.rand(classes) + 0.5]
-
-
-def check(ranks, kind, batches, parameters, device="cpu", run=None, place=None, **options):
-    """`place` gives the leaves, the keywords and this rank's batch. Plain shards need none."""
-    classes, mode = len(parameters[0]), options.pop("data_parallel", "mean")
-    span, own = ranks.span(classes), ranks.rank
+def check(ranks, call, batches, device="cpu", scales=None, run=None, place=None, **options):
+    """`place` has the head's DTensors and the number of this rank's batch, if the shards are not
+    plain ones. `scales` multiply each batch's loss."""
+    classes, scales = len(batches[0]["w"]), scales or [1.0] * len(batches)
+    (head, own), span = place or ({}, ranks.rank), ranks.span(classes)
+    options = {"data_parallel": "mean", **options}
     if place is None:
-        w, b, teacher_w = leaves_on(device, [each[span] for each in parameters[:3]])
         options |= {"group": ranks.group, "vocab_size": classes}
-    else:
-        (w, b, teacher_w), own = place
-    (x,), batch = leaves_on(device, [batches[own].x.to(w.dtype)]), batches[own]
+    given = calls.placed(batches[own], device, span) | head
 
     def ours(*leaves):
-        constants = teacher_w, parameters[3].to(device)
-        return _results(kind, batch, *leaves, *constants, data_parallel=mode, **options)
+        return oracle.listed(call(given | dict(zip("xwb", leaves, strict=True)), **options))
 
-    results = (run or (lambda function, *leaves: function(*leaves)))(ours, x, w, b)
-    divisor = len(batches) if mode == "mean" else 1
+    results = (run or (lambda function, *leaves: function(*leaves)))(ours, *calls.leaves(given))
+    divisor = len(batches) if options["data_parallel"] == "mean" else 1
     (exact, of_exact), (stock, of_stock) = (
-        _expected(kind, batches, parameters, dtype, divisor) for dtype in (torch.float64, w.dtype)
+        _expected(call, batches, scales, dtype, divisor) for dtype in (torch.float64, call.dtype)
     )
-    if kind != "top":
+    if call.has_gradient:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "shardloss: the ranks multiply")
-            _backward(results, batch)
-        results.append(x.grad)
-        for leaf, *others in zip((w, b), of_exact, of_stock, strict=True):
+            oracle.backward(results, scales[own])
+        results.append(given["x"].grad)
+        for leaf, *others in zip((given["w"], given["b"]), of_exact, of_stock, strict=True):
             assert place is None or leaf.grad.placements == leaf.placements
             grad = leaf.grad if place else oracle.joined(ranks, leaf.grad, span, others[0].shape, 0)
-            _assert_close(grad, *others, f"{kind}: a parameter's gradient")
+            _assert_close(grad, *others, "a parameter's gradient")
     for index, three in enumerate(zip(results, exact[own], stock[own], strict=False)):
-        _assert_close(*three, f"{kind}: output {index}")
+        _assert_close(*three, f"output {index}")
 
 
-SHAPES = [(2, 5), (0,), (3,), (17,)]
+@pytest.mark.gpu_each("world")
+@each_call(HEADS)
+@on_ranks(2, 3)
+def test_every_function(ranks, any_device, call):
+    call = HEADS[call].in_dtype(torch.bfloat16) if ranks.world == 2 else HEADS[call]
+    batches = batches_for(call, [(2, 15), (13,), (0,)][: ranks.world])
+    check(ranks, call, batches, any_device, chunk_size=12)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@on_ranks(2)
-def test_every_function(ranks, device, kind):
-    batches = [Batch(shape, 21) for shape in [(2, 5), (3,)]]
-    check(ranks, kind, batches, _parameters(21), device, chunk_size=6)
-
-
-@on_ranks(2, 3, 4)
-def test_random_batches(ranks):
+@pytest.mark.parametrize("count", [20, pytest.param(60, marks=pytest.mark.slow)])
+@on_ranks(3, slow=[2, 4])
+def test_random_batches(ranks, count):
     """Ranks with no token or only ignored ones, empty shards, and losses that are scaled apart."""
-    for seed in range(60):
-        rng, kind = random.Random(seed), KINDS[seed % len(KINDS)]
-        torch.manual_seed(seed)
+
+    def of_seed(seed):
+        rng, call = random.Random(seed), IN_FLOAT32[seed % len(IN_FLOAT32)]
         classes, scales = rng.choice([5, 21, 48]), rng.choice([[0.5], [0.5], [0.0, 1.0, 3.0]])
-        batches = [
-            Batch(rng.choice([(), *SHAPES]), classes, rng.choice([0, 0.3, 1]), rng.choice(scales))
-            for _ in range(ranks.world)
-        ]
-        options = {"chunk_size": rng.choice([None, 1, 7]), "data_parallel": rng.choice(KINDS[:2])}
-        try:
-            check(ranks, kind, batches, _parameters(classes), **options)
-        except AssertionError as error:
-            raise AssertionError(f"seed {seed}") from error
+        shapes, ignored, scales = (
+            rng.choices(each, k=ranks.world) for each in ([(), *SHAPES], [0, 0.3, 1], scales)
+        )
+        options = {"chunk_size": rng.choice([None, 1, 7]), "data_parallel": rng.choice(MODES)}
+        check(ranks, call, batches_for(call, shapes, classes, ignored), scales=scales, **options)
+
+    seeds.run_each(range(count), of_seed)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+@each_call(["head, mean", "head, stats"])
 @on_ranks(2)
-def test_other_dtypes(ranks, dtype):
-    for kind in ("mean", "stats"):
-        batches = [Batch((count,), 21, scale=64.0) for count in (40, 25)]
-        check(ranks, kind, batches, _parameters(21, dtype), chunk_size=16)
+def test_other_dtypes(ranks, any_device, call, dtype):
+    call = HEADS[call].in_dtype(dtype)
+    check(ranks, call, batches_for(call, [(40,), (25,)]), any_device, [64.0] * 2, chunk_size=16)
 
 
 def _fsdp_linear(weight, bias, mesh, tensor_mesh=None):
     linear = torch.nn.Linear(weight.shape[1], len(weight), bias=bias is not None)
     linear.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}))
+    linear.to(mesh.device_type)
     if tensor_mesh is not None:
         parallelize_module(linear, tensor_mesh, ColwiseParallel())
     return list(fully_shard(linear, mesh=mesh).parameters())
 
 
+def _under_fsdp(batch, *meshes):
+    head = {}
+    for prefix in ("", "teacher_")[: 1 + ("teacher_w" in batch)]:
+        names = [prefix + "w", prefix + "b"]
+        head.update(zip(names, _fsdp_linear(*map(batch.get, names), *meshes), strict=True))
+    return head
+
+
+@pytest.mark.gpu_each("layout")
 @pytest.mark.parametrize("layout", ["FSDP", "HSDP", "tensor"])
 @on_ranks(4)
-def test_fsdp2s_own_weights(ranks, layout):
-    grid = ranks.mesh("cpu", (2, 2))
-    meshes = {"FSDP": [ranks.mesh()], "HSDP": [grid], "tensor": [grid["a"], grid["b"]]}
+def test_fsdp2s_own_weights(ranks, any_device, layout):
+    grid = ranks.mesh(shape=(2, 2))
+    meshes = {"FSDP": [ranks.mesh()], "HSDP": [grid], "tensor": [grid["a"], grid["b"]]}[layout]
     sharing = 2 if layout == "tensor" else 1  # ranks with the same tokens
-    for index, kind in enumerate(KINDS):
-        parameters = _parameters([22, 6][index % 2])
-        w, b, teacher_w = parameters[:3]
-        leaves = _fsdp_linear(w, b, *meshes[layout]) + _fsdp_linear(
-            teacher_w, None, *meshes[layout]
-        )
-        shapes = SHAPES[::sharing]
-        batches = [Batch(each, len(w), scale=1.0 + (index % 2) * len(each)) for each in shapes]
-        options = {"chunk_size": 8, "data_parallel": KINDS[index % 3 == 0]}
-        check(ranks, kind, batches, parameters, place=(leaves, ranks.rank // sharing), **options)
+    shapes = SHAPES[::sharing]
+    for index, call in enumerate(call for call in IN_FLOAT32 if not call.low_rank):
+        batches = batches_for(call, shapes, [22, 6][index % 2])
+        scales = [1.0 + (index % 2) * len(each) for each in shapes]
+        place = _under_fsdp(batches[0], *meshes), ranks.rank // sharing
+        options = {"chunk_size": 8, "data_parallel": MODES[index % 3 == 0]}
+        check(ranks, call, batches, any_device, scales, place=place, **options)
 
 
 @on_ranks(4)
-def test_fsdp_and_tensor_parallelism_on_a_part_of_the_ranks(ranks):
+def test_fsdp_and_tensor_parallelism_on_a_part_of_the_ranks(ranks, any_device):
     """As in one stage of a pipeline. Their group is then made by flattening the mesh."""
     for shape in [(2, 1, 2), (2, 2, 1)]:
-        cube, parameters = ranks.mesh("cpu", shape), _parameters(21)
-        meshes, own = (cube["b"], cube["c"]), cube["b"].get_local_rank()
-        leaves = _fsdp_linear(*parameters[:2], *meshes) + _fsdp_linear(parameters[2], None, *meshes)
-        batches = [Batch((5 + index,), 21) for index in range(shape[1])]
-        check(ranks, "mean", batches, parameters, place=(leaves, own), chunk_size=4)
+        cube, call = ranks.mesh(shape=shape), HEADS["head, mean"]
+        batches = batches_for(call, [(5 + index,) for index in range(shape[1])])
+        place = _under_fsdp(batches[0], cube["b"], cube["c"]), cube["b"].get_local_rank()
+        check(ranks, call, batches, any_device, place=place, chunk_size=4)
 
 
 def _checkpointed(reentrant):
@@ -226,19 +189,20 @@ def _compiled(function, *leaves):
     return list(torch.compile(function, backend="aot_eager")(*leaves))
 
 
+@each_call(["head, mean", "head, token loss", "head, stats"])
 @on_ranks(2)
-def test_checkpointed_and_compiled(ranks):
+def test_checkpointed_and_compiled(ranks, any_device, call):
     torch._dynamo.reset()
     for run in (_checkpointed(False), _checkpointed(True), _compiled):
-        for kind in ("mean", "loss_fn", "stats"):
-            batches = [Batch((count,), 21) for count in (9, 4)]
-            check(ranks, kind, batches, _parameters(21), run=run, chunk_size=4)
+        batches = batches_for(HEADS[call], [(9,), (4,)])
+        check(ranks, HEADS[call], batches, any_device, run=run, chunk_size=4)
 
 
-def _call(ranks, tokens=12, classes=20):
-    (_, w), own = head(1, classes=classes, bias=False)[0], [Batch((tokens,), 20) for _ in "abcd"]
-    leaves = leaves_on("cpu", [own[ranks.rank].x, w[ranks.span(classes)]])
-    return *leaves, own[ranks.rank].target, {"group": ranks.group, "data_parallel": "mean"}
+def _call(ranks, tokens=12, classes=20, device="cpu"):
+    w = head(1, classes=classes, bias=False)[0][1]
+    (x, _), target = [head(tokens, classes=22, bias=False) for _ in "abcd"][ranks.rank]
+    leaves = leaves_on(device, [x, w[ranks.span(classes)]])
+    return *leaves, target.to(device), {"group": ranks.group, "data_parallel": "mean"}
 
 
 @on_ranks(2)
@@ -347,9 +311,9 @@ def test_no_rank_holds_the_whole_weight_or_all_tokens(ranks, reduction):
         assert peak.bytes < 3 * max(x.nbytes, w.nbytes)
 
 
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_mistakes_are_errors_on_every_rank(ranks, host_device):
-    x, w, target, where = _call(ranks, classes=24)
+    x, w, target, where = _call(ranks, classes=24, device=host_device)
     is_last = ranks.rank == ranks.world - 1
     for error, text, change in [
         (ValueError, "target must have shape|refused", {"target": target[1:]}),
@@ -366,7 +330,7 @@ def test_mistakes_are_errors_on_every_rank(ranks, host_device):
         (
             IndexError,
             rf"target 24 \(token 9 of rank {ranks.world - 1}\)",
-            {"target": target.index_fill(0, torch.tensor([9]), 24)},
+            {"target": target.index_fill(0, target.new_tensor([9]), 24)},
         ),
     ]:
         given = {"input": x, "linear_weight": w, "target": target, "chunk_size": 8, **where}
@@ -419,8 +383,9 @@ def _gradient_error(model, reference):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @on_ranks(2)
-def test_the_recipe_for_plain_pytorch(ranks, dtype):
+def test_the_recipe_for_plain_pytorch(ranks, any_device, dtype):
     model, batch, expected, reference = _model_and_reference(ranks)
+    model, batch = model.to(any_device), batch.to(any_device)
     policy = MixedPrecisionPolicy(dtype, torch.float32)
     loss = recipe("fsdp", model=model, mesh=ranks.mesh(), policy=policy)["loss_of"](*batch)
     loss.backward()

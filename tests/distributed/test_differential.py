@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
 import oracle
+import seeds
 import shardloss
 from heads import head, leaves_on
 from oracle import Expected
@@ -140,23 +141,23 @@ def program(seed, steps, target, x, w):
     return total
 
 
-@pytest.mark.parametrize("block", range(3))
+@pytest.mark.parametrize(
+    "block", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))]
+)
 @on_ranks(2)
-def test_random_programs(ranks, block):
-    for seed in range(20 * block, 20 * block + 20):
-        torch.manual_seed(seed)
+def test_random_programs(ranks, any_device, block):
+    def check(seed):
         torch._dynamo.reset()
         (x, w), target = head(3, 4, classes=CLASSES, bias=False)
-        span, expected = (
-            ranks.span(CLASSES),
-            Expected(partial(program, seed, Exact(), target), x, w),
-        )
-        leaves = leaves_on("cpu", [x, w[span]])
+        span = ranks.span(CLASSES)
+        leaves = leaves_on(any_device, [x, w[span]])
         with shardloss.loss_parallel():
-            total = program(seed, Sharded(ranks), target, *leaves)
-            oracle.backward(total)
-        try:
-            expected.check_gradient(sum(ranks.gather(leaves[0].grad)))
-            expected.check_gradient(oracle.joined(ranks, leaves[1].grad, span, w.shape, dim=0), 1)
-        except AssertionError as error:
-            raise AssertionError(f"seed {seed}") from error
+            oracle.backward(program(seed, Sharded(ranks), target.to(any_device), *leaves))
+        of_input = sum(ranks.gather(leaves[0].grad.cpu()))
+        of_weight = oracle.joined(ranks, leaves[1].grad, span, w.shape, dim=0)
+        if ranks.rank == 0:
+            expected = Expected(partial(program, seed, Exact(), target), x, w)
+            expected.check_gradient(of_input)
+            expected.check_gradient(of_weight, 1)
+
+    seeds.run_each(range(15 * block, 15 * block + 15), check)

@@ -49,16 +49,18 @@ def _own(ranks, last, others):
     return last if ranks.rank == ranks.world - 1 else others
 
 
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_options_that_differ(ranks, host_device):
     logits, target = batch(5, 12, ignored=0)[0][:, ranks.span(12)], torch.tensor([3, 0, 10, 7, 3])
+    logits, target = logits.to(host_device), target.to(host_device)
     for name, last, others, text in HARMFUL:
+        own = oracle.on(host_device, _own(ranks, last, others))
         with faults.raises(ValueError, text), counted_collectives() as collectives:
-            getattr(shardloss, name)(logits, target, group=ranks.group, **_own(ranks, last, others))
+            getattr(shardloss, name)(logits, target, group=ranks.group, **own)
         assert collectives == ["all_reduce"], last
 
 
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_harmless_differences(ranks, device):
     logits, target = (each.to(device) for each in batch(5, 12, ignored=0))
     shard, group = logits[:, ranks.span(12)], ranks.group
@@ -77,16 +79,16 @@ def test_harmless_differences(ranks, device):
     torch.testing.assert_close(stats.logprob, alone.logprob)
 
 
-def _head_call(ranks, tokens=12):
+def _head_call(ranks, tokens=12, device="cpu"):
     tensors, target = head(tokens, hidden=32, classes=12)
     span = ranks.span(12)
-    return leaves_on("cpu", [tensors[0], tensors[1][span], tensors[2][span]]), target
+    return leaves_on(device, [tensors[0], tensors[1][span], tensors[2][span]]), target
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_heads_that_differ(ranks, host_device, reduction):
-    (x, w, b), target = _head_call(ranks)
+    (x, w, b), target = _head_call(ranks, device=host_device)
     target, is_last = target.abs() % 10, ranks.rank == ranks.world - 1
     other = target.clone().index_fill_(0, torch.tensor([9]), -100)
     for text, change in [
@@ -98,7 +100,7 @@ def test_heads_that_differ(ranks, host_device, reduction):
         ("chunk", {"chunk_size": 5}),
         ("different targets", {"target": other}),
         ("number of tokens", {"leaves": [x[:8], w, b], "target": target[:8]}),
-        ("hidden states", {"leaves": [torch.nn.functional.dropout(x, 0.1), w, b]}),
+        ("hidden states", {"leaves": [x * (torch.rand(x.shape) > 0.1).to(x) / 0.9, w, b]}),
         ("hidden states", {"leaves": [x.flip(0), w, b]}),
         ("reduction", {"reduction": "sum"}),
         ("linear_bias", {"leaves": [x, w, b[1:]]}),
@@ -146,17 +148,17 @@ def test_skipped_tokens_whose_places_have_the_same_power_sums(ranks):
             fused("cross_entropy", [leaves[0] * 0, *leaves[1:]], target, group=ranks.group)
 
 
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_different_batches_that_share_outlier_channels(ranks, host_device):
-    (x, w, b), target = _head_call(ranks, 40)
+    (x, w, b), target = _head_call(ranks, 40, host_device)
     for outliers in ([0], [0, 7, 19, 31]):
         own = torch.randn(2, *x.shape)[_own(ranks, 1, 0)]
         own[:, outliers] = 100
         with faults.raises(ValueError, "hidden states"):
-            fused("cross_entropy", [own, w, b], target, group=ranks.group)
+            fused("cross_entropy", [own.to(x), w, b], target, group=ranks.group)
 
 
-@on_ranks(2, 4)
+@on_ranks(2, slow=[4])
 def test_hidden_states_that_must_pass(ranks, device):
     (x, w, b), target = _head_call(ranks, 40)
     x, noise = x.detach(), torch.randn(ranks.world, *x.shape)[ranks.rank]

@@ -1,52 +1,30 @@
-"""Distillation on shards, on DTensors, from two heads and under `torch.compile`."""
+"""Distillation on ranks and from two heads, beyond what `test_calls.py` covers."""
 
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import Replicate, Shard
-from torch.utils.flop_counter import FlopCounterMode
+from torch.distributed.tensor import Shard
 
 import faults
 import oracle
 import shardloss
+from backends import each_compiler
 from dtensors import spread
 from heads import check_all, head, leaves_on
 from oracle import Expected
 from ranks import counted_collectives, on_ranks
 from shardloss._commands.bench.memory import peak_bytes
 from shardloss._engine.head import schedule
-from teachers import ALL_OPTIONS, BETAS, check_distillation, pair
+from teachers import ALL_OPTIONS, BETAS, pair
 
 each_beta = pytest.mark.parametrize("beta", BETAS)
 
 
-@each_beta
-@on_ranks(2, 4)
-def test_uneven_and_empty_shards(ranks, device, beta):
-    check_distillation(*pair(2, 9, 9), device, ranks, beta=beta, reduction="none")
-    logits, teacher, target = pair(12, 45, classes=40)
-    check_distillation(logits, teacher, target, device, ranks, beta=beta, valid_vocab_size=40)
-
-
-@each_beta
-@on_ranks(2)
-def test_collectives(ranks, beta):
-    logits, teacher, target = pair(5, 12)
-    leaf = logits.requires_grad_()
-    with counted_collectives() as collectives:
-        out = shardloss.distillation_loss(
-            leaf, teacher, target, beta=beta, hard_weight=1, group=ranks.group
-        )
-        in_forward = len(collectives)
-        out.loss.backward()
-    assert in_forward == len(collectives) == (1 if beta in (0, 1) else 2)
-
-
 @on_ranks(2)
 def test_ranks_that_differ(ranks, host_device):
-    logits, teacher, target = pair(5, 12)
+    logits, teacher, target = (each.to(host_device) for each in pair(5, 12))
     given = {"teacher_logits": teacher, "target": target, "hard_weight": 1.0, "group": ranks.group}
     for text, change in [
         ("beta", {"beta": 0.5}),
@@ -65,7 +43,7 @@ def test_ranks_that_differ(ranks, host_device):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @on_ranks(4)
-def test_dtensors(ranks, reduction):
+def test_a_plain_or_a_wider_teacher_beside_a_dtensor(ranks, reduction):
     (logits, teacher, target), grid = pair(3, 5, 13), ranks.mesh("cpu", (2, 2))
     options = {"beta": 0.3, "reduction": reduction, **ALL_OPTIONS}
     expected = Expected(lambda x: oracle.distillation_loss(x, teacher, target, **options), logits)
@@ -103,38 +81,23 @@ def fused(leaves, teacher, target, **options):
     )
 
 
-@pytest.mark.parametrize(
-    "beta, reduction, chunk_size, dtype",
-    [
-        (0.0, "mean", 8, torch.float32),
-        (1.0, "sum", None, torch.float32),
-        (0.3, "none", 8, torch.float32),
-        (0.0, "mean", 8, torch.bfloat16),
-        (0.0, "mean", 8, torch.float16),
-    ],
-    ids=str,
-)
-def test_two_heads(device, either_way, beta, reduction, chunk_size, dtype):
-    tensors, teacher, target = two_heads(3, 9, dtype=dtype)
-    options = {"beta": beta, "reduction": reduction, "valid_vocab_size": 21, "hard_weight": 0.5}
+@pytest.mark.parametrize("reduction, chunk_size", [("sum", None), ("none", 8), ("mean", 8)])
+def test_a_teachers_head_with_more_padding(device, reduction, chunk_size):
+    tensors, teacher, target = two_heads(3, 9)
+    options = {"reduction": reduction, "valid_vocab_size": 21, "hard_weight": 0.5}
     leaves, expected = leaves_on(device, tensors), unfused(tensors, teacher, target, **options)
-    check_all(expected, fused(leaves, teacher, target, chunk_size=chunk_size, **options), leaves)
-
-
-def test_two_heads_recomputed_by_blocks_of_classes():
-    tensors, teacher, target = two_heads(40, classes=1101)
-    options = {"reduction": "none", "valid_vocab_size": 1101, **ALL_OPTIONS}
-    leaves, expected = leaves_on("cpu", tensors), unfused(tensors, teacher, target, **options)
-    check_all(expected, fused(leaves, teacher, target, chunk_size=8, **options), leaves)
+    theirs = leaves_on(device, teacher)
+    check_all(expected, fused(leaves, theirs, target, chunk_size=chunk_size, **options), leaves)
+    assert all(each.grad is None for each in theirs)
 
 
 @each_beta
 @pytest.mark.parametrize("reduction, chunk_size", [("mean", 8), ("sum", None), ("none", 8)])
-def test_equal_heads_give_exactly_zero(either_way, beta, reduction, chunk_size):
+def test_equal_heads_give_exactly_zero(any_device, beta, reduction, chunk_size):
     tensors, target = head(37, hidden=64, classes=1101)
     teacher = [tensors[0], F.pad(tensors[1], (0, 0, 0, 7)), F.pad(tensors[2], (0, 7))]
     options = {"beta": beta, "reduction": reduction, "valid_vocab_size": 1099}
-    leaves = leaves_on("cpu", tensors)
+    leaves = leaves_on(any_device, tensors)
     loss = fused(leaves, teacher, target, chunk_size=chunk_size, **options).loss
     loss.sum().backward()
     assert not any(each.any() for each in (loss, *(leaf.grad for leaf in leaves)))
@@ -142,31 +105,11 @@ def test_equal_heads_give_exactly_zero(either_way, beta, reduction, chunk_size):
 
 @on_ranks(2)
 def test_betas_that_round_alike_but_choose_other_divergences(ranks, host_device):
-    logits, teacher, _ = pair(5, 12)
+    logits, teacher, _ = (each.to(host_device) for each in pair(5, 12))
     for betas in [(1.0, 0.9999999999999999), (0.0, 1e-60)]:
         with faults.raises(ValueError, "beta"), counted_collectives() as collectives:
             shardloss.distillation_loss(logits, teacher, beta=betas[ranks.rank], group=ranks.group)
         assert collectives == ["all_reduce"]
-
-
-@each_beta
-@on_ranks(4)
-def test_two_heads_as_dtensors(ranks, beta):
-    tensors, teacher, target = two_heads(4, 5)
-    teacher, grid = [teacher[0], teacher[1][:21], teacher[2][:21]], ranks.mesh("cpu", (2, 2))
-    options = {"beta": beta, **ALL_OPTIONS}
-    places = [(Shard(0), Shard(1)), (Replicate(), Shard(0)), (Replicate(), Shard(0))]
-    for chunk_size in (3, None):
-        leaves, theirs = (
-            [
-                spread(t, grid, *place).requires_grad_()
-                for t, place in zip(each, places, strict=True)
-            ]
-            for each in (tensors, teacher)
-        )
-        result = fused(leaves, theirs, target, chunk_size=chunk_size, **options)
-        check_all(unfused(tensors, teacher, target, **options), result, leaves)
-        assert all(each.grad is None for each in theirs)
 
 
 @on_ranks(2)
@@ -183,15 +126,9 @@ def test_teachers_heads_that_differ(ranks):
             )
 
 
-@pytest.mark.parametrize("chunk_size", [16, None])
-def test_operations(chunk_size):
-    (tensors, target), teacher = head(50, bias=False), head(50, hidden=24, bias=False)[0]
-    with FlopCounterMode(display=False) as counter:
-        fused(leaves_on("cpu", tensors), teacher, target, chunk_size=chunk_size).loss.backward()
-    assert counter.get_total_flops() == (6 * 16 + 2 * 24) * (target != -100).sum() * 21
-
-
-@pytest.mark.parametrize("count", [64, 192, 1024])
+@pytest.mark.parametrize(
+    "count", [192, *(pytest.param(n, marks=pytest.mark.slow) for n in (64, 1024))]
+)
 def test_memory(count):
     (x, w), target = head(count, hidden=128, classes=4000, dtype=torch.bfloat16, bias=False)
     leaves, teacher, target = leaves_on("cpu", [x, w]), [x.flip(0), w], target.abs()
@@ -207,8 +144,9 @@ def test_memory(count):
     assert ours.bytes <= min(1.05 * whole.bytes, 2 * w.nbytes + x.nbytes + 2 * 2.5 * 2 * 64 * 4000)
 
 
+@each_compiler
 @on_ranks(2)
-def test_compiled_with_scheduled_numbers(ranks):
+def test_compiled_with_scheduled_numbers(ranks, compiler):
     tensors, target = head(9, classes=12)
     teacher, span, group = head(9, hidden=24, classes=12)[0], ranks.span(12), ranks.group
     theirs = [teacher[0], teacher[1][span], teacher[2][span]]
@@ -221,7 +159,7 @@ def test_compiled_with_scheduled_numbers(ranks):
         return *on_logits, *fused([x, w, b], theirs, target, chunk_size=4, **options)
 
     torch._dynamo.reset()
-    compiled = torch.compile(step, fullgraph=True)
+    compiled = torch.compile(step, fullgraph=True, backend=compiler)
     for turn, numbers in enumerate([(0.2, 0.5), (0.3, 0.6), (0.4, 0.7), (0.9, 0.1)]):
         runs = []
         for run in (compiled, step):

@@ -17,7 +17,7 @@ from oracle import ALL_LOSS_OPTIONS, Expected, batch
 from ranks import counted_collectives, on_ranks
 
 
-@on_ranks(2, 4)
+@on_ranks(4, slow=[2])
 def test_one_to_five_dimensions(ranks, device):
     for shape in [(9,), (8, 9), (2, 12, 3), (2, 12, 3, 5), (2, 9, 2, 1, 3)]:
         logits, target = classes_second(*shape)
@@ -201,23 +201,23 @@ def test_bad_placements_and_arguments(ranks):
 @on_ranks(4)
 def test_a_bad_target_in_one_replica_fails_the_mean_everywhere(ranks, host_device):
     logits, target = batch(8, 12)
-    x = spread(logits, ranks.mesh("cpu", (2, 2)), Shard(0), Shard(1))
+    x = spread(logits, ranks.mesh(host_device, (2, 2)), Shard(0), Shard(1))
     for function in (F.cross_entropy, F.nll_loss):
         # A compiled kernel only prints it, so that the other replica hears of it before the end.
         prints = (
-            function is F.cross_entropy and backends.current() == "triton" and backends.EMULATOR
+            function is F.cross_entropy and backends.current() == "triton" and backends.COMPILED
         )
         text = "target" if ranks.rank >= 2 and not prints else "another part of the batch"
         for bad in (12, -1):
             target[7] = bad
             with shardloss.loss_parallel(), pytest.raises((IndexError, ValueError), match=text):
-                function(x, target)
+                function(x, target.to(host_device))
     assert ranks.gather(ranks.rank) == [0, 1, 2, 3]
 
 
 @on_ranks(2)
 def test_uneven_shards_declared_as_even(ranks, host_device):
-    x = DTensor.from_local(torch.randn(3, 5 - ranks.rank), ranks.mesh(), [Shard(1)])
+    x = DTensor.from_local(torch.randn(3, 5 - ranks.rank).to(host_device), ranks.mesh(), [Shard(1)])
     for function in (F.cross_entropy, F.nll_loss):
         with shardloss.loss_parallel(), faults.raises(ValueError, "vocab_size"):
-            function(x, torch.tensor([0, 1, 2]))
+            function(x, torch.arange(3, device=host_device))

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from test_head_costs import CLASSES, HIDDEN, SMALL_CHUNKS
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
 
 import faults
 import oracle
@@ -57,13 +56,16 @@ def test_log_probabilities_are_those_of_float64(device, dtype, chunk_size):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("run", ["eager", "compiled", "autocast"])
-def test_a_mean_in_every_mode(either_way, dtype, run):
+@pytest.mark.parametrize(
+    "run", ["eager", pytest.param("compiled", marks=pytest.mark.slow), "autocast"]
+)
+def test_a_mean_in_every_mode(any_device, dtype, run):
     modes, make_schedule = set(), schedule.make_schedule
+    sizes = SMALL_CHUNKS._replace(elements=1, usual=128)
     torch.compiler.reset()
 
     def loss_of(leaves, target, chunk_size):
-        with torch.autocast("cpu", dtype, enabled=run == "autocast"):
+        with torch.autocast(any_device, dtype, enabled=run == "autocast"):
             return fused("cross_entropy", leaves, target, chunk_size=chunk_size, **WIDE)
 
     def watched(*arguments):
@@ -73,13 +75,15 @@ def test_a_mean_in_every_mode(either_way, dtype, run):
     if run == "compiled":
         loss_of = torch.compile(loss_of, backend="aot_eager", fullgraph=True)
     with (
-        mock.patch.object(schedule, "_ON_CPU", SMALL_CHUNKS._replace(elements=1, usual=128)),
+        mock.patch.multiple(schedule, _ON_CPU=sizes, _ON_GPU=sizes),
         mock.patch("shardloss._engine.head.setup.make_schedule", watched),
     ):
         for tokens, chunk_size in [(20, None), (120, None), (120, 50)]:
             tensors, target = sharp_head(tokens, dtype)
             given = [each.float() for each in tensors] if run == "autocast" else tensors
-            loss = loss_of(leaves := leaves_on("cpu", given), target, chunk_size)
+            loss = loss_of(
+                leaves := leaves_on(any_device, given), target.to(any_device), chunk_size
+            )
             expected, exact = exactly("cross_entropy", tensors, target)
             assert oracle.error(loss, expected) < BOUND
             (loss * 300).backward(), (expected * 300).backward()
@@ -144,8 +148,8 @@ def test_on_shards(ranks, reduction, data_parallel):
         fused("cross_entropy", leaves, target, **options, **(WIDE if ranks.rank else {}))
 
 
-@pytest.mark.parametrize("reduction, count", [("mean", 6), ("none", 8)])
-def test_operations_and_their_operands(reduction, count):
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_every_product_has_16_bit_operands(reduction):
     (tensors, target), operands = head(50, dtype=torch.bfloat16, bias=False), set()
     multiply = products.multiply_into
 
@@ -153,36 +157,37 @@ def test_operations_and_their_operands(reduction, count):
         operands.update({a.dtype, b.dtype})
         multiply(out, a, b, accumulate)
 
-    with (
-        FlopCounterMode(display=False) as counter,
-        mock.patch.object(products, "multiply_into", watched),
-    ):
+    with mock.patch.object(products, "multiply_into", watched):
         leaves = leaves_on("cpu", tensors)
         loss = fused("cross_entropy", leaves, target, chunk_size=16, reduction=reduction, **WIDE)
         loss.sum().backward()
-    assert counter.get_total_flops() == count * (target != -100).sum() * 16 * 21
     assert operands == {torch.bfloat16}
 
 
+@pytest.mark.gpu
 def test_a_gpu_gets_one_product_of_16_bit_operands():
     seen = []
 
     class Products(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             seen.append((op, [each.dtype for each in args[:2] if torch.is_tensor(each)]))
-            return kwargs["out"] if "out" in kwargs else op(*args, **kwargs)
+            return op(*args, **kwargs)
 
-    input, weight = (torch.empty(n, 64, dtype=torch.bfloat16, device="meta") for n in (9, 4096))
-    out = torch.empty(9, 4096, device="meta")
+    input, weight = (torch.ones(n, 64, dtype=torch.bfloat16, device="cuda") for n in (9, 4096))
+    out = torch.empty(9, 4096, device="cuda")
     with Products():
         products.project(out, input, weight, None)
+    assert (out == 64).all()
     assert seen[1:] == [(torch.ops.aten.mm.dtype_out, [torch.bfloat16] * 2)]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_memory_grows_by_less_than_a_chunk(reduction):
+@pytest.mark.parametrize(
+    "counts", [(160,), pytest.param((64, 128, 256, 512), marks=pytest.mark.slow)]
+)
+def test_memory_grows_by_less_than_a_chunk(reduction, counts):
     sizes = SMALL_CHUNKS._replace(usual=128)
-    for tokens in (64, 128, 160, 256, 512):
+    for tokens in counts:
         tensors, target = head(tokens, hidden=HIDDEN, classes=CLASSES, dtype=torch.bfloat16)
         leaves, peaks = leaves_on("cpu", tensors), []
         for options in ({}, WIDE):

@@ -23,65 +23,20 @@ from heads import check_all, fused, head, leaves_on, unfused
 from oracle import ALL_LOSS_OPTIONS, Expected
 from ranks import counted_collectives, on_ranks
 from shardloss._engine import call
-from shardloss._engine.head import exchange, projection
+from shardloss._engine.head import projection
 from shardloss._engine.head import step as passes
 
 CASES = {
-    "mean": ("cross_entropy", {}),
     "sum": ("cross_entropy", {"reduction": "sum", "valid_vocab_size": 19, **ALL_LOSS_OPTIONS}),
-    "none": ("cross_entropy", {"reduction": "none", "label_smoothing": 0.2}),
     "stats": ("token_stats", {"entropy": True, "argmax": True, "softcap": 6.0}),
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("case", CASES)
-def test_unsharded(device, either_way, case, dtype):
-    name, options = CASES[case]
-    tensors, target = head(3, 7, dtype=dtype, bias=case != "mean")
-    extra = (
-        {"temperature": torch.rand(3, 7) + 0.5} if case == "stats" else {"weight": torch.rand(21)}
-    )
-    if dtype != torch.float32:  # rounded logits may have another argmax
-        options = {key: value for key, value in options.items() if key != "argmax"}
-    expected, leaves = (
-        unfused(name, target, tensors, **options, **extra),
-        leaves_on(device, tensors),
-    )
-    check_all(expected, fused(name, leaves, target, chunk_size=8, **options, **extra), leaves)
-
-
-@pytest.mark.parametrize("skips", [True, False], ids=["skipping", "masking"])
-@pytest.mark.parametrize("case", CASES)
-@on_ranks(2, 4)
-def test_plain_shards(ranks, device, case, skips):
-    name, options = CASES[case]
-    classes = 21 if ranks.world == 2 or case == "sum" else 9  # 9 leaves a shard empty
-    tensors, target = head(10, classes=classes)
-    span, expected = ranks.span(classes), unfused(name, target, tensors, **options)
-    leaves = leaves_on(device, [tensors[0], tensors[1][span], tensors[2][span]])
-    placing = {"group": ranks.group, "vocab_size": classes, "chunk_size": 4}
-    as_on_a_gpu = mock.patch.object(exchange, "counts_for_free", lambda _: skips)
-    with as_on_a_gpu, counted_collectives() as collectives:
-        result = fused(name, leaves, target, **placing, **options)
-        in_forward = len(collectives)
-        oracle.backward(result)
-    chunks = -(-int((target != -100).sum() if skips else len(target)) // 4)
-    assert in_forward == chunks + (case in ("mean", "sum")) and chunks > 1
-    assert collectives == ["all_reduce"] * (chunks + 1)
-    expected.check_result(result)
-    ranks.assert_same_bits(leaves[0].grad)
-    expected.check_gradient(leaves[0].grad)
-    for index in (1, 2):
-        grad = oracle.joined(ranks, leaves[index].grad, span, tensors[index].shape, dim=0)
-        expected.check_gradient(grad, index)
-
-
 @on_ranks(2)
-def test_partial_input_gradient(ranks):
+def test_partial_input_gradient(ranks, any_device):
     tensors, target = head(10, classes=20, bias=False)
     for reduction in ("mean", "none"):
-        leaves = leaves_on("cpu", [tensors[0], tensors[1][ranks.span(20)]])
+        leaves = leaves_on(any_device, [tensors[0], tensors[1][ranks.span(20)]])
         options = {"group": ranks.group, "reduce_input_grad": False, "reduction": reduction}
         with counted_collectives() as collectives:
             oracle.backward(fused("cross_entropy", leaves, target, **options))
@@ -122,11 +77,11 @@ def test_collectives_overlap_the_products(ranks):
 
 @pytest.mark.parametrize("case", CASES)
 @on_ranks(4)
-def test_dtensors(ranks, case):
+def test_each_placement_of_dtensors(ranks, any_device, case):
     name, options = CASES[case]
     tensors, target = head(3, 5)
     expected = unfused(name, target, tensors, **options)
-    line, grid = ranks.mesh(), ranks.mesh("cpu", (2, 2))
+    line, grid = ranks.mesh(), ranks.mesh(shape=(2, 2))
     for mesh, of_input, of_weight, of_weight_grad in [
         (line, (Replicate(),), (Shard(0),), (Shard(0),)),
         (line, (Shard(1),), (Shard(0),), (Shard(0),)),
@@ -135,7 +90,8 @@ def test_dtensors(ranks, case):
         (grid, (Shard(1), Shard(0)), (Shard(0), Replicate()), (Shard(0), Partial())),
         (grid, (Shard(0), Replicate()), (Replicate(), Replicate()), (Partial(), Replicate())),
     ]:
-        leaves = [tensors[0].clone() if of_input is None else spread(tensors[0], mesh, *of_input)]
+        leaves = [tensors[0].to(any_device, copy=True)]
+        leaves = [spread(*leaves, mesh, *of_input)] if of_input else leaves
         leaves += [spread(tensor, mesh, *of_weight) for tensor in tensors[1:]]
         leaves = [leaf.requires_grad_() for leaf in leaves]
         check_all(expected, fused(name, leaves, target, chunk_size=4, **options), leaves)
@@ -189,12 +145,11 @@ def test_pytorchs_function_takes_the_fused_path(ranks):
     torch.testing.assert_close(soft.full_tensor(), F.linear_cross_entropy(*tensors[:2], shares))
 
 
-def test_bfloat16_weight_gradient_over_1024_chunks(device):
-    count = 128 if backends.interpreted() else 1024
-    tensors, target = head(count, hidden=4, classes=5, dtype=torch.bfloat16)
+def test_bfloat16_weight_gradient_over_1024_chunks(compiled_device):
+    tensors, target = head(1024, hidden=4, classes=5, dtype=torch.bfloat16)
     tensors[0] += 3  # the chunks' gradients then pile up, and do not cancel
     target.fill_(1)
-    leaves = leaves_on(device, tensors)
+    leaves = leaves_on(compiled_device, tensors)
     result = fused("cross_entropy", leaves, target, chunk_size=1)
     check_all(unfused("cross_entropy", target, tensors), result, leaves)
 
@@ -296,22 +251,14 @@ def test_tied_embeddings_accumulation_and_a_second_backward(device):
     Expected(total, table).check_gradient(leaf.grad)
 
 
-@pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize("count", [0, 5])
-def test_no_counted_token(device, either_way, count, bias):
-    leaves = leaves_on(device, head(count, bias=bias)[0])
-    with torch.no_grad():
-        leaves[0].fill_(torch.nan)
-    loss = fused("cross_entropy", leaves, torch.full((count,), -100))
-    loss.backward()
-    assert loss.isnan() and not any(leaf.grad.any() for leaf in leaves)
-
-
 @pytest.mark.parametrize("chunk_size", [3, None])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_sum_over_no_tokens_divided_by_their_count(either_way, chunk_size, dtype, compiled):
-    leaves, target = leaves_on("cpu", head(7, dtype=dtype)[0]), torch.full((7,), -100)
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_sum_over_no_tokens_divided_by_their_count(any_device, chunk_size, dtype, compiled):
+    leaves, target = (
+        leaves_on(any_device, head(7, dtype=dtype)[0]),
+        torch.full((7,), -100, device=any_device),
+    )
 
     def step(*leaves):
         return fused("cross_entropy", leaves, target, reduction="sum", chunk_size=chunk_size) / 0
@@ -324,10 +271,10 @@ def test_a_sum_over_no_tokens_divided_by_their_count(either_way, chunk_size, dty
 @pytest.mark.parametrize("upstream", [0.0, torch.inf, torch.nan])
 @pytest.mark.parametrize("chunk_size", [3, None])
 @pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_an_upstream_that_is_zero_or_not_finite(either_way, upstream, chunk_size, reduction):
+def test_an_upstream_that_is_zero_or_not_finite(any_device, upstream, chunk_size, reduction):
     tensors, target = head(9)
-    ours, theirs = leaves_on("cpu", tensors), leaves_on("cpu", tensors)
-    options = {"reduction": reduction, "valid_vocab_size": 19}
+    ours, theirs = leaves_on(any_device, tensors), leaves_on(any_device, tensors)
+    target, options = target.to(any_device), {"reduction": reduction, "valid_vocab_size": 19}
     (
         fused("cross_entropy", ours, target, chunk_size=chunk_size, **options) * upstream
     ).sum().backward()
@@ -338,66 +285,29 @@ def test_an_upstream_that_is_zero_or_not_finite(either_way, upstream, chunk_size
         assert not found.grad[~finite].isfinite().any()  # a loss scaler must see the overflow
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("chunk_size", [3, None])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_padding_and_ignored_tokens_may_hold_anything(device, either_way, case, chunk_size, dtype):
-    name, options = CASES[case]
-    tensors, target = head(9, dtype=dtype)
-    extra = torch.rand(9 if case == "stats" else 21) + 0.5
-    options = {
-        **options,
-        "valid_vocab_size": 19,
-        "temperature" if case == "stats" else "weight": extra,
-    }
-    options.pop("argmax", None)
-    expected = unfused(name, target, tensors, **options)
-    tensors[0][target == -100] = tensors[1][19:] = tensors[2][19:] = torch.nan
-    extra[target == -100 if case == "stats" else slice(19, None)] = torch.nan
-    leaves = leaves_on(device, tensors)
-    check_all(expected, fused(name, leaves, target, chunk_size=chunk_size, **options), leaves)
-
-
+@pytest.mark.gpu
 @pytest.mark.parametrize("ignored", [0, 0.5, 1])
-@pytest.mark.parametrize("case", ["sum", "stats"])
+@pytest.mark.parametrize("case", CASES)
 @on_ranks(2)
 def test_skipping_on_request(ranks, case, ignored):
-    """As on a GPU, where nothing is skipped unless it is asked for."""
     name, options = CASES[case]
     tensors, target = head(3, 6)
     target = (target.abs() % 19).masked_fill(torch.rand(3, 6) < ignored, -100)
     expected, counted = unfused(name, target, tensors, **options), int((target != -100).sum())
 
+    on_device = target.cuda()
+
     def step(*leaves):
-        return fused(name, leaves, target, skip_ignored=True, chunk_size=4, **options)
+        return fused(name, leaves, on_device, skip_ignored=True, chunk_size=4, **options)
 
     torch._dynamo.reset()
     for run in (step, torch.compile(step, fullgraph=True, backend="aot_eager")):
         places = zip(tensors, (Shard(1), Shard(0), Shard(0)), strict=True)
         leaves = [spread(tensor, ranks.mesh(), place).requires_grad_() for tensor, place in places]
-        with (
-            mock.patch.object(exchange, "counts_for_free", lambda _: False),
-            mock.patch.object(projection, "project", wraps=projection.project) as project,
-        ):
+        with mock.patch.object(projection, "project", wraps=projection.project) as project:
             check_all(expected, run(*leaves), leaves)
         rows = sum(len(each.args[0]) for each in project.call_args_list)
         assert rows == counted * (2 if case == "stats" else 1)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("case", ["sum", "stats"])
-def test_recomputing_by_blocks_of_classes(compiled_device, either_way, case, dtype):
-    """An odd width, whose last block ends in padding."""
-    name, options = CASES[case]
-    options = {**options, "valid_vocab_size": 1090}
-    options |= {"argmax": False} if case == "stats" else {"weight": torch.rand(1101)}
-    tensors, target = head(40, classes=1101, dtype=dtype)
-    leaves, target = leaves_on(compiled_device, tensors), target.clamp(max=1089)
-    result = fused(name, leaves, target, chunk_size=8, **options)
-    torch.autograd.grad(result[0].sum() if case == "stats" else result, leaves, retain_graph=True)
-    with mock.patch.object(projection, "project", wraps=projection.project) as project:
-        check_all(unfused(name, target, tensors, **options), result, leaves)
-    assert project.call_count > 2
 
 
 @pytest.mark.parametrize(
@@ -427,7 +337,7 @@ def test_the_error_names_the_argument(error, name, value):
 @on_ranks(2)
 def test_faults_in_a_middle_chunk_stop_every_rank(ranks, host_device):
     tensors, target = head(12, classes=10, bias=False)
-    leaves = leaves_on("cpu", tensors)
+    leaves = leaves_on(host_device, tensors)
     options = {"group": ranks.group, "chunk_size": 3}
     target[4] = ranks.rank
     with faults.raises(ValueError, "different targets: token 4", "different targets"):

@@ -5,19 +5,24 @@ Each gives float64's value on every rank, or an error on every rank. A hang fail
 
 import random
 from contextlib import ExitStack
+from functools import partial
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+import backends
+import faults
 import oracle
+import seeds
 import shardloss
 from heads import head, leaves_on
 from oracle import Expected
 from ranks import on_ranks
-from shardloss._engine.head import exchange, schedule, setup
+from shardloss._engine.head import schedule, setup
 
 OBJECTIVES = [
     "mean",
@@ -34,7 +39,7 @@ CHOICES = {
     "objective": OBJECTIVES,
     "chunk_size": [None, 3, 5],
     "dtype": [torch.float32, torch.bfloat16, torch.float16],
-    "skips": [True, False],
+    "skip_ignored": [True, False],
     "checkpointed": [False, False, True],
     "trains_input": [True, True, False],
     "trains_weight": [True, True, False],
@@ -52,7 +57,10 @@ def _loss_fn(stats):
 
 def _ours(case, target, teacher, placing, x, w):
     objective = case["objective"]
-    options = {name: case[name] for name in ("chunk_size", "reduce_input_grad", "logit_scale")}
+    options = {
+        name: case[name]
+        for name in ("chunk_size", "reduce_input_grad", "logit_scale", "skip_ignored")
+    }
     options |= placing
     if objective == "distillation":
         return shardloss.linear_distillation_loss(
@@ -98,9 +106,8 @@ def _close(found, exact, dtype):
     assert oracle.error(found, exact) <= _bound(dtype)
 
 
-def _check(ranks, seed, modes):
+def _check(ranks, device, modes, seed):
     rng, classes = random.Random(seed), random.Random(-seed).choice([4, 23, 48])
-    torch.manual_seed(seed)
     shape, (usual, odd) = rng.choice([(), (1,), (11,), (3, 6), (3, 6)]), _cases(rng)
     case, span = odd if ranks.rank == ranks.world - 1 else usual, ranks.span(classes)
     # Multiples of 1/8 and 1/32, so that every dtype gets the same numbers.
@@ -109,13 +116,14 @@ def _check(ranks, seed, modes):
     teacher = head(*shape, hidden=8, classes=classes, bias=False)[0]
     if case["objective"] == "several ids":
         target = torch.stack([target, torch.where(target < 0, target, classes - 1)], -1)
-    leaves = leaves_on("cpu", [x.to(case["dtype"]), w[span].to(case["dtype"])])
+    leaves = leaves_on(device, [x.to(case["dtype"]), w[span].to(case["dtype"])])
     leaves[0].requires_grad_(case["trains_input"])
     leaves[1].requires_grad_(case["trains_weight"])
     placing = {"group": ranks.group, "vocab_size": classes}
 
     def run(*leaves):
-        return _ours(case, target, [teacher[0], teacher[1][span]], placing, *leaves)
+        theirs = [teacher[0].to(device), teacher[1][span].to(device)]
+        return _ours(case, target.to(device), theirs, placing, *leaves)
 
     def recorded(*facts):
         found = schedule.make_schedule(*facts)
@@ -123,7 +131,6 @@ def _check(ranks, seed, modes):
         return found
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(exchange, "counts_for_free", lambda _: case["skips"]))
         stack.enter_context(mock.patch.object(schedule, "_block_width", lambda *_: 7))
         stack.enter_context(mock.patch.object(setup, "make_schedule", recorded))
         try:
@@ -133,9 +140,10 @@ def _check(ranks, seed, modes):
                 else run(*leaves)
             )
             oracle.backward(result)
-        except ValueError as error:
+        except (ValueError, RuntimeError) as error:
+            assert isinstance(error, ValueError) or "Assertion `shardloss" in str(error), error
             result = error
-    refused = ranks.gather(isinstance(result, ValueError))
+    refused = ranks.gather(isinstance(result, Exception))
     if any(refused):
         assert all(refused) and usual != odd, result
         return "refused"
@@ -145,7 +153,9 @@ def _check(ranks, seed, modes):
     (exact,), (of_input, of_weight) = expected.runs[0]
     _close(result, exact, coarsest)
     if case["trains_weight"] and of_weight[span].numel():
-        assert (leaves[1].grad - of_weight[span]).norm() <= _bound(coarsest) * of_weight.norm()
+        assert (leaves[1].grad.cpu() - of_weight[span]).norm() <= _bound(
+            coarsest
+        ) * of_weight.norm()
     partial = ranks.gather(case["trains_input"] and not case["reduce_input_grad"])
     if all(partial) and usual["objective"] == odd["objective"]:
         total = leaves[0].grad.float()
@@ -156,14 +166,11 @@ def _check(ranks, seed, modes):
     return "same" if usual == odd else "harmless"
 
 
-@on_ranks(2, 3)
-def test_random_calls(ranks):
-    modes, verdicts = set(), []
-    for seed in range(250):
-        try:
-            verdicts.append(_check(ranks, 1000 * ranks.world + seed, modes))
-        except AssertionError as error:
-            raise AssertionError(f"seed {seed}") from error
+@pytest.mark.skipif(backends.CARD, reason=faults.ENDS_PROCESS)
+@on_ranks(*[2] * (not backends.GPU), slow=[3])
+def test_random_calls(ranks, any_device):
+    modes, first = set(), 1000 * ranks.world
+    verdicts = seeds.run_each(range(first, first + 250), partial(_check, ranks, any_device, modes))
     assert min(map(verdicts.count, ("refused", "same", "harmless"))) >= 20
     accumulate, save, recompute = (
         schedule.Mode.ACCUMULATE,

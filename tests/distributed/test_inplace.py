@@ -86,12 +86,12 @@ def _detached_reader(loss, x, t):
     return (logits.detach() * x).mean() + loss(logits, t)
 
 
-def _compiled_producer(loss, x, t):
+def _compiled_producer(loss, x, t, compiler="aot_eager"):
     def model(x):
         logits = x @ torch.eye(x.shape[-1], dtype=x.dtype)
         return logits, logits.logsumexp(-1)
 
-    logits, logsumexp = (torch.compile(model) if loss is in_place else model)(x)
+    logits, logsumexp = (torch.compile(model, backend=compiler) if loss is in_place else model)(x)
     return loss(logits, t) + logsumexp.square().mean()
 
 
@@ -138,6 +138,12 @@ PROGRAMS = {
 def test_other_readers_see_the_logits(name):
     logits, target = batch(6, 12, scale=1, classes=11)
     check(lambda loss, x: PROGRAMS[name](loss, x, target), logits)
+
+
+@pytest.mark.slow
+def test_a_reader_in_the_graph_that_inductor_made_the_logits_in():
+    logits, target = batch(6, 12, scale=1)
+    check(lambda loss, x: _compiled_producer(loss, x, target, "inductor"), logits)
 
 
 @pytest.mark.parametrize("view", [lambda p: p, lambda p: p[1:], lambda p: p.float()])

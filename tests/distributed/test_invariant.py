@@ -65,7 +65,6 @@ def by_shards(logits, target, cuts, **keywords):
 
 @pytest.mark.parametrize("dtype, options", SETTINGS)
 def test_any_cuts_give_the_same_bits(kernel_device, dtype, options):
-    random.seed(0)
     classes = 2500 if backends.interpreted() else 9001
     logits, target = (each.to(kernel_device) for each in hard_rows(classes, dtype))
     expected = bits(shardloss.token_stats(logits, target, invariant=True, **options))
@@ -154,7 +153,7 @@ def test_nan_and_infinity_show_in_their_row_alone(kernel_device, value):
     assert stats.logprob.isnan().tolist() == stats.logsumexp.isnan().tolist() == [0, 1, 0]
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(3, slow=[2, 4])
 def test_ranks_agree_with_one_process(ranks, device):
     logits, target = (each.to(device) for each in hard_rows(1201, torch.bfloat16))
     target[8] = -100

@@ -6,21 +6,15 @@ import torch.nn.functional as F
 from torch.distributed.tensor import Shard
 from torch.utils.flop_counter import FlopCounterMode
 
+import calls
 import faults
 import oracle
 import shardloss
 from dtensors import spread
-from heads import check_all, fused, head, leaves_on
+from heads import head
 from manual import recipe
 from ranks import on_ranks
 from shardloss._commands.bench.memory import peak_bytes
-
-CALLS = {
-    "short mean": ("cross_entropy", {}),
-    "mean in chunks": ("cross_entropy", {"chunk_size": 4}),
-    "per token": ("token_stats", {"entropy": True, "chunk_size": 4}),
-    "support": ("token_stats", {"support": torch.arange(36).view(2, 6, 3) % 19}),
-}
 
 
 def in_parts(leaves, rank):
@@ -28,26 +22,13 @@ def in_parts(leaves, rank):
     return [input, (weight[:, :-rank], weight[:, -rank:]), *bias]
 
 
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize(
-    "dtype, rank, bias", [(torch.float32, 3, True), (torch.bfloat16, 8, False)]
-)
-def test_it_is_the_concatenated_weight(device, call, dtype, rank, bias):
-    (tensors, target), (name, options) = head(2, 6, hidden=40, dtype=dtype, bias=bias), CALLS[call]
-    of_loss = {key: value for key, value in options.items() if key != "chunk_size"}
-
-    def in_pytorch(input, weight, bias=None):
-        """It rounds each part's logits, as PEFT does."""
-        logits = F.linear(input[..., :-rank], weight[:, :-rank], bias)
-        logits = logits + F.linear(input[..., -rank:], weight[:, -rank:])
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return getattr(oracle, name)(logits, target, valid_vocab_size=19, **of_loss)
-
-    expected = oracle.Expected(in_pytorch, *tensors, stock_dtype=dtype)
-    tensors[0][target == -100] = tensors[1][19:] = torch.nan
-    leaves = leaves_on(device, tensors)
-    result = fused(name, in_parts(leaves, rank), target, valid_vocab_size=19, **options)
-    check_all(expected, result, leaves)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@calls.each_call(calls.HEADS, lambda call: not call.low_rank and "logits_dtype" not in call.options)
+def test_it_is_the_concatenated_weight(any_device, call, dtype):
+    call = calls.HEADS[call].in_dtype(dtype)._replace(low_rank=True)
+    whole = calls.tensors_for(call, 2, 6, padding=2)
+    calls.check_alone(call, whole, any_device, chunk_size=4)
+    calls.check_alone(call, calls.unbiased(whole), any_device)
 
 
 @pytest.mark.parametrize("reduction, products", [("mean", 2), ("none", 3)])
@@ -69,9 +50,9 @@ def test_a_frozen_base_is_neither_copied_nor_differentiated(reduction, products)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_ignored_nans_stay_out_of_the_low_ranks_gradient(compiled, monkeypatch):
-    monkeypatch.setattr("shardloss._engine.head.exchange.counts_for_free", lambda target: False)
+def test_ignored_nans_stay_out_of_the_low_ranks_gradient(any_device, compiled):
     (input, weight), target = head(12, hidden=24, bias=False)
+    input, weight, target = (each.to(any_device) for each in (input, weight, target))
     target[3] = -100
     base, low_rank = weight[:, :16], weight[:, 16:].clone().requires_grad_()
     expected = oracle.cross_entropy(F.linear(input.clone(), torch.cat([base, low_rank], 1)), target)
@@ -143,12 +124,14 @@ def test_parts_that_do_not_fit_on_one_rank(ranks):
         shardloss.linear_cross_entropy(input, (base, low_rank, low_rank), target)
 
 
-@pytest.mark.parametrize("call", CALLS)
-def test_a_weights_grad_dtype_keeps_its_gradient_from_being_rounded(call):
-    (tensors, target), (name, options) = head(2, 6, dtype=torch.bfloat16), CALLS[call]
-    narrow, wide = (leaves_on("cpu", tensors) for _ in range(2))
-    wide[1].grad_dtype = torch.float32
-    for leaves in (narrow, wide):
-        oracle.backward(fused(name, leaves, target, **options))
-    torch.testing.assert_close(wide[1].grad.bfloat16(), narrow[1].grad)
-    assert (wide[1].grad != wide[1].grad.bfloat16()).float().mean() > 0.5
+@pytest.mark.parametrize("chunk_size", [4, None])
+@calls.each_call(calls.HEADS, lambda call: call.has_gradient and not call.low_rank)
+def test_a_weights_grad_dtype_keeps_its_gradient_from_being_rounded(call, chunk_size):
+    call = calls.HEADS[call].in_dtype(torch.bfloat16)
+    whole = calls.tensors_for(call, 2, 30)
+    narrow, wide = (calls.placed(whole, "cpu") for _ in range(2))
+    wide["w"].grad_dtype = torch.float32
+    for given in (narrow, wide):
+        oracle.backward(call(given, chunk_size=chunk_size))
+    torch.testing.assert_close(wide["w"].grad.bfloat16(), narrow["w"].grad)
+    assert (wide["w"].grad != wide["w"].grad.bfloat16()).float().mean() > 0.5

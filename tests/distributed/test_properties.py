@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import oracle
+import seeds
 import shardloss
 from oracle import batch, check_sharded
 from ranks import on_ranks
@@ -26,7 +27,6 @@ def with_random_strides(logits, rng):
 
 def random_case(seed, world):
     rng = random.Random(seed)
-    torch.manual_seed(seed)
     size = rng.choice([rng.randint(3, 40), rng.randint(41, 900), rng.randint(901, 12000)])
     leading = [rng.randint(1, 3 if size < 900 else 2) for _ in range(rng.randint(0, 3))]
     classes = rng.choice([size, rng.randint(3, size)])
@@ -56,20 +56,23 @@ def random_case(seed, world):
     )
 
 
-@pytest.mark.parametrize("block", range(3))
-@on_ranks(2, 3)
+@pytest.mark.parametrize("block", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+@on_ranks(3, slow=[2])
 def test_random_cases(ranks, kernel_device, block):
-    for seed in range(100 * ranks.world + 6 * block, 100 * ranks.world + 6 * block + 6):
+    def check(seed):
         name, logits, target, spans, options = random_case(seed, ranks.world)
-        try:
-            check_sharded(ranks, name, logits, target, kernel_device, spans[ranks.rank], **options)
-        except AssertionError as error:
-            raise AssertionError(f"seed {seed}: {name} {logits.shape} {options}") from error
+        check_sharded(ranks, name, logits, target, kernel_device, spans[ranks.rank], **options)
+
+    first = 100 * ranks.world + 6 * block
+    seeds.run_each(range(first, first + 6), check)
 
 
+@pytest.mark.parametrize(
+    "offsets", [(900, 901, 902), pytest.param((903, 904, 905), marks=pytest.mark.slow)]
+)
 @on_ranks(3)
-def test_random_teachers_ids_and_top_k(ranks, device):
-    for seed in range(900, 906):
+def test_random_teachers_ids_and_top_k(ranks, device, offsets):
+    def check(seed):
         _, logits, target, spans, options = random_case(seed, ranks.world)
         rng, span, classes = random.Random(seed), spans[ranks.rank], options["valid_vocab_size"]
         logits, target = (
@@ -81,14 +84,12 @@ def test_random_teachers_ids_and_top_k(ranks, device):
         soft |= {"beta": BETAS[seed % 3], "reduction": "none", "valid_vocab_size": classes}
         ids, k = random_ids(*target.shape, rng.randint(1, 9), classes=classes), rng.randint(1, 3)
         placing = {"group": ranks.group, "vocab_size": logits.shape[-1], "vocab_start": span.start}
-        try:
-            check_distillation(logits, teacher, target, device, ranks, span, **soft)
-            check_sharded(ranks, "token_stats", logits, ids, device, span, valid_vocab_size=classes)
-            top = shardloss.top_logprobs(
-                logits.to(device)[..., span], k, valid_vocab_size=classes, **placing
-            )
-            assert torch.equal(
-                top.ids.cpu(), oracle.top_logprobs(logits, k, valid_vocab_size=classes).ids
-            )
-        except AssertionError as error:
-            raise AssertionError(f"seed {seed}: {logits.shape} {soft}") from error
+        check_distillation(logits, teacher, target, device, ranks, span, **soft)
+        check_sharded(ranks, "token_stats", logits, ids, device, span, valid_vocab_size=classes)
+        top = shardloss.top_logprobs(
+            logits.to(device)[..., span], k, valid_vocab_size=classes, **placing
+        )
+        right = oracle.top_logprobs(logits, k, valid_vocab_size=classes)
+        assert torch.equal(top.ids.cpu(), right.ids)
+
+    seeds.run_each(offsets, check)

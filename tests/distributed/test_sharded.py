@@ -1,4 +1,4 @@
-"""Plain shards on real gloo ranks."""
+"""Plain shards on real ranks."""
 
 import math
 from unittest import mock
@@ -11,11 +11,11 @@ import faults
 import oracle
 import shardloss
 from oracle import ALL_LOSS_OPTIONS, batch, check_sharded
-from ranks import counted_collectives, on_ranks
+from ranks import on_ranks
 from teachers import check_distillation, random_ids
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(3, 2, slow=[4])
 def test_even_and_uneven_shards(ranks, device):
     check_sharded(ranks, "cross_entropy", *batch(8, 12), device, placing={})
     mesh = {"group": ranks.mesh(device), "vocab_size": 13}
@@ -123,21 +123,6 @@ def test_no_counted_token(ranks, device):
 
 
 @on_ranks(2)
-def test_one_all_reduce_forward_and_none_backward(ranks, device):
-    logits, target = (tensor.to(device) for tensor in batch(4, 6))
-    logits.requires_grad_()
-    for name, options in [
-        ("cross_entropy", {"weight": torch.rand(12, device=device), **ALL_LOSS_OPTIONS}),
-        ("token_stats", {"entropy": True, "argmax": True}),
-    ]:
-        with counted_collectives() as collectives:
-            result = getattr(shardloss, name)(logits, target, group=ranks.group, **options)
-            assert collectives == ["all_reduce"]
-            oracle.backward(result)
-            assert collectives == ["all_reduce"]
-
-
-@on_ranks(2)
 def test_module(ranks, device):
     import copy
 
@@ -162,16 +147,15 @@ def test_float64(ranks):
     assert oracle.error(shard.grad, logits.grad[:, ranks.span(9)]) < 1e-14
 
 
-def fails_and_recovers(ranks, error, match, width, target, **options):
+def fails_and_recovers(ranks, device, error, match, width, target, **options):
     """Every rank raises, the logits stay as they were, and the group still works."""
-    logits = torch.randn(len(target), width, requires_grad=True)
-    before = logits.detach().clone()
+    logits = torch.randn(len(target), width).to(device).requires_grad_()
+    before, options = logits.detach().clone(), oracle.on(device, options)
+    target = torch.tensor(target, device=device)
     function = shardloss.token_stats if "temperature" in options else shardloss.cross_entropy
     asserted = "out of range" if error is IndexError else match.partition(":")[0]
     with faults.raises(error, match, "do not tile" if match == "vocab_size" else asserted):
-        function(
-            logits, torch.as_tensor(target), group=ranks.group, inplace_backward=True, **options
-        )
+        function(logits, target, group=ranks.group, inplace_backward=True, **options)
     assert torch.equal(logits, before)
     assert ranks.gather(ranks.rank) == list(range(ranks.world))
 
@@ -179,9 +163,11 @@ def fails_and_recovers(ranks, error, match, width, target, **options):
 @on_ranks(2)
 def test_target_out_of_range(ranks, host_device):
     for bad in (12, -1, 2**32 + 3, -(2**63)):
-        fails_and_recovers(ranks, IndexError, f"target {bad} ", 6, [0, bad, 3], reduction="none")
-    fails_and_recovers(ranks, IndexError, "target 11 ", 6, [11], valid_vocab_size=11)
-    fails_and_recovers(ranks, IndexError, "target 99 ", 6, [99], weight=torch.ones(12))
+        fails_and_recovers(
+            ranks, host_device, IndexError, f"target {bad} ", 6, [0, bad, 3], reduction="none"
+        )
+    fails_and_recovers(ranks, host_device, IndexError, "target 11 ", 6, [11], valid_vocab_size=11)
+    fails_and_recovers(ranks, host_device, IndexError, "target 99 ", 6, [99], weight=torch.ones(12))
 
 
 @on_ranks(3)
@@ -195,21 +181,33 @@ def test_ranks_with_different_targets(ranks, host_device):
         target = [2, targets[ranks.rank]]
         spans = {"vocab_size": 70000, "vocab_start": 4 * ranks.rank}
         width = 69992 if ranks.rank == 2 else 4
-        fails_and_recovers(ranks, ValueError, "different targets: token 1", width, target, **spans)
+        fails_and_recovers(
+            ranks, host_device, ValueError, "different targets: token 1", width, target, **spans
+        )
     swapped = [1, 2] if ranks.rank else [2, 1]
-    fails_and_recovers(ranks, ValueError, "different targets", 4, swapped)
+    fails_and_recovers(ranks, host_device, ValueError, "different targets", 4, swapped)
     # A bad value on one rank alone stops the others too.
-    fails_and_recovers(ranks, (IndexError, ValueError), "target", 4, [99 if ranks.rank else 0])
+    fails_and_recovers(
+        ranks, host_device, (IndexError, ValueError), "target", 4, [99 if ranks.rank else 0]
+    )
     temperature = torch.tensor([0.0 if ranks.rank == 1 else 1.0])
     fails_and_recovers(
-        ranks, ValueError, "temperature|different targets", 4, [0], temperature=temperature
+        ranks,
+        host_device,
+        ValueError,
+        "temperature|different targets",
+        4,
+        [0],
+        temperature=temperature,
     )
 
 
 @on_ranks(3)
 def test_shards_that_do_not_tile(ranks, host_device):
     def fails(widths, **options):
-        fails_and_recovers(ranks, ValueError, "vocab_size", widths[ranks.rank], [0, 1], **options)
+        fails_and_recovers(
+            ranks, host_device, ValueError, "vocab_size", widths[ranks.rank], [0, 1], **options
+        )
 
     fails([4, 4, 3])  # uneven, declared as even
     fails([4, 3, 5], weight=torch.ones(12))  # one rank alone finds the weights right

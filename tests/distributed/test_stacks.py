@@ -68,7 +68,7 @@ def fused_head(model, hidden, target, **options):
 
 
 def sharded_copy(model, mesh, loss):
-    model = copy.deepcopy(model)
+    model = copy.deepcopy(model).to(mesh.device_type)
     model.loss = loss
     parallelize_module(
         model.head, mesh, ColwiseParallel(use_local_output=False), src_data_rank=None
@@ -106,7 +106,7 @@ def train_sharded(model, data, mesh, optimizer=None):
     """With the manual's recipe for a true global mean."""
     optimizer, losses = optimizer or sgd(model), []
     for step in data:
-        ids, target = step[mesh.get_local_rank()]
+        ids, target = (each.to(mesh.device_type) for each in step[mesh.get_local_rank()])
         names = recipe(
             "global mean", loss_sum=model(ids, target), target=target, dp_group=mesh.get_group()
         )
@@ -126,8 +126,8 @@ def check_training(losses, parameters, initial, data, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("loss", [plain_loss, fused_head])
 @on_ranks(4)
-def test_fsdp2_with_tensor_parallelism(ranks, loss, dtype):
-    mesh, initial, data = ranks.mesh("cpu", (2, 2)), Model(), batches()
+def test_fsdp2_with_tensor_parallelism(ranks, any_device, loss, dtype):
+    mesh, initial, data = ranks.mesh(shape=(2, 2)), Model(), batches()
     model = sharded_copy(initial, mesh["b"], loss)
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     fully_shard(model, mesh=mesh["a"], mp_policy=policy)
@@ -136,8 +136,8 @@ def test_fsdp2_with_tensor_parallelism(ranks, loss, dtype):
 
 @pytest.mark.parametrize("loss", [plain_loss, in_context, fused_head])
 @on_ranks(4)
-def test_distributed_data_parallel(ranks, loss):
-    mesh, initial, data = ranks.mesh("cpu", (2, 2)), Model(), batches()
+def test_distributed_data_parallel(ranks, any_device, loss):
+    mesh, initial, data = ranks.mesh(shape=(2, 2)), Model(), batches()
     model = sharded_copy(initial, mesh["b"], loss)
     wrapped = nn.parallel.DistributedDataParallel(model, device_mesh=mesh["a"])
     losses = train_sharded(wrapped, data, mesh["a"])

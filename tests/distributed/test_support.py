@@ -10,24 +10,15 @@ import backends
 import faults
 import oracle
 import shardloss
+from calls import sets_for
 from dtensors import spread
 from heads import check_all, fused, head, leaves_on, unfused
 from manual import recipe, stand_in_for_vllm
-from ranks import counted_collectives, on_ranks
+from ranks import on_ranks
 from shardloss._commands.bench.memory import peak_bytes
 
 ALL = {"entropy": True, "argmax": True, "temperature": 0.7, "softcap": 9.0, "logit_scale": 1.5}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-def sets_for(target, classes, most=6):
-    """Of 1 to `most` ids, with repeats, holes, and the target in only some."""
-    ids = torch.randint(classes, (*target.shape, most))
-    ids[..., most // 2] = ids[..., 0]
-    ids[..., -1] = torch.where(torch.rand(target.shape) < 0.5, target, ids[..., -1])
-    padding = torch.rand(ids.shape) < torch.rand(*target.shape, 1)
-    padding[..., 0] = False
-    return ids.masked_fill(padding, -100)
 
 
 def ragged(padded, device="cpu"):
@@ -191,23 +182,17 @@ def test_a_head_makes_no_dense_logits_and_no_rows_per_entry():
     assert beside_gradients < 64 * padded.numel()  # a row per entry would take 256 or more
 
 
-def test_float64_and_calls_without_tokens(device):
-    for tokens, dtype in [(0, torch.float32)] + [(5, torch.float64)] * (
-        backends.current() == "reference"
-    ):
-        tensors, target = head(tokens, dtype=dtype)
-        leaves, padded = leaves_on(device, tensors), sets_for(target, 21).to(device)
-        stats = fused("token_stats", leaves, target, support=padded)
-        dense = shardloss.token_stats(F.linear(*leaves), target.to(device), support=padded)
-        exact = oracle.token_stats(F.linear(*leaves), target.to(device), support=padded)
-        runs = [
-            (each[0], torch.autograd.grad(each[0].sum(), leaves)) for each in (stats, dense, exact)
-        ]
-        torch.testing.assert_close(runs[:2], runs[1:], rtol=1e-12, atol=1e-12)
+def test_float64(any_device):
+    tensors, target = head(5, dtype=torch.float64)
+    leaves, padded = leaves_on(any_device, tensors), sets_for(target, 21).to(any_device)
+    stats = fused("token_stats", leaves, target, support=padded)
+    dense = shardloss.token_stats(F.linear(*leaves), target.to(any_device), support=padded)
+    exact = oracle.token_stats(F.linear(*leaves), target.to(any_device), support=padded)
+    runs = [(each[0], torch.autograd.grad(each[0].sum(), leaves)) for each in (stats, dense, exact)]
+    torch.testing.assert_close(runs[:2], runs[1:], rtol=1e-12, atol=1e-12)
 
 
-@pytest.mark.parametrize("form", ["padded", "ragged"])
-def test_compiled(form):
+def test_ragged_sets_compile():
     def both(leaves, target, sets):
         stats = shardloss.token_stats(F.linear(*leaves), target, **sets)
         return stats.logprob + fused("token_stats", leaves, target, entropy=True, **sets).entropy
@@ -216,7 +201,7 @@ def test_compiled(form):
     compiled = torch.compile(both, backend="aot_eager", fullgraph=True, dynamic=True)
     for tokens in (9, 14):
         tensors, target = head(tokens)
-        leaves, sets = leaves_on("cpu", tensors), given(form, sets_for(target, 21))
+        leaves, sets = leaves_on("cpu", tensors), ragged(sets_for(target, 21))
         results = [run(leaves, target, sets) for run in (both, compiled)]
         torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), leaves)) for y in results))
 
@@ -230,28 +215,22 @@ def test_a_support_that_changes_before_backward_is_noticed():
         stats.logprob.sum().backward()
 
 
-@on_ranks(2, 4)
-def test_shards(ranks, device):
-    tensors, target = head(10, classes=9 if ranks.world == 4 else 21)  # the last of four is empty
-    classes, padded = len(tensors[1]), sets_for(target, 5)
-    span, where = ranks.span(classes), {"group": ranks.group, "vocab_size": classes}
-    logits = F.linear(*tensors)
-    oracle.check_sharded(ranks, "token_stats", logits, target, device, support=padded, **ALL)
-
+@on_ranks(4, slow=[2])
+def test_ragged_sets_on_shards(ranks, device):
+    """The last of four shards is empty, and the others but the first have no id of the sets."""
+    tensors, target = head(10, classes=9)
+    padded, span = sets_for(target, 3), ranks.span(9)
     expected = unfused("token_stats", target, tensors, support=padded, **ALL)
     leaves = leaves_on(device, [tensors[0], tensors[1][span], tensors[2][span]])
-    with counted_collectives() as collectives:
-        stats = fused("token_stats", leaves, target, chunk_size=2, **ragged(padded), **where, **ALL)
-    assert collectives == ["all_reduce"]
-    oracle.backward(stats)
-    expected.check_result(stats)
-    expected.check_gradient(leaves[0].grad)
+    where = {"group": ranks.group, "vocab_size": 9, "chunk_size": 2}
+    stats = fused("token_stats", leaves, target, **ragged(padded), **where, **ALL)
+    check_all(expected, stats, leaves[:1])
     for index in (1, 2):
         whole = oracle.joined(ranks, leaves[index].grad, span, tensors[index].shape, 0)
         expected.check_gradient(whole, index)
 
 
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_an_invariant_call_depends_on_neither_cuts_nor_order(ranks, device):
     logits, target = (each.to(device) for each in oracle.batch(8, 900, scale=8.0))
     padded = sets_for(target.cpu(), 900, most=200).to(device)
@@ -275,23 +254,21 @@ def test_a_sampler_that_masks_whole_logits_has_the_same_bits(ranks, device):
 
 
 @on_ranks(4)
-def test_dtensors(ranks):
+def test_ragged_sets_need_a_dtensor_with_all_tokens(ranks):
     mesh, (tensors, target) = ranks.mesh(shape=(2, 2)), head(4, 3)
     padded = sets_for(target, 21)
+    leaves = [spread(tensors[0], mesh, Replicate(), Shard(1))]
+    leaves += [spread(each, mesh, Replicate(), Shard(0)) for each in tensors[1:]]
+    leaves = [each.requires_grad_() for each in leaves]
     expected = unfused("token_stats", target, tensors, support=padded)
-    for of_input, sets in [(Shard(0), {"support": padded}), (Replicate(), ragged(padded))]:
-        leaves = [spread(tensors[0], mesh, of_input, Shard(1))]
-        leaves += [spread(each, mesh, Replicate(), Shard(0)) for each in tensors[1:]]
-        leaves = [each.requires_grad_() for each in leaves]
-        check_all(expected, fused("token_stats", leaves, target, **sets), leaves)
+    check_all(expected, fused("token_stats", leaves, target, **ragged(padded)), leaves)
     logits = spread(F.linear(*tensors), mesh, Shard(0), Shard(2))
-    expected.check_result(shardloss.token_stats(logits, target, support=padded))
     with pytest.raises(ValueError, match="support_offsets cannot be combined with a DTensor"):
         shardloss.token_stats(logits, target, **ragged(padded))
 
 
 @pytest.mark.parametrize("form, dtype", [("padded", torch.float32), ("ragged", torch.bfloat16)])
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_data_parallel(ranks, device, form, dtype):
     tensors, target = head(17, hidden=32, dtype=dtype)
     padded, span = sets_for(target, 21), ranks.span(21)
@@ -335,10 +312,11 @@ MISTAKES = {
 @on_ranks(2)
 def test_a_mistake_on_one_rank_is_an_error_on_all(ranks, host_device):
     (input, weight), target = head(3, bias=False)[0], torch.tensor([0, 11, 20])
+    input, weight, target = (each.to(host_device) for each in (input, weight, target))
     weight, where = weight[ranks.span(21)], {"group": ranks.group, "vocab_size": 21}
     for ids, offsets, error, text in MISTAKES.values():
         ids, offsets = map(torch.tensor, (ids, offsets) if ranks.rank else (IDS, OFFSETS))
-        sets = {"support": ids, "support_offsets": offsets, **where}
+        sets = oracle.on(host_device, {"support": ids, "support_offsets": offsets, **where})
         with faults.raises(error, text):
             shardloss.token_stats(F.linear(input, weight), target, **sets)
         with faults.raises(error, text):

@@ -36,7 +36,7 @@ each_size = pytest.mark.parametrize("size, teacher_size", [(96, 128), (128, 91),
 
 
 @each_size
-@on_ranks(2, 3)
+@on_ranks(2, slow=[3])
 def test_plain_shards(ranks, size, teacher_size):
     tensors, teacher, target, of_logits = _heads(size, teacher_size)
     span, theirs, logits = ranks.span(size), ranks.span(teacher_size), F.linear(*tensors)

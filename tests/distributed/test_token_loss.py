@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import oracle
 import shardloss
@@ -57,17 +55,6 @@ def fused(leaves, target, extras, loss_fn=ppo, **options):
     return total, *stats
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("chunk_size", [8, None])
-def test_a_policy_loss(device, either_way, dtype, chunk_size):
-    tensors, target = head(3, 9, dtype=dtype)
-    extras, leaves = rollout(target), leaves_on(device, tensors)
-    options = {"temperature": torch.rand(3, 9) + 0.5, "argmax": dtype == torch.float32}
-    result = fused(leaves, target, extras, chunk_size=chunk_size, **options)
-    assert not any(each.requires_grad for each in result[1:] if each is not None)
-    check_all(expected_of(tensors, target, extras, **options), result, leaves)
-
-
 def test_per_token_tensors_of_any_dtype_and_trailing_shape():
     tensors, target = head(2, 6)
     extras, leaves = [torch.rand(2, 6, 3), torch.rand(2, 6) < 0.5], leaves_on("cpu", tensors)
@@ -76,25 +63,12 @@ def test_per_token_tensors_of_any_dtype_and_trailing_shape():
         return -stats.logprob * weights.sum(1) * mask
 
     result = fused(leaves, target, extras, loss_fn, chunk_size=4)
+    assert not any(each.requires_grad for each in result[1:] if each is not None)
     check_all(expected_of(tensors, target, extras, loss_fn=loss_fn), result, leaves)
 
 
-@on_ranks(2, 4)
-def test_shards(ranks, device):
-    tensors, target = head(14, classes=9)
-    span, extras = ranks.span(9), rollout(target)
-    expected = expected_of(tensors, target, extras)
-    for chunk_size in (4, None):
-        leaves = leaves_on(device, [tensors[0], tensors[1][span], tensors[2][span]])
-        placing = {"group": ranks.group, "vocab_size": 9, "chunk_size": chunk_size}
-        result = fused(leaves, target, extras, **placing)
-        check_all(expected, result, leaves[:1])
-        ranks.assert_same_bits(result[0])
-        expected.check_gradient(oracle.joined(ranks, leaves[1].grad, span, (9, 16), dim=0), 1)
-
-
 @on_ranks(4)
-def test_dtensors(ranks):
+def test_per_token_dtensors(ranks):
     tensors, target = head(3, 5)
     extras, grid = rollout(target), ranks.mesh("cpu", (2, 2))
     for of_input in [(Shard(0), Replicate()), (Shard(0), Shard(1)), (Replicate(), Replicate())]:
@@ -104,19 +78,6 @@ def test_dtensors(ranks):
         mixed = [extras[0], spread(extras[1], grid, *of_input)]
         result = fused(leaves, target, mixed, chunk_size=2)
         check_all(expected_of(tensors, target, extras), result, leaves)
-
-
-@pytest.mark.parametrize("chunk_size", [16, None])
-@pytest.mark.parametrize("grad, products", [(True, 3), (False, 1)])
-def test_operations(chunk_size, grad, products):
-    tensors, target = head(50, bias=False)
-    leaves = leaves_on("cpu", tensors)
-    with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(grad):
-        total = fused(leaves, target, rollout(target), chunk_size=chunk_size)[0]
-        if grad:
-            (total / 7).backward()
-    assert total.requires_grad == grad
-    assert counter.get_total_flops() == products * 2 * (target != -100).sum() * 16 * 21
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -132,27 +93,13 @@ def test_autocast_with_a_loss_scale(device, dtype):
     check_all(expected_of(narrow, target, extras, 2.0**24, small), result, leaves, 2.0**24)
 
 
-def _checkpointed(step):
-    return lambda *leaves: checkpoint(step, *leaves, use_reentrant=False)
-
-
-def _offloaded(step):
-    def run(*leaves):
-        with torch.autograd.graph.save_on_cpu():
-            return step(*leaves)
-
-    return run
-
-
 @pytest.mark.parametrize(
     "wrap",
     [
-        _checkpointed,
-        _offloaded,
         lambda step: torch.compile(step, backend="aot_eager"),
         lambda step: lambda *leaves: make_fx(step, pre_dispatch=True)(*leaves)(*leaves),
     ],
-    ids=["checkpoint", "hooks", "compile", "make_fx"],
+    ids=["compile", "make_fx"],
 )
 def test_inside(wrap):
     tensors, target = head(20)
@@ -169,14 +116,6 @@ def test_a_second_backward(chunk_size):
     result = fused(leaves, target, extras, chunk_size=chunk_size)
     torch.autograd.grad(result[0], leaves, retain_graph=True)
     check_all(expected_of(tensors, target, extras), result, leaves)
-
-
-@pytest.mark.parametrize("count", [0, 5])
-def test_no_counted_token(either_way, count):
-    leaves, target = leaves_on("cpu", head(count)[0]), torch.full((count,), -100)
-    total = fused(leaves, target, rollout(target), chunk_size=2)[0]
-    (total / 0).backward()
-    assert total == 0 and not any(leaf.grad.any() for leaf in leaves)
 
 
 _TRAINED = torch.ones((), requires_grad=True)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import oracle
 import shardloss
+from backends import each_compiler
 from dtensors import spread
 from heads import check_all, fused, head, leaves_on, unfused
 from oracle import Expected, batch
@@ -147,9 +148,10 @@ def test_meta_tensors(name, case, monkeypatch):
 @pytest.mark.parametrize(
     "name, option, backend",
     [
-        ("token_stats", "temperature", "inductor"),
-        ("cross_entropy", "z_loss", "aot_eager"),
-        ("cross_entropy", "label_smoothing", "inductor"),
+        ("token_stats", "temperature", "aot_eager"),
+        pytest.param("token_stats", "temperature", "inductor", marks=pytest.mark.slow),
+        pytest.param("cross_entropy", "z_loss", "aot_eager", marks=pytest.mark.slow),
+        pytest.param("cross_entropy", "label_smoothing", "inductor", marks=pytest.mark.slow),
         ("cross_entropy", "softcap", "aot_eager"),
     ],
 )
@@ -179,9 +181,10 @@ def test_a_scheduled_number_compiles_twice_at_most(name, option, backend, on_hea
 
 @pytest.mark.parametrize("name", ["logits", "head", "context"])
 @pytest.mark.parametrize("checkpointed", [False, True])
+@each_compiler
 @on_ranks(2)
-def test_a_loss_that_only_one_rank_returns(ranks, name, checkpointed):
-    """Inductor must neither drop the all-reduce on the others, nor repeat it on this one."""
+def test_a_loss_that_only_one_rank_returns(ranks, name, checkpointed, compiler):
+    """A compiler must neither drop the all-reduce on the others, nor repeat it on this one."""
     tensors, target = head(6, classes=12, bias=False)
     group, context = ranks.group, shardloss.loss_parallel if name == "context" else nullcontext
     leaves = leaves_on("cpu", [tensors[0], tensors[1][ranks.span(12)]])
@@ -209,7 +212,9 @@ def test_a_loss_that_only_one_rank_returns(ranks, name, checkpointed):
         eager = step(True, *leaves)
         expected = torch.autograd.grad(eager[0], leaves)
         with counted_collectives(watch_ops=False) as collectives:
-            trained, logged = torch.compile(step, fullgraph=True)(ranks.rank == 0, *leaves)
+            trained, logged = torch.compile(step, fullgraph=True, backend=compiler)(
+                ranks.rank == 0, *leaves
+            )
             grads = torch.autograd.grad(trained, leaves)
     assert len(set(ranks.gather(len(collectives)))) == 1
     torch.testing.assert_close(
@@ -218,8 +223,9 @@ def test_a_loss_that_only_one_rank_returns(ranks, name, checkpointed):
     assert ranks.rank or torch.allclose(logged, eager[1])
 
 
+@each_compiler
 @on_ranks(2)
-def test_equal_losses_on_one_rank_are_not_merged(ranks):
+def test_equal_losses_on_one_rank_are_not_merged(ranks, compiler):
     """Only rank 0's two calls look alike, which would let a compiler keep one of them."""
     logits, target = batch(6, 12)
     group, (leaf,) = ranks.group, leaves_on("cpu", [logits[:, ranks.span(12)].contiguous()])
@@ -234,7 +240,7 @@ def test_equal_losses_on_one_rank_are_not_merged(ranks):
 
     torch._dynamo.reset()
     loss, expected = (
-        torch.compile(step, fullgraph=True)(leaf, ranks.rank == 0),
+        torch.compile(step, fullgraph=True, backend=compiler)(leaf, ranks.rank == 0),
         Expected(whole, logits),
     )
     oracle.backward(loss)

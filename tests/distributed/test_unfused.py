@@ -25,7 +25,7 @@ def check_handwritten(function, logits, mesh, *placements):
     expected.check_gradient(leaf.grad)
 
 
-@on_ranks(2, 4)
+@on_ranks(4, slow=[2])
 def test_entropy_and_kl_by_hand(ranks, device):
     mesh, logits, other = ranks.mesh(device), torch.randn(8, 9), torch.randn(8, 9)
 

@@ -8,7 +8,7 @@ import torch
 from breadth import cases
 from hugging_face import launched
 from models import fused, inputs, switch, twins
-from ranks import on_ranks, own_groups
+from ranks import on_ranks
 from shardloss.integrations.transformers import token_stats
 
 pytestmark = [
@@ -50,7 +50,7 @@ def test_zero(ranks, kind, stage):
     model, stock = twins(kind)
     torch.manual_seed(ranks.rank)
     batches = [inputs() for _ in range(5)]
-    with launched(ranks), own_groups():
+    with launched(ranks):
         expected = list(losses(stock, stage, batches, from_loss))
         with fused():
             torch.testing.assert_close(

@@ -12,6 +12,7 @@ from teachers import ALL_OPTIONS, BETAS, check_distillation, pair
 each_beta = pytest.mark.parametrize("beta", BETAS)
 
 
+@pytest.mark.gpu_each("beta")
 @each_beta
 @pytest.mark.parametrize(
     "rows, width, dtype, teacher_dtype",
@@ -133,15 +134,6 @@ def test_nan_in_either_shows(device, beta):
     logits[0, 0] = logits[1, 9] = teacher[2, 0] = teacher[3, 9] = math.nan
     loss = shardloss.distillation_loss(logits, teacher, beta=beta, reduction="none").loss
     assert loss.isnan().tolist() == [True] * 4 + [False]
-
-
-@pytest.mark.parametrize("shape", [(0,), (3,)])
-def test_no_counted_token(device, shape):
-    logits = torch.randn(*shape, 5, device=device, requires_grad=True)
-    target = torch.full(shape, -100, device=device)
-    loss = shardloss.distillation_loss(logits, logits * 2, target, beta=0.3).loss
-    loss.backward()
-    assert loss.isnan() and not logits.grad.any()
 
 
 def test_float64_by_finite_differences():

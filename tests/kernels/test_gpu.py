@@ -1,4 +1,4 @@
-"""What only compiled kernels can show. The tests marked `gpu` need a real card."""
+"""Huge tensors, memory and device-side asserts."""
 
 import os
 import re
@@ -15,22 +15,13 @@ from torch.distributed.tensor import DTensor, Shard
 import backends
 import oracle
 import shardloss
-from oracle import ALL_LOSS_OPTIONS, Expected, batch
+from oracle import Expected, batch
 from ranks import LOOPBACK, counted_collectives
 from shardloss._commands.bench.memory import peak_bytes
-
-pytest.importorskip("triton")
-compiled_only = pytest.mark.skipif(backends.INTERPRETER, reason="needs compiled kernels")
-
-
-@pytest.fixture
-def device():
-    return backends.select("triton")
 
 
 @pytest.fixture(scope="module")
 def group():
-    """One rank: NCCL refuses two on one card."""
     os.environ["NCCL_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     backend = "nccl" if backends.GPU else "gloo"
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -38,54 +29,17 @@ def group():
     dist.destroy_process_group()
 
 
-def test_a_group_of_one_needs_no_collective(device, group):
+def test_a_group_of_one_needs_no_collective(any_device, group):
     logits, target = batch(8, 5003, dtype=torch.bfloat16)
     expected = Expected(lambda x: F.cross_entropy(x, target), logits)
-    leaf = logits.to(device).requires_grad_()
+    leaf = logits.to(any_device).requires_grad_()
     with shardloss.loss_parallel(), counted_collectives() as collectives:
-        mesh = DeviceMesh.from_group(group, device)
-        loss = F.cross_entropy(DTensor.from_local(leaf, mesh, [Shard(1)]), target.to(device))
+        mesh = DeviceMesh.from_group(group, any_device)
+        loss = F.cross_entropy(DTensor.from_local(leaf, mesh, [Shard(1)]), target.to(any_device))
         oracle.backward(loss)
     assert collectives == []
     expected.check_result(loss)
     expected.check_gradient(leaf.grad)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["loss", "stats", "top ids", "head"])
-def test_graph_capture(device, group, kind):
-    x, target = (tensor.to(device) for tensor in batch(64, 5000, dtype=torch.bfloat16))
-    weight = torch.randn(5000, 5000, dtype=x.dtype, device=device) / 70
-    leaves = [x.requires_grad_(), weight.requires_grad_()][: 1 + (kind == "head")]
-
-    def step():
-        if kind == "loss":
-            loss = shardloss.cross_entropy(x, target, group=group, **ALL_LOSS_OPTIONS)
-        elif kind == "stats":
-            loss = sum(shardloss.token_stats(x, target, group=group, entropy=True)[:3]).sum()
-        elif kind == "top ids":
-            ids = shardloss.top_logprobs(x, 20, group=group).ids
-            loss = shardloss.token_stats(x, ids, group=group).logprob.sum()
-        else:
-            loss = shardloss.linear_cross_entropy(x, weight, target, group=group, chunk_size=32)
-        return loss.detach(), *torch.autograd.grad(loss, leaves)
-
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        captured = step()
-    for destination, source in zip((x, target), batch(64, 5000, ignored=0.5), strict=True):
-        destination.data.copy_(source)
-    graph.replay()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        eager = step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.testing.assert_close(captured, eager)
 
 
 @pytest.mark.parametrize("layout", ["rows", "classes"])
@@ -100,13 +54,13 @@ def test_offsets_past_2_to_the_31(kernel_device, layout):
     )
 
 
-@compiled_only
-def test_a_tensor_past_2_to_the_31_elements(device):
+@pytest.mark.gpu
+def test_a_tensor_past_2_to_the_31_elements():
     """Only four rows count, so only the gradient's 4 GiB are touched."""
-    logits = torch.empty(16385, 131072, dtype=torch.bfloat16, device=device)
-    target, rows = torch.full((16385,), -100, device=device), [0, 8192, 16383, 16384]
+    logits = torch.empty(16385, 131072, dtype=torch.bfloat16, device="cuda")
+    target, rows = torch.full((16385,), -100, device="cuda"), [0, 8192, 16383, 16384]
     values, labels = batch(4, 131072, dtype=logits.dtype, ignored=0)
-    logits[rows], target[rows] = values.to(device), labels.to(device)
+    logits[rows], target[rows] = values.cuda(), labels.cuda()
     loss = shardloss.cross_entropy(logits.requires_grad_(), target, reduction="none")
     (grad,) = torch.autograd.grad(loss.sum(), logits)
     assert not grad[[1, 8191, 16382]].any()
@@ -120,11 +74,10 @@ def test_a_tensor_past_2_to_the_31_elements(device):
 
 
 @pytest.mark.parametrize("inplace", [False, True])
-def test_extra_memory(inplace):
-    device = "cuda" if backends.GPU else "cpu"
-    logits, target = (tensor.to(device) for tensor in batch(2, 513, 4001, dtype=torch.bfloat16))
+def test_extra_memory(any_device, inplace):
+    logits, target = (tensor.to(any_device) for tensor in batch(2, 513, 4001, dtype=torch.bfloat16))
     logits, target = logits[:, :-1].requires_grad_(), target[:, 1:]
-    with peak_bytes(device) as peak:
+    with peak_bytes(any_device) as peak:
         torch.autograd.grad(
             shardloss.cross_entropy(logits, target, inplace_backward=inplace), logits
         )
@@ -135,14 +88,14 @@ def test_extra_memory(inplace):
 
 
 def _run(script, **variables):
-    script = f"import torch, shardloss\ndevice = {'cuda' if backends.GPU else 'cpu'!r}\n{script}"
+    script = f"import torch, shardloss\ndevice = 'cuda'\n{script}"
     environment = {**os.environ, "SHARDLOSS_BACKEND": "triton", **variables}
     return subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=200, env=environment
     )
 
 
-@compiled_only
+@pytest.mark.gpu
 def test_a_bad_target_is_a_device_side_assert():
     run = _run("""
 logits, target = torch.randn(400, 12, device=device), torch.zeros(400, dtype=torch.long)
@@ -150,13 +103,13 @@ target[77] = 12345
 print(shardloss.cross_entropy(logits, target.to(device)).item())""")
     output = run.stdout + run.stderr
     assert run.returncode != 0 and "a target is out of range" in output
-    if backends.GPU and not torch.version.hip:
+    if backends.CARD and not torch.version.hip:
         assert output.count("Assertion `shardloss") == 1, output
         assert len(re.findall(r"at token\D*77\b", output)) == 1, output
         assert len(re.findall(r"value there is\D*12345\b", output)) == 1, output
 
 
-@compiled_only
+@pytest.mark.gpu
 def test_tritons_debug_mode_finds_no_overflow_at_any_address():
     """Three rows straddle each multiple of 4 GiB, where an address's low bits wrap."""
     script = """

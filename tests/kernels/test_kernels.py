@@ -10,9 +10,10 @@ import oracle
 import shardloss
 from oracle import ALL_LOSS_OPTIONS, batch, check
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
+@pytest.mark.gpu_each("width")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "rows, width",
@@ -214,18 +215,6 @@ def test_ignored_rows_and_padding_may_hold_anything(kernel_device):
     assert not leaf.grad[2].any() and not leaf.grad[:, 1000:].any()
 
 
-@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
-@pytest.mark.parametrize("shape", [(0,), (2, 0), (3,)], ids=["no rows", "no inner rows", "ignored"])
-def test_no_counted_token(kernel_device, reduction, shape):
-    logits = torch.randn(*shape, 5, device=kernel_device, requires_grad=True)
-    target = torch.full(shape, -100, device=kernel_device)
-    loss = shardloss.cross_entropy(logits, target, reduction=reduction)
-    loss.sum().backward()
-    expected = F.cross_entropy(logits.reshape(-1, 5), target.flatten(), reduction=reduction)
-    torch.testing.assert_close(loss, expected.view(loss.shape), equal_nan=True)
-    assert logits.grad.shape == logits.shape and not logits.grad.any()
-
-
 @pytest.mark.parametrize(
     "upstream",
     [
@@ -266,6 +255,7 @@ def test_each_small_gradient_is_the_right_one_rounded(kernel_device, dtype):
     assert ((leaf.grad.cpu() - exact).abs() <= exact.abs() * 0.505 * torch.finfo(dtype).eps).all()
 
 
+@pytest.mark.compiled
 @pytest.mark.parametrize(
     "dtype, ids, slack",
     [(torch.float32, (), 0), (torch.bfloat16, (), 1.5e-7), (torch.bfloat16, (2,), 0)],
@@ -280,25 +270,3 @@ def test_the_soft_caps_tanh(compiled_device, dtype, ids, slack):
     exact = x.double().tanh()
     assert ((stats.logsumexp.cpu() - exact).abs() <= (3e-7 * exact.abs()).clamp(min=slack)).all()
     assert not stats.logprob.any()  # each kernel finds the same value for the target
-
-
-@pytest.mark.parametrize("case", ["invariant", "support", "several ids", "capped JSD"])
-def test_a_gradient_in_the_logits_memory_has_the_same_bits(kernel_device, case):
-    logits, teacher = (3 * torch.randn(2, 5, 1301)).bfloat16().to(kernel_device)
-    ids, stats = torch.randint(1301, (5, 6)).to(kernel_device), shardloss.token_stats
-    ids[1, 0], extras = -100, {"entropy": True, "argmax": True, "softcap": 9.0}
-    loss = {
-        "invariant": lambda x, **own: stats(x, ids[:, 0], invariant=True, **extras, **own),
-        "support": lambda x, **own: stats(x, ids[:, 0], support=ids, **extras, **own),
-        "several ids": lambda x, **own: stats(x, ids, **own),
-        "capped JSD": lambda x, **own: shardloss.distillation_loss(
-            x, teacher, ids[:, 0], beta=0.5, softcap=9.0, **own
-        ),
-    }[case]
-    grads = []
-    for inplace in (False, True):
-        leaf = logits.clone().requires_grad_()
-        loss(own := leaf * 1, inplace_backward=inplace)[0].sum().backward()
-        assert torch.equal(own, leaf.grad) == inplace
-        grads.append(leaf.grad)
-    assert torch.equal(*grads)

@@ -9,8 +9,7 @@ import torch
 import backends
 from oracle import batch, check
 
-if not backends.TRITON or backends.INTERPRETER:
-    pytest.skip("needs compiled kernels", allow_module_level=True)
+pytest.importorskip("triton")
 
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
@@ -18,13 +17,15 @@ from triton.runtime.jit import JITFunction
 from shardloss._engine import call
 from shardloss.triton_kernels import launch
 
+pytestmark = pytest.mark.compiled
 
-@pytest.fixture
-def device():
+
+@pytest.fixture(params=["triton"])
+def device(request):
     """As at a process's first call."""
     call._prepared.cache_clear()
     launch.launcher.cache_clear()
-    yield backends.select("triton")
+    yield backends.select(request.param)
     call._prepared.cache_clear()
     launch.launcher.cache_clear()
 

@@ -50,6 +50,13 @@ def check_sm_90(kernels):
 _EVERY_KERNEL = ["all, with class weights", "several ids", "support", "top-k", "JSD", "head"]
 
 
+def test_the_plain_loss_for_sm_90(tmp_path):
+    kernels = compile_kernels(tmp_path, "--only", "plain")
+    assert len(kernels) == 3
+    check_sm_90(kernels)
+
+
+@pytest.mark.slow
 def test_every_kernel_for_sm_90(tmp_path):
     kernels = compile_kernels(tmp_path, "--only", "plain", *_EVERY_KERNEL)
     check_sm_90(kernels)
@@ -116,13 +123,16 @@ def test_every_variant_for_sm_90(tmp_path, dtype):
     [["plain"], pytest.param([*_EVERY_KERNEL, "entropy and argmax"], marks=pytest.mark.slow)],
     ids=["plain", "every kernel"],
 )
-@pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
+@pytest.mark.parametrize(
+    "target", ["gfx942", *(pytest.param(n, marks=pytest.mark.slow) for n in ("sm_80", "sm_100"))]
+)
 def test_other_gpus(tmp_path, target, variants):
     kernels = compile_kernels(tmp_path, "--only", *variants, target=target)
     assert {each["variant"] for each in kernels} == set(variants)
     assert not any(each.get("shuffled_products") for each in kernels)
 
 
+@pytest.mark.slow
 def test_no_recompile_for_other_sizes():
     script = """
 from machine_code import *

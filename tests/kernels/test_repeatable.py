@@ -1,32 +1,26 @@
-"""The same input gives the same bits, in whatever order threads and programs run."""
+"""The same input gives the same bits, in whatever order threads and programs run.
+
+The C++ kernels get other numbers of threads, and the emulator shuffles each launch's programs.
+"""
 
 import pytest
 import torch
 
+import backends
+import calls
 import oracle
-import shardloss
-from oracle import ALL_LOSS_OPTIONS
-from teachers import pair
+
+# A run on the CPU pays for compiling these few. A GPU's takes them all.
+_COMPILED = ("mean", "several ids")
 
 
-def _ids(target):
-    return (target[:, None] + torch.arange(70, device=target.device) ** 2) % 23
-
-
-CALLS = {
-    "loss": lambda x, _, target: [shardloss.cross_entropy(x, target)],
-    "all options": lambda x, _, target: [
-        shardloss.cross_entropy(x, target, reduction="none", **ALL_LOSS_OPTIONS)
+@pytest.mark.parametrize(
+    "call",
+    [
+        pytest.param(name, marks=[pytest.mark.compiled] * (name in _COMPILED))
+        for name in [*calls.LOGITS, "head, support"]
     ],
-    "entropy": lambda x, _, target: shardloss.token_stats(x, target, entropy=True)[:3],
-    "ids that repeat": lambda x, _, target: shardloss.token_stats(x, _ids(target))[:2],
-    "top-k": lambda x, _, target: shardloss.top_logprobs(x.detach().round(), 40),
-    "KL": lambda *tensors: shardloss.distillation_loss(*tensors, reduction="none")[:1],
-    "JSD": lambda *tensors: shardloss.distillation_loss(*tensors, beta=0.3, reduction="none")[:1],
-}
-
-
-@pytest.mark.parametrize("name", CALLS)
+)
 @pytest.mark.parametrize(
     "rows, width",
     [
@@ -34,16 +28,26 @@ CALLS = {
         (24, 9001),  # a row is summed over warps, and then over programs
     ],
 )
-def test_the_same_bits_on_every_run(compiled_device, name, rows, width):
-    logits, teacher, target = (each.to(compiled_device) for each in pair(rows, width))
+@pytest.mark.parametrize("backend", [*[backends.case("triton")] * backends.COMPILED, "cpu"])
+def test_the_same_bits_on_every_run(backend, call, rows, width):
+    call, device = calls.CALLS[call], backends.select(backend)
+    whole = calls.tensors_for(call, rows, classes=width)
+    if "ids" in whole:  # many repeats, whose gradients are added up
+        whole["ids"] = (whole["ids"][:, :1] + torch.arange(70) ** 2) % 23
+    if not call.has_gradient:  # many ties
+        whole["logits"].round_()
+    given = calls.placed(whole, device)
 
-    def run():
-        logits.requires_grad_().grad = None
-        results = CALLS[name](logits, teacher, target)
-        if results[0].requires_grad:
-            oracle.backward(results)
-        return *results, logits.grad
+    def run(threads):
+        torch.set_num_threads(threads)
+        for leaf in calls.leaves(given):
+            leaf.grad = None
+        calls.backward(call, result := call(given))
+        return oracle.listed(result), calls.gradients(given)
 
-    first = run()
-    for _ in range(3):
-        torch.testing.assert_close(run(), first, rtol=0, atol=0)
+    before = torch.get_num_threads()
+    try:
+        first, *others = [run(threads) for threads in (1, 3, 2, 5)]
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)

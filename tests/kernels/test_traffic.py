@@ -14,15 +14,10 @@ import shardloss
 from oracle import ALL_LOSS_OPTIONS, batch
 from ranks import counted_collectives, on_ranks
 from shardloss._engine import call
-from shardloss._engine.head import exchange, products
 from teachers import pair
 
-if not backends.INTERPRETER:
-    pytest.skip("needs Triton's interpreter", allow_module_level=True)
-
-from triton.runtime.interpreter import GridExecutor
-
-from interpreter import operations, traffic
+interpreter = pytest.importorskip("interpreter", reason="Triton is not installed")
+operations, traffic = interpreter.operations, interpreter.traffic
 
 
 @pytest.fixture(autouse=True)
@@ -208,32 +203,3 @@ def test_the_other_kinds_take_at_most_four_pytorch_operations(ranks):
         with operations() as seen:
             step(group)
         assert len(seen.names) <= 4 and len(seen.launches) >= 4, (seen.names, seen.launches)
-
-
-def _bookkeeping(name, tokens, classes, ids=()):
-    """A head's PyTorch operations on one of 8 ranks, but for its products. No kernel runs."""
-    x, w = (torch.ones(n, 64, dtype=torch.bfloat16).requires_grad_() for n in (tokens, classes))
-    target, group = torch.zeros(tokens, *ids, dtype=torch.long), mock.Mock(dist.ProcessGroup)
-    group.rank, group.size = lambda: 3, lambda: 8
-    upstream = torch.ones(target.shape if name == "token_stats" else ())
-    with (
-        mock.patch.object(dist, "all_reduce"),
-        mock.patch.object(exchange, "counts_for_free", lambda _: False),
-        mock.patch.object(products, "_multiply_in_blocks"),  # a CPU's stand-in for one product
-        mock.patch.object(GridExecutor, "__call__", lambda *args, **kwargs: None),
-        operations() as seen,
-    ):
-        result = getattr(shardloss, f"linear_{name}")(x, w, target, group=group, chunk_size=8)
-        torch.autograd.grad(result[0] if name == "token_stats" else result, (x, w), upstream)
-    return [each for each in seen.names if "mm" not in each]
-
-
-def test_a_mean_heads_bookkeeping():
-    counts = [len(_bookkeeping("cross_entropy", 8 * chunks, 512)) for chunks in (1, 2, 4, 8)]
-    print(f"{counts} operations for 1, 2, 4 and 8 chunks")
-    assert all(n <= 12 + 4 * more for n, more in zip(counts, (0, 1, 3, 7), strict=True))
-
-
-def test_several_ids_add_no_operation_per_block_of_classes():
-    few, many = (_bookkeeping("token_stats", 32, classes, [64]) for classes in (1024, 4096))
-    assert few == many

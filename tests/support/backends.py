@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,10 +13,12 @@ except ImportError:  # test_packaging fails on this; the GPU check runs without 
     kernels = None
 
 GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+EMULATED = GPU and "CUDARUN" in os.environ
+CARD = GPU and not EMULATED
 TRITON = importlib.util.find_spec("triton") is not None
 INTERPRETER = TRITON and os.environ.get("TRITON_INTERPRET") == "1"
-# The compiled kernels on CPU tensors, as under ptxrun.
-EMULATOR = TRITON and not (GPU or INTERPRETER)
+COMPILED = TRITON and not INTERPRETER  # without a GPU, that is ptxrun on CPU tensors
 INSTRUCTION_SETS = kernels.instruction_sets() if kernels else []
 
 
@@ -31,6 +34,12 @@ def case(name, skip=None):
     return pytest.param(name, marks=[pytest.mark.skip(reason=skip)] if skip else [])
 
 
+# Inductor's cases cost many seconds each.
+each_compiler = pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+
+
 def select(name):
     """Returns the device for the back end's tensors. None restores the default choice."""
     backend, _, instruction_set = (name or "").partition("-")
@@ -43,6 +52,11 @@ def select(name):
         interpreter.check_alignment_hints()
         interpreter.skip_repeated_work()
     return "cuda" if backend == "triton" and GPU else "cpu"
+
+
+def without_arithmetic():
+    """For real shapes: the emulator then only allocates and counts. Elsewhere nothing changes."""
+    return importlib.import_module("cudarun").dry() if EMULATED else nullcontext()
 
 
 def interpreted():

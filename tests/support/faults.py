@@ -6,6 +6,8 @@ import pytest
 
 import backends
 
+ENDS_PROCESS = "on a card, a fault ends the process"
+
 
 @contextmanager
 def raises(error, match, asserted=None):

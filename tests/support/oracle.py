@@ -1,5 +1,7 @@
 """The right values: PyTorch in float64 on whole logits, with its float32 error as the yardstick."""
 
+from functools import cached_property
+
 import torch
 import torch.distributed as dist
 
@@ -15,6 +17,7 @@ from shardloss._commands.formulas import (  # noqa: F401
 # PyTorch can hit a few numbers exactly by luck, so four float32 roundings are always allowed.
 FLOOR = 4 * torch.finfo(torch.float32).eps
 NEIGHBOURS = 32
+REDRAWS = 16
 ALL_LOSS_OPTIONS = {"label_smoothing": 0.1, "z_loss": 1e-3, "logit_scale": 0.7, "softcap": 8.0}
 
 
@@ -28,7 +31,7 @@ def error(actual, exact):
     return 0.0 if difference == 0 else difference / size if size else float("inf")
 
 
-def element_bounds(exact, stock, dtype):
+def element_bounds(exact, pytorchs_errors, dtype):
     """What each element may be off by: one rounding to `dtype`, and the error of the arithmetic.
 
     PyTorch's error in a single element is luck, so the yardstick is its worst among all smaller
@@ -36,7 +39,7 @@ def element_bounds(exact, stock, dtype):
     """
     size, order = exact.abs().sort()
     reach = (torch.arange(len(size)) + NEIGHBOURS).clamp(max=len(size) - 1)
-    theirs = (stock - exact).abs()[order].nan_to_num(0).cummax(0).values
+    theirs = pytorchs_errors[order].cummax(0).values
     arithmetic = torch.empty_like(size).scatter_(0, order, (4 * theirs + FLOOR * size)[reach])
     limits = torch.finfo(dtype)
     half_step = exact.abs().clamp(min=limits.tiny).log2().floor().exp2() * limits.eps / 2
@@ -44,20 +47,23 @@ def element_bounds(exact, stock, dtype):
     return 1.02 * half_step + arithmetic + torch.finfo(torch.float32).tiny
 
 
-def assert_accurate(actual, exact, stock, what="result", terms=None):
+def assert_accurate(actual, exact, stock, what="result", terms=None, redrawn=()):
     """In norm, at most twice the error of `stock`, PyTorch's own result, rounded to the same dtype.
 
     Each element must also keep its own bound. Where elements are differences, `terms` has the size
-    of what cancels in each, whose four roundings count too.
+    of what cancels in each, whose four roundings count too. `redrawn` has more pairs like `exact`
+    and `stock`, of which the worst is the yardstick.
     """
     if not exact.is_floating_point():
         assert torch.equal(actual.cpu(), exact), what
         return
-    ours, theirs = error(actual, exact), error(stock.to(actual.dtype), exact)
+    pairs = [[each.detach().cpu() for each in pair] for pair in [(exact, stock), *redrawn]]
+    ours, theirs = error(actual, exact), max(error(y.to(actual.dtype), x) for x, y in pairs)
     assert ours <= 2 * theirs + FLOOR, f"{what}: error {ours:.3g}, PyTorch's is {theirs:.3g}"
     finite = exact.detach().cpu().isfinite()
-    found, exact, stock = (each.detach().cpu().double()[finite] for each in (actual, exact, stock))
-    bounds = element_bounds(exact, stock, actual.dtype)
+    found, exact = (each.detach().cpu().double()[finite] for each in (actual, exact))
+    errors = torch.stack([(y.double() - x)[finite].abs().nan_to_num(0) for x, y in pairs])
+    bounds = element_bounds(exact, errors.amax(0), actual.dtype)
     excess = (found - exact).abs() / (bounds if terms is None else bounds + FLOOR * terms[finite])
     if (excess > 1).any():
         worst = excess.argmax()
@@ -67,14 +73,14 @@ def assert_accurate(actual, exact, stock, what="result", terms=None):
         )
 
 
-def _listed(result):
+def listed(result):
     return [result] if torch.is_tensor(result) else [each for each in result if each is not None]
 
 
 def _upstream(result, scale):
     """Outputs, and seeded upstream gradients that differ per token and per output."""
     generator = torch.Generator().manual_seed(1)
-    outputs = [each for each in _listed(result) if each.requires_grad]
+    outputs = [each for each in listed(result) if each.requires_grad]
     # Multiples of 1/8, which every dtype holds exactly.
     grads = [torch.randint(4, 17, out.shape, generator=generator) / 8 * scale for out in outputs]
     return outputs, [_like(g, out) for g, out in zip(grads, outputs, strict=True)]
@@ -85,10 +91,18 @@ def backward(result, scale=1.0):
 
 
 def _cancelled(result, leaf, scale):
-    """How much of the outputs' gradients cancels in their sum. It is 0 where their signs agree."""
+    """How much of the outputs' gradients cancels in their sum. It is 0 where their signs agree.
+
+    With several ids, an id's own term also meets the other ids' softmax terms. Those are the
+    log-sum-exp's gradient, so they are counted apart.
+    """
     pairs = list(zip(*_upstream(result, scale), strict=True))
     if len(pairs) < 2:
         return None
+    if isinstance(result, shardloss.TokenStats) and result.logprob.dim() > result.logsumexp.dim():
+        (logprob, grad), logsumexp = pairs[0], result.logsumexp[..., None]
+        counts = logprob != 0
+        pairs[:1] = [((logprob + logsumexp) * counts, grad), (-logsumexp * counts, grad)]
     each = torch.stack(
         [
             torch.autograd.grad(output, leaf, grad, retain_graph=True, materialize_grads=True)[0]
@@ -127,32 +141,62 @@ def _gathered_on_the_host(tensor):
 
 
 class Expected:
-    """Results and gradients of `function(*inputs)`, exact and as stock PyTorch gives them."""
+    """Results and gradients of `function(*inputs)`, exact and as stock PyTorch gives them.
+
+    PyTorch's error in a few numbers is luck. So before a check fails, that error is drawn again
+    from inputs that differ in their last bits. That hardly moves the bound of a large tensor.
+    """
 
     def __init__(self, function, *inputs, scale=1.0, stock_dtype=torch.float32):
-        self.runs, self.cancelled = [], None
-        for dtype in (torch.float64, stock_dtype):
-            leaves = [x.detach().to("cpu", dtype, copy=True).requires_grad_() for x in inputs]
-            result = function(*leaves)
-            if len(leaves) == 1 and not self.runs:
-                self.cancelled = _cancelled(result, leaves[0], scale)
-            backward(result, scale)
-            self.runs.append((_listed(result), [leaf.grad for leaf in leaves]))
+        self.function, self.scale, self.dtypes = function, scale, (torch.float64, stock_dtype)
+        self.inputs = [x.detach().to("cpu", copy=True) for x in inputs]
+        self.cancelled = None
+        self.runs = self._run(self.inputs, finds_cancelled=len(inputs) == 1)
+
+    def _run(self, inputs, finds_cancelled=False):
+        runs = []
+        for dtype in self.dtypes:
+            leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
+            result = self.function(*leaves)
+            if finds_cancelled and not runs:
+                self.cancelled = _cancelled(result, leaves[0], self.scale)
+            backward(result, self.scale)
+            runs.append((listed(result), [leaf.grad for leaf in leaves]))
+        return runs
+
+    @cached_property
+    def _redrawn(self):
+        generator, dtype = torch.Generator().manual_seed(2), self.dtypes[1]
+
+        def nudged(x):
+            steps = torch.randint(3, x.shape, generator=generator)
+            return (x.double() * (1 - steps * torch.finfo(dtype).eps)).to(dtype)
+
+        return [self._run(list(map(nudged, self.inputs))) for _ in range(REDRAWS)]
+
+    def _check(self, found, part, index, what, terms=None):
+        def pair(runs):
+            return [run[part][index] for run in runs]
+
+        try:
+            assert_accurate(found, *pair(self.runs), what, terms)
+        except AssertionError:
+            assert_accurate(found, *pair(self.runs), what, terms, map(pair, self._redrawn))
 
     def check_result(self, result):
-        (exact, _), (stock, _) = self.runs
-        for index, three in enumerate(zip(_listed(result), exact, stock, strict=True)):
-            assert_accurate(whole(three[0].detach()), *three[1:], f"output {index}")
+        assert len(listed(result)) == len(self.runs[0][0])
+        for index, output in enumerate(listed(result)):
+            self._check(whole(output.detach()), 0, index, f"output {index}")
 
     def check_gradient(self, grad, index=0, terms=None):
-        (_, exact), (_, stock) = self.runs
+        exact = self.runs[0][1]
         if terms is None and len(exact) > 1:
             # A matrix product's small elements are sums of terms as large as its typical ones.
             typical = exact[index][exact[index].isfinite()].square().mean().sqrt()
             terms = typical.nan_to_num() * (exact[index] != 0)
         elif terms is None:
             terms = self.cancelled
-        assert_accurate(whole(grad), exact[index], stock[index], f"gradient {index}", terms)
+        self._check(whole(grad), 1, index, f"gradient {index}", terms)
 
 
 def on(device, options):
@@ -187,17 +231,18 @@ def check_sharded(ranks, name, logits, target, device, span=None, placing=None, 
     if placing is None:
         placing = {"vocab_size": size, "vocab_start": None if span is None else span.start}
     span = span or ranks.span(size)
-    expected = Expected(lambda x: globals()[name](x, target, **options), logits)
     leaf = logits.to(device)[..., span].detach().requires_grad_()
     result = getattr(shardloss, name)(
         leaf, target.to(device), **{"group": ranks.group, **placing}, **on(device, options)
     )
     backward(result)
     grad = joined(ranks, leaf.grad, span, logits.shape)
-    for output in _listed(result):
+    for output in listed(result):
         ranks.assert_same_bits(output)
-    expected.check_result(result)
-    expected.check_gradient(grad)
+    if ranks.rank == 0:
+        expected = Expected(lambda x: globals()[name](x, target, **options), logits)
+        expected.check_result(result)
+        expected.check_gradient(grad)
 
 
 def batch(*shape, dtype=torch.float32, ignored=0.25, classes=None, scale=2.0):

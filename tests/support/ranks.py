@@ -1,4 +1,7 @@
-"""Four gloo ranks on loopback, started once and shared by all tests."""
+"""Ranks on loopback, started once and shared by all tests.
+
+With several GPUs, real or emulated, each rank has its own and they use NCCL. Otherwise it is gloo.
+"""
 
 import functools
 import gc
@@ -12,6 +15,7 @@ import time
 import traceback
 from contextlib import contextmanager, nullcontext
 from multiprocessing.connection import wait
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -20,8 +24,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import backends
+import seeds
 
-WORLD = 4
+NCCL = torch.cuda.device_count() > 1
+WORLD = min(4, torch.cuda.device_count()) if NCCL else 4
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 TIMEOUT_SECONDS = 400
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -31,11 +37,12 @@ TORCHRUN += ["--nproc-per-node=2"]
 class Ranks:
     """What a test sees on one rank."""
 
-    def __init__(self, group):
+    def __init__(self, group, host_group):
         self.group, self.rank, self.world = group, group.rank(), group.size()
+        self.host_group = host_group  # gloo, for what the test itself sends
 
     @functools.cache  # noqa: B019
-    def mesh(self, device="cpu", shape=None):
+    def mesh(self, device=backends.DEVICE, shape=None):
         if shape is None:
             return DeviceMesh.from_group(self.group, device)
         names = ("a", "b", "c")[: len(shape)]
@@ -48,7 +55,7 @@ class Ranks:
 
     def gather(self, value):
         values = [None] * self.world
-        dist.all_gather_object(values, value, group=self.group)
+        dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def assert_same_bits(self, tensor):
@@ -98,22 +105,33 @@ def own_groups():
     gc.collect()  # those of earlier tests, which their models have held
 
 
+class Skipped(NamedTuple):
+    reason: str
+
+
 def _serve(rank, store, connection):
-    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     if backends.GPU:
-        torch.cuda.set_device(0)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=WORLD)
-    groups = {size: dist.new_group(list(range(size))) for size in range(2, WORLD)}
-    groups[WORLD] = dist.group.WORLD
-    views = {size: Ranks(group) for size, group in groups.items() if rank < size}
+        torch.cuda.set_device(rank if NCCL else 0)
+    backend = "nccl" if NCCL else "gloo"
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=WORLD)
+    views = {}
+    for size in range(2, WORLD + 1):
+        group = dist.group.WORLD if size == WORLD else dist.new_group(range(size))
+        host_group = dist.new_group(range(size), backend="gloo") if NCCL else group
+        if rank < size:
+            views[size] = Ranks(group, host_group)
+    gc.freeze()
     while True:
         module, name, world, backend, arguments = connection.recv()
         try:
             backends.select(backend)
-            torch.manual_seed(0)
+            seeds.start()
             getattr(importlib.import_module(module), name).body(views[world], **arguments)
             connection.send(None)
+        except pytest.skip.Exception as skipped:
+            connection.send(Skipped(skipped.msg))
         except BaseException:
             connection.send(traceback.format_exc())
 
@@ -123,7 +141,9 @@ class Pool:
         self.processes = []
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        # Forking saves each rank these imports, but they would start CUDA before the fork.
+        context = multiprocessing.get_context("spawn" if backends.GPU else "forkserver")
+        context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.fsdp"])
         self.folder = tempfile.TemporaryDirectory()
         self.connections = []
         for rank in range(WORLD):
@@ -145,9 +165,11 @@ class Pool:
         self.processes = []
 
     def run(self, body, world, arguments):
+        if world > WORLD:
+            pytest.skip(f"needs {world} GPUs")
         if not self.processes:
             self._start()
-        waiting = self.connections[:world]
+        waiting, skips = self.connections[:world], []
         for connection in waiting:
             connection.send((body.__module__, body.__name__, world, backends.current(), arguments))
         deadline = time.monotonic() + TIMEOUT_SECONDS
@@ -157,15 +179,21 @@ class Pool:
                 error = ready[0].recv() if ready else "a rank hangs"
             except (EOFError, OSError):
                 error = "a rank died"
-            if error:
+            if isinstance(error, Skipped):
+                skips.append(error.reason)
+            elif error:
                 rank = self.connections.index((ready or waiting)[0])
                 self.stop()  # the others may be stuck in a collective
                 pytest.fail(f"rank {rank} of {world}: {error}", pytrace=False)
             waiting.remove(ready[0])
+        if skips:
+            assert len(skips) == world, f"only some ranks skipped: {skips}"
+            pytest.skip(skips[0])
 
 
-def on_ranks(*worlds):
+def on_ranks(*worlds, slow=()):
     """Runs `test(ranks, ...)` on every rank of a group, for each of these group sizes."""
+    worlds = [*worlds, *(pytest.param(size, marks=pytest.mark.slow) for size in slow)]
 
     def decorate(body):
         @pytest.mark.parametrize("world", worlds, ids=lambda size: f"{size}ranks")

@@ -1,5 +1,7 @@
 """Teachers and ids, and distillation against float64."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
@@ -26,7 +28,7 @@ def pair(*shape, dtype=torch.float32, teacher_dtype=None, **options):
     return logits.to(dtype), teacher.to(teacher_dtype or dtype), target
 
 
-def _cancelling(logits, target, **options):
+def cancelling(logits, target, **options):
     """A gradient is the student's probability less something that may be as large."""
     names = ("logit_scale", "softcap", "valid_vocab_size", "temperature")
     z = oracle.transformed(logits.double(), **{n: options[n] for n in names if n in options})
@@ -43,7 +45,6 @@ def _cancelling(logits, target, **options):
 def check_distillation(logits, teacher, target, device, ranks=None, span=None, **options):
     """Returns the result and this rank's gradient."""
     inplace, placing = options.pop("inplace_backward", False), {}
-    expected = Expected(lambda x: oracle.distillation_loss(x, teacher, target, **options), logits)
     leaf, own = logits.to(device), teacher.to(device)
     if ranks is not None:
         size = logits.shape[-1]
@@ -55,11 +56,14 @@ def check_distillation(logits, teacher, target, device, ranks=None, span=None, *
         leaf * 1 if inplace else leaf, own, labels, inplace_backward=inplace, **placing, **options
     )
     oracle.backward(result)
-    expected.check_result(result)
     if ranks is not None:
         ranks.assert_same_bits(result.loss)
     grad = leaf.grad if ranks is None else oracle.joined(ranks, leaf.grad, span, logits.shape)
-    expected.check_gradient(grad, terms=_cancelling(logits, target, **options))
+    if ranks is None or ranks.rank == 0:
+        formula = partial(oracle.distillation_loss, teacher=teacher, target=target, **options)
+        expected = Expected(formula, logits)
+        expected.check_result(result)
+        expected.check_gradient(grad, terms=cancelling(logits, target, **options))
     return result, leaf.grad
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import shardloss
 from manual import block
-from ranks import LOOPBACK
+from ranks import LOOPBACK, TORCHRUN
 
 
 @pytest.mark.parametrize("name", shardloss.__all__)
@@ -32,8 +32,7 @@ print(*(each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/com
 def test_the_readmes_examples_run_as_pasted(name, ranks, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     (tmp_path / "example.py").write_text(block(name) + LIST_THREADS)
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    launcher = [*torchrun, f"--nproc-per-node={ranks}"] if ranks else []
+    launcher = TORCHRUN if ranks else []
     run = subprocess.run(
         [sys.executable, *launcher, "example.py"], cwd=tmp_path, capture_output=True, text=True
     )

@@ -5,10 +5,14 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard
 
+import calls
 import oracle
+import seeds
+import shardloss
 from dtensors import spread
 from oracle import Expected, batch
 from ranks import on_ranks
+from teachers import random_ids
 
 
 def with_smallest_zeroed(grad, share):
@@ -48,19 +52,41 @@ def test_only_what_cancels_between_outputs_widens_a_bound():
     assert expected.cancelled.tolist() == [2000 * min(first[0], second[0]), 0]
 
 
-def test_pytorch_in_another_order_keeps_the_bound_of_summed_gradients():
+@pytest.mark.parametrize("count", [10, pytest.param(200, marks=pytest.mark.slow)])
+@calls.each_call(calls.LOGITS, lambda call: call.has_gradient)
+def test_pytorch_in_another_order_keeps_the_bounds(call, count):
     """The yardstick must not be one order of summation's luck."""
-    for seed in range(60):
-        torch.manual_seed(seed)
-        (logits, target), temperature = batch(2, 40, 21), torch.rand(2, 40) + 0.5
+    call = calls.LOGITS[call]
 
-        def function(x, target=target, temperature=temperature):
-            stats = oracle.token_stats(x, target, temperature=temperature, entropy=True)
-            return oracle.cross_entropy(x, target, **oracle.ALL_LOSS_OPTIONS), *stats
+    def check(seed):
+        whole = calls.tensors_for(call, 6, classes=99)
+        if "ids" in whole:  # so many that an id's own term may cancel the others' softmax terms
+            whole["ids"] = random_ids(6, 70, classes=99)
+        given = calls.placed(whole, "cpu")
+        flipped = {name: _with_classes_reversed(name, each) for name, each in given.items()}
+        oracle.backward(result := call.formula(flipped))
+        if isinstance(result, shardloss.TokenStats) and result.argmax is not None:
+            result = result._replace(argmax=(98 - result.argmax).where(result.argmax >= 0, -1))
+        call.check(whole, result, calls.gradients(given))
 
-        reversed_target = torch.where(target < 0, target, 20 - target)
-        oracle.backward(function(logits.requires_grad_().flip(-1), reversed_target))
-        Expected(function, logits).check_gradient(logits.grad)
+    seeds.run_each(range(count), check)
+
+
+def _with_classes_reversed(name, tensor):
+    if name in ("target", "ids", "support"):
+        return torch.where(tensor < 0, tensor, 98 - tensor)
+    return tensor if name == "temperature" else tensor.flip(-1)
+
+
+@calls.each_call(when=lambda call: call.has_gradient and call.dtype == torch.float32)
+def test_a_gradient_that_is_off_in_its_fifth_digit_fails(call):
+    call = calls.CALLS[call]
+    given = calls.placed(whole := calls.tensors_for(call, 12), "cpu")
+    oracle.backward(result := call.formula(given))
+    call.check(whole, result, grads := calls.gradients(given))
+    grads[0].view(-1)[grads[0].abs().argmax()] *= 1 + 3e-5
+    with pytest.raises(AssertionError, match="gradient 0"):
+        call.check(whole, result, grads)
 
 
 @on_ranks(4)

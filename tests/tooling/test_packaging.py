@@ -1,15 +1,18 @@
 """Building, installing and importing, outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import venv
 import zipfile
 
 import pytest
 
 from manual import ROOT
+from ranks import NCCL, TORCHRUN
 
 USE = """
 import os, sys, warnings, torch, shardloss
@@ -58,12 +61,20 @@ def source(tmp_path):
     return folder
 
 
-def test_a_wheel_built_from_the_sdist(source, tmp_path):
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source)
+@pytest.fixture
+def wheel(source, tmp_path):
+    """Built from the sdist. Optimising the C++ would take most of the time."""
+    build = sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source
+    run(*build, CXXFLAGS="-O0")
     (wheel,) = (tmp_path / "dist").glob("shardloss-*-cp310-abi3-*.whl")
+    return wheel
+
+
+def test_a_wheel_built_from_the_sdist(wheel, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     assert all(name.startswith("shardloss") for name in names)
+    assert not any(word in name for name in names for word in ("cudarun", "ptxrun", "emulator"))
     kernels = [
         f"shardloss/{path.relative_to(ROOT)}" for path in ROOT.glob("triton_kernels/**/*.py")
     ]
@@ -77,6 +88,32 @@ def test_a_wheel_built_from_the_sdist(source, tmp_path):
         assert interpreted == "shardloss.triton_kernels []\n"
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not NCCL, reason="needs 2 GPUs")
+def test_the_demo_and_check_on_two_gpus_from_an_installed_wheel(wheel, tmp_path):
+    """The new environment sees this one's packages, but not its editable shardloss."""
+    home = tmp_path / "environment"
+    venv.create(home, symlinks=True)
+    (site,), python = home.glob("lib/*/site-packages"), home / "bin/python"
+    (site / "others.pth").write_text(sysconfig.get_path("purelib"))
+    run(python, "-m", "pip", "install", "--no-deps", "--no-index", "--ignore-installed", wheel)
+    (home / ".ready").touch()
+    assert run(python, "-c", "import shardloss; print(shardloss.__file__)").startswith(str(site))
+
+    two = {
+        "CUDA_VISIBLE_DEVICES": ",".join(
+            os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:2]
+        )
+    }
+    demo = run("make", "demo", f"VENV={home}", "ARGS=--steps 3", cwd=ROOT, MAKEFLAGS="", **two)
+    assert "nccl" in demo and "Triton kernels, compiled" in demo
+    assert float(re.search(r"largest difference in loss over 3 steps: (\S+)", demo)[1]) < 1e-5
+    lines = run(python, *TORCHRUN, "-m", "shardloss", "check", cwd=tmp_path, **two).splitlines()
+    assert lines[2] == "Process group: 2 nccl ranks" and "triton, compiled" in lines[3]
+    assert lines[-1] == "Every loss matches float64."
+
+
+@pytest.mark.slow
 def test_a_git_url_on_a_machine_without_a_compiler(source, tmp_path):
     run("git", "init", "-q", cwd=source)
     run("git", "add", ".", cwd=source)

@@ -1,7 +1,6 @@
 """PyTorch's CUDA build on a machine without a GPU. See tests/emulator/README.md."""
 
 import ctypes
-import fcntl
 import hashlib
 import importlib.util
 import os
@@ -67,9 +66,7 @@ def _build(name: str, sources: list[str], *flags: str) -> Path:
         hashlib.sha256(text.encode()).hexdigest()[:24],
         name,
     )
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with open(library.with_name("lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with ptxrun.in_turn(library.parent):
         if not library.exists():
             folders = [
                 "torch/include",

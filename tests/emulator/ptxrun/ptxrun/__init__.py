@@ -1,6 +1,7 @@
 """Runs Triton's compiled PTX on the CPU, behind Triton's real CUDA launcher."""
 
 import ctypes
+import fcntl
 import hashlib
 import os
 import subprocess
@@ -24,28 +25,29 @@ class Counts(NamedTuple):
     stored: int
 
 
+def _folder_for(text: str) -> Path:
+    cache = os.environ.get("PTXRUN_CACHE", Path.home() / ".cache/ptxrun")
+    return Path(cache, hashlib.sha256(text.encode()).hexdigest()[:24])
+
+
+@contextmanager
+def in_turn(folder: Path) -> Iterator[None]:
+    """Ranks need the same things at once. So one builds each, and the others find it cached."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def _build(source: str, name: str, *flags: str) -> Path:
-    digest = hashlib.sha256((source + (HERE / "machine.h").read_text()).encode()).hexdigest()[:24]
-    library = Path(os.environ.get("PTXRUN_CACHE", Path.home() / ".cache/ptxrun"), digest, name)
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        draft = library.with_name(str(os.getpid()))
-        command = [
-            "gcc",
-            "-shared",
-            "-fPIC",
-            "-w",
-            "-fwrapv",
-            "-ffp-contract=off",
-            "-fno-strict-aliasing",
-        ]
-        subprocess.run(
-            [*command, f"-I{HERE}", "-xc", "-", *flags, "-lm", "-o", draft],
-            input=source,
-            text=True,
-            check=True,
-        )
-        draft.replace(library)
+    library = _folder_for(source + (HERE / "machine.h").read_text()) / name
+    with in_turn(library.parent):
+        if not library.exists():
+            draft = library.with_name("draft")
+            command = ["gcc", "-shared", "-fPIC", "-w", "-fwrapv", "-ffp-contract=off"]
+            command += ["-fno-strict-aliasing", f"-I{HERE}", "-xc", "-", *flags, "-lm", "-o", draft]
+            subprocess.run(command, input=source, text=True, check=True)
+            draft.replace(library)
     return library
 
 
@@ -100,12 +102,19 @@ def _joined(spans: Iterator[tuple[int, int]]) -> list[list[int]]:
 def run_kernels_here() -> None:
     from triton.backends.nvidia.driver import CudaLauncher
     from triton.compiler import CompiledKernel
+    from triton.runtime.jit import JITFunction
 
     machine, kernels = _machine(), []
     ctypes.c_int.in_dll(machine, "allow_shared_races").value = (
         os.environ.get("PTXRUN_SHARED_RACES") == "allow"
     )
     load, launch = CompiledKernel._init_handles, CudaLauncher.__call__
+
+    compile = JITFunction._do_compile
+
+    def compile_in_turn(function: Any, key: Any, *arguments: Any) -> Any:
+        with in_turn(_folder_for(f"{function.__name__} {key}")):
+            return compile(function, key, *arguments)
 
     def load_translated(kernel: Any) -> None:
         if kernel.module is None:
@@ -126,7 +135,7 @@ def run_kernels_here() -> None:
             finally:
                 machine.clear_regions()
 
-    launch_checked.unchecked = launch
+    launch_checked.unchecked, JITFunction._do_compile = launch, compile_in_turn
     CompiledKernel._init_handles, CudaLauncher.__call__ = load_translated, launch_checked
 
 

@@ -1,0 +1,52 @@
+# The adapters' tests. The trainers' requirements conflict, so they take three more environments.
+# Those need Python 3.11 or later, and the newest Megatron-Core needs 3.12.
+PYTHON312 ?= python3.12
+
+NEWEST := .venv-trainers
+OLDEST := .venv-oldest
+MEGATRON := .venv-megatron
+# Apart, because accelerate imports DeepSpeed wherever it finds it.
+DEEPSPEED := $(OLDEST)/deepspeed
+
+# Triton 3.6's interpreter needs NumPy before 2.4, and torch 2.11 a setuptools before 82.
+OLDEST_PINS := torch==2.11.0 'numpy<2.4' 'setuptools<82'
+# verl pins that torch and an older transformers. These are the packages that it imports.
+FOR_VERL := megatron-core 'transformers<5.11' 'tensordict<=0.10.0' accelerate peft codetiming datasets omegaconf ray
+
+# All environments share the C++ kernels that the first one built in the checkout.
+SETUP := CXX=false $(MAKE) --no-print-directory setup
+install = $(1)/bin/uv pip install --quiet --python $(1)/bin/python
+pytest = $(1)/bin/python -m pytest -q -m "trainers and not slow"
+
+.PHONY: setup-trainers test-trainers test-gpu-trainers
+
+setup-trainers: $(NEWEST)/.trainers $(OLDEST)/.trainers $(MEGATRON)/.trainers
+
+test-trainers: $(NEWEST)/.trainers
+	$(ON_CPUS) $(call pytest,$(NEWEST)) $(TWO_WORKERS) tests/integrations tests/tooling $(ARGS)
+
+# The older transformers cannot shard a model with FSDP as it loads.
+test-gpu-trainers: setup-trainers
+	$(ON_GPUS) $(call pytest,$(NEWEST)) $(GPU_WORKERS) tests/integrations tests/tooling \
+		--ignore-glob "*_verl.py" --ignore-glob "*_deepspeed.py" $(ARGS)
+	$(ON_GPUS) $(call pytest,$(MEGATRON)) $(GPU_WORKERS) tests/integrations/test_megatron*.py $(ARGS)
+	$(ON_GPUS) $(call pytest,$(OLDEST)) $(GPU_WORKERS) tests/integrations/test_verl.py \
+		tests/integrations/test_transformers_fsdp.py -k "not as_it_loads" $(ARGS)
+	PYTHONPATH=$(abspath $(DEEPSPEED)) $(ON_GPUS) $(call pytest,$(OLDEST)) tests/integrations/test_deepspeed.py $(ARGS)
+
+# TRL upgrades datasets past torchtitan's bound, which the tests of torchtitan do not need.
+$(NEWEST)/.trainers: $(READY) tests/trainers.mk
+	$(SETUP) VENV=$(NEWEST) EXTRAS=dev,trainers
+	$(call install,$(NEWEST)) --constraints constraints.txt trl
+	touch $@
+
+$(OLDEST)/.trainers: $(READY) tests/trainers.mk
+	$(SETUP) VENV=$(OLDEST) "PINS=$(OLDEST_PINS) $(FOR_VERL)"
+	$(call install,$(OLDEST)) --no-deps verl==0.9.1
+	$(call install,$(OLDEST)) --target $(DEEPSPEED) einops hjson msgpack py-cpuinfo pydantic
+	DS_ACCELERATOR=cpu $(call install,$(OLDEST)) --target $(DEEPSPEED) --no-deps --no-build-isolation deepspeed==0.20.3
+	touch $@
+
+$(MEGATRON)/.trainers: $(READY) tests/trainers.mk
+	$(SETUP) VENV=$(MEGATRON) PYTHON=$(PYTHON312) PINS=megatron-core==0.21.0
+	touch $@
