@@ -111,6 +111,7 @@ def test_confident_bfloat16(ranks, device):
     assert loss.dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_float16_mean_over_8192_tokens(ranks, device):
     check_float16_mean(ranks, device, 8192)
