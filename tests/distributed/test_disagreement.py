@@ -98,7 +98,7 @@ def test_heads_that_differ(ranks, host_device, reduction):
         ("head's dtype", {"leaves": [each.bfloat16() for each in (x, w, b)]}),
         ("hidden size", {"leaves": [x[:, :16], w[:, :16], b]}),
         ("chunk", {"chunk_size": 5}),
-        ("different targets", {"target": other}),
+        ("different targets|ignore different tokens", {"target": other}),
         ("number of tokens", {"leaves": [x[:8], w, b], "target": target[:8]}),
         ("hidden states", {"leaves": [x * (torch.rand(x.shape) > 0.1).to(x) / 0.9, w, b]}),
         ("hidden states", {"leaves": [x.flip(0), w, b]}),

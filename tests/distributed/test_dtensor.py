@@ -203,7 +203,8 @@ def test_bad_placements_and_arguments(ranks):
 def test_a_bad_target_in_one_replica_fails_the_mean_everywhere(ranks, host_device):
     logits, target = batch(8, 12)
     x = spread(logits, ranks.mesh(host_device, (2, 2)), Shard(0), Shard(1))
-    for function in (F.cross_entropy, F.nll_loss):
+    # On a GPU, `nll_loss` asserts at once, and the launcher ends the other replica.
+    for function in (F.cross_entropy, F.nll_loss)[: 1 + (host_device == "cpu")]:
         # A compiled kernel only prints it, so that the other replica hears of it before the end.
         prints = (
             function is F.cross_entropy and backends.current() == "triton" and backends.COMPILED
@@ -211,7 +212,8 @@ def test_a_bad_target_in_one_replica_fails_the_mean_everywhere(ranks, host_devic
         text = "target" if ranks.rank >= 2 and not prints else "another part of the batch"
         for bad in (12, -1):
             target[7] = bad
-            with shardloss.loss_parallel(), pytest.raises((IndexError, ValueError), match=text):
+            errors = RuntimeError if host_device == "cuda" else (IndexError, ValueError)
+            with shardloss.loss_parallel(), pytest.raises(errors, match=text):
                 function(x, target.to(host_device))
     assert ranks.gather(ranks.rank) == [0, 1, 2, 3]
 

@@ -13,7 +13,7 @@ import backends
 import shardloss
 from heads import fused, head, leaves_on
 from ranks import on_ranks
-from shardloss._commands.bench.memory import peak_bytes
+from shardloss._commands.bench.memory import peak_bytes, wait_for_autograd
 from shardloss._engine.head import schedule
 
 HIDDEN, CLASSES = 128, 4000
@@ -50,6 +50,7 @@ def _step(kind, leaves, target, group):
 
 
 def _peak(kind, leaves, target, group):
+    wait_for_autograd(target.device.type)
     with peak_bytes(target.device.type, scratch=False) as peak:
         torch.autograd.grad(_step(kind, leaves, target, group), leaves)
     return peak.bytes

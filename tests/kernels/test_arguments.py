@@ -64,8 +64,12 @@ LOGITS, TARGET = torch.randn(4, 6), torch.tensor([0, 1, 2, 5])
 )
 def test_the_error_names_the_argument(host_device, error, name, value):
     function = shardloss.token_stats if name == "temperature" else shardloss.cross_entropy
+    given = {"logits": LOGITS, "target": TARGET, name: value}
+    for key, each in given.items():
+        if torch.is_tensor(each) and each.is_cpu and not each.is_sparse:
+            given[key] = each.to(host_device)
     with faults.raises(error, name):
-        function(**{"logits": LOGITS, "target": TARGET, name: value})
+        function(**given)
 
 
 def test_the_module_checks_its_options_at_once():

@@ -120,6 +120,9 @@ for start in (first, first + 2**31):
     logits = memory[start : start + 3 * 2048].view(3, 2048).normal_().requires_grad_()
     loss = shardloss.cross_entropy(logits, target, inplace_backward=True)
     torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(logits.float(), target))
-    loss.backward()"""
+    loss.backward()
+# PyTorch aborts if Python ends while autograd's thread still frees a pass.
+from shardloss._commands.bench.memory import wait_for_autograd
+wait_for_autograd(device)"""
     run = _run(script, TRITON_DEBUG="1")
     assert run.returncode == 0, run.stdout + run.stderr

@@ -83,7 +83,7 @@ def test_an_id_out_of_range(host_device, bad, place):
     ids = torch.tensor([[0, 1], [2, 3]])
     ids[1, place] = bad
     with faults.raises(IndexError, rf"target {bad} \(token 1\)", "out of range"):
-        shardloss.token_stats(torch.ones(2, 9), ids)
+        shardloss.token_stats(torch.ones(2, 9, device=host_device), ids.to(host_device))
 
 
 @pytest.mark.parametrize(

@@ -78,8 +78,8 @@ IDS_DIFFER = "shardloss: the ranks of the group hold different targets, past a t
 FACTORS_DIFFER = "shardloss: the ranks differ in a token's temperature or class weight"
 INPUTS_DIFFER = (
     "shardloss: the ranks of the group hold different hidden states in the head's input or "
-    "teacher_input. Tensor-parallel ranks need the same batch, and the same seed for dropout"
-    + _OWN_TOKENS
+    "teacher_input, or ignore different tokens. Tensor-parallel ranks need the same batch, and the "
+    "same seed for dropout" + _OWN_TOKENS
 )
 
 
