@@ -1,4 +1,4 @@
-// The invariant sum of exponentials; shardloss/_backends/reference_bins.py explains it.
+// The invariant sum of exponentials; shardloss/_backends/reference/bins.py explains it.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// shardloss._cpu_kernels: takes addresses and sizes, which shardloss/_backends/cpu.py has checked.
+// shardloss._cpu_kernels: takes addresses and sizes, which shardloss/_backends/cpu/ has checked.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 

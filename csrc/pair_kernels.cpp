@@ -1,5 +1,5 @@
 // The divergences' kernels, compiled once per instruction set like row_kernels.cpp. Q is the
-// student and P the teacher; shardloss/_backends/reference_pairs.py has the formulas.
+// student and P the teacher; shardloss/_backends/reference/pairs.py has the formulas.
 #include "rows.h"
 
 namespace shardloss {

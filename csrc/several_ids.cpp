@@ -1,4 +1,4 @@
-// The kernels for several ids per token; shardloss/_backends/reference_ids.py has the formulas.
+// The kernels for several ids per token; shardloss/_backends/reference/ids.py has the formulas.
 #include <algorithm>
 #include <cmath>
 #include <vector>

@@ -1,4 +1,4 @@
-// The kernels for a support; shardloss/_backends/reference_support.py has the formulas.
+// The kernels for a support; shardloss/_backends/reference/support.py has the formulas.
 // setup.py compiles this file once per instruction set.
 #include <cstdlib>
 

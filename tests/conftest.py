@@ -90,6 +90,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each measurement of memory walks all of PyTorch's objects
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
+
+
 def pytest_terminal_summary(terminalreporter):
     skips = terminalreporter.stats.get("skipped", [])
     for reason, count in Counter(report.longrepr[2] for report in skips).most_common():

@@ -27,7 +27,7 @@ from heads import head, leaves_on
 from manual import recipe
 from ranks import on_ranks
 from shardloss._commands.bench.memory import peak_bytes
-from shardloss._engine.head import own_tokens, projection
+from shardloss._engine.head import data_parallel, products
 
 SHAPES = [(2, 5), (0,), (3,), (17,)]
 IN_FLOAT32 = [call for call in HEADS.values() if call.dtype == torch.float32]
@@ -257,12 +257,12 @@ def _exchanges():
 
 
 @pytest.mark.parametrize(
-    "reduction, apart, products", [("mean", 0, 3), ("sum", 0, 3), ("none", 0, 4), ("mean", 1, 5)]
+    "reduction, apart, count", [("mean", 0, 3), ("sum", 0, 3), ("none", 0, 4), ("mean", 1, 5)]
 )
 @on_ranks(2)
-def test_operations_and_traffic(ranks, reduction, apart, products):
+def test_operations_and_traffic(ranks, reduction, apart, count):
     x, w, target, where = _call(ranks, 50)
-    own_tokens._warn_of_recomputing.cache_clear()
+    data_parallel._warn_of_recomputing.cache_clear()
     warning = pytest.warns(RuntimeWarning, match="different numbers") if apart else nullcontext()
     with FlopCounterMode(display=False) as counter, _exchanges() as exchanges, warning:
         loss = shardloss.linear_cross_entropy(
@@ -270,16 +270,16 @@ def test_operations_and_traffic(ranks, reduction, apart, products):
         )
         (loss.sum() * (1 + apart * ranks.rank)).backward()
     counted = sum(ranks.gather(int((target != -100).sum())))
-    assert sum(ranks.gather(counter.get_total_flops())) == products * 2 * counted * HIDDEN * 20
+    assert sum(ranks.gather(counter.get_total_flops())) == count * 2 * counted * HIDDEN * 20
     # Each counted token goes to both ranks, and so does its gradient. Recomputing sends it again.
     of_states = [call.args[1] for call in exchanges if call.args[1].shape[-1] == HIDDEN]
-    assert sum(ranks.gather(sum(map(len, of_states)))) == 2 * counted * (2 + (products > 3))
+    assert sum(ranks.gather(sum(map(len, of_states)))) == 2 * counted * (2 + (count > 3))
 
 
 @on_ranks(2)
 def test_tokens_travel_while_the_previous_chunk_multiplies(ranks):
     (x, w, target, where), events = _call(ranks, 6), []
-    exchange, project = dist.all_to_all_single, projection.project
+    exchange, project = dist.all_to_all_single, products.project
 
     def started(whole, *arguments, **options):
         work = exchange(whole, *arguments, **options)
@@ -290,7 +290,7 @@ def test_tokens_travel_while_the_previous_chunk_multiplies(ranks):
 
     with (
         mock.patch.object(dist, "all_to_all_single", started),
-        mock.patch.object(projection, "project", lambda *a: (events.append("logits"), project(*a))),
+        mock.patch.object(products, "project", lambda *a: (events.append("logits"), project(*a))),
         torch.no_grad(),
     ):
         shardloss.linear_cross_entropy(x, w, target.abs() % 20, chunk_size=4, **where)

@@ -76,7 +76,7 @@ def test_a_mean_in_every_mode(any_device, dtype, run):
         loss_of = torch.compile(loss_of, backend="aot_eager", fullgraph=True)
     with (
         mock.patch.multiple(schedule, _ON_CPU=sizes, _ON_GPU=sizes),
-        mock.patch("shardloss._engine.head.setup.make_schedule", watched),
+        mock.patch("shardloss._engine.head.schedule.make_schedule", watched),
     ):
         for tokens, chunk_size in [(20, None), (120, None), (120, 50)]:
             tensors, target = sharp_head(tokens, dtype)

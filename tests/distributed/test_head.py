@@ -23,7 +23,7 @@ from heads import check_all, fused, head, leaves_on, unfused
 from oracle import ALL_LOSS_OPTIONS, Expected
 from ranks import counted_collectives, on_ranks
 from shardloss._engine import call
-from shardloss._engine.head import projection
+from shardloss._engine.head import products
 from shardloss._engine.head import step as passes
 
 CASES = {
@@ -66,9 +66,9 @@ def test_collectives_overlap_the_products(ranks):
 
     with (
         mock.patch.object(dist, "all_reduce", started),
-        logged(projection, "project", "logits"),
-        logged(projection.Projection, "add_input_grad", "input"),
-        logged(projection.ParameterGrads, "add", "weight"),
+        logged(products, "project", "logits"),
+        logged(products.Projection, "add_input_grad", "input"),
+        logged(products.ParameterGrads, "add", "weight"),
     ):
         fused("cross_entropy", leaves, target.abs() % 20, group=ranks.group, chunk_size=4)
     first, rest = "logits start wait input weight", "logits start logits start wait input weight"
@@ -181,8 +181,8 @@ def check_recomputed_logits_at_low_temperatures():
     """Against the same logits' gradient, since one bit of a logit decides it there."""
     (x, w), target = head(16, hidden=512, classes=4096, bias=False)
     x, target, seen = 6 * x, target.abs(), []
-    real = projection.project
-    with mock.patch.object(projection, "project", lambda *a: (real(*a), seen.append(a[0].clone()))):
+    real = products.project
+    with mock.patch.object(products, "project", lambda *a: (real(*a), seen.append(a[0].clone()))):
         for temperature in (1e-3, 1e-6):
             leaves = leaves_on("cpu", [x, w])
             stats = fused("token_stats", leaves, target, chunk_size=8, temperature=temperature)
@@ -304,7 +304,7 @@ def test_skipping_on_request(ranks, case, ignored):
     for run in (step, torch.compile(step, fullgraph=True, backend="aot_eager")):
         places = zip(tensors, (Shard(1), Shard(0), Shard(0)), strict=True)
         leaves = [spread(tensor, ranks.mesh(), place).requires_grad_() for tensor, place in places]
-        with mock.patch.object(projection, "project", wraps=projection.project) as project:
+        with mock.patch.object(products, "project", wraps=products.project) as project:
             check_all(expected, run(*leaves), leaves)
         rows = sum(len(each.args[0]) for each in project.call_args_list)
         assert rows == counted * (2 if case == "stats" else 1)

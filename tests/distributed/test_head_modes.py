@@ -22,7 +22,7 @@ import shardloss
 from heads import head, leaves_on
 from oracle import Expected
 from ranks import on_ranks
-from shardloss._engine.head import schedule, setup
+from shardloss._engine.head import schedule
 
 OBJECTIVES = [
     "mean",
@@ -125,14 +125,14 @@ def _check(ranks, device, modes, seed):
         theirs = [teacher[0].to(device), teacher[1][span].to(device)]
         return _ours(case, target.to(device), theirs, placing, *leaves)
 
-    def recorded(*facts):
-        found = schedule.make_schedule(*facts)
+    def recorded(*facts, make_schedule=schedule.make_schedule):
+        found = make_schedule(*facts)
         modes.add((found.mode, len(found.chunks) > 1, found.sums_in_forward))
         return found
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(schedule, "_block_width", lambda *_: 7))
-        stack.enter_context(mock.patch.object(setup, "make_schedule", recorded))
+        stack.enter_context(mock.patch.object(schedule, "make_schedule", recorded))
         try:
             result = (
                 checkpoint(run, *leaves, use_reentrant=False)

@@ -1,13 +1,14 @@
 """The head's schedule, as a table."""
 
 import random
+from collections import namedtuple
 
 import pytest
 
-from shardloss._engine.head.schedule import Mode, Own, Shared, make_schedule
+from shardloss._engine.head.schedule import Mode, Shape, make_schedule
 
 # A mean in bfloat16, on one GPU, of Llama 3's head.
-SHARED = Shared(
+SHARED = Shape(
     tokens=16384,
     selected=16384,
     hidden=4096,
@@ -17,15 +18,16 @@ SHARED = Shared(
     itemsize=2,
     chunk_size=None,
     per_token=False,
-    early=True,
+    grads_in_forward=True,
     sums_unscaled=True,
 )
+Own = namedtuple("Own", "valid_width needs_weight_grad needs_any_grad")
 OWN = Own(valid_width=128256, needs_weight_grad=True, needs_any_grad=True)
 ACCUMULATE, SAVE_LOGITS, RECOMPUTE = Mode.ACCUMULATE, Mode.SAVE_LOGITS, Mode.RECOMPUTE
 SHORT = {"tokens": 4096, "selected": 4096}
 SHARD = {"world": 8, "classes": 16032, "valid_width": 16032}
-OWN_TOKENS = SHARD | {"travelling": True, "sums_unscaled": False}
-NO_GRAD = {"early": False, "needs_weight_grad": False, "needs_any_grad": False}
+OWN_TOKENS = SHARD | {"data_parallel": True, "sums_unscaled": False}
+NO_GRAD = {"grads_in_forward": False, "needs_weight_grad": False, "needs_any_grad": False}
 
 
 @pytest.mark.parametrize(
@@ -42,14 +44,22 @@ NO_GRAD = {"early": False, "needs_weight_grad": False, "needs_any_grad": False}
         (SHORT | {"needs_weight_grad": False}, ACCUMULATE, 2, 2048, 1, False, 1),
         (SHORT | {"itemsize": 4}, ACCUMULATE, 2, 2048, 1, True, 1),
         (SHORT | SHARD, SAVE_LOGITS, 1, 4096, 1, False, 1),
-        ({"early": False}, RECOMPUTE, 8, 2048, 1, False, 16),
-        ({"early": False, "per_token": True}, RECOMPUTE, 8, 2048, 1, False, 16),
+        ({"grads_in_forward": False}, RECOMPUTE, 8, 2048, 1, False, 16),
+        ({"grads_in_forward": False, "per_token": True}, RECOMPUTE, 8, 2048, 1, False, 16),
         ({"widened": True}, ACCUMULATE, 16, 1024, 1, True, 1),
         ({"widened": True, "chunk_size": 5000}, ACCUMULATE, 4, 5000, 1, True, 1),
         (SHORT | {"widened": True}, Mode.NARROW, 4, 1024, 1, False, 1),
         (OWN_TOKENS, ACCUMULATE, 4, 4096, 2, False, 1),
         (OWN_TOKENS | SHORT, ACCUMULATE, 4, 1024, 2, False, 1),
-        (OWN_TOKENS | {"early": False, "per_token": True}, RECOMPUTE, 4, 4096, 2, False, 1),
+        (
+            OWN_TOKENS | {"grads_in_forward": False, "per_token": True},
+            RECOMPUTE,
+            4,
+            4096,
+            2,
+            False,
+            1,
+        ),
         (NO_GRAD, RECOMPUTE, 8, 2048, 1, False, 1),
         (NO_GRAD | {"per_token": True}, RECOMPUTE, 8, 2048, 1, False, 16),
     ],
@@ -60,7 +70,7 @@ def test_table(changes, mode, chunks, length, depth, sums_in_forward, blocks):
         each._replace(**{name: changes[name] for name in changes if name in each._fields})
         for each in (SHARED, OWN)
     )
-    found = make_schedule(shared, own)
+    found = make_schedule(shared, *own)
     assert (found.mode, found.depth, found.sums_in_forward) == (mode, depth, sums_in_forward)
     assert (len(found.chunks), found.chunks[0].stop, len(found.blocks)) == (chunks, length, blocks)
 
@@ -81,7 +91,7 @@ def test_collectives_follow_from_what_the_ranks_share():
 
     for _ in range(2000):
         tokens, classes = size(17), size(18)
-        shared = Shared(
+        shared = Shape(
             tokens=tokens,
             selected=rng.choice([tokens, rng.randint(0, tokens)]),
             hidden=size(13),
@@ -91,13 +101,13 @@ def test_collectives_follow_from_what_the_ranks_share():
             itemsize=rng.choice([2, 4, 8]),
             chunk_size=rng.choice([None, 100 + size(14)]),
             per_token=flag(),
-            early=flag(),
+            grads_in_forward=flag(),
             sums_unscaled=flag(),
-            travelling=flag(),
+            data_parallel=flag(),
             widened=flag(),
         )
         owns = [Own(width, flag(), flag()) for width in (classes, rng.randint(0, classes), 0)]
-        schedules = [make_schedule(shared, own) for own in owns]
+        schedules = [make_schedule(shared, *own) for own in owns]
         for own, found in zip(owns, schedules, strict=True):
             assert found[1:4] == schedules[0][1:4], (shared, own)
             assert _tiles(found.chunks, shared.selected) and _tiles(found.blocks, own.valid_width)

@@ -13,7 +13,7 @@ import breadth
 import shardloss
 from ranks import WORLD, on_ranks
 from shardloss._commands import check, check_cases, machine
-from shardloss._engine.head import projection
+from shardloss._engine.head import products
 
 CASES = 22
 needs_cpu_kernels = pytest.mark.skipif(not backends.kernels, reason="the C++ kernels are not built")
@@ -99,7 +99,7 @@ def test_a_small_fault_on_one_rank_fails_on_all(ranks):
             assert not passes(cases[name]), name
 
 
-def rounding_twice_in_backward(out, input, weight, bias, right=projection.project):
+def rounding_twice_in_backward(out, input, weight, bias, right=products.project):
     """As a BLAS that picks another routine there. Exact logits come out the same."""
     if torch._C._current_graph_task_id() == -1:
         return right(out, input, weight, bias)
@@ -113,7 +113,7 @@ def test_recomputed_logits_that_round_differently_fail(ranks):
     cases = {case.name: case for case in check_cases.cases(ranks.mesh())}
     recomputed = [cases[f"linear_{n}, recomputed"] for n in ("token_stats", "distillation_loss")]
     assert all(map(passes, recomputed))
-    with mock.patch.object(projection, "project", rounding_twice_in_backward):
+    with mock.patch.object(products, "project", rounding_twice_in_backward):
         assert passes(cases["linear_token_stats"])
         assert not any(map(passes, recomputed))
 

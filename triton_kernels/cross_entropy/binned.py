@@ -1,4 +1,4 @@
-"""The invariant sum of exponentials; `shardloss._backends.reference_bins` explains it."""
+"""The invariant sum of exponentials; `shardloss._backends.reference.bins` explains it."""
 
 from typing import NamedTuple
 

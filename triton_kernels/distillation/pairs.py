@@ -1,6 +1,6 @@
 """What the divergences' kernels share. Q is the student, P the teacher and M their mixture.
 
-`shardloss._backends.reference_pairs` has the same formulas in plain PyTorch.
+`shardloss._backends.reference.pairs` has the same formulas in plain PyTorch.
 """
 
 from typing import NamedTuple

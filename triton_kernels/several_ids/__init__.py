@@ -1,1 +1,1 @@
-"""The kernels for several ids per token. `shardloss._backends.reference_ids` has the formulas."""
+"""The kernels for several ids per token. `shardloss._backends.reference.ids` has the formulas."""

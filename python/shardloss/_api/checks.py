@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardloss import _torch_private
 from shardloss._contract.tensors import MAX_ROWS, Targets
+from shardloss._engine.head.products import Head
 from shardloss._placement.plain import Placed
 
 _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
@@ -70,19 +71,16 @@ def autocasts(tensor: Tensor) -> bool:
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
-def check_head(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    names: str = "input linear_weight linear_bias",
-) -> torch.dtype:
-    """Returns the dtype of the logits. Whether the shards' shapes fit, the engine finds out."""
-    of_input, of_weight, of_bias = names.split()
+def check_head(head: Head, names: Sequence[str]) -> torch.dtype:
+    """Return the dtype of the products. Whether the shards' shapes fit, the engine finds out."""
+    (input, weight, bias, low_rank), (of_input, of_weight, of_bias) = head, names
     check_rows(of_input, input)
-    check_floats(of_weight, weight, input)
-    if weight.dim() != 2:
-        raise ValueError(f"{of_weight} must be (classes, hidden), got {tuple(weight.shape)}")
-    dtypes = [input.dtype, weight.dtype]
+    dtypes = [input.dtype]
+    for matrix in (weight,) if low_rank is None else (weight, low_rank):
+        check_floats(of_weight, matrix, input)
+        if matrix.dim() != 2:
+            raise ValueError(f"{of_weight} must be (classes, hidden), got {tuple(matrix.shape)}")
+        dtypes.append(matrix.dtype)
     if bias is not None:
         check_floats(of_bias, bias, input)
         dtypes.append(bias.dtype)
@@ -154,7 +152,7 @@ def _local_broadcast(sharding: Placed, name: str, tensor: Tensor, shape: Sequenc
 
 
 def beside_target(sharding: Placed, like: Tensor, shape: Sequence[int], given: Targets) -> Targets:
-    """The same, where the target is ready for the kernels."""
+    """Check the class weights and the temperature, and take this rank's part of them."""
     target, weight, temperature = given
     if weight is None and temperature is None:
         return given

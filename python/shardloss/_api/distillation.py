@@ -1,25 +1,12 @@
 """Distillation from a teacher."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from shardloss._api import calls
-from shardloss._api.given_head import GivenHead, Weight
-from shardloss._api.heads import Arguments, on_head
-from shardloss._contract.options import Options, make_options
+from shardloss._api import prepare
+from shardloss._api.prepare import Weight
 from shardloss._contract.results import Distillation
-from shardloss._contract.tensors import Targets
 from shardloss._placement.plain import Group
-
-
-def _options(target: Any, **given: Any) -> tuple[Targets, Options]:
-    hard = not isinstance(given["hard_weight"], Tensor) and bool(given["hard_weight"] != 0)
-    options = make_options(kind="distillation", cross_entropy=hard, **given)
-    if hard and target is None:
-        raise ValueError("hard_weight needs a target")
-    return Targets(target), options
 
 
 def distillation_loss(
@@ -67,8 +54,11 @@ def distillation_loss(
         >>> [round(each.item(), 4) for each in out]
         [0.7146, 0.3681, 0.6931]
     """
-    given, options = _options(
+    results = prepare.on_logits(
+        logits,
         target,
+        kind="distillation",
+        teacher=teacher_logits,
         beta=beta,
         temperature=temperature,
         soft_weight=soft_weight,
@@ -78,14 +68,15 @@ def distillation_loss(
         teacher_softcap=teacher_softcap,
         teacher_vocab_size=teacher_vocab_size,
         ignore_index=ignore_index,
+        group=group,
         vocab_size=vocab_size,
         vocab_start=vocab_start,
-        valid_vocab_size=valid_vocab_size,
         logit_scale=logit_scale,
         softcap=softcap,
+        valid_vocab_size=valid_vocab_size,
         inplace_backward=inplace_backward,
     )
-    return Distillation(*calls.on_two_logits(logits, teacher_logits, given, options, group))
+    return Distillation(*results)
 
 
 def linear_distillation_loss(
@@ -130,8 +121,16 @@ def linear_distillation_loss(
         >>> torch.allclose(fused.loss, unfused.loss)
         True
     """
-    given, options = _options(
+    results = prepare.on_head(
+        (input, linear_weight, linear_bias),
         target,
+        kind="distillation",
+        teacher=(teacher_input, teacher_weight, teacher_bias),
+        chunk_size=chunk_size,
+        reduce_input_grad=reduce_input_grad,
+        skip_ignored=skip_ignored,
+        data_parallel=data_parallel,
+        logits_dtype=logits_dtype,
         beta=beta,
         temperature=temperature,
         soft_weight=soft_weight,
@@ -141,19 +140,11 @@ def linear_distillation_loss(
         teacher_softcap=teacher_softcap,
         teacher_vocab_size=teacher_vocab_size,
         ignore_index=ignore_index,
+        group=group,
         vocab_size=vocab_size,
         vocab_start=vocab_start,
-        valid_vocab_size=valid_vocab_size,
         logit_scale=logit_scale,
         softcap=softcap,
-        chunk_size=chunk_size,
-        reduce_input_grad=reduce_input_grad,
-        skip_ignored=skip_ignored,
-        data_parallel=data_parallel,
-        logits_dtype=logits_dtype,
+        valid_vocab_size=valid_vocab_size,
     )
-    head = GivenHead(input, linear_weight, linear_bias)
-    teacher = GivenHead(
-        teacher_input, teacher_weight, teacher_bias, "teacher_input teacher_weight teacher_bias"
-    )
-    return Distillation(*on_head(Arguments(head, given, options, group, teacher)))
+    return Distillation(*results)

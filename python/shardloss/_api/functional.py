@@ -5,19 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardloss._api import calls
-from shardloss._api.given_head import GivenHead, Weight
-from shardloss._api.heads import Arguments, on_head
-from shardloss._api.support import given_sets
-from shardloss._contract.options import make_options
+from shardloss._api import prepare
+from shardloss._api.prepare import Weight
 from shardloss._contract.results import TokenStats
-from shardloss._contract.tensors import Targets
 from shardloss._engine.head.objectives import TokenLoss
 from shardloss._placement.plain import Group
-
-
-def split_temperature(temperature: float | Tensor) -> tuple[float, Tensor | None]:
-    return (1.0, temperature) if isinstance(temperature, Tensor) else (temperature, None)
 
 
 def cross_entropy(
@@ -68,20 +60,23 @@ def cross_entropy(
         >>> round(loss.item(), 4), logits.grad.tolist()
         (1.3863, [[0.25, -0.75, 0.25, 0.25], [0.0, 0.0, 0.0, 0.0]])
     """
-    options = make_options(
-        ignore_index=ignore_index,
+    (loss,) = prepare.on_logits(
+        logits,
+        target,
+        group=group,
         vocab_size=vocab_size,
         vocab_start=vocab_start,
-        valid_vocab_size=valid_vocab_size,
-        logit_scale=logit_scale,
-        softcap=softcap,
+        weight=weight,
+        ignore_index=ignore_index,
         reduction=reduction,
         label_smoothing=label_smoothing,
         z_loss=z_loss,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        valid_vocab_size=valid_vocab_size,
         inplace_backward=inplace_backward,
         invariant=invariant,
     )
-    (loss,) = calls.on_logits(logits, Targets(target, weight), options, group)
     return loss
 
 
@@ -121,23 +116,26 @@ def token_stats(
         >>> stats.logprob.exp(), stats.entropy, stats.argmax
         (tensor([0.2500]), tensor([0.5623]), tensor([1]))
     """
-    fixed, per_token = split_temperature(temperature)
-    options = make_options(
+    stats = prepare.on_logits(
+        logits,
+        target,
         kind="token_stats",
-        temperature=fixed,
-        ignore_index=ignore_index,
+        group=group,
         vocab_size=vocab_size,
         vocab_start=vocab_start,
-        valid_vocab_size=valid_vocab_size,
+        ignore_index=ignore_index,
         logit_scale=logit_scale,
         softcap=softcap,
+        valid_vocab_size=valid_vocab_size,
+        temperature=temperature,
         entropy=entropy,
         argmax=argmax,
+        support=support,
+        support_offsets=support_offsets,
         inplace_backward=inplace_backward,
         invariant=invariant,
     )
-    given, sets = Targets(target, None, per_token), given_sets(support, support_offsets)
-    return TokenStats(*calls.on_logits(logits, given, options, group, sets))
+    return TokenStats(*stats)
 
 
 def linear_cross_entropy(
@@ -188,24 +186,26 @@ def linear_cross_entropy(
         >>> torch.allclose(loss, torch.nn.functional.cross_entropy(head(hidden), target))
         True
     """
-    options = make_options(
-        ignore_index=ignore_index,
-        vocab_size=vocab_size,
-        vocab_start=vocab_start,
-        valid_vocab_size=valid_vocab_size,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
+    (loss,) = prepare.on_head(
+        (input, linear_weight, linear_bias),
+        target,
         chunk_size=chunk_size,
         reduce_input_grad=reduce_input_grad,
         skip_ignored=skip_ignored,
         data_parallel=data_parallel,
         logits_dtype=logits_dtype,
+        group=group,
+        vocab_size=vocab_size,
+        vocab_start=vocab_start,
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        valid_vocab_size=valid_vocab_size,
     )
-    head = GivenHead(input, linear_weight, linear_bias)
-    (loss,) = on_head(Arguments(head, Targets(target, weight), options, group))
     return loss
 
 
@@ -242,27 +242,29 @@ def linear_token_stats(
         >>> torch.allclose(stats.logsumexp, (hidden @ weight.T / 2).logsumexp(-1))
         True
     """
-    fixed, per_token = split_temperature(temperature)
-    options = make_options(
+    stats = prepare.on_head(
+        (input, linear_weight, linear_bias),
+        target,
         kind="token_stats",
-        temperature=fixed,
-        ignore_index=ignore_index,
-        vocab_size=vocab_size,
-        vocab_start=vocab_start,
-        valid_vocab_size=valid_vocab_size,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        entropy=entropy,
-        argmax=argmax,
         chunk_size=chunk_size,
         reduce_input_grad=reduce_input_grad,
         skip_ignored=skip_ignored,
         data_parallel=data_parallel,
         logits_dtype=logits_dtype,
+        group=group,
+        vocab_size=vocab_size,
+        vocab_start=vocab_start,
+        ignore_index=ignore_index,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        valid_vocab_size=valid_vocab_size,
+        temperature=temperature,
+        entropy=entropy,
+        argmax=argmax,
+        support=support,
+        support_offsets=support_offsets,
     )
-    head, given = GivenHead(input, linear_weight, linear_bias), Targets(target, None, per_token)
-    sets = given_sets(support, support_offsets)
-    return TokenStats(*on_head(Arguments(head, given, options, group, sets=sets)))
+    return TokenStats(*stats)
 
 
 def linear_token_loss(
@@ -314,27 +316,27 @@ def linear_token_loss(
         >>> round(total.item(), 4)
         -0.75
     """
-    if not callable(loss_fn):
-        raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
-    fixed, of_tokens = split_temperature(temperature)
-    options = make_options(
+    total, *stats = prepare.on_head(
+        (input, linear_weight, linear_bias),
+        target,
         kind="token_stats",
-        temperature=fixed,
-        ignore_index=ignore_index,
-        vocab_size=vocab_size,
-        vocab_start=vocab_start,
-        valid_vocab_size=valid_vocab_size,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        entropy=entropy,
-        argmax=argmax,
+        loss=TokenLoss(loss_fn, per_token),
         chunk_size=chunk_size,
         reduce_input_grad=reduce_input_grad,
         skip_ignored=skip_ignored,
         data_parallel=data_parallel,
         logits_dtype=logits_dtype,
+        group=group,
+        vocab_size=vocab_size,
+        vocab_start=vocab_start,
+        ignore_index=ignore_index,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        valid_vocab_size=valid_vocab_size,
+        temperature=temperature,
+        entropy=entropy,
+        argmax=argmax,
+        support=support,
+        support_offsets=support_offsets,
     )
-    head, given = GivenHead(input, linear_weight, linear_bias), Targets(target, None, of_tokens)
-    loss, sets = TokenLoss(loss_fn, per_token), given_sets(support, support_offsets)
-    total, *results = on_head(Arguments(head, given, options, group, loss=loss, sets=sets))
-    return total, TokenStats(*results)
+    return total, TokenStats(*stats)

@@ -1,20 +1,12 @@
 """The most probable classes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from shardloss._api import calls
-from shardloss._api.functional import split_temperature
-from shardloss._api.given_head import GivenHead, Weight
-from shardloss._api.heads import Arguments, on_head
-from shardloss._contract.options import make_options
+from shardloss._api import prepare
+from shardloss._api.prepare import Weight
 from shardloss._contract.results import TopLogprobs
-from shardloss._contract.tensors import Targets
 from shardloss._placement.plain import Group
-
-_NO_TARGET: Any = None
 
 
 def top_logprobs(
@@ -39,21 +31,21 @@ def top_logprobs(
         >>> top.logprobs.exp(), top.ids
         (tensor([[0.5000, 0.4000]]), tensor([[1, 2]]))
     """
-    fixed, per_token = split_temperature(temperature)
-    options = make_options(
-        kind="top_k",
-        k=k,
-        temperature=fixed,
-        vocab_size=vocab_size,
-        vocab_start=vocab_start,
-        valid_vocab_size=valid_vocab_size,
-        logit_scale=logit_scale,
-        softcap=softcap,
-    )
     with torch.no_grad():
-        return TopLogprobs(
-            *calls.on_logits(logits, Targets(_NO_TARGET, None, per_token), options, group)
+        top = prepare.on_logits(
+            logits,
+            None,
+            kind="top_k",
+            k=k,
+            temperature=temperature,
+            group=group,
+            vocab_size=vocab_size,
+            vocab_start=vocab_start,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            valid_vocab_size=valid_vocab_size,
         )
+    return TopLogprobs(*top)
 
 
 def linear_top_logprobs(
@@ -82,20 +74,21 @@ def linear_top_logprobs(
         >>> torch.equal(top.ids, (hidden @ weight.T).topk(3).indices)
         True
     """
-    fixed, per_token = split_temperature(temperature)
-    options = make_options(
-        kind="top_k",
-        k=k,
-        temperature=fixed,
-        chunk_size=chunk_size,
-        data_parallel=data_parallel,
-        logits_dtype=logits_dtype,
-        vocab_size=vocab_size,
-        vocab_start=vocab_start,
-        valid_vocab_size=valid_vocab_size,
-        logit_scale=logit_scale,
-        softcap=softcap,
-    )
-    head, given = GivenHead(input, linear_weight, linear_bias), Targets(_NO_TARGET, None, per_token)
     with torch.no_grad():
-        return TopLogprobs(*on_head(Arguments(head, given, options, group)))
+        top = prepare.on_head(
+            (input, linear_weight, linear_bias),
+            None,
+            kind="top_k",
+            k=k,
+            chunk_size=chunk_size,
+            data_parallel=data_parallel,
+            logits_dtype=logits_dtype,
+            temperature=temperature,
+            group=group,
+            vocab_size=vocab_size,
+            vocab_start=vocab_start,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            valid_vocab_size=valid_vocab_size,
+        )
+    return TopLogprobs(*top)

@@ -22,7 +22,7 @@ CROSS_SCALE = 2.0**-26
 SAMPLES = 128  # elements of a head's hidden states that the ranks compare
 SAMPLE_STEP = 40503  # between their channels, in 65536ths of the hidden size: the golden ratio
 FINGERPRINT_SIZE = 4  # three centred bytes, and the sum of their squares
-# An invariant sum is exact integer arithmetic in bins; see `_backends.reference_bins`.
+# An invariant sum is exact integer arithmetic in bins; see `_backends.reference.bins`.
 BINS, BIN_BITS = 3, 23
 ANY = -1.0  # agrees with every value. A NaN would trip the process group's NaN check.
 

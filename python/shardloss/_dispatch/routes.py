@@ -10,14 +10,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardloss import _torch_private
-from shardloss._api import checks
-from shardloss._api.given_head import GivenHead
-from shardloss._api.heads import Arguments, on_head
+from shardloss._api import checks, prepare
 from shardloss._contract.options import Options, make_options
 from shardloss._contract.tensors import Targets
 from shardloss._dispatch import activation, unfused
 from shardloss._engine.call import Call
-from shardloss._engine.logits_loss import logits_loss
+from shardloss._engine.logits import logits_loss
 from shardloss._placement.dtensor import ContextOptions, LogitsSharding, axes_sharding
 
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's numbers
@@ -163,15 +161,17 @@ def _fused_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
                 label_smoothing=label_smoothing,
                 options=None if sharded else options,
             )
-        ours = make_options(
+        (loss,) = prepare.on_head(
+            (input, linear_weight, linear_bias),
+            target,
+            group=None,
+            weight=weight,
             reduction=reduction,
             ignore_index=-100 if ignore_index is None else ignore_index,
             label_smoothing=label_smoothing,
             chunk_size=getattr(options, "batch_chunk_size", None),
+            context_for=lambda dtype: _context_options(input, dtype),
         )
-        head, given = GivenHead(input, linear_weight, linear_bias), Targets(target, weight)
-        arguments = Arguments(head, given, ours, None)
-        (loss,) = on_head(arguments, lambda dtype: _context_options(input, dtype))
         return loss
 
     return linear_cross_entropy

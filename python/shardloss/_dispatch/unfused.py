@@ -17,7 +17,7 @@ from shardloss._contract.tensors import Targets
 from shardloss._engine.autograd import OnceDifferentiable, check_backward, saved_tensors
 from shardloss._engine.batch import fail, global_totals
 from shardloss._engine.call import Call, kernels_for
-from shardloss._engine.logits_loss import traced_forward
+from shardloss._engine.logits import traced_forward
 from shardloss._engine.ops import Op
 from shardloss._placement.dtensor import LogitsSharding
 

@@ -38,19 +38,22 @@ class SparseMatrix:
 
     @classmethod
     def projected(
-        cls, call: Call, kernels: Kernels, input: Tensor, weight: Tensor, bias: Tensor | None
+        cls,
+        call: Call,
+        kernels: Kernels,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        low_rank: Tensor | None,
     ) -> "SparseMatrix":
-        pattern = kernels.pattern_of(support_of(call), call.targets)
+        pattern, hidden = kernels.pattern_of(support_of(call), call.targets), weight.shape[1]
         if not kernels.plan.valid_width:  # such as a head that this rank refuses
             dtype = torch.promote_types(input.dtype, torch.float32)
             values = torch.zeros_like(pattern.columns, dtype=dtype)
-        elif bias is None or bias.dim() == 1:
-            bias = None if bias is None else bias.contiguous()
-            values = kernels.project_values(pattern, input, weight, bias)
-        else:  # a low-rank term, as in `Head`
-            dense, low_rank = input[:, : weight.shape[1]], input[:, weight.shape[1] :]
-            values = kernels.project_values(pattern, dense, weight, None)
-            values += kernels.project_values(pattern, low_rank, bias, None)
+        else:
+            values = kernels.project_values(pattern, input[:, :hidden], weight, bias)
+            if low_rank is not None:
+                values += kernels.project_values(pattern, input[:, hidden:], low_rank, None)
         return cls(kernels, pattern, values, input.dtype)
 
     def differentiated(self, call: Call, saved: Tensor, upstream: Upstream) -> "SparseMatrix":

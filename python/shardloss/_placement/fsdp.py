@@ -13,7 +13,7 @@ from shardloss import _torch_private
 from shardloss._contract.options import Options
 from shardloss._contract.tensors import Targets
 from shardloss._engine.call import Call
-from shardloss._engine.head.own_tokens import DataRanks
+from shardloss._engine.head.data_parallel import DataRanks
 from shardloss._placement.dtensor import OnMesh, axes_sharding
 from shardloss._placement.plain import Group, is_dtensor
 

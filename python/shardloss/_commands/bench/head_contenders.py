@@ -10,22 +10,17 @@ from torch import Tensor
 import shardloss
 from shardloss._commands.bench import cases
 from shardloss._commands.bench.inputs import Inputs, Skipped, Step
-from shardloss._contract.options import Options
-from shardloss._contract.tensors import Targets
-from shardloss._engine.call import Call
-from shardloss._engine.head.request import Request
-from shardloss._engine.head.setup import schedule_for
+from shardloss._engine.head.schedule import Shape, make_schedule
 
 _TRL_CHUNK = 32768  # classes, as its trainers ask for
 
 
 def chunk_length(inputs: Inputs) -> int:
     """The tokens in one of shardloss's default chunks."""
-    case = inputs.case
-    call = Call(Options(vocab_size=case.classes), Targets(inputs.target), inputs.group)
-    request = Request(case.dtype, True, True, False, in_checkpoint=False, early=True, traced=False)
-    shape = inputs.width, case.hidden
-    return schedule_for(call, request, case.tokens, shape, inputs.width).chunks[0].stop
+    case, world = inputs.case, inputs.mesh.size()
+    sizes = case.tokens, case.tokens, case.hidden, -(-case.classes // world), world
+    shape = Shape(*sizes, inputs.target.is_cpu, case.dtype.itemsize)
+    return make_schedule(shape, inputs.width, True, True).chunks[0].stop
 
 
 def _fused(inputs: Inputs, **options: Any) -> Step:

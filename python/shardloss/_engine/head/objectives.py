@@ -11,8 +11,7 @@ from shardloss._contract.fields import TOTALS
 from shardloss._contract.results import TokenStats
 from shardloss._contract.tensors import Upstream
 from shardloss._engine.call import Call
-from shardloss._engine.head.exchange import ReplicatedTokens
-from shardloss._engine.head.setup import Setup
+from shardloss._engine.head.tokens import Tokens
 from shardloss._engine.kinds import KINDS
 
 
@@ -24,21 +23,21 @@ class Objective:
         self.name = "token_stats" if call.options.token_stats else call.options.reduction
         self.unit: Tensor | None = None
 
-    def of_chunk(self, step: Setup, results: Any, rows: slice) -> None:
-        """Sees a chunk's results in the forward pass."""
+    def of_chunk(self, tokens: Tokens, results: Any, rows: slice, trains: bool) -> None:
+        """Take note of a chunk's results in the forward pass."""
 
-    def unscaled_upstream(self, step: Setup) -> Upstream:
-        """The gradients of the results that it saw last, but for `factor`."""
+    def unscaled_upstream(self, make_unit: Callable[[], Tensor]) -> Upstream:
+        """Return the gradients of the last chunk's results, which `factor` will multiply."""
         if self.unit is None:
-            self.unit = step.precision.unit(step.call)
+            self.unit = make_unit()
         return Upstream(self.unit)
 
     def outputs(self, results: Any) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
-        """What the autograd function returns, and which of that has no gradient."""
+        """Return the autograd function's outputs, and those of them that have no gradient."""
         return results, [getattr(results, name) for name in self.kind.constants]
 
     def upstream(self, grads: Sequence[Tensor | None], totals: Tensor | None) -> Upstream:
-        """From the gradients of `outputs`."""
+        """Pick from the gradients of `outputs` those that the backward pass needs."""
         return self.kind.upstream(grads, totals)
 
     def factor(self, upstream: Upstream, is_float16: bool) -> Tensor:
@@ -47,23 +46,23 @@ class Objective:
         return factor if upstream.totals is None else factor / upstream.totals[TOTALS.weight]
 
     def of_results(self, upstream: Upstream) -> Upstream:
-        """The gradients of the kind's results."""
+        """Return the gradients of the kind's results, from those of `outputs`."""
         return upstream
 
 
 class OwnReduction(Objective):
     """A mean or a sum over this rank's tokens, where the kernels also see other ranks'."""
 
-    def __init__(self, call: Call, exchange: ReplicatedTokens, one: Tensor) -> None:
+    def __init__(self, call: Call, tokens: Tokens, one: Tensor) -> None:
         super().__init__(call)
         (target, weight, _), self.divisor = call.targets, one
         if self.name == "mean" and weight is not None and len(weight):
             of_targets = weight[target.flatten().clamp(0, len(weight) - 1)]
-            self.divisor = of_targets.masked_fill_(exchange.ignored, 0).sum()
+            self.divisor = of_targets.masked_fill_(tokens.ignored, 0).sum()
         elif self.name == "mean":
-            self.divisor = one * exchange.selected
+            self.divisor = one * tokens.selected
 
-    def unscaled_upstream(self, step: Setup) -> Upstream:
+    def unscaled_upstream(self, make_unit: Callable[[], Tensor]) -> Upstream:
         return Upstream(self.divisor.reciprocal())
 
     def outputs(self, results: Any) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
@@ -128,24 +127,24 @@ class TokenLossObjective(Objective):
     def __init__(self, call: Call, loss: TokenLoss) -> None:
         super().__init__(call)
         self.loss, self.name, self.is_sum = loss, "loss_fn", True
-        self.grad_mode = torch.is_grad_enabled()
+        self.grad_mode, self.is_alone = torch.is_grad_enabled(), call.world() == 1
         self.totals: list[Tensor] = []
         self.chunks: list[tuple[int, Upstream]] = []  # their sizes and gradients
         self.error: Exception | None = None
 
-    def _differentiate(self, step: Setup, stats: TokenStats, rows: slice) -> Upstream:
-        exchange, trains = step.exchange, step.request.needs_any()
+    def _differentiate(self, stats: TokenStats, rows: slice, trains: bool) -> Upstream:
+        tokens = self.tokens
         *floats, argmax = stats
         leaves: list[Any] = [x if x is None else x.detach().requires_grad_(trains) for x in floats]
         own = TokenStats._make([*leaves, argmax if argmax is None else argmax.clone()])
-        per_token = [exchange.take(tensor, rows) for tensor in self.loss.per_token]
+        per_token = [tokens.take(tensor, rows) for tensor in self.loss.per_token]
         per_token = [each.clone() if each.is_inference() else each for each in per_token]
         # This graph ends here, so it has no business with the caller's offloading hooks.
         with (
             torch.set_grad_enabled(self.grad_mode),
             saved_tensors_hooks(Tensor.detach, lambda x: x),
         ):
-            total = self.loss.total(own, per_token, exchange.take(exchange.ignored, rows))
+            total = self.loss.total(own, per_token, tokens.take(tokens.ignored, rows))
         self.totals.append(total.detach())
         if not total.requires_grad:
             return Upstream(None)
@@ -153,20 +152,20 @@ class TokenLossObjective(Objective):
             *torch.autograd.grad(total, [x for x in leaves if x is not None], allow_unused=True)
         )
 
-    def of_chunk(self, step: Setup, results: Any, rows: slice) -> None:
-        self.exchange, upstream = step.exchange, None
+    def of_chunk(self, tokens: Tokens, results: Any, rows: slice, trains: bool) -> None:
+        self.tokens, upstream = tokens, None
         if self.error is None:
             try:
-                upstream = self._differentiate(step, results, rows)
+                upstream = self._differentiate(results, rows, trains)
             except Exception as error:
-                if step.call.world() == 1:
+                if self.is_alone:
                     raise
                 self.error = error
         # The other ranks may not have failed. They get their collectives, and NaN from them.
         upstream = upstream or Upstream(torch.full_like(results.logprob, torch.nan))
         self.chunks.append((len(results.logprob), upstream))
 
-    def unscaled_upstream(self, step: Setup) -> Upstream:
+    def unscaled_upstream(self, make_unit: Callable[[], Tensor]) -> Upstream:
         return self.chunks[-1][1]
 
     def outputs(self, results: Any) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
@@ -191,7 +190,7 @@ class TokenLossObjective(Objective):
                 return None
             pairs = zip(grads, sizes, strict=True)
             parts = [like.new_zeros((n, *like.shape[1:])) if g is None else g for g, n in pairs]
-            whole = self.exchange.spread(torch.cat(parts) * self.factor(upstream, False))
-            return whole.view(len(self.exchange.ignored), *like.shape[1:])
+            whole = self.tokens.spread(torch.cat(parts) * self.factor(upstream, False))
+            return whole.view(len(self.tokens.ignored), *like.shape[1:])
 
         return Upstream._make(map(joined, zip(*chunks, strict=True)))

@@ -1,21 +1,56 @@
-"""Matrix products that stay aligned, and float32 sums of them that need little memory."""
+"""A head's matrix products: hidden states to logits, and the logits' gradient back.
+
+They stay aligned for cuBLAS, and their float32 sums need little memory.
+"""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shardloss._backends import Kernels
+from shardloss._engine.call import Call
 from shardloss._engine.sparse import SparseFactor, SparseMatrix
 
+# What the public functions call a head's input, weight and bias.
+STUDENT = "input", "linear_weight", "linear_bias"
+TEACHER = "teacher_input", "teacher_weight", "teacher_bias"
 ALIGNMENT = 8  # elements: cuBLAS wants 16 bytes of every contiguous extent
 _LONGEST_BLOCK = 512
 _refuses_out_dtype: set[tuple[torch.device, torch.dtype]] = set()
 
 
+class Head(NamedTuple):
+    """A linear layer with its input. The gradients of these tensors are a `Head` too."""
+
+    input: Tensor  # [..., hidden], followed by any low-rank term's channels, padded to be aligned
+    weight: Tensor  # [width, hidden]
+    bias: Tensor | None = None  # [width]
+    low_rank: Tensor | None = None  # [width, rank]: more columns of the weight
+
+    def shape_error(self, names: Sequence[str]) -> str | None:
+        """It may concern this rank alone, so it must not be raised before the all-reduce."""
+        (width, hidden), wanted = self.weight.shape, self.input.shape[-1]
+        input, weight, bias = names
+        if self.low_rank is not None:
+            rows, rank = self.low_rank.shape
+            if rows != width:
+                return f"the two parts of {weight} have {width} and {rows} rows"
+            wanted -= rank + -rank % ALIGNMENT
+        if self.bias is not None and self.bias.shape != (width,):
+            got = tuple(self.bias.shape)
+            return f"{bias} must have one entry per row of {weight} ({width}), got {got}"
+        if hidden != wanted:
+            return f"{weight} must be (classes, {wanted}) to match {input}, got {width, hidden}"
+        return None
+
+
 def _body(extent: int, leading_stride: int) -> int:
-    """How much of a contiguous extent to multiply apart from its thin, unaligned tail."""
+    """Return how much of a contiguous extent to multiply apart from its unaligned tail."""
     worthwhile = extent > 8 * ALIGNMENT and leading_stride % ALIGNMENT == 0
     return extent - extent % ALIGNMENT if worthwhile else extent
 
@@ -115,7 +150,7 @@ class Sum:
             self.pieces = [result.view(torch.float32)[:, :half] if half else back[:, :0], back]
 
     def _columns(self, b: Tensor, first_column: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Those of each piece that `b` reaches, with its own."""
+        """Yield the columns that each piece has in common with `b`, from both."""
         start = -first_column  # of the piece, among `b`'s columns
         for piece in self.pieces:
             first, end = max(start, 0), min(start + piece.shape[1], b.shape[1])
@@ -140,6 +175,90 @@ class Sum:
                 piece[rows].zero_()
 
     def finish(self, kernels: Kernels, factor: Tensor | None) -> None:
-        """It may be called again with another factor."""
+        """Round the sum into `result`, times `factor`. A later call multiplies it again."""
         kernels.round_sum(self.result, self.pieces, factor)
         self.pieces = [self.result]
+
+
+class Projection:
+    """A head's valid classes, in the dtype of the products. Padding enters none of those."""
+
+    def __init__(self, head: Head, valid_width: int, dtype: torch.dtype) -> None:
+        self.head, self.valid_width, self.dtype = head, valid_width, dtype
+        self.hidden = head.weight.shape[1]
+
+    # These may be copies, which a pass that multiplies nothing can do without.
+    @cached_property
+    def input(self) -> Tensor:
+        input = self.head.input
+        return input.reshape(input.shape[:-1].numel(), input.shape[-1])
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return self.head.weight[: self.valid_width].to(self.dtype)
+
+    @cached_property
+    def bias(self) -> Tensor | None:
+        bias = self.head.bias
+        return None if bias is None else bias[: self.valid_width].to(self.dtype).contiguous()
+
+    @cached_property
+    def low_rank(self) -> Tensor | None:
+        """Padded like its channels of the input."""
+        if self.head.low_rank is None:
+            return None
+        own = self.head.low_rank[: self.valid_width].to(self.dtype)
+        return F.pad(own, (0, padding)) if (padding := -own.shape[1] % ALIGNMENT) else own
+
+    def new_logits(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        return new_logits(rows, width, dtype, self.head.weight.device)
+
+    def project(self, out: Tensor, input: Tensor, classes: slice) -> None:
+        if not out.numel():
+            return
+        bias = None if self.bias is None else self.bias[classes]
+        project(out, input[:, : self.hidden], self.weight[classes], bias)
+        if self.low_rank is not None:
+            multiply_into(out, input[:, self.hidden :], self.low_rank[classes].t(), accumulate=True)
+
+    def project_sparse(self, call: Call, kernels: Kernels, input: Tensor) -> SparseMatrix:
+        """Return the logits at the call's support."""
+        # The kernels round the rows that they read, so autocast costs no copy.
+        self.weight = self.head.weight[: self.valid_width]
+        return SparseMatrix.projected(call, kernels, input, self.weight, self.bias, self.low_rank)
+
+    def add_input_grad(self, total: Sum, grad: Tensor, rows: slice, classes: slice) -> None:
+        is_first = classes.start == 0
+        total.add(rows, grad, self.weight[classes], is_first)
+        if self.low_rank is not None:
+            total.add(rows, grad, self.low_rank[classes], is_first, first_column=self.hidden)
+
+
+class ParameterGrads:
+    """The gradients of the weight, the bias and the low-rank term, as sums over tokens."""
+
+    def __init__(
+        self, grads: list[Tensor | None], valid_width: int, hidden: int, wide: bool
+    ) -> None:
+        """`grads` are empty tensors, or None where none is needed."""
+        self.grads, self.hidden, self.sums = grads, hidden, list[Sum | None]()
+        for grad in grads:
+            if grad is not None and valid_width < len(grad):
+                grad[valid_width:].zero_()
+            matrix = grad if grad is None or grad.dim() == 2 else grad[:, None]
+            self.sums.append(None if matrix is None else Sum(matrix[:valid_width], wide))
+
+    def add(self, grad: Tensor, input: Tensor, rows: slice, classes: slice) -> None:
+        (weight, bias, low_rank), is_first = self.sums, rows.start == 0
+        if weight is not None:
+            weight.add(classes, grad.t(), input, is_first)
+        if bias is not None:
+            bias.add(classes, grad.t(), input.new_ones((len(input), 1)), is_first)
+        if low_rank is not None:
+            low_rank.add(classes, grad.t(), input[:, self.hidden :], is_first)
+
+    def finish(self, kernels: Kernels, factor: Tensor | None) -> list[Tensor | None]:
+        for total in self.sums:
+            if total is not None:
+                total.finish(kernels, factor)
+        return self.grads

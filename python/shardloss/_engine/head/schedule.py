@@ -3,6 +3,9 @@
 from enum import Enum
 from typing import NamedTuple
 
+from shardloss._contract.fields import SAMPLES
+from shardloss._contract.plan import Plan
+
 LONGEST = 16384  # tokens in a default chunk
 _MULTIPLE = 64
 
@@ -27,7 +30,7 @@ class Mode(Enum):
     NARROW = "the same, formed at once from all float32 logits' 16-bit gradient"
 
 
-class Shared(NamedTuple):
+class Shape(NamedTuple):
     """What all ranks of the group have in common. Only this may shape a collective."""
 
     tokens: int
@@ -37,21 +40,13 @@ class Shared(NamedTuple):
     world: int
     on_cpu: bool
     itemsize: int  # of a factor
-    chunk_size: int | None
-    per_token: bool  # the results are not reduced
-    early: bool  # the gradients are known in the forward pass, up to one factor
-    sums_unscaled: bool  # without that factor, they have the same scale on all ranks
-    travelling: bool = False  # each chunk's tokens are gathered from the ranks that own them
+    chunk_size: int | None = None
+    per_token: bool = False  # the results are not reduced
+    grads_in_forward: bool = True  # the gradients are known in the forward pass, up to one factor
+    sums_unscaled: bool = True  # without that factor, they have the same scale on all ranks
+    data_parallel: bool = False  # each chunk's tokens are gathered from the ranks that own them
     widened: bool = False  # 16-bit factors give float32 logits
     sparse: bool = False  # only the logits at a support are formed
-
-
-class Own(NamedTuple):
-    """What may differ between ranks."""
-
-    valid_width: int
-    needs_weight_grad: bool
-    needs_any_grad: bool
 
 
 class Schedule(NamedTuple):
@@ -69,13 +64,13 @@ def _cut(count: int, size: int) -> list[slice]:
     return [slice(first, min(first + size, count)) for first in range(0, count or 1, size)]
 
 
-def _chunk_length(shared: Shared, sizes: _Sizes, depth: int) -> tuple[int, bool]:
-    """And whether all logits together take less memory than chunks and a float32 sum."""
-    tokens, hidden, classes = shared.tokens, shared.hidden, shared.classes or 1
-    if shared.chunk_size is not None:
-        return shared.chunk_size, tokens <= shared.chunk_size and not shared.travelling
+def _chunk_length(shape: Shape, sizes: _Sizes, depth: int) -> tuple[int, bool]:
+    """Return the chunk length, and whether keeping all logits takes less memory."""
+    tokens, hidden, classes = shape.tokens, shape.hidden, shape.classes or 1
+    if shape.chunk_size is not None:
+        return shape.chunk_size, tokens <= shape.chunk_size and not shape.data_parallel
     length = min(max(sizes.elements // classes, sizes.usual), LONGEST)
-    if shared.travelling:  # three chunks' hidden states are on a rank at a time
+    if shape.data_parallel:  # three chunks' hidden states are on a rank at a time
         length = min(length, max(sizes.elements // (hidden or 1), sizes.usual))
         length = min(length, max(tokens // 4, sizes.shortest))
         return length - length % _MULTIPLE, False
@@ -84,46 +79,55 @@ def _chunk_length(shared: Shared, sizes: _Sizes, depth: int) -> tuple[int, bool]
     if affordable >= sizes.shortest:
         length = min(length, affordable)
     length -= length % _MULTIPLE
-    return length, tokens <= depth * length or (
-        affordable < sizes.shortest and shared.itemsize == 2
-    )
+    return length, tokens <= depth * length or (affordable < sizes.shortest and shape.itemsize == 2)
 
 
-def _block_width(shared: Shared, width: int, length: int, sizes: _Sizes) -> int:
+def _block_width(shape: Shape, width: int, length: int, sizes: _Sizes) -> int:
     """Several blocks cost a copy of the input, and a float32 sum for its gradient."""
-    like_a_chunk = max(length * width // (shared.selected or 1), 256)
-    size = min(sizes.block, like_a_chunk, width - 3 * shared.hidden)
+    like_a_chunk = max(length * width // (shape.selected or 1), 256)
+    size = min(sizes.block, like_a_chunk, width - 3 * shape.hidden)
     return 1 << size.bit_length() - 1 if size >= 128 else width or 1
 
 
-def make_schedule(shared: Shared, own: Own) -> Schedule:
-    if shared.sparse and not shared.travelling:  # nothing is large enough to be cut
-        chunks, classes = [slice(0, shared.selected)], [slice(0, own.valid_width)]
+def make_schedule(shape: Shape, width: int, trains_weight: bool, trains: bool) -> Schedule:
+    if shape.sparse and not shape.data_parallel:  # nothing is large enough to be cut
+        chunks, classes = [slice(0, shape.selected)], [slice(0, width)]
         return Schedule(Mode.RECOMPUTE, chunks, 1, False, classes, (chunks, classes))
-    sizes, depth = _ON_CPU if shared.on_cpu else _ON_GPU, min(shared.world, 2)
-    length, is_short = _chunk_length(shared, sizes, depth)
-    if shared.widened and shared.chunk_size is None:  # so that a chunk takes the same memory
+    sizes, depth = _ON_CPU if shape.on_cpu else _ON_GPU, min(shape.world, 2)
+    length, is_short = _chunk_length(shape, sizes, depth)
+    if shape.widened and shape.chunk_size is None:  # so that a chunk takes the same memory
         length = -(-length // (2 * _MULTIPLE)) * _MULTIPLE
-    size, count = length, shared.selected
-    if count > size and shared.chunk_size is None:  # equal chunks, so that the last is no sliver
+    size, count = length, shape.selected
+    if count > size and shape.chunk_size is None:  # equal chunks, so that the last is no sliver
         size = -(-count // (-(-count // size) * _MULTIPLE)) * _MULTIPLE
     chunks = _cut(count, size)
 
-    if not shared.early:
+    if not shape.grads_in_forward:
         mode = Mode.RECOMPUTE
     elif is_short and len(chunks) == 1:
         mode = Mode.SAVE_LOGITS
-    elif is_short and own.needs_weight_grad:  # either avoids the weight's float32 sum
-        mode = Mode.NARROW if shared.widened else Mode.SAVE_LOGITS
+    elif is_short and trains_weight:  # either avoids the weight's float32 sum
+        mode = Mode.NARROW if shape.widened else Mode.SAVE_LOGITS
     else:
         mode = Mode.ACCUMULATE
     # Per-token results get blocks in every mode, so that their bits do not depend on the mode.
-    has_blocks = shared.per_token or (mode is Mode.RECOMPUTE and own.needs_any_grad)
-    blocks = classes = [slice(0, own.valid_width)]
-    if has_blocks and not shared.travelling:
-        blocks = _cut(own.valid_width, _block_width(shared, own.valid_width, length, sizes))
+    has_blocks = shape.per_token or (mode is Mode.RECOMPUTE and trains)
+    blocks = classes = [slice(0, width)]
+    if has_blocks and not shape.data_parallel:
+        blocks = _cut(width, _block_width(shape, width, length, sizes))
     # A second backward pass after another mode goes by chunks, as the forward pass did.
-    by_blocks = mode is Mode.RECOMPUTE and not shared.travelling
+    by_blocks = mode is Mode.RECOMPUTE and not shape.data_parallel
     tiles = ([slice(0, count)], blocks) if by_blocks else (chunks, classes)
-    sums_in_forward = shared.early and shared.sums_unscaled and not is_short
+    sums_in_forward = shape.grads_in_forward and shape.sums_unscaled and not is_short
     return Schedule(mode, chunks, min(depth, len(chunks)), sums_in_forward, blocks, tiles)
+
+
+def first_message_size(tokens: int, plan: Plan) -> int:
+    """Return the floats in a head's first all-reduce.
+
+    It ignores the shard and the targets, so that ranks which differ in those still meet.
+    """
+    options = plan.options
+    longest = tokens if options.kind == "support" else options.head.chunk_size or LONGEST
+    record_size = plan.record_size - plan.world * (plan.parts - 1) * plan.fields.slot.size
+    return plan.records + max(min(tokens, longest), 1024) * record_size + 4 * SAMPLES

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardloss._backends import Kernels
-from shardloss._backends.reference_top import select_by_sorting
+from shardloss._backends.reference.top import select_by_sorting
 from shardloss._contract import results
 from shardloss._contract.plan import LARGEST_K_FOR_KERNELS
 from shardloss._contract.tensors import Outputs, new_top

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from shardloss._api import sharded_layers
+from shardloss._api import layers
 from shardloss.integrations._overriding import overridden
 
 
@@ -86,7 +86,7 @@ class ShardedHead(_ShardedRows, nn.Linear):
         if not isinstance(self.weight, DTensor):
             return super().forward(input)
         if self.data_parallel:
-            return sharded_layers.linear(input, self.weight, self.bias, self.data_parallel)
+            return layers.linear(input, self.weight, self.bias, self.data_parallel)
         mesh = self.weight.device_mesh
         if not isinstance(input, DTensor):
             input = DTensor.from_local(input, mesh, [Replicate()] * mesh.ndim, run_check=False)
@@ -110,7 +110,7 @@ class ShardedEmbedding(_ShardedRows, nn.Embedding):
             return super().forward(input)
         if self.data_parallel:
             padding = self.padding_idx
-            return sharded_layers.embedding(input, weight, padding, dtype, self.data_parallel)
+            return layers.embedding(input, weight, padding, dtype, self.data_parallel)
         mesh, local = weight.device_mesh, weight.to_local()
         start = mesh.get_local_rank() * -(-self.num_embeddings // mesh.size())
         rows = local.shape[0]

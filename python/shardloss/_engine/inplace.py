@@ -24,8 +24,9 @@ _VIEWS = _nodes(
     "Alias AsStrided Expand Permute ReshapeAlias Select Slice Split SplitWithSizes Squeeze T "
     "Transpose Unbind Unfold UnsafeView Unsqueeze View Redistribute _FromTorchTensor _ToTorchTensor"
 )
-# They do not save their result.
-_FORGETFUL = _nodes("Add Addmm Baddbmm Bmm Cat Clone Div Index Linear MaskedFill Mm Mul Sub ToCopy")
+_SAVES_NO_RESULT = _nodes(
+    "Add Addmm Baddbmm Bmm Cat Clone Div Index Linear MaskedFill Mm Mul Sub ToCopy"
+)
 _KEY = "shardloss: overwritten by"
 
 
@@ -67,7 +68,7 @@ class Claim:
             return False
         if torch._C._autograd._get_current_graph_task_keep_graph():
             return False
-        if type(producer).__name__ not in _FORGETFUL:
+        if type(producer).__name__ not in _SAVES_NO_RESULT:
             is_function = isinstance(producer, torch.autograd.function.BackwardCFunction)
             if is_function and _may_keep_result(producer, local):
                 return False
@@ -90,7 +91,7 @@ def claim(ctx: Any, logits: Tensor, teacher: Tensor | None) -> Claim | None:
     name = type(producer).__name__
     is_leaf = name == "AccumulateGrad" and not isinstance(producer.variable, torch.nn.Parameter)
     is_function = isinstance(producer, torch.autograd.function.BackwardCFunction)
-    if not (name in _FORGETFUL or name == "CopySlices" or is_leaf or is_function):
+    if not (name in _SAVES_NO_RESULT or name == "CopySlices" or is_leaf or is_function):
         return None
     earlier = producer.metadata.get(_KEY, lambda: None)()
     if earlier is not None and earlier.producer is not None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardloss._backends.reference_rows import Rows
+from shardloss._backends.reference.rows import Rows
 from shardloss._contract import faults
 from shardloss._contract.fields import FAULTS, FINGERPRINT_SIZE, SAVED
 from shardloss._contract.tensors import ForwardOutputs, Reporting, Targets, Upstream

@@ -7,16 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from shardloss._backends import Kernels
 from shardloss._contract.tensors import Targets, Upstream
 from shardloss._engine.call import Call
-from shardloss._engine.head.products import Sum
-from shardloss._engine.head.projection import Projection
-
-
-def counts_for_free(target: Tensor) -> bool:
-    return target.is_cpu
+from shardloss._engine.head.products import Projection, Sum
 
 
 def _digest(ignored: Tensor) -> int:
@@ -24,28 +20,24 @@ def _digest(ignored: Tensor) -> int:
     return int.from_bytes(hashlib.blake2b(places, digest_size=6).digest(), "little")
 
 
-class ReplicatedTokens:
-    """Every rank has all tokens. The selected ones enter the products: all, or the counted ones.
+class Tokens:
+    """The caller's tokens, of which the selected ones enter the products: all, or the counted ones.
 
-    `rows` count the products' rows. `own_tokens.OwnTokens` has other ranks' among them.
+    `rows` count the products' rows. With `data_parallel`, other ranks' tokens are among them.
     """
 
-    holds_all = True
-    parameter_scale = 1.0  # of the weight's and the bias's gradients
+    parameter_scale = 1.0  # of the parameters' gradients
 
-    def __init__(self, call: Call) -> None:
-        target, options = call.targets.target, call.options.head
-        self.group, self.shape = call.group, target.shape
+    def __init__(self, call: Call, skips: bool, same_tokens: ProcessGroup | None) -> None:
+        """The ranks of `same_tokens` sum the input's gradient."""
+        target = call.targets.target
+        self.group, self.sums_grad, self.shape = same_tokens, same_tokens is not None, target.shape
         self.selected = self.row_count = target.numel()
-        self.sums_grad = options.reduce_input_grad and call.world() > 1
         self.ignored = target.flatten() == call.options.ignore_index
-        is_sparse = call.support is not None  # whose products pass over ignored tokens anyway
-        wanted = (options.skip_ignored and not target.is_meta) or counts_for_free(target)
-        self.skips = not self.holds_all or (wanted and not is_sparse)
-        self.reads_ignored = not (self.skips or is_sparse)
+        self.reads_ignored = not skips and call.support is None  # a support's products skip them
         self.positions: Tensor | None = None  # of the selected tokens, if those are not all
         self.digest = 0  # of the skipped tokens' places, which the other targets cannot show
-        if not self.skips:
+        if not skips:
             return
         if target.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
@@ -67,7 +59,7 @@ class ReplicatedTokens:
             return tensor[rows]
         return tensor.index_select(0, self.positions[rows])
 
-    def call_for(self, call: Call, rows: slice) -> Call:
+    def gather_call(self, call: Call, rows: slice) -> Call:
         (target, weight, temperature), ids = call.targets, call.ids
         temperature = None if temperature is None else self.take(temperature.flatten(), rows)
         return call._replace(
@@ -91,7 +83,7 @@ class ReplicatedTokens:
         """Of the results of all `rows`, those of the caller's tokens."""
         return results
 
-    def shared(self, upstream: Upstream, rows: slice) -> Upstream:
+    def gather_upstream(self, upstream: Upstream, rows: slice) -> Upstream:
         """From the gradients of `own_results` to those of all `rows`."""
         return upstream
 
@@ -127,12 +119,23 @@ class ReplicatedTokens:
         return grad.view(*self.shape, grad.shape[-1])
 
 
+class ReplicatedTokens(Tokens):
+    """Every rank of the group has all tokens, as under tensor parallelism."""
+
+    def __init__(self, call: Call) -> None:
+        target, options = call.targets.target, call.options.head
+        # Only a GPU must wait for the count.
+        skips = (target.is_cpu or options.skip_ignored) and not target.is_meta
+        sums_grad = options.reduce_input_grad and call.world() > 1
+        super().__init__(call, skips and call.support is None, call.group if sums_grad else None)
+
+
 class InputGrad:
     """Formed for the selected tokens, summed over the group, and then given to all tokens."""
 
-    def __init__(self, exchange: ReplicatedTokens, grad: Tensor, wide: bool) -> None:
-        self.exchange, self.grad, self.is_summed = exchange, grad, False
-        self.total = Sum(grad[: exchange.selected], wide)
+    def __init__(self, tokens: Tokens, grad: Tensor, wide: bool) -> None:
+        self.tokens, self.grad, self.is_summed = tokens, grad, False
+        self.total = Sum(grad[: tokens.selected], wide)
         self.work: Any = None
 
     def add(self, projection: Projection, grad: Tensor, rows: slice, classes: slice) -> None:
@@ -144,7 +147,7 @@ class InputGrad:
         self.wait()
         self.total.finish(kernels, factor)
         if not self.is_summed:
-            self.work, self.is_summed = self.exchange.start_sum(self.grad), True
+            self.work, self.is_summed = self.tokens.start_sum(self.grad), True
 
     def wait(self) -> None:
         if self.work is not None:
@@ -153,4 +156,4 @@ class InputGrad:
 
     def result(self) -> Tensor:
         self.wait()
-        return self.exchange.spread_grad(self.grad)
+        return self.tokens.spread_grad(self.grad)

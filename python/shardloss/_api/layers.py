@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
-from shardloss._engine.head.roll_call import CALL, refusing_together, roll_call
+from shardloss._engine.head.data_parallel import CALL, all_gather_and_compare, raise_on_all_ranks
 from shardloss._placement.fsdp import FsdpSharding
 
 
@@ -50,11 +50,13 @@ def embedding(
     """Each distinct id goes to the rank that owns its row, and the row comes back."""
     sharding, classes = FsdpSharding(weight, data_parallel), len(weight)
     group, local = sharding.ranks.tokens, sharding.local_parameter("weight", weight)
-    with refusing_together(group, weight.device):
+    with raise_on_all_ranks(group, weight):
         wanted, places = ids.long().unique(return_inverse=True)
         if ((wanted < 0) | (wanted >= classes)).any():
             raise IndexError(f"input ids must be from 0 to {classes - 1}, got {wanted[[0, -1]]}")
-    roll_call(group, weight.device, {CALL: "the embedding", **_requires_grad(weight)}, [])
+    all_gather_and_compare(
+        group, weight.device, {CALL: "the embedding", **_requires_grad(weight)}, []
+    )
     per_owner = (wanted // -(-classes // group.size())).bincount(minlength=group.size())
     each = [1] * group.size()
     sent, asked = per_owner.tolist(), _Exchange.apply(per_owner, each, each, group).tolist()
@@ -76,7 +78,7 @@ def linear(input: Tensor, weight: DTensor, bias: Tensor | None, data_parallel: s
         if each is not None
     ]
     facts = {CALL: "whole logits", **_requires_grad(input, weight, bias), "dtype": input.dtype}
-    sizes = roll_call(group, weight.device, facts, [count, len(local[0])])
+    sizes = all_gather_and_compare(group, weight.device, facts, [count, len(local[0])])
     counts, widths = zip(*sizes, strict=True)
     copies = torch.cat([rows] * len(counts))
     logits = F.linear(_Exchange.apply(copies, [count] * len(counts), list(counts), group), *local)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardloss._backends.reference_rows import Rows, packed, pieces
+from shardloss._backends.reference.rows import Rows, packed, pieces
 from shardloss._contract import faults
 from shardloss._contract.fields import (
     CROSS_SCALE,

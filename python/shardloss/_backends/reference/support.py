@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardloss._backends import reference_bins
-from shardloss._backends.reference_rows import BLOCK_ELEMENTS, Rows, packed
+from shardloss._backends.reference import bins as invariant
+from shardloss._backends.reference.rows import BLOCK_ELEMENTS, Rows, packed
 from shardloss._contract import faults, support_faults
 from shardloss._contract.fields import FAULTS, NO_CLASS, RECORD
 from shardloss._contract.tensors import Pattern, Reporting, SparseRows, Support, Targets, Upstream
@@ -112,8 +112,8 @@ class SupportKernels(SupportChecks):
             sums.update(best=best, winner=_by_row(hits, starts, "min").nan_to_num(posinf=0))
         fields = packed(slot, **sums)
         if options.invariant:
-            bins = _by_row(reference_bins.binned(others, max_logit[rows], scale), starts)
-            fields = torch.cat([fields, reference_bins.packed(bins)], 1)
+            bins = _by_row(invariant.binned(others, max_logit[rows], scale), starts)
+            fields = torch.cat([fields, invariant.packed(bins)], 1)
         own = RECORD.slots + plan.rank * plan.parts * slot.size
         records[:, own : own + slot.size] = fields
         records[:, RECORD.picked] = _by_row(torch.where(is_target, v, 0), starts)

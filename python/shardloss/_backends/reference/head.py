@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardloss._backends.reference_rows import Rows
+from shardloss._backends.reference.rows import Rows
 from shardloss._contract import faults
 from shardloss._contract.fields import ENTRY, FAULTS, SAMPLE_STEP, SAMPLES, HeadAgreed
 

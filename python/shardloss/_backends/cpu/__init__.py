@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import shardloss._cpu_kernels as compiled
-from shardloss._backends.cpu_arguments import (
+from shardloss._backends.cpu.arguments import (
     DTYPES,
     address_of,
     prepare_pages,
@@ -16,10 +16,10 @@ from shardloss._backends.cpu_arguments import (
     upstream_of,
     upstreams_of,
 )
-from shardloss._backends.cpu_support import SupportKernels
-from shardloss._backends.reference_head import HeadKernels
-from shardloss._backends.reference_ids import first_ids
-from shardloss._backends.reference_pairs import merge_pair
+from shardloss._backends.cpu.support import SupportKernels
+from shardloss._backends.reference.head import HeadKernels
+from shardloss._backends.reference.ids import first_ids
+from shardloss._backends.reference.pairs import merge_pair
 from shardloss._contract.fields import PAIR_SAVED, PAIR_TOTALS, SAVED, TOTALS
 from shardloss._contract.tensors import (
     ForwardOutputs,

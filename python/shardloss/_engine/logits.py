@@ -9,7 +9,7 @@ from torch import Tensor
 from shardloss import _torch_private
 from shardloss._backends import Kernels
 from shardloss._contract.tensors import Outputs, Upstream
-from shardloss._engine import ops, overwriting, rows
+from shardloss._engine import inplace, ops, rows
 from shardloss._engine.autograd import OnceDifferentiable, mark_constants, restore, save
 from shardloss._engine.call import Call, kernels_for
 from shardloss._engine.kinds import KINDS
@@ -48,7 +48,7 @@ def traced_forward(call: Call, logits: Tensor) -> Outputs:
 
 
 class LogitsLoss(OnceDifferentiable):
-    """Takes DTensors as they are, which spares their gradient a node."""
+    """Takes DTensors directly, to avoid the autograd node of `to_local`."""
 
     @staticmethod
     def forward(
@@ -61,7 +61,7 @@ class LogitsLoss(OnceDifferentiable):
             ctx.kernels = kernels = _kernels(call, local)
             outputs = rows.forward(call, kernels, local)
             if call.options.inplace_backward:
-                ctx.claim = overwriting.claim(ctx, logits, call.teacher)
+                ctx.claim = inplace.claim(ctx, logits, call.teacher)
         save(ctx, call, sharding, outputs, logits)
         results, kind = sharding.results(outputs.results), KINDS[call.options.kind]
         if kind.constants:

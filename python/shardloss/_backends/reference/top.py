@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardloss._backends.reference_rows import Rows, pieces
+from shardloss._backends.reference.rows import Rows, pieces
 from shardloss._contract.fields import NO_CLASS
 from shardloss._contract.plan import Plan
 from shardloss._contract.tensors import Targets

@@ -4,6 +4,8 @@ Only the classes that lie on another rank travel.
 """
 
 import zlib
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +16,7 @@ from shardloss._contract.fields import ENTRY
 from shardloss._contract.plan import REFUSED_TEACHER, Plan
 from shardloss._engine import ops
 from shardloss._engine.call import Call, kernels_for
-from shardloss._engine.head.agreement import message_size
+from shardloss._engine.head.schedule import first_message_size
 
 
 def _span(size: int, rank: int, world: int) -> range:
@@ -90,45 +92,47 @@ def _exchange(
     return aligned
 
 
-def _align(
-    call: Call, tensor: Tensor, bias: Tensor | None, dim: int, width: int, dtype: torch.dtype
-) -> list[Tensor | None]:
-    plan, teacher_size = (
-        kernels_for(call, dtype, width).plan,
-        call.options.distillation.teacher_vocab_size,
-    )
+def _align(call: Call, dim: int, width: int, dtype: torch.dtype, *given: Any) -> list[Any]:
+    plan, tokens = kernels_for(call, dtype, width).plan, call.targets.target.numel()
+    teacher_size = call.options.distillation.teacher_vocab_size
     assert teacher_size is not None
     size, tensors = (
         call.options.vocab_size or plan.world * width,
-        [x for x in (tensor, bias) if x is not None],
+        [x for x in given if x is not None],
     )
-    length = plan.buffer_size(call.targets.target.numel()) if dim else message_size(call, plan)
-    message = tensor.new_zeros(length, dtype=torch.promote_types(dtype, torch.float32))
+    length = plan.buffer_size(tokens) if dim else first_message_size(tokens, plan)
+    message = tensors[0].new_zeros(length, dtype=torch.promote_types(dtype, torch.float32))
     others = [(x.dtype, tuple(x.movedim(dim, 0).shape[1:])) for x in tensors]
     refusal = plan.refusal or _refusal(plan, size, teacher_size, [x.shape[dim] for x in tensors])
     _agree(call, plan, message, (size, teacher_size, plan.classes, others), refusal)
-    return [
-        x if x is None else _exchange(call, plan, x, dim, size, teacher_size)
-        for x in (tensor, bias)
-    ]
+    return [x if x is None else _exchange(call, plan, x, dim, size, teacher_size) for x in given]
 
 
-def _fake(
-    call: Call, tensor: Tensor, bias: Tensor | None, dim: int, width: int, dtype: torch.dtype
-) -> list[Tensor | None]:
-    shape = (*tensor.shape[:-1], width) if dim else (width, *tensor.shape[1:])
-    return [
-        tensor.new_empty(shape),
-        None if bias is None else bias.new_empty(width, *bias.shape[1:]),
-    ]
+def _fake(call: Call, dim: int, width: int, dtype: torch.dtype, *given: Any) -> list[Any]:
+    def resized(tensor: Tensor) -> Tensor:
+        return tensor.new_empty((*tensor.shape[:-1], width) if dim else (width, *tensor.shape[1:]))
+
+    return [each if each is None else resized(each) for each in given]
 
 
-# For a teacher's logits with `dim=-1`, or its weight and bias with `dim=0`. `width` and `dtype` are
-# the student's.
-align_teacher = ops.Op(
+_align_op = ops.Op(
     "align_teacher",
-    "Tensor tensor, Tensor? bias, int dim, SymInt width, ScalarType dtype",
-    2,
+    "int dim, SymInt width, ScalarType dtype, Tensor tensor, Tensor? bias, Tensor? low_rank",
+    3,
     _align,
     _fake,
 )
+
+
+def aligned(
+    call: Call, size: int, tensors: Sequence[Any], dim: int, width: int, dtype: torch.dtype
+) -> Sequence[Any]:
+    """Return a teacher's tensors with the student's classes. They are cut from `size` classes.
+
+    They are its logits with `dim=-1`, or its head's parameters with `dim=0`. `width` and `dtype`
+    are the student's.
+    """
+    own = call.options.distillation._replace(teacher_vocab_size=size)
+    call = call._replace(options=call.options._replace(distillation=own))
+    found: Sequence[Any] = _align_op(call, dim, width, dtype, *(*tensors, None, None)[:3])
+    return found[: len(tensors)]

@@ -5,23 +5,29 @@ about the same load, and no product has a padded row.
 """
 
 import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from shardloss._contract.tensors import Targets, Upstream
+from shardloss._contract.tensors import Support, Targets, Upstream
 from shardloss._engine.call import Call
-from shardloss._engine.head.exchange import InputGrad, ReplicatedTokens
-from shardloss._engine.head.gathering import OwnSupport, start_gather
-from shardloss._engine.head.products import Sum
-from shardloss._engine.head.projection import Head, Projection
-from shardloss._engine.head.request import Request
-from shardloss._engine.head.roll_call import CALL, roll_call
+from shardloss._engine.head.products import Projection, Sum
+from shardloss._engine.head.step import Step
+from shardloss._engine.head.tokens import InputGrad, Tokens
+
+# Every kind of call sends as many, so that ranks which make different ones still meet.
+_FACTS, _NUMBERS = 12, 6
+_REFUSED = -1
+CALL = "the function or its reduction"  # the first fact of every kind of call
 
 
 class DataRanks(NamedTuple):
@@ -29,6 +35,76 @@ class DataRanks(NamedTuple):
     tokens: ProcessGroup  # those of them that have different tokens
     tensor: ProcessGroup | None  # those of them that have this rank's tokens, if others do
     scale: float  # of the parameters' gradients
+
+
+def _gather_rows(group: ProcessGroup, device: torch.device, row: list[int]) -> list[list[int]]:
+    own = torch.tensor(row + [0] * (_FACTS + _NUMBERS - len(row)), device=device)
+    rows = own.new_empty(group.size() * len(own))
+    dist.all_gather_into_tensor(rows, own, group=group)
+    return rows.view(group.size(), -1).tolist()
+
+
+@contextmanager
+def _refusal_reaching(group: ProcessGroup, device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, IndexError):
+        _gather_rows(group, device, [_REFUSED])
+        raise
+
+
+def raise_on_all_ranks(group: ProcessGroup | None, like: Tensor) -> AbstractContextManager[None]:
+    """Wrap the checks before `all_gather_and_compare`. If one fails, the other ranks raise too."""
+    return nullcontext() if group is None else _refusal_reaching(group, like.device)
+
+
+def all_gather_and_compare(
+    group: ProcessGroup, device: torch.device, facts: dict[str, object], numbers: Sequence[int]
+) -> list[list[int]]:
+    """Return every rank's `numbers`. Raise on all ranks unless they have the same `facts`."""
+    digests = [zlib.crc32(repr(value).encode()) for value in facts.values()]
+    rows = _gather_rows(group, device, [*digests, *[0] * (_FACTS - len(facts)), *numbers])
+    if refused := [rank for rank, row in enumerate(rows) if row[0] == _REFUSED]:
+        raise ValueError(f"rank {refused[0]} of the group refused its arguments, and says why")
+    for index, (name, value) in enumerate(facts.items()):
+        if others := [rank for rank, row in enumerate(rows) if row[index] != digests[index]]:
+            raise ValueError(
+                f"the ranks differ in {name}: rank {group.rank()} has {value}, and rank "
+                f"{others[0]} does not. With data_parallel, only their tokens may differ"
+            )
+    return [row[_FACTS : _FACTS + len(numbers)] for row in rows]
+
+
+def start_gather(own: Tensor, counts: list[int], group: ProcessGroup) -> tuple[Tensor, Any]:
+    """An all-gather of unequal pieces, which gloo lacks and NCCL makes of broadcasts."""
+    whole, copies = own.new_empty((sum(counts), *own.shape[1:])), torch.cat([own] * len(counts))
+    sent = [len(own)] * len(counts)
+    return whole, dist.all_to_all_single(whole, copies, counts, sent, group, async_op=True)
+
+
+def _running(counts: Tensor) -> Tensor:
+    return F.pad(counts.cumsum(0), (1, 0))
+
+
+class OwnSupport:
+    """The sets of this rank's counted tokens, without their padding. Only those travel."""
+
+    def __init__(self, support: Support, ignored: Tensor, ignore_index: int) -> None:
+        ids, offsets = support
+        counted = (~ignored).repeat_interleave(offsets.diff(), output_size=len(ids))
+        wanted = counted & (ids != ignore_index)
+        self.ids, self.sizes = ids[wanted], _running(wanted)[offsets].diff()[~ignored]
+        self.offsets = _running(self.sizes).cpu()
+
+    def gathered(self, tokens: slice, counts: list[int], group: ProcessGroup) -> Support:
+        """From these of this rank's counted `tokens`, and so many of each rank's."""
+        sizes, work = start_gather(self.sizes[tokens], counts, group)
+        work.wait()
+        offsets, own = _running(sizes), self.offsets[[tokens.start, tokens.stop]].tolist()
+        of_ranks = offsets[list(accumulate(counts, initial=0))].diff().tolist()
+        ids, work = start_gather(self.ids[slice(*own)], of_ranks, group)
+        work.wait()
+        return Support(ids, offsets)
 
 
 class _Pieces(NamedTuple):
@@ -39,21 +115,21 @@ class _Pieces(NamedTuple):
     place: slice  # of those in the chunk
 
 
-def _facts(call: Call, request: Request, heads: list[Head], objective: str) -> dict[str, object]:
-    options, (student, *teacher) = call.options, heads
-    sizes = options.vocab_size or len(student.weight), options.distillation.teacher_vocab_size
+def _facts(step: Step) -> dict[str, object]:
+    options, heads = step.call.options, [step.head, *([step.teacher] if step.teacher else [])]
+    sizes = options.vocab_size or len(step.head.weight), options.distillation.teacher_vocab_size
     return {
-        CALL: (options.kind, objective),
+        CALL: (options.kind, step.objective.name),
         "data_parallel": options.head.data_parallel,
         "the hidden size": [each.input.shape[-1] for each in heads],
-        "the head's dtype": [request.dtype, *(each.weight.dtype for each in teacher)],
+        "the head's dtype": [step.dtype, *(each.weight.dtype for each in heads[1:])],
         "vocab_size, which uneven shards need, or teacher_vocab_size": sizes,
         "chunk_size or logits_dtype": (options.head.chunk_size, options.head.logits_dtype),
         "entropy, argmax, the number of ids per token or k": (*options.stats, options.top_k.k),
         "whether they use label_smoothing": options.loss.label_smoothing > 0,
-        "whether temperature is a tensor": call.targets.temperature is not None,
-        "whether the result requires grad": request.needs_any(),
-        "whether the head runs under activation checkpointing": request.in_checkpoint,
+        "whether temperature is a tensor": step.call.targets.temperature is not None,
+        "whether the result requires grad": any(step.needs_grad),
+        "whether the head runs under activation checkpointing": step.in_checkpoint,
     }
 
 
@@ -68,20 +144,23 @@ def _warn_of_recomputing() -> None:
     )
 
 
-class OwnTokens(ReplicatedTokens):
-    holds_all = False
-
-    def __init__(
-        self, call: Call, request: Request, heads: list[Head], objective: str, ranks: DataRanks
-    ) -> None:
-        super().__init__(call)
+class DataParallelTokens(Tokens):
+    def __init__(self, call: Call, ranks: DataRanks) -> None:
+        super().__init__(call, True, ranks.tensor)
         self.ranks, self.options, self.parameter_scale = ranks, call.options, ranks.scale
-        self.group, self.sums_grad = ranks.tensor, ranks.tensor is not None
-        self.float_dtype = torch.promote_types(request.dtype, torch.float32)
-        trains = request.needs_weight or request.needs_bias
-        own = ranks.tokens.rank(), self.selected, self.digest, request.needs_input, trains
-        facts = _facts(call, request, heads, objective)
-        rows = roll_call(ranks.classes, self.ignored.device, facts, own)
+        self.support: OwnSupport | None = None
+        if call.support is not None:
+            self.support = OwnSupport(call.support, self.ignored, call.options.ignore_index)
+        self.pieces: dict[int, _Pieces] = {}
+        self.next_chunk: dict[int, slice] = {}
+        self.prefetched: dict[int, tuple[Tensor, Tensor, Any]] = {}
+
+    def agree(self, step: Step) -> list[bool]:
+        """Compare the ranks' calls and learn their counts. Return which gradients to form."""
+        ranks, (needs_input, *of_parameters) = self.ranks, step.needs_grad
+        self.float_dtype = torch.promote_types(step.dtype, torch.float32)
+        own = ranks.tokens.rank(), self.selected, self.digest, needs_input, any(of_parameters)
+        rows = all_gather_and_compare(ranks.classes, self.ignored.device, _facts(step), own)
         batches = sorted({(rank, count, digest) for rank, count, digest, _, _ in rows})
         if len(batches) != ranks.tokens.size():
             raise ValueError(
@@ -90,16 +169,10 @@ class OwnTokens(ReplicatedTokens):
             )
         self.counts, self.digest = [count for _, count, _ in batches], 0
         self.row_count = sum(self.counts)
-        _, self.all_counts, _, needs_input, trains_parameters = zip(*rows, strict=True)
+        _, self.all_counts, _, inputs, parameters = zip(*rows, strict=True)
+        self.trains_parameters = any(parameters)
         # Every shard has a part in every input's gradient, whichever rank asks for one.
-        self.request = request._replace(needs_input=any(needs_input))
-        self.trains_parameters = any(trains_parameters)
-        self.support: OwnSupport | None = None
-        if call.support is not None:
-            self.support = OwnSupport(call.support, self.ignored, call.options.ignore_index)
-        self.pieces: dict[int, _Pieces] = {}
-        self.next_chunk: dict[int, slice] = {}
-        self.prefetched: dict[int, tuple[Tensor, Tensor, Any]] = {}
+        return [any(inputs), *of_parameters]
 
     def cut(self, chunks: list[slice]) -> None:
         left, rank = self.counts, self.ranks.tokens.rank()
@@ -123,8 +196,8 @@ class OwnTokens(ReplicatedTokens):
         work.wait()
         return whole
 
-    def call_for(self, call: Call, rows: slice) -> Call:
-        own = super().call_for(call, rows)
+    def gather_call(self, call: Call, rows: slice) -> Call:
+        own = super().gather_call(call, rows)
         target, weight, temperature = own.targets
         token = self.take(torch.arange(len(self.ignored), device=target.device), rows)
         owner = torch.full_like(token, self.ranks.classes.rank())
@@ -157,7 +230,7 @@ class OwnTokens(ReplicatedTokens):
         place = self.pieces[rows.start].place
         return results._make(each if each is None else each[place].clone() for each in results)
 
-    def shared(self, upstream: Upstream, rows: slice) -> Upstream:
+    def gather_upstream(self, upstream: Upstream, rows: slice) -> Upstream:
         """A result that this rank does not use gets zeros, for another rank may use it."""
         (entropy, _, ids), own = self.options.stats, self.pieces[rows.start].own
         widths = [ids or 1, *[1] * (self.options.token_stats + entropy)]
@@ -186,7 +259,7 @@ class OwnTokens(ReplicatedTokens):
 class _OwnInputGrad(InputGrad):
     """Every shard sends its part of a chunk's gradient to the tokens' owners, who add them up."""
 
-    exchange: OwnTokens
+    tokens: DataParallelTokens
     arriving: tuple[Tensor, slice, Any] | None = None
 
     def add(self, projection: Projection, grad: Tensor, rows: slice, classes: slice) -> None:
@@ -195,7 +268,7 @@ class _OwnInputGrad(InputGrad):
         )
         projection.add_input_grad(Sum(part, wide=False), grad, slice(None), classes)
         self.wait()
-        (counts, own, _), group = self.exchange.pieces[rows.start], self.exchange.ranks.tokens
+        (counts, own, _), group = self.tokens.pieces[rows.start], self.tokens.ranks.tokens
         received = [own.stop - own.start] * len(counts)
         parts = part.new_empty((len(counts), received[0], part.shape[1]))
         work = dist.all_to_all_single(parts.flatten(0, 1), part, received, counts, group, True)

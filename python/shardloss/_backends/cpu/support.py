@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import shardloss._cpu_kernels as compiled
-from shardloss._backends.cpu_arguments import (
+from shardloss._backends.cpu.arguments import (
     DTYPES,
     Prepared,
     address_of,
@@ -12,7 +12,7 @@ from shardloss._backends.cpu_arguments import (
     saved_of,
     upstreams_of,
 )
-from shardloss._backends.reference_support import SupportChecks
+from shardloss._backends.reference.support import SupportChecks
 from shardloss._contract.fields import SAVED
 from shardloss._contract.tensors import Pattern, SparseRows, Support, Targets, Upstream, row_strides
 

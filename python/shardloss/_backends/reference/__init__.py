@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from shardloss._backends import reference_bins
-from shardloss._backends.reference_head import HeadKernels
-from shardloss._backends.reference_ids import IdKernels, first_ids
-from shardloss._backends.reference_pairs import PairKernels
-from shardloss._backends.reference_rows import packed, pieces
-from shardloss._backends.reference_support import SupportKernels
-from shardloss._backends.reference_top import TopKernels
+from shardloss._backends.reference import bins as invariant
+from shardloss._backends.reference.head import HeadKernels
+from shardloss._backends.reference.ids import IdKernels, first_ids
+from shardloss._backends.reference.pairs import PairKernels
+from shardloss._backends.reference.rows import packed, pieces
+from shardloss._backends.reference.support import SupportKernels
+from shardloss._backends.reference.top import TopKernels
 from shardloss._contract import faults
 from shardloss._contract.fields import FAULTS, RECORD, SAVED, TOTALS
 from shardloss._contract.tensors import ForwardOutputs, Reporting, Targets, Upstream
@@ -57,8 +57,8 @@ class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
             records[rows, RECORD.picked] = torch.where(counted & is_target, v, 0).sum(1)
             fields = packed(slot, **sums)
             if options.invariant:
-                bins = reference_bins.binned(others, max_logit[:, None], scale[rows])
-                fields = torch.cat([fields, reference_bins.packed(bins.sum(1))], 1)
+                bins = invariant.binned(others, max_logit[:, None], scale[rows])
+                fields = torch.cat([fields, invariant.packed(bins.sum(1))], 1)
             records[rows, own : own + slot.size] = torch.where(counted, fields, 0)
         return buffer
 
@@ -76,7 +76,7 @@ class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
         keep, own = torch.exp(drop * scale[:, None]), torch.exp(gap * scale)
         rest = (keep * slots[at.sum_exp]).sum(1)
         if options.invariant:
-            exact = reference_bins.merged(torch.stack(slots[at.bins :], 2), maxima, scale[:, None])
+            exact = invariant.merged(torch.stack(slots[at.bins :], 2), maxima, scale[:, None])
             rest = torch.where(rest.isnan(), rest, exact * torch.exp(drop.amax(1) * scale))
         sum_exp = own + rest
         log_sum = torch.where(gap == 0, rest.log1p(), sum_exp.log())

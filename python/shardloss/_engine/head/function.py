@@ -1,0 +1,133 @@
+"""Any kind of call on a head, with any objective, under autograd."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardloss._contract.results import TokenStats
+from shardloss._contract.tensors import Targets
+from shardloss._engine import ops
+from shardloss._engine.autograd import OnceDifferentiable, mark_constants, restore, save
+from shardloss._engine.call import Call
+from shardloss._engine.head import compile
+from shardloss._engine.head import step as passes
+from shardloss._engine.head.data_parallel import DataParallelTokens, DataRanks
+from shardloss._engine.head.objectives import Objective, OwnReduction, TokenLoss, TokenLossObjective
+from shardloss._engine.head.products import Head
+from shardloss._engine.head.step import Step
+from shardloss._engine.head.tokens import ReplicatedTokens
+from shardloss._engine.sharding import LOCAL, Sharding
+from shardloss._engine.teacher import aligned
+
+
+class HeadLoss(OnceDifferentiable):
+    """`tensors` are those of the step's heads, which autograd must see as arguments."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, step: Step, sharding: Sharding, *tensors: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        outputs, ctx.pending = compile.forward(step) if step.traced else passes.forward(step)
+        results, constants = step.objective.outputs(outputs.results)
+        save(ctx, step.call, sharding, outputs, *tensors)
+        mark_constants(ctx, constants)
+        # Only saved tensors may wait for the backward pass, since hooks may move those.
+        ctx.step = replace(step, call=ctx.call, head=None, teacher=None)  # type: ignore[arg-type]
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, saved, totals, tensors = restore(ctx)
+        head, teacher = compile.unflatten_heads(tensors)
+        step = replace(ctx.step, call=call, head=head, teacher=teacher)
+        upstream = step.objective.upstream(grads, totals)
+        if step.objective.is_sum and upstream.value is None:
+            upstream = upstream._replace(value=saved.new_zeros(()))
+        # The first backward pass uses up what the forward pass left. Any later one recomputes.
+        pending, ctx.pending = ctx.pending, None
+        if isinstance(pending, Head):
+            found = compile.scale(step, pending, upstream)
+        elif not call.options.head.data_parallel and ops.is_traced(*head, saved, *upstream):
+            found = compile.recompute(step, saved, upstream)
+        else:
+            step.tokens = step.tokens or ReplicatedTokens(call)
+            found = passes.backward(step, pending, saved, upstream)
+        return None, None, *compile.flatten_heads(found, None)
+
+
+def _apply(step: Step, sharding: Sharding) -> Sequence[Any]:
+    tensors = compile.flatten_heads(step.head, step.teacher)
+    results: Sequence[Any] = HeadLoss.apply(step, sharding, *tensors)
+    return results
+
+
+def _on_replicated_tokens(
+    call: Call,
+    dtype: torch.dtype,
+    *tensors: Any,
+    sharding: Sharding = LOCAL,
+    loss: TokenLoss | None = None,
+) -> Sequence[Any]:
+    objective = Objective(call) if loss is None else TokenLossObjective(call, loss)
+    traced = ops.is_traced(*tensors, *call.targets, call.ids, *(call.support or ()))
+    step = passes.make_step(call, dtype, *compile.unflatten_heads(tensors), objective, traced)
+    step.tokens = None if traced else ReplicatedTokens(call)  # type: ignore[assignment]
+    return _apply(step, sharding)
+
+
+_recorded = ops.Differentiable(
+    "head_loss", f"ScalarType dtype, {compile.HEADS}", _on_replicated_tokens
+)
+
+
+def _aligned(call: Call, dtype: torch.dtype, head: Head, teacher: Head, size: int) -> Head:
+    with torch.no_grad():
+        return Head(
+            teacher.input, *aligned(call, size, teacher[1:], 0, head.weight.shape[0], dtype)
+        )
+
+
+def head_loss(
+    call: Call,
+    dtype: torch.dtype,
+    head: Head,
+    teacher: Head | None,
+    teacher_size: int | None,
+    loss: TokenLoss | None,
+    sharding: Sharding,
+    ranks: DataRanks | None,
+) -> Sequence[Any]:
+    """Return the fields of the kind's results, all local. With a `loss`, its sum comes first.
+
+    `dtype` is that of the products. A `teacher_size` says that the teacher's shard is cut from so
+    many classes, and has yet to be lined up with the student's. `ranks` are for `data_parallel`.
+    """
+    if ranks is not None:
+        objective = Objective(call) if loss is None else TokenLossObjective(call, loss)
+        step = passes.make_step(call, dtype, head, teacher, objective, traced=False)
+        step.tokens = tokens = DataParallelTokens(call, ranks)
+        step.needs_grad = tokens.agree(step)
+        if call.options.reduction != "none":
+            step.objective = OwnReduction(call, tokens, step.one())
+            step.call = call._replace(options=call.options._replace(reduction="none"))
+        if teacher is not None and teacher_size is not None:
+            without_tokens = call._replace(targets=Targets(call.targets.target.new_empty(0)))
+            step.teacher = _aligned(without_tokens, dtype, head, teacher, teacher_size)
+        return _apply(step, sharding)
+    if teacher is not None and teacher_size is not None:
+        teacher = _aligned(call, dtype, head, teacher, teacher_size)
+    tensors = compile.flatten_heads(head, teacher)
+    if loss is None and ops.records_autograd():
+        return _recorded(call, dtype, *tensors)
+    if loss is None or not ops.is_traced(*head, *call.targets, *loss.per_token):
+        return _on_replicated_tokens(call, dtype, *tensors, sharding=sharding, loss=loss)
+    # Custom ops take no callables, so `loss_fn` runs outside.
+    stats = head_loss(call, dtype, head, None, None, None, sharding, None)
+    target = call.targets.target
+    flat = TokenStats._make(x if x is None else x[None].flatten(0, target.dim()) for x in stats)
+    per_token = [each.clone() for each in loss.per_token]  # a DTensor's changes would go unseen
+    total = loss.total(flat, per_token, target.flatten() == call.options.ignore_index)
+    return total, *(x if x is None else x.detach() for x in stats)
