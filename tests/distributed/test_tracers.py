@@ -126,8 +126,9 @@ def _dual(loss, x):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_what_is_unsupported_says_so(name, transform, text, case):
     (x, w), target, _ = case
+    w = w.detach()
     with pytest.raises(NotImplementedError, match=f"shardloss does not support .*{text}"):
-        transform(lambda x: LOSSES[name](x, w.detach(), target), x)
+        transform(lambda x: LOSSES[name](x, w, target), x)
 
 
 def test_simulated_ranks_are_refused_by_name():

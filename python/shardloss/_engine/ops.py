@@ -160,18 +160,18 @@ class Op:
         communicates: bool = True,
     ) -> None:
         def run(*flat: Any) -> Any:
-            call, own = _unflatten_call(flat)
+            call, (_, *own) = _unflatten_call(flat)
             return packed(body(_runnable(call), *own))
 
         def run_fake(*flat: Any) -> Any:
-            call, own = _unflatten_call(flat)
+            call, (_, *own) = _unflatten_call(flat)
             return packed(fake(call, *own))
 
         def packed(tensors: Sequence[Tensor | None]) -> Any:
             return tuple(tensors) if results > 1 else tensors[0]
 
         def define(name: str, *tags: torch.Tag) -> Any:
-            schema = _schema(arguments, results)
+            schema = _schema(f"Tensor distinct, {arguments}", results)
             op = torch.library.custom_op(
                 f"shardloss::{name}", run, mutates_args=(), schema=schema, tags=tags
             )
@@ -187,7 +187,10 @@ class Op:
     def __call__(self, call: Call, *arguments: Any) -> Any:
         reads_on_host = call.scheduled is not None or call.options.head.skip_ignored
         op = self.uncaptured if reads_on_host else self.capturable
-        return op(*arguments, *_flatten_call(call))
+        # torch 2.11 merges equal calls despite their side effects, perhaps on one rank alone. It
+        # never takes two results of `torch.empty` for equal.
+        distinct = torch.empty(0, device=call.targets.target.device)
+        return op(distinct, *arguments, *_flatten_call(call))
 
 
 class Differentiable:
