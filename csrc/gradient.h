@@ -33,8 +33,8 @@ inline Coefficients coefficients_at(const GradientCall& call, int64_t row, float
 }
 
 // Works in whole vectors. `target` counts from the block's first column, and may lie outside.
-template <class Format, bool kSoftcap, bool kEntropy, bool kSmoothing>
-void gradient_block(const typename Format::Element* source, typename Format::Element* destination,
+template <class Format, class Out, bool kSoftcap, bool kEntropy, bool kSmoothing>
+void gradient_block(const typename Format::Element* source, typename Out::Element* destination,
                     int64_t count, const float* weight, int64_t target, const Coefficients c) {
   const auto step = [&](int64_t i, auto holds_target) {
     Floats v = Format::load(source + i);
@@ -46,7 +46,7 @@ void gradient_block(const typename Format::Element* source, typename Format::Ele
     if (kSmoothing) grad -= weight ? c.on_class * read<Floats>(weight + i) : splat(c.on_class);
     if (holds_target.on) grad[target - i] += c.at_target;
     if (kSoftcap) grad *= 1.0f - v * v;
-    Format::store(destination + i, grad);
+    Out::store(destination + i, grad);
   };
   const auto plain = [&](int64_t from, int64_t to) {
     for (int64_t i = from; i < to; i += kLanes) {

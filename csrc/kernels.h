@@ -45,6 +45,7 @@ struct GradientCall {
   Plan plan;
   Targets targets;
   Rows logits, out;
+  int out_dtype;  // the logits', or 16 bits for float32 logits
   const float* saved;
   Strided of_value, of_logsumexp, of_entropy;
   const float* totals;  // or null
@@ -59,6 +60,7 @@ struct PairCall {
   float* result;  // the buffer, or the mixture's sums
   const float* saved;
   Rows out;
+  int out_dtype;
   Strided of_loss;
   const float* totals;  // or null
 };
@@ -69,6 +71,7 @@ struct IdsCall {
   Targets targets;
   const int64_t* ids;  // [rows, plan.ids]
   Rows logits;         // or their gradient
+  int out_dtype;
   float *buffer, *value, *logprob;
   float *row_saved, *saved;  // what the row kernels save, and that followed by each id's v
   Strided grad;              // of the log-probabilities
@@ -150,6 +153,8 @@ void merge_top(int64_t begin, int64_t end, void* call);
 // Each translation unit has its own compiler flags, so none may lend its copy to another.
 namespace {
 
+constexpr float kLargestScale = 0x1p123f;  // LARGEST_SCALE in shardloss/_contract/faults.py
+
 struct Token {
   int64_t target;
   bool counted, invalid;
@@ -162,8 +167,8 @@ inline Token token_at(const Targets& targets, const Plan& plan, int64_t row) {
   token.invalid = token.target < 0 || token.target >= plan.classes;
   if (targets.temperature) {
     const float temperature = targets.temperature[row];
-    token.invalid |= !(temperature > 0 && temperature < __builtin_inff());
     token.scale = float(plan.scale / temperature);
+    token.invalid |= !(temperature > 0 && temperature < __builtin_inff() && token.scale < kLargestScale);
   }
   return token;
 }

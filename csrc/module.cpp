@@ -135,7 +135,7 @@ PyObject* merge_buffer(PyObject*, PyObject* arguments) {
 PyObject* gradient(PyObject*, PyObject* arguments) {
   GradientCall call{};
   Reader read(arguments);
-  read(call.plan, call.targets, call.logits, call.out, call.saved, call.of_value,
+  read(call.plan, call.targets, call.logits, call.out, call.out_dtype, call.saved, call.of_value,
        call.of_logsumexp, call.of_entropy, call.totals);
   return read.complete() ? run_rows(kernels->gradient, call) : nullptr;
 }
@@ -171,7 +171,7 @@ PyObject* ids_scatter(PyObject*, PyObject* arguments) {
   IdsCall call{};
   Reader read(arguments);
   read(call.plan, call.targets, call.ids, call.saved, call.grad, call.grad_id_stride, call.of_value,
-       call.of_logsumexp, call.of_entropy, call.logits);
+       call.of_logsumexp, call.of_entropy, call.logits, call.out_dtype);
   return read.complete() ? run_rows(scatter_ids, call) : nullptr;
 }
 
@@ -209,7 +209,7 @@ PyObject* pair_gradient(PyObject*, PyObject* arguments) {
   PairCall call{};
   Reader read(arguments);
   read(call.plan, call.targets, call.logits, call.teacher, call.teacher_dtype, call.saved, call.out,
-       call.of_loss, call.totals);
+       call.out_dtype, call.of_loss, call.totals);
   return read.complete() ? run_rows(pair_kernels->gradient, call) : nullptr;
 }
 

@@ -275,7 +275,7 @@ void over_rows(int64_t begin, int64_t end, void* call) {
 }
 
 void any_row_gradient(const PairCall& call, int64_t row) {
-  with_format(call.plan.dtype, [&](auto format) { row_gradient<decltype(format)>(call, row); });
+  with_format(call.out_dtype, [&](auto format) { row_gradient<decltype(format)>(call, row); });
 }
 
 }  // namespace

@@ -90,19 +90,20 @@ void row_statistics(const StatisticsCall& call, int64_t row) {
   write_slot(record, scan_row<Format>(logits, call, token, maxima + row * plan.blocks), plan);
 }
 
-template <class Format, bool kSoftcap, bool kEntropy, bool kSmoothing>
+template <class Format, class Out, bool kSoftcap, bool kEntropy, bool kSmoothing>
 void row_gradient(const GradientCall& call, int64_t row) {
   using Element = typename Format::Element;
   const Plan& plan = call.plan;
   const Token token = token_at(call.targets, plan, row);
   const Element* logits = row_at<const Element>(call.logits, row);
-  Element* out = row_at<Element>(call.out, row);
+  auto* out = row_at<typename Out::Element>(call.out, row);
   const int64_t valid_width = token.counted && !token.invalid ? plan.valid_width : 0, stride = call.out.stride;
   zero_rest(out, stride, valid_width, plan.width);
   if (valid_width == 0) return;
 
   const Coefficients coefficients = coefficients_at(call, row, token.scale);
   alignas(64) Element spare[kBlock];
+  alignas(64) typename Out::Element spare_out[kBlock];
   alignas(64) float spare_weight[kStep];
   for (int64_t column = 0, count; column < valid_width; column += count) {
     count = block_length(valid_width - column);
@@ -113,10 +114,10 @@ void row_gradient(const GradientCall& call, int64_t row) {
     const Element* source =
         whole_steps(logits + column * call.logits.stride, call.logits.stride, count, spare);
     const bool direct = stride == 1 && count % kStep == 0;
-    gradient_block<Format, kSoftcap, kEntropy, kSmoothing>(
-        source, direct ? out + column : spare, count, weight, token.target - first, coefficients);
+    gradient_block<Format, Out, kSoftcap, kEntropy, kSmoothing>(
+        source, direct ? out + column : spare_out, count, weight, token.target - first, coefficients);
     if (!direct)
-      for (int64_t i = 0; i < count; ++i) out[(column + i) * stride] = spare[i];
+      for (int64_t i = 0; i < count; ++i) out[(column + i) * stride] = spare_out[i];
   }
 }
 
@@ -129,12 +130,18 @@ void statistics(int64_t begin, int64_t end, void* context) {
 
 void gradient(int64_t begin, int64_t end, void* context) {
   const auto& call = *static_cast<const GradientCall*>(context);
-  with_format(call.plan.dtype, [&](auto format) {
+  const auto run = [&](auto format, auto out) {
     const auto rows = [&](auto softcap, auto entropy, auto smoothing) {
       for (int64_t row = begin; row < end; ++row)
-        row_gradient<decltype(format), softcap.on, entropy.on, smoothing.on>(call, row);
+        row_gradient<decltype(format), decltype(out), softcap.on, entropy.on, smoothing.on>(call, row);
     };
     with_flags(rows, call.plan.tanh_scale != 0, call.of_entropy.data != nullptr, call.plan.smoothing != 0);
+  };
+  with_format(call.out_dtype, [&](auto out) {
+    if (call.plan.dtype == kFloat32)
+      run(Float32{}, out);
+    else
+      run(out, out);
   });
 }
 

@@ -124,7 +124,7 @@ void split_upstream(int64_t begin, int64_t end, void* context) {
 void scatter_ids(int64_t begin, int64_t end, void* context) {
   const auto& call = *static_cast<const IdsCall*>(context);
   std::vector<int64_t> places;
-  with_format(call.plan.dtype, [&](auto format) {
+  with_format(call.out_dtype, [&](auto format) {
     for (int64_t row = begin; row < end; ++row) scatter_row<decltype(format)>(call, row, places);
   });
 }

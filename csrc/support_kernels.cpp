@@ -126,7 +126,7 @@ void gradient(int64_t begin, int64_t end, void* context) {
     for (int64_t row = begin; row < end; ++row)
       for_blocks(call, row, 0, [&](int64_t first, int64_t count, float* values, int target) {
         const Coefficients c = coefficients_at(call, row, token_at(call.targets, call.plan, row).scale);
-        gradient_block<Float32, decltype(softcap)::on, decltype(entropy)::on, false>(values, values, count,
+        gradient_block<Float32, Float32, decltype(softcap)::on, decltype(entropy)::on, false>(values, values, count,
                                                                                      nullptr, target, c);
         std::memcpy(call.sparse.values + first, values, count * sizeof(float));
       });

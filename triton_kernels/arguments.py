@@ -44,6 +44,7 @@ class Variant(NamedTuple):
     hard: bool = False  # a cross-entropy beside the divergence
     second_scale: bool = False  # at another temperature
     invariant: bool = False
+    sorted_ids: bool = False  # a row has more of them than one step takes
 
 
 class KernelParams(NamedTuple):

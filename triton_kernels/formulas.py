@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from shardloss._contract import fields
+from shardloss._contract import faults, fields
 
 from .arguments import Batch, KernelParams, Strided
 
@@ -13,6 +13,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 INFINITY = tl.constexpr(float("inf"))
 NO_CLASS = tl.constexpr(fields.NO_CLASS)
+LARGEST_SCALE = tl.constexpr(faults.LARGEST_SCALE)
 
 
 class Sums(NamedTuple):
@@ -57,8 +58,8 @@ def load_token(batch: Batch, row: tl.tensor, config: KernelParams) -> Token:
     bad_temperature = tl.zeros(row.shape, tl.int1)
     if batch.has_temperature != 0:
         temperature = tl.load(batch.temperature + row, counted, 1.0)
-        bad_temperature = ~((temperature > 0) & (temperature < INFINITY))
         scale = tl.div_rn(scale, temperature)
+        bad_temperature = ~((temperature > 0) & (temperature < INFINITY) & (scale < LARGEST_SCALE))
     target = tl.where(counted & ~bad_target, target, -1).to(tl.int32)
     return Token(target, exists, counted, bad_target, bad_temperature, scale)
 

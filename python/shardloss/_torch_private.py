@@ -1,15 +1,18 @@
 """PyTorch's private API, where more than one layer needs it or a release may move it."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, distributed_c10d
+from torch.utils._python_dispatch import _disable_current_modes
 
 # These only look on, and should see the real products and collectives.
-_OBSERVERS = ("_FlopCounterMode", "CommDebugMode", "MemTracker")
+_OBSERVERS = ("_FlopCounterMode", "CommDebugMode", "MemTracker", "Traffic")
+_SELECTIVE = ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode")
 
 is_alias_of: Callable[[Tensor, Tensor], bool] = vars(torch._C)["_is_alias_of"]
 mode_count = torch._C._len_torch_dispatch_stack
@@ -28,6 +31,12 @@ def tracing_modes() -> list[str]:
     """The names of this thread's dispatch modes that may record, cache or simulate ops."""
     names = (type(torch._C._get_dispatch_stack_at(i)).__name__ for i in range(mode_count()))
     return [name for name in names if name not in _OBSERVERS]
+
+
+def outside_selective_checkpoint() -> AbstractContextManager[Any]:
+    """Hide the ops from a selective checkpoint, which would replay writes and collectives."""
+    is_watched = mode_count() and any(name in _SELECTIVE for name in tracing_modes())
+    return _disable_current_modes() if is_watched else nullcontext()
 
 
 def group_named(name: str) -> ProcessGroup:
@@ -50,6 +59,11 @@ def in_checkpoint() -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def set_priority(node: Any, like: Any | None) -> None:
+    """Give an autograd node the priority of another, or with None the lowest."""
+    node._set_sequence_nr(0 if like is None else like._sequence_nr())
 
 
 def local_of(tensor: Tensor) -> Tensor:

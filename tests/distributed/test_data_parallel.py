@@ -4,6 +4,7 @@ import copy
 import random
 import warnings
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -13,9 +14,11 @@ import torch.nn.functional as F
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-from torch.utils.checkpoint import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
+import backends
 import calls
 import faults
 import oracle
@@ -26,6 +29,7 @@ from dtensors import spread
 from heads import head, leaves_on
 from manual import recipe
 from ranks import on_ranks
+from shardloss._api import layers
 from shardloss._commands.bench.memory import peak_bytes
 from shardloss._engine.head import data_parallel, products
 
@@ -185,6 +189,11 @@ def _checkpointed(reentrant):
     )
 
 
+def _selective(function, *leaves):
+    contexts = partial(create_selective_checkpoint_contexts, lambda *args, **kwargs: True)
+    return checkpoint(function, *leaves, use_reentrant=False, context_fn=contexts)
+
+
 def _compiled(function, *leaves):
     return list(torch.compile(function, backend="aot_eager")(*leaves))
 
@@ -193,7 +202,7 @@ def _compiled(function, *leaves):
 @on_ranks(2)
 def test_checkpointed_and_compiled(ranks, any_device, call):
     torch._dynamo.reset()
-    for run in (_checkpointed(False), _checkpointed(True), _compiled):
+    for run in (_checkpointed(False), _checkpointed(True), _selective, _compiled):
         batches = batches_for(HEADS[call], [(9,), (4,)])
         check(ranks, HEADS[call], batches, any_device, run=run, chunk_size=4)
 
@@ -251,9 +260,35 @@ def test_a_teacher_that_is_padded_differently(ranks):
 
 
 @contextmanager
-def _exchanges():
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
-        yield spy.call_args_list
+def _events():
+    """Notes each product of logits, and each collective with the shape that this rank sends."""
+    events = []
+
+    class CommDebugMode(TorchDispatchMode):  # by this name, shardloss runs as it does unwatched
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if DTensor in types:
+                return NotImplemented
+            if op.namespace == "c10d":
+                sent = args[0][0] if isinstance(args[0], list) else args[1]
+                events.append((op.overloadpacket.__name__.strip("_"), sent.shape))
+            return op(*args, **(kwargs or {}))
+
+    project = products.project
+    with (
+        CommDebugMode(),
+        mock.patch.object(
+            products, "project", lambda *a: (events.append(("logits", ())), project(*a))
+        ),
+    ):
+        yield events
+    assert {name for name, _ in events} <= {"logits", *_RING_COLLECTIVES}
+
+
+_RING_COLLECTIVES = {
+    "allgather_base": "gather",
+    "reduce_scatter_base": "scatter",
+    "allreduce": "sum",
+}
 
 
 @pytest.mark.parametrize(
@@ -264,37 +299,155 @@ def test_operations_and_traffic(ranks, reduction, apart, count):
     x, w, target, where = _call(ranks, 50)
     data_parallel._warn_of_recomputing.cache_clear()
     warning = pytest.warns(RuntimeWarning, match="different numbers") if apart else nullcontext()
-    with FlopCounterMode(display=False) as counter, _exchanges() as exchanges, warning:
+    with FlopCounterMode(display=False) as counter, _events() as events, warning:
         loss = shardloss.linear_cross_entropy(
             x, w, target, chunk_size=16, reduction=reduction, **where
         )
         (loss.sum() * (1 + apart * ranks.rank)).backward()
     counted = sum(ranks.gather(int((target != -100).sum())))
     assert sum(ranks.gather(counter.get_total_flops())) == count * 2 * counted * HIDDEN * 20
-    # Each counted token goes to both ranks, and so does its gradient. Recomputing sends it again.
-    of_states = [call.args[1] for call in exchanges if call.args[1].shape[-1] == HIDDEN]
-    assert sum(ranks.gather(sum(map(len, of_states)))) == 2 * counted * (2 + (count > 3))
+    # Each counted token is sent once, with at most one row of padding a chunk beyond the longest
+    # rank's. Recomputing sends it again.
+    sent = sum(shape[0] for name, shape in events if "gather" in name and shape[1:] == (HIDDEN,))
+    passes, longest = 1 + (count > 3), max(ranks.gather(int((target != -100).sum())))
+    assert passes * longest <= sent <= passes * (longest + -(-counted // 16))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@on_ranks(2)
+def test_tokens_travel_while_the_previous_chunk_multiplies(ranks, any_device, reduction):
+    """A communicator runs in order. So between the start of a chunk's hidden states and the
+    previous chunk's product there must be no collective, for which that product would wait."""
+    x, w, target, where = _call(ranks, 6, device=any_device)
+    with _events() as events:
+        options = {"chunk_size": 4, "reduction": reduction, **where}
+        shardloss.linear_cross_entropy(x, w, target.abs() % 20, **options).sum().backward()
+    names = [
+        "states"
+        if "gather" in name and shape[1:] == (HIDDEN,)
+        else _RING_COLLECTIVES.get(name, name)
+        for name, shape in events
+    ]
+    expected = {
+        "mean": "gather gather states states logits sum gather scatter "
+        "states logits sum logits sum scatter scatter gather",
+        "none": "gather gather states states logits sum states logits sum logits sum "
+        "gather states states logits scatter states logits scatter logits scatter",
+    }
+    assert " ".join(names) == expected[reduction]
+
+
+@pytest.mark.gpu
+@each_call(HEADS, when=lambda call: call.has_gradient)
+@on_ranks(2)
+def test_the_host_waits_twice_at_most(ranks, call):
+    call = HEADS[call]
+    given = calls.placed(batches_for(call, [(9,), (14,)])[ranks.rank], "cuda", ranks.span(21))
+    where = {"group": ranks.group, "vocab_size": 21, "data_parallel": "mean", "chunk_size": 4}
+    for frozen in ({}, {name: given[name].detach() for name in "wb"}):
+        with _events(), backends.counted_waits() as waits:
+            results = oracle.listed(call(given | frozen, **where))
+            results[0].sum().backward()
+        assert 1 <= len(waits) <= 2
+
+
+@on_ranks(4)
+def test_replicas_add_up_a_tied_weights_gradient_once_beside_the_body(ranks, any_device):
+    grid, order = ranks.mesh(shape=(2, 2)), []
+    whole, ids = torch.randn(21, HIDDEN), torch.randint(21, (2, 4, 6))
+    (weight,), exact = _fsdp_linear(whole, None, grid), whole.double().requires_grad_()
+    sum(
+        F.cross_entropy(exact[x].tanh() @ exact.T, y) / 4 for x, y in zip(*ids, strict=True)
+    ).backward()
+    x, y = ids[:, ranks.rank].to(any_device)
+
+    def spy(tensor, *, group, async_op=False, all_reduce=dist.all_reduce):
+        work = all_reduce(tensor, group=group, async_op=async_op)
+        if group is not grid["a"].get_group():
+            return work
+        order.append("start")
+        return mock.Mock(wait=lambda: (order.append("wait"), work.wait()))
+
+    kept = []  # on one rank alone, as for logging
+    for tied in (True, True, False):
+        looked_up, weight.grad = weight if tied else weight.detach(), None
+        hidden = layers.embedding(x, looked_up, None, torch.float32, "mean").requires_grad_().tanh()
+        hidden.grad_fn.register_hook(lambda *_: order.append("body"))
+        loss = shardloss.linear_cross_entropy(hidden, weight, y, data_parallel="mean")
+        with mock.patch.object(dist, "all_reduce", spy):
+            loss.backward()
+        assert order == (["body", "start", "wait"] if tied else ["start", "body", "wait"])
+        assert not tied or oracle.error(weight.grad.full_tensor(), exact.grad) < 2e-6
+        kept += [loss] * (ranks.rank == 0)
+        order.clear()
+        del loss, hidden
+
+
+@pytest.mark.parametrize("counts", [(2, 0, 3), (9, 30, 0)], ids=["few tokens", "many"])
+@on_ranks(3)
+def test_an_embedding_and_whole_logits(ranks, any_device, counts):
+    whole, batches = (
+        [torch.randn(7, HIDDEN), torch.randn(7)],
+        [torch.randint(7, (n,)) for n in counts],
+    )
+    weight, bias = _fsdp_linear(*whole, ranks.mesh())
+    exact = [each.double().requires_grad_() for each in whole]
+    expected = [F.linear(F.embedding(ids, exact[0], 4), *exact) for ids in batches]
+    (sum(each.sin().sum() for each in expected) / 3).backward()
+    with _events(), mock.patch.object(layers, "_CHUNK", 6 * HIDDEN):
+        hidden = layers.embedding(
+            batches[ranks.rank].to(any_device), weight, 4, weight.dtype, "mean"
+        )
+        logits = layers.linear(hidden, weight, bias, "mean")
+        logits.sin().sum().backward()
+    assert torch.equal(hidden.cpu(), whole[0][batches[ranks.rank]])
+    torch.testing.assert_close(logits.cpu(), expected[ranks.rank].float())
+    for found, leaf in zip((weight, bias), exact, strict=True):
+        assert oracle.error(found.grad.full_tensor(), leaf.grad) < 1e-5
+    with pytest.raises(IndexError, match="those of rank 1 go from 7 to 7"):
+        ids = torch.full((2,), 7 if ranks.rank == 1 else 0, device=any_device)
+        layers.embedding(ids, weight, None, weight.dtype, "mean")
 
 
 @on_ranks(2)
-def test_tokens_travel_while_the_previous_chunk_multiplies(ranks):
-    (x, w, target, where), events = _call(ranks, 6), []
-    exchange, project = dist.all_to_all_single, products.project
+def test_a_float16_mean_whose_sum_would_overflow(ranks, any_device):
+    x = torch.full((1, HIDDEN), 50000.0, dtype=torch.float16, device=any_device)
+    (w,) = leaves_on(any_device, [torch.zeros(4, HIDDEN, dtype=torch.float16)])
+    where = {"group": ranks.group, "data_parallel": "mean"}
+    shardloss.linear_cross_entropy(x, w, x.new_zeros(1, dtype=torch.long), **where).backward()
+    expected = (1 / 8 - (torch.arange(8) == 0).double()[ranks.span(8), None]) * 50000
+    assert oracle.error(w.grad, expected.expand(4, HIDDEN)) < 2**-10
 
-    def started(whole, *arguments, **options):
-        work = exchange(whole, *arguments, **options)
-        if whole.shape[-1] != HIDDEN:
-            return work
-        events.append("start")
-        return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
 
-    with (
-        mock.patch.object(dist, "all_to_all_single", started),
-        mock.patch.object(products, "project", lambda *a: (events.append("logits"), project(*a))),
-        torch.no_grad(),
-    ):
-        shardloss.linear_cross_entropy(x, w, target.abs() % 20, chunk_size=4, **where)
-    assert " ".join(events) == "start start wait logits start wait logits wait logits"
+@each_call(["head, mean", "head, stats"])
+@on_ranks(2)
+def test_meta_tensors(ranks, call):
+    given = calls.placed(calls.tensors_for(HEADS[call], 3 + ranks.rank), "meta", ranks.span(21))
+    calls.backward(
+        HEADS[call], HEADS[call](given, group=ranks.group, vocab_size=21, data_parallel="mean")
+    )
+    assert [leaf.grad.shape for leaf in calls.leaves(given)] == [
+        x.shape for x in calls.leaves(given)
+    ]
+
+
+@on_ranks(2)
+def test_small_chunks_take_linear_work(ranks):
+    sizes = []
+
+    class MemTracker(TorchDispatchMode):  # by this name, shardloss runs as it does unwatched
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            if torch.is_tensor(result) and result.dtype == torch.int64 and not op.is_view:
+                sizes[-1] += result.numel()
+            return result
+
+    for tokens in (64, 256):
+        x, w, target, where = _call(ranks, tokens)
+        sizes.append(0)
+        with MemTracker():
+            shardloss.linear_cross_entropy(x, w, target.abs() % 20, chunk_size=16, **where)
+    assert sizes[1] <= 4.1 * sizes[0]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -1,4 +1,4 @@
-"""`logits_dtype=torch.float32`: 16-bit products whose logits are never rounded."""
+"""16-bit products whose logits are never rounded: the default, except in a cross-entropy."""
 
 from unittest import mock
 
@@ -8,13 +8,16 @@ import torch.nn.functional as F
 from test_head_costs import CLASSES, HIDDEN, SMALL_CHUNKS
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import calls
 import faults
 import oracle
 import shardloss
 from heads import fused, head, leaves_on
 from ranks import on_ranks
 from shardloss._commands.bench.memory import peak_bytes
+from shardloss._engine import rows
 from shardloss._engine.head import products, schedule
+from shardloss._engine.kinds import KINDS
 
 WIDE = {"logits_dtype": torch.float32}
 BOUND = 2e-6
@@ -32,12 +35,12 @@ def exactly(name, tensors, *arguments, **options):
     return getattr(oracle, name)(F.linear(*leaves), *arguments, **options), leaves
 
 
-def check_gradients(leaves, exact, dtype, rows=slice(None)):
+def check_gradients(leaves, exact, dtype, span=slice(None)):
     """Rounding the logits' gradient and then the result costs under one step of the dtype.
 
     Rounded logits would cost many steps.
     """
-    for leaf, whole, own in zip(leaves, exact, (slice(None), rows, rows), strict=True):
+    for leaf, whole, own in zip(leaves, exact, (slice(None), span, span), strict=True):
         assert leaf.grad.dtype == leaf.dtype
         assert oracle.error(leaf.grad, whole.grad[own]) < torch.finfo(dtype).eps
 
@@ -47,10 +50,11 @@ def check_gradients(leaves, exact, dtype, rows=slice(None)):
 def test_log_probabilities_are_those_of_float64(device, dtype, chunk_size):
     (tensors, target), options = sharp_head(20, dtype), {"entropy": True, "temperature": 0.7}
     leaves = leaves_on(device, tensors)
-    stats = fused("token_stats", leaves, target, chunk_size=chunk_size, **options, **WIDE)
+    stats = fused("token_stats", leaves, target, chunk_size=chunk_size, **options)
     expected, exact = exactly("token_stats", tensors, target, **options)
     assert oracle.error(stats.logprob, expected[0]) < BOUND
-    assert oracle.error(fused("token_stats", leaves, target, **options)[0], expected[0]) > 1e-4
+    rounded = fused("token_stats", leaves, target, logits_dtype=dtype, **options)
+    assert oracle.error(rounded.logprob, expected[0]) > 1e-4
     oracle.backward(stats[:3]), oracle.backward(expected[:3])
     check_gradients(leaves, exact, dtype)
 
@@ -91,12 +95,51 @@ def test_a_mean_in_every_mode(any_device, dtype, run):
     assert modes == set(schedule.Mode) - {schedule.Mode.RECOMPUTE}
 
 
+def test_a_student_that_is_close_to_its_teacher(any_device):
+    """The gradient is a small difference of probabilities, which rounded logits would swamp."""
+    (teacher_x, w), _ = head(64, hidden=64, classes=2000, dtype=torch.bfloat16, bias=False)
+    teacher_x *= 18 / F.linear(teacher_x, w).amax(-1, keepdim=True)
+    x = (teacher_x * (1 + 0.01 * torch.randn(64, 64))).bfloat16()
+    exact = x.double().requires_grad_()
+    logits = (F.linear(each, w.double()) for each in (exact, teacher_x.double()))
+    oracle.distillation_loss(*logits, None)[0].backward()
+
+    def error(**options):
+        student, weight, teacher = leaves_on(any_device, [x, w, teacher_x])
+        shardloss.linear_distillation_loss(
+            student, weight, teacher, weight, **options
+        ).loss.backward()
+        return oracle.error(student.grad, exact.grad)
+
+    assert error() < 0.01 and error(logits_dtype=torch.bfloat16) > 0.2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["several ids", "KL"])
+@pytest.mark.parametrize("classes", [1001, 4507])
+def test_the_kernels_round_the_gradient_of_float32_logits(kernel_device, dtype, name, classes):
+    whole = calls.tensors_for(call := calls.LOGITS[name], 3, classes=classes, padding=2)
+    backward, narrow = rows.backward, torch.ones(3, classes + -classes % 8, dtype=dtype)
+    narrow = narrow.to(kernel_device)[:, :classes]
+
+    def also_narrow(call, kernels, logits, saved, upstream, out=None):
+        KINDS[call.options.kind].gradient(call, kernels, logits, narrow, saved, upstream)
+        return backward(call, kernels, logits, saved, upstream, out)
+
+    given = calls.placed(whole, kernel_device)
+    for name in given.keys() & {"logits", "teacher"}:  # aligned, as a head's are
+        given[name] = F.pad(given[name].detach(), (0, -classes % 8))[:, :classes]
+    with mock.patch.object(rows, "backward", also_narrow):
+        oracle.backward(call(given | {"logits": given["logits"].requires_grad_()}))
+    assert torch.equal(narrow, given["logits"].grad.to(dtype))
+
+
 def test_the_other_functions(device):
     (tensors, target), (teacher, _) = sharp_head(12), sharp_head(12, torch.float16)
     (x, w, b), (teacher_x, teacher_w, teacher_b) = (
         leaves_on(device, t) for t in (tensors, teacher)
     )
-    options, ids = {"linear_bias": b, "chunk_size": 5, **WIDE}, torch.randint(300, (12, 3))
+    options, ids = {"linear_bias": b, "chunk_size": 5}, torch.randint(300, (12, 3))
     teacher_logits, target = F.linear(*(each.double() for each in teacher)), target.to(device)
     found = [
         shardloss.linear_top_logprobs(x, w, 4, **options).logprobs,
@@ -125,7 +168,7 @@ def test_the_other_functions(device):
 def test_wider_operands_are_left_as_they_are(dtype):
     tensors, target = head(9, dtype=dtype)
     assert torch.equal(*(fused("cross_entropy", tensors, target, **each) for each in ({}, WIDE)))
-    with pytest.raises(ValueError, match=r"logits_dtype must be torch\.float32 or None"):
+    with pytest.raises(ValueError, match=f"logits_dtype must be .* products, {dtype}, got"):
         fused("cross_entropy", tensors, target, logits_dtype=torch.bfloat16)
 
 

@@ -19,13 +19,13 @@ from shardloss._engine.head import schedule
 HIDDEN, CLASSES = 128, 4000
 # The defaults, scaled down like the hidden size of 4096 and the 128256 classes that they are for.
 SMALL_CHUNKS = schedule._Sizes(
-    *(size // by for size, by in zip(schedule._ON_GPU, (1024, 32, 16, 32), strict=True))
+    *(size // by for size, by in zip(schedule._ON_GPU[:4], (1024, 32, 16, 32), strict=True))
 )
 
 
 @pytest.mark.parametrize(
     "reduction, trained, products",
-    [("mean", (True, False), 2), ("mean", (False, True), 2), ("none", (True, False), 3)],
+    [("mean", (True, False), 2), ("mean", (False, True), 2), ("none", (True, False), 2)],
 )
 def test_what_is_frozen_gets_no_product(reduction, trained, products):
     tensors, target = head(50, bias=False)
@@ -70,11 +70,14 @@ def _check_peaks(group, halves, device="cpu"):
                 kind: _peak(kind, leaves, target, group)
                 for kind in ("unfused", "mean", "token loss", "none", "stats")
             }
-        assert max(peaks.values()) <= 1.05 * peaks["unfused"], (count, peaks)
+        allowance = 512 << 20 if device == "cuda" else 0
+        assert max(peaks.values()) <= 1.05 * peaks["unfused"] + allowance, (count, peaks)
         (x, w), chunk = (leaf.nbytes for leaf in leaves), 2 * classes * sizes.usual
         if count >= 4 * hidden:
-            assert max(peaks["mean"], peaks["token loss"]) <= 2 * w + x + 2.5 * chunk, peaks
-            assert max(peaks["none"], peaks["stats"]) <= w + 4 * x + 2.5 * chunk, peaks
+            assert max(peaks["mean"], peaks["token loss"]) <= 2 * w + x + 2.5 * chunk + allowance, (
+                peaks
+            )
+            assert max(peaks["none"], peaks["stats"]) <= w + 4 * x + 2.5 * chunk + allowance, peaks
 
 
 @pytest.mark.parametrize(

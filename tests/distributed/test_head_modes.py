@@ -15,10 +15,12 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import backends
+import calls
 import faults
 import oracle
 import seeds
 import shardloss
+from calls import HEADS, each_call
 from heads import head, leaves_on
 from oracle import Expected
 from ranks import on_ranks
@@ -131,7 +133,9 @@ def _check(ranks, device, modes, seed):
         return found
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(schedule, "_block_width", lambda *_: 7))
+        stack.enter_context(
+            mock.patch.object(schedule._Budget, "tile", lambda self, _: (self.shape.selected, 7))
+        )
         stack.enter_context(mock.patch.object(schedule, "make_schedule", recorded))
         try:
             result = (
@@ -184,3 +188,20 @@ def test_random_calls(ranks, any_device):
         (recompute, True, False),
         (recompute, False, False),
     }
+
+
+@each_call(HEADS, when=lambda call: "support" not in call.reads)
+def test_runs_of_chunks_and_blocks_of_classes(any_device, call):
+    """Schedules that only large heads get. Each ends in a shorter chunk, run and block."""
+    call, make_schedule = HEADS[call].in_dtype(torch.bfloat16), schedule.make_schedule
+    call = call._replace(options=call.options | {"logits_dtype": torch.float32})
+    for forward, backward, block in [(8, 8, 21), (100, 100, 8), (4, 8, 8)]:
+
+        def forced(shape, width, *flags, lengths=(forward, backward), block=block):
+            runs, recomputed = (schedule._cut(shape.selected, each) for each in lengths)
+            return make_schedule(shape, width, *flags)._replace(
+                runs=runs, recomputed_runs=recomputed, blocks=schedule._cut(width, block)
+            )
+
+        with mock.patch.object(schedule, "make_schedule", forced):
+            calls.check_alone(call, calls.tensors_for(call, 3, 9), any_device, chunk_size=4)

@@ -135,3 +135,18 @@ def test_a_weights_grad_dtype_keeps_its_gradient_from_being_rounded(call, chunk_
         oracle.backward(call(given, chunk_size=chunk_size))
     torch.testing.assert_close(wide["w"].grad.bfloat16(), narrow["w"].grad)
     assert (wide["w"].grad != wide["w"].grad.bfloat16()).float().mean() > 0.5
+
+
+def test_grad_dtype_beside_a_frozen_base():
+    (x, w), target = head(9, dtype=torch.bfloat16, bias=False)
+    base, second = w[:, :8], w[:, 8:].clone().requires_grad_()
+    second.grad_dtype = torch.float32
+    shardloss.linear_cross_entropy(x, (base, second), target).backward()
+    assert second.grad.dtype == torch.float32 and (second.grad != second.grad.bfloat16()).any()
+
+
+def test_a_pair_past_the_class_limit_is_refused_before_it_is_copied():
+    pair = [torch.zeros(1, width).expand(2**24, width).requires_grad_() for width in (8, 3)]
+    with peak_bytes() as peak, pytest.raises(ValueError, match="vocab_size"):
+        shardloss.linear_cross_entropy(torch.zeros(2, 11), tuple(pair), torch.zeros(2).long())
+    assert peak.bytes < 2**20

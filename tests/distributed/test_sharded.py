@@ -170,6 +170,14 @@ def test_target_out_of_range(ranks, host_device):
     fails_and_recovers(ranks, host_device, IndexError, "target 99 ", 6, [99], weight=torch.ones(12))
 
 
+@on_ranks(2)
+def test_a_temperature_that_overflows_float32(ranks, host_device):
+    temperature = torch.tensor([1.0, 1e-39])
+    fails_and_recovers(
+        ranks, host_device, ValueError, "temperature", 4, [0, 1], temperature=temperature
+    )
+
+
 @on_ranks(3)
 def test_ranks_with_different_targets(ranks, host_device):
     for targets in (

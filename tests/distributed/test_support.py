@@ -1,5 +1,8 @@
 """`support=`: a softmax over the classes that a sampler kept, from logits and from a head."""
 
+from contextlib import ExitStack
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -103,6 +106,24 @@ def test_head(kernel_device, dtype, hidden, form):
     check_all(expected, stats, leaves)
 
 
+def test_a_long_set_and_a_class_that_is_in_every_set(device):
+    """Either fills whole segments of a product's entries, with others before and after."""
+    tensors, target = head(28, hidden=8, classes=60)
+    padded = torch.full((28, 60), -100)
+    padded[:, :3], padded[7], target[7] = sets_for(target, 60, 3), torch.randperm(60), 0
+    padded[:, 3] = 30
+    expected, leaves = (
+        unfused("token_stats", target, tensors, support=padded),
+        leaves_on(device, tensors),
+    )
+    with ExitStack() as stack:
+        if backends.current() == "triton":
+            stack.enter_context(
+                mock.patch("shardloss.triton_kernels.support.products._SHORTEST_SEGMENT", 12)
+            )
+        check_all(expected, fused("token_stats", leaves, target, **ragged(padded, device)), leaves)
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 def test_float32_logits(device, autocast):
     tensors, target = head(12, hidden=64, classes=40)
@@ -112,8 +133,8 @@ def test_float32_logits(device, autocast):
     expected = oracle.token_stats(F.linear(*exact), target, support=padded)
     leaves = leaves_on(device, tensors if autocast else rounded)
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
-        stats = fused("token_stats", leaves, target, support=padded, logits_dtype=torch.float32)
-        narrow = fused("token_stats", leaves, target, support=padded)
+        stats = fused("token_stats", leaves, target, support=padded)
+        narrow = fused("token_stats", leaves, target, support=padded, logits_dtype=torch.bfloat16)
     assert oracle.error(stats[0], expected[0]) < 2e-6 < 1e-4 < oracle.error(narrow[0], expected[0])
     oracle.backward(stats), oracle.backward(expected)
     for leaf, whole in zip(leaves, exact, strict=True):

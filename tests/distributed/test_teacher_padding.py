@@ -90,11 +90,12 @@ def test_dtensors_carry_the_size(ranks, size, teacher_size):
 def test_only_the_misaligned_classes_travel(ranks):
     """Classes 48 to 63 are rank 0's in the teacher, and rank 1's in the student."""
     options = {"group": ranks.group, "vocab_size": 96, "teacher_vocab_size": 128}
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as exchange:
         shardloss.distillation_loss(
             torch.randn(5, 48), torch.randn(5, 64), valid_vocab_size=VALID, **options
         )
-    assert [call.args[1].numel() for call in exchange.call_args_list] == [[5 * 16, 0][ranks.rank]]
+    _, moved = (call.args[0] for call in exchange.call_args_list)  # the first compares the calls
+    assert moved.shape == (16, 5)
 
 
 @on_ranks(2)

@@ -1,5 +1,7 @@
 """The head's matrix products: their float32 sums, and what they ask of cuBLAS."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -8,7 +10,7 @@ from heads import fused, head, leaves_on
 from shardloss._contract.options import Options
 from shardloss._contract.tensors import Targets
 from shardloss._engine.call import Call, kernels_for
-from shardloss._engine.head import products
+from shardloss._engine.head import products, schedule
 
 
 @pytest.mark.parametrize(
@@ -46,3 +48,32 @@ def test_an_odd_width_leaves_only_thin_products_unaligned(reduction):
     for matrix in thick:
         extent = matrix.shape[matrix.stride().index(1)]
         assert extent % 8 == max(matrix.stride()) % 8 == matrix.storage_offset() % 8 == 0
+
+
+@pytest.mark.parametrize("classes", [48, 40])
+def test_recomputed_logits_have_the_layout_of_the_first_ones(classes):
+    """cuBLAS adds a bias within the product only if the logits are contiguous."""
+    (tensors, target), layouts, project = head(12, classes=classes), [], products.project
+
+    def watched(out, *factors):
+        layouts.append((out.shape, out.is_contiguous()))
+        project(out, *factors)
+
+    with (
+        mock.patch.object(products, "project", watched),
+        mock.patch.object(schedule._Budget, "tile", lambda *_: (12, 16)),
+    ):
+        stats = fused("token_stats", leaves_on("cpu", tensors), target.abs() % 40, chunk_size=6)
+        forward, layouts[:] = sorted(layouts), []
+        stats.logprob.sum().backward()
+    assert sorted(layouts) == forward and len(forward) == 6
+
+
+def test_a_factor_for_each_row(device):
+    for wide in (False, True):
+        a, b = torch.randint(-4, 5, (5, 6)), torch.randint(-4, 5, (6, 40))
+        result, factor = torch.empty(5, 40, dtype=torch.bfloat16, device=device), torch.randn(5)
+        total, call = products.Sum(result, wide), Call(Options(), Targets(a.to(device)))
+        total.add(slice(None), a.to(result), b.to(result), is_first=True)
+        total.finish(kernels_for(call, result.dtype, 1), factor.to(device))
+        assert torch.equal(result.cpu(), (a @ b * factor[:, None]).bfloat16())

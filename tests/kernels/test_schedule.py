@@ -28,51 +28,51 @@ SHORT = {"tokens": 4096, "selected": 4096}
 SHARD = {"world": 8, "classes": 16032, "valid_width": 16032}
 OWN_TOKENS = SHARD | {"data_parallel": True, "sums_unscaled": False}
 NO_GRAD = {"grads_in_forward": False, "needs_weight_grad": False, "needs_any_grad": False}
+STATS = {"grads_in_forward": False, "per_token": True, "widened": True}
+FROZEN = STATS | {"grads_in_forward": True, "sums_unscaled": False, "needs_weight_grad": False}
+LONG = {"tokens": 131072, "selected": 131072}
 
 
 @pytest.mark.parametrize(
-    "changes, mode, chunks, length, depth, sums_in_forward, blocks",
+    "changes, expected",  # the mode, chunks, their length, depth, sums_in_forward, runs and blocks
     [
-        ({}, ACCUMULATE, 8, 2048, 1, True, 1),
-        ({"selected": 5000}, ACCUMULATE, 3, 1728, 1, True, 1),
-        ({"selected": 0}, ACCUMULATE, 1, 0, 1, True, 1),
-        ({"chunk_size": 5000}, ACCUMULATE, 4, 5000, 1, True, 1),
-        ({"sums_unscaled": False}, ACCUMULATE, 8, 2048, 1, False, 1),
-        ({"on_cpu": True}, ACCUMULATE, 16, 1024, 1, True, 1),
-        (SHARD, ACCUMULATE, 5, 3328, 2, True, 1),
-        (SHORT, SAVE_LOGITS, 2, 2048, 1, False, 1),
-        (SHORT | {"needs_weight_grad": False}, ACCUMULATE, 2, 2048, 1, False, 1),
-        (SHORT | {"itemsize": 4}, ACCUMULATE, 2, 2048, 1, True, 1),
-        (SHORT | SHARD, SAVE_LOGITS, 1, 4096, 1, False, 1),
-        ({"grads_in_forward": False}, RECOMPUTE, 8, 2048, 1, False, 16),
-        ({"grads_in_forward": False, "per_token": True}, RECOMPUTE, 8, 2048, 1, False, 16),
-        ({"widened": True}, ACCUMULATE, 16, 1024, 1, True, 1),
-        ({"widened": True, "chunk_size": 5000}, ACCUMULATE, 4, 5000, 1, True, 1),
-        (SHORT | {"widened": True}, Mode.NARROW, 4, 1024, 1, False, 1),
-        (OWN_TOKENS, ACCUMULATE, 4, 4096, 2, False, 1),
-        (OWN_TOKENS | SHORT, ACCUMULATE, 4, 1024, 2, False, 1),
-        (
-            OWN_TOKENS | {"grads_in_forward": False, "per_token": True},
-            RECOMPUTE,
-            4,
-            4096,
-            2,
-            False,
-            1,
-        ),
-        (NO_GRAD, RECOMPUTE, 8, 2048, 1, False, 1),
-        (NO_GRAD | {"per_token": True}, RECOMPUTE, 8, 2048, 1, False, 16),
+        ({}, (ACCUMULATE, 5, 3328, 1, True, 5, 1)),
+        ({"selected": 5000}, (SAVE_LOGITS, 2, 2560, 1, False, 1, 1)),
+        ({"selected": 0}, (SAVE_LOGITS, 1, 0, 1, False, 1, 1)),
+        ({"chunk_size": 5000}, (ACCUMULATE, 4, 5000, 1, True, 4, 1)),
+        ({"sums_unscaled": False}, (ACCUMULATE, 5, 3328, 1, False, 5, 1)),
+        ({"on_cpu": True}, (ACCUMULATE, 16, 1024, 1, True, 16, 1)),
+        (SHARD, (SAVE_LOGITS, 1, 16384, 1, False, 1, 1)),
+        (SHORT, (SAVE_LOGITS, 2, 2048, 1, False, 1, 1)),
+        (SHORT | {"needs_weight_grad": False}, (ACCUMULATE, 2, 2048, 1, False, 2, 1)),
+        (SHORT | {"itemsize": 4}, (ACCUMULATE, 2, 2048, 1, True, 2, 1)),
+        (SHORT | SHARD, (SAVE_LOGITS, 1, 4096, 1, False, 1, 1)),
+        ({"grads_in_forward": False}, (RECOMPUTE, 5, 3328, 1, False, 1, 7)),
+        ({"widened": True}, (ACCUMULATE, 15, 1152, 1, True, 8, 1)),
+        ({"widened": True, "chunk_size": 5000}, (ACCUMULATE, 4, 5000, 1, True, 4, 1)),
+        (SHORT | {"widened": True}, (ACCUMULATE, 4, 1024, 1, False, 1, 1)),
+        (STATS, (RECOMPUTE, 15, 1152, 1, False, 1, 6)),
+        (STATS | SHARD, (RECOMPUTE, 5, 3328, 2, False, 1, 1)),
+        (STATS | LONG, (RECOMPUTE, 114, 1152, 1, False, 57, 1)),
+        (STATS | {"on_cpu": True}, (RECOMPUTE, 52, 320, 1, False, 1, 63)),
+        (FROZEN, (ACCUMULATE, 15, 1152, 1, False, 15, 6)),
+        (OWN_TOKENS, (ACCUMULATE, 4, 4096, 2, False, 4, 1)),
+        (OWN_TOKENS | SHORT, (ACCUMULATE, 4, 1024, 2, False, 4, 1)),
+        (OWN_TOKENS | STATS, (RECOMPUTE, 5, 3328, 2, False, 5, 1)),
+        (NO_GRAD, (RECOMPUTE, 5, 3328, 1, False, 5, 1)),
+        (NO_GRAD | STATS, (RECOMPUTE, 15, 1152, 1, False, 1, 6)),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, dict) else "",
 )
-def test_table(changes, mode, chunks, length, depth, sums_in_forward, blocks):
+def test_table(changes, expected):
     shared, own = (
         each._replace(**{name: changes[name] for name in changes if name in each._fields})
         for each in (SHARED, OWN)
     )
-    found = make_schedule(shared, *own)
-    assert (found.mode, found.depth, found.sums_in_forward) == (mode, depth, sums_in_forward)
-    assert (len(found.chunks), found.chunks[0].stop, len(found.blocks)) == (chunks, length, blocks)
+    mode, chunks, depth, sums_in_forward, runs, recomputed, blocks = make_schedule(shared, *own)
+    runs = recomputed if mode is RECOMPUTE else runs
+    found = mode, len(chunks), chunks[0].stop, depth, sums_in_forward, len(runs), len(blocks)
+    assert found == expected
 
 
 def _tiles(parts, count):
@@ -105,9 +105,20 @@ def test_collectives_follow_from_what_the_ranks_share():
             sums_unscaled=flag(),
             data_parallel=flag(),
             widened=flag(),
+            heads=rng.choice([1, 2]),
         )
         owns = [Own(width, flag(), flag()) for width in (classes, rng.randint(0, classes), 0)]
         schedules = [make_schedule(shared, *own) for own in owns]
         for own, found in zip(owns, schedules, strict=True):
             assert found[1:4] == schedules[0][1:4], (shared, own)
             assert _tiles(found.chunks, shared.selected) and _tiles(found.blocks, own.valid_width)
+            for runs in (found.runs, found.recomputed_runs):
+                assert _tiles(runs, shared.selected)
+                assert {run.stop for run in runs} <= {chunk.stop for chunk in found.chunks}
+            if not shared.on_cpu:
+                narrowest = min(block.stop - block.start for block in found.blocks)
+                assert narrowest >= min(2048, own.valid_width), (shared, own)
+        if shared.per_token:  # its logits have the same bits, whatever is trained
+            frozen = shared._replace(grads_in_forward=not shared.grads_in_forward)
+            other = make_schedule(frozen, classes, flag(), flag())
+            assert (other.chunks, other.blocks) == (schedules[0].chunks, schedules[0].blocks)

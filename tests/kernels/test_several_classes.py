@@ -50,6 +50,12 @@ def test_ids_on_shifted_logits_with_another_ignore_index(device):
     expected.check_gradient(leaf.grad)
 
 
+def test_repeats_that_span_several_steps_of_a_kernel(device):
+    ids = torch.tensor([5] * 150 + [2] * 64 + [9, -100, 0])
+    ids = torch.stack([ids[torch.randperm(len(ids))] for _ in range(3)])
+    check("token_stats", torch.randn(3, 12), ids, device, entropy=True)
+
+
 def test_the_first_counted_id_may_come_late(device):
     logits, ids = torch.randn(3, 50), torch.full((3, 70), -100)
     ids[0, 69], ids[1, 33:35] = 7, 49

@@ -2,7 +2,8 @@
 
 import importlib.util
 import os
-from contextlib import nullcontext
+import warnings
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -57,6 +58,20 @@ def select(name):
 def without_arithmetic():
     """For real shapes: the emulator then only allocates and counts. Elsewhere nothing changes."""
     return importlib.import_module("cudarun").dry() if EMULATED else nullcontext()
+
+
+@contextmanager
+def counted_waits():
+    """Yields a list that gets an entry for each time that the host waits for a GPU."""
+    waits = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits += [each for each in caught if "called a synchronizing" in str(each.message)]
 
 
 def interpreted():

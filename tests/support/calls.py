@@ -46,13 +46,11 @@ class Call(NamedTuple):
         return self.function != "top_logprobs"
 
     def in_dtype(self, dtype):
-        """Rounded logits may rank the classes otherwise, so a 16-bit head is not asked to."""
-        options = dict(self.options)
-        if self.head and dtype.itemsize == 2:
-            options.pop("argmax", None)
-            if self.function == "top_logprobs":
-                options["logits_dtype"] = torch.float32
-        return self._replace(dtype=dtype, options=options)
+        return self._replace(dtype=dtype)
+
+    @property
+    def rounds_logits(self):
+        return self.function == "cross_entropy" and "logits_dtype" not in self.options
 
     def names(self):
         names = self.reads.split()
@@ -88,11 +86,11 @@ class Call(NamedTuple):
         x, w = (given[prefix + name].to(given["x"].dtype) for name in "xw")
         b = given.get(prefix + "b", torch.zeros(len(w))).to(x.dtype)
         wide = torch.promote_types(x.dtype, torch.float32)
-        if self.low_rank:  # each part's logits are rounded, as in PEFT
+        if self.low_rank and self.rounds_logits:  # each part's logits are rounded, as in PEFT
             base = F.linear(x[..., :-LOW_RANK], w[:, :-LOW_RANK], b)
             return (base + F.linear(x[..., -LOW_RANK:], w[:, -LOW_RANK:])).to(wide)
         logits = F.linear(x, w, b).to(wide)
-        if "logits_dtype" not in self.options:
+        if self.rounds_logits:
             return logits
         # Float32 values, whose gradient still enters 16-bit products.
         return F.linear(*(each.detach().to(wide) for each in (x, w, b))) + (

@@ -8,6 +8,7 @@ Each element is read and written by the same thread, so the gradient may overwri
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -166,9 +167,9 @@ def gradient_kernel(
 
 
 def _launcher(
-    call: Prepared, lined_up: bool, weights: Weights, entropy: bool
+    call: Prepared, lined_up: bool, weights: Weights, entropy: bool, out: torch.dtype
 ) -> tuple[Launcher, Tile]:
-    return row_launcher(call, gradient_kernel, lined_up, weights, entropy)
+    return row_launcher(call, gradient_kernel, lined_up, weights, entropy, out=out)
 
 
 def gradients_of(upstream: Upstream, stand_in: Tensor) -> Gradients:
@@ -185,7 +186,7 @@ def gradient(
     source, destination = rows_of(logits), rows_of(out)
     lined_up = line_up(destination, source, batch.rows)
     weights = NO_WEIGHTS if targets.weight is None else class_weights(call, source, targets.weight)
-    launch, tile = call.once(_launcher, lined_up, weights, upstream.entropy is not None)
+    launch, tile = call.once(_launcher, lined_up, weights, upstream.entropy is not None, out.dtype)
     length, spans = split_gradient(width, batch.rows, tile)
     grads, grid = gradients_of(upstream, saved), (-(-batch.rows // tile.rows), spans, 1)
     launch.run(grid, source, destination, saved, grads, batch, call.params, length)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..arguments import Prepared, Rows, Variant
@@ -34,6 +35,7 @@ def row_launcher(
     argmax: bool = False,
     block: int = 0,
     invariant: bool = False,
+    out: torch.dtype | None = None,
 ) -> tuple[Launcher, Tile]:
     plan, (weighted, aligned) = call.plan, weights
     smoothing, capped = plan.options.loss.label_smoothing > 0, plan.tanh_scale > 0
@@ -53,7 +55,7 @@ def row_launcher(
         tensors *= 2
     elif capped and entropy and argmax and call.dtype.itemsize == 4:
         tuning = tuning._replace(elements=tuning.elements // 2)
-    tile = tile_for(plan.width, call.dtype.itemsize, contiguous, tensors, tuning)
+    tile = tile_for(plan.width, (out or call.dtype).itemsize, contiguous, tensors, tuning)
     if block:  # which must start at the row's first column
         tile = tile._replace(align=tile.vector)
     variant = Variant(
@@ -65,6 +67,7 @@ def row_launcher(
         class_weights=weighted,
         weights_aligned=aligned and tile.vector > 1 and tile.rows == 1,
         block=block,
+        dtypes=str(out),
         invariant=invariant,
         **call.own_tanh(),
     )

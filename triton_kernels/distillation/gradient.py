@@ -123,7 +123,9 @@ def pair_gradient(
         return
     *sources, destination = tensors = rows_of(logits), rows_of(teacher), rows_of(out)
     lined_up = all(line_up(destination, source, batch.rows) for source in sources)
-    launch, tile = call.once(pair_launcher, pair_gradient_kernel, teacher.dtype, lined_up)
+    launch, tile = call.once(
+        pair_launcher, pair_gradient_kernel, teacher.dtype, lined_up, out.dtype
+    )
     length, spans = split_gradient(plan.width, batch.rows, tile)
     grads = strided(upstream.value, saved), strided(upstream.totals, saved)
     grid = -(-batch.rows // tile.rows), spans, 1

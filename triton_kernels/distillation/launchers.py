@@ -19,7 +19,11 @@ def variant_of(plan: Plan) -> Variant:
 
 
 def pair_launcher(
-    call: Prepared, kernel: Any, teacher: torch.dtype, lined_up: bool
+    call: Prepared,
+    kernel: Any,
+    teacher: torch.dtype,
+    lined_up: bool,
+    out: torch.dtype | None = None,
 ) -> tuple[Launcher, Tile]:
     """For a kernel that walks a student's and a teacher's rows side by side."""
     plan, sizes = call.plan, (call.dtype.itemsize, teacher.itemsize)
@@ -29,10 +33,10 @@ def pair_launcher(
         plan.scale != plan.soft.scale,
     )
     tuning = TUNINGS[kernel.__name__.removesuffix("_kernel") + ", heavy" * (capped or second_scale)]
-    tile = tile_for(plan.width, min(sizes), lined_up, 2, tuning)
+    tile = tile_for(plan.width, min(*sizes, (out or call.dtype).itemsize), lined_up, 2, tuning)
     variant = variant_of(plan)._replace(
         tile=tile,
-        dtypes=str(teacher),
+        dtypes=f"{teacher} {out}",
         teacher_softcap=plan.soft.teacher_tanh_scale > 0,
         second_scale=second_scale,
         **call.tanh_switches(max(sizes), scale, capped),

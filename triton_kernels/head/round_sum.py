@@ -50,7 +50,7 @@ def _round_run(
 def round_sum_kernel(out: tl.tensor, pieces: Pieces, factor: Strided, V: tl.constexpr) -> None:
     row, number = tl.program_id(0).to(tl.int64), 1.0
     if factor.stride >= 0:
-        number = tl.load(factor.pointer)
+        number = tl.load(factor.pointer + row * factor.stride)
     width, first = pieces.front_width + pieces.back_width, row * pieces.back_width
     out += row * width
     _round_run(out, pieces.front + row * (width // 2), pieces.front_width, number, V)
@@ -62,11 +62,13 @@ def round_sum(call: Prepared, out: Tensor, pieces: Sequence[Tensor], factor: Ten
     front, back = pieces[0], pieces[-1]
     if out.numel() == 0 or (back is out and factor is None):
         return
-    widths = (front.shape[1], back.shape[1]) if len(pieces) > 1 and front.numel() else (0, _SPAN)
+    widths = 0, _SPAN if factor is None or factor.dim() == 0 else out.shape[1]
+    if len(pieces) > 1 and front.numel():
+        widths = front.shape[1], back.shape[1]
     aligned = not (widths[0] | widths[1] | back.numel()) % 8 and not out.storage_offset() % 8
     launch = launcher(
         round_sum_kernel, Shape(8 if aligned else 1), (out.dtype, back.dtype), out.device
     )
-    given = Pieces(front if widths[0] else back, back, *widths, back.numel())
+    given = Pieces(front if widths[0] else back[:1, :1], back, *widths, back.numel())
     stand_in = out.new_empty(1, dtype=torch.float32) if factor is None else factor
     launch.run((-(-back.numel() // widths[1]), 1, 1), out, given, strided(factor, stand_in))

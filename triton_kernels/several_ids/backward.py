@@ -5,6 +5,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -78,31 +79,37 @@ def split_upstream_kernel(
 @triton.jit
 def _load_further(
     ids: Ids,
+    order: tl.tensor,
     grad: IdGradient,
-    block: tl.tensor,
+    turn: tl.tensor,
     token: Token,
     config: KernelParams,
     V: tl.constexpr,
 ) -> Further:
-    row = tl.program_id(0)
-    step = load_ids(ids, row, block + tl.arange(0, V.columns), token.counted, config)
+    """Return the ids whose turn it is."""
+    row, place = tl.program_id(0), turn
+    if V.sorted_ids:
+        of_row = order + row.to(tl.int64) * ids.per_row
+        place = tl.load(of_row + turn, turn < ids.per_row, ids.per_row).to(tl.int32)
+    step = load_ids(ids, row, place, token.counted, config)
     wanted = is_here(step, config) & (step.id != token.target)
     column = tl.where(wanted, step.id, config.start - 1).to(tl.int32) - config.start
-    return Further(step.place, column, _load_grad(grad, row, step.place, wanted))
+    return Further(place, column, _load_grad(grad, row, place, wanted))
 
 
 @triton.jit
-def _repeats(own: Further, other: Further) -> tl.tuple:
-    """For each of `own`, the summed gradient of its equals in `other`, and how many come before."""
-    same = own.column[:, None] == other.column[None, :]
-    earlier = same & (other.place[None, :] < own.place[:, None])
-    return tl.sum(tl.where(same, other.grad[None, :], 0.0), 1), tl.sum(earlier.to(tl.int32), 1)
+def _repeats(own: Further) -> tl.tuple:
+    """Return each id's summed gradient over its equals, and whether it is the last of them."""
+    same = own.column[:, None] == own.column[None, :]
+    later = same & (own.place[None, :] > own.place[:, None])
+    return tl.sum(tl.where(same, own.grad[None, :], 0.0), 1), tl.sum(later.to(tl.int32), 1) == 0
 
 
 @triton.jit
 def scatter_ids_kernel(
     out: Rows,
     ids: Ids,
+    order: tl.tensor,  # of each row's stable sort, so that repeats span only neighbouring steps
     saved: tl.tensor,
     grad: IdGradient,
     rest: Gradients,
@@ -110,20 +117,23 @@ def scatter_ids_kernel(
     config: KernelParams,
     V: tl.constexpr,
 ) -> None:
-    """A program per row. Of repeated ids the first writes, so there is no atomic sum."""
+    """A program per row. Of repeated ids the last writes, so there is no atomic sum."""
     row = tl.program_id(0)
     token, destination = load_token(batch, row, config), tiles.row_at(out, row)
     saved = saved_of(saved, row, ids, V)
     of_row = coefficients(saved, rest, row, token, config, V)
+    carried_column, carried = -1, 0.0
     for block in range(0, ids.per_row, V.columns):
-        own = _load_further(ids, grad, block, token, config, V)
+        own = _load_further(ids, order, grad, block + tl.arange(0, V.columns), token, config, V)
         if tl.max(own.column) >= 0:
-            summed, earlier = _repeats(own, own)
-            for other in range(0, ids.per_row, V.columns):
-                if other != block:
-                    more = _repeats(own, _load_further(ids, grad, other, token, config, V))
-                    summed, earlier = summed + more[0], earlier + more[1]
-            writes = (own.column >= 0) & (earlier == 0)
+            summed, is_last = _repeats(own)
+            writes = (own.column >= 0) & is_last
+            if V.sorted_ids:
+                summed += tl.where(own.column == carried_column, carried, 0.0)
+                following = _load_further(ids, order, grad, block + V.columns, token, config, V)
+                goes_on = writes & (own.column == following.column)
+                carried_column, carried = following.column, tl.sum(tl.where(goes_on, summed, 0.0))
+                writes = writes & ~goes_on
             v = tl.load(saved + V.fields.saved.size + own.place, writes, 0.0)
             power = tl.maximum((v - of_row.max_logit) * of_row.rate, SMALLEST_POWER)
             result = tl.exp2(power) * (of_row.on_exp + of_row.on_power * power)
@@ -139,8 +149,15 @@ def _split_launcher(call: Prepared) -> Launcher:
     return call.launcher(split_upstream_kernel, ids_variant(call))
 
 
-def _scatter_launcher(call: Prepared, entropy: bool) -> Launcher:
-    variant = ids_variant(call)._replace(rows=1, entropy=entropy, softcap=call.plan.tanh_scale > 0)
+def _scatter_launcher(call: Prepared, entropy: bool, out: torch.dtype) -> Launcher:
+    plan, variant = call.plan, ids_variant(call)
+    variant = variant._replace(
+        rows=1,
+        entropy=entropy,
+        softcap=plan.tanh_scale > 0,
+        dtypes=str(out),
+        sorted_ids=plan.options.stats.ids > variant.columns,
+    )
     return call.launcher(scatter_ids_kernel, variant, num_warps=variant.columns // 16)
 
 
@@ -168,6 +185,9 @@ def scatter_ids(
     batch = batch_of(targets, saved)
     if batch.rows == 0 or call.plan.valid_width == 0:
         return
-    launch = call.once(_scatter_launcher, rest.entropy is not None)
+    launch = call.once(_scatter_launcher, rest.entropy is not None, out.dtype)
+    order = ids.argsort(dim=-1, stable=True) if launch.variant.sorted_ids else ids
     grads = IdGradient(grad, *grad.stride()), Gradients(*(strided(each, saved) for each in rest))
-    launch.run((batch.rows, 1, 1), rows_of(out), ids_of(ids), saved, *grads, batch, call.params)
+    launch.run(
+        (batch.rows, 1, 1), rows_of(out), ids_of(ids), order, saved, *grads, batch, call.params
+    )

@@ -23,6 +23,7 @@ from .pattern import Entries, entries_of, program_entries
 from .values import load_entries
 
 _VECTOR = 8  # elements, so that 16 bytes of any dtype lie within or past a row's end
+_SHORTEST_SEGMENT, _MOST_SEGMENTS = 256, 2048  # each takes a float32 row of the result
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
@@ -31,6 +32,16 @@ class Matrix(NamedTuple):
     row_stride: Int64
     stride: Int64
     width: int
+
+
+class Sparse(NamedTuple):
+    """`SparseRows`."""
+
+    starts: Any
+    columns: Any
+    values: Any
+    rows: int
+    segment: Int64  # entries
 
 
 class Product(NamedTuple):
@@ -97,25 +108,58 @@ def project_values_kernel(
 
 
 @triton.jit
-def multiply_sparse_kernel(
-    out: Matrix,
-    starts: tl.tensor,
-    columns: tl.tensor,
-    values: tl.tensor,
-    dense: Matrix,
-    V: tl.constexpr,
-) -> None:
-    row, channel = tl.program_id(0), tl.program_id(1) * V.columns + tl.arange(0, V.columns)[None, :]
-    start, end = tl.load(starts + row), tl.load(starts + row + 1)
-    if V.adds and start == end:
-        return
-    sums = zeros(V.rows, V.columns, tl.float32)
+def _add_entries(
+    sums: tl.tensor, a: Sparse, start: tl.tensor, end: tl.tensor, dense: Matrix, V: tl.constexpr
+) -> tl.tensor:
     for block in range(start, end, V.rows):
         entry = block + tl.arange(0, V.rows)
-        column = tl.load(columns + entry, entry < end, NO_CLASS)
-        value = tl.load(values + entry, column != NO_CLASS, 0.0)
-        sums = tl.fma(value[:, None], _load(dense, column, channel, column != NO_CLASS, V), sums)
-    destination, within = _pointers(out, row, channel, V)
+        column = tl.load(a.columns + entry, entry < end, NO_CLASS)
+        value = tl.load(a.values + entry, column != NO_CLASS, 0.0)
+        of_dense = _load(dense, column, _channels(V), column != NO_CLASS, V)
+        sums = tl.fma(value[:, None], of_dense, sums)
+    return sums
+
+
+@triton.jit
+def _channels(V: tl.constexpr) -> tl.tensor:
+    return tl.program_id(1) * V.columns + tl.arange(0, V.columns)[None, :]
+
+
+@triton.jit
+def sum_segments_kernel(segments: Matrix, a: Sparse, dense: Matrix, V: tl.constexpr) -> None:
+    """Sums each segment of the entries that lies within one row, so long rows get many programs."""
+    segment = tl.program_id(0)
+    start = segment.to(tl.int64) * a.segment
+    low, high = 0, a.rows  # bisects for the first row that ends past `start`
+    while low < high:
+        middle = (low + high) // 2
+        is_past = tl.load(a.starts + middle + 1) > start
+        low, high = tl.where(is_past, low, middle + 1), tl.where(is_past, middle, high)
+    if tl.load(a.starts + low + 1, low < a.rows, 0) >= start + a.segment:
+        sums = zeros(V.rows, V.columns, tl.float32)
+        sums = _add_entries(sums, a, start, start + a.segment, dense, V)
+        destination, within = _pointers(segments, segment, _channels(V), V)
+        tl.store(destination, tl.sum(sums, 0, keep_dims=True), within)
+
+
+@triton.jit
+def multiply_sparse_kernel(
+    out: Matrix, segments: Matrix, a: Sparse, dense: Matrix, V: tl.constexpr
+) -> None:
+    row = tl.program_id(0)
+    start, end = tl.load(a.starts + row), tl.load(a.starts + row + 1)
+    if V.adds and start == end:
+        return
+    first = tl.cdiv(start, a.segment)  # the row's whole segments
+    last = tl.maximum(end // a.segment, first)
+    sums = zeros(V.rows, V.columns, tl.float32)
+    sums = _add_entries(sums, a, start, tl.minimum(first * a.segment, end), dense, V)
+    for block in range(first, last, V.rows):
+        segment = block + tl.arange(0, V.rows)[:, None]
+        source, within = _pointers(segments, segment, _channels(V), V)
+        sums += tl.load(source, within & (segment < last), 0.0)
+    sums = _add_entries(sums, a, last * a.segment, end, dense, V)
+    destination, within = _pointers(out, row, _channels(V), V)
     total = tl.sum(sums, 0, keep_dims=True)
     if V.adds:
         total += tl.load(destination, within, 0.0).to(tl.float32)
@@ -161,6 +205,14 @@ def multiply_sparse(
     call: Prepared, out: Tensor, a: SparseRows, b: Tensor, operand: torch.dtype, accumulate: bool
 ) -> None:
     switches = _is_aligned(out) and _is_aligned(b), accumulate
-    launch = call.once(_launcher, multiply_sparse_kernel, *switches, operand, out.dtype, b.dtype)
-    grid = len(out), -(-out.shape[1] // launch.variant.columns), 1
-    launch.run(grid, _matrix(out), *a, _matrix(b))
+    variant = *switches, operand, out.dtype, b.dtype
+    launch, width = call.once(_launcher, multiply_sparse_kernel, *variant), out.shape[1]
+    length = max(_SHORTEST_SEGMENT, -(-len(a.values) // _MOST_SEGMENTS))
+    count, blocks = len(a.values) // length, -(-width // launch.variant.columns)
+    factors = Sparse(*a, len(out), length), _matrix(b)
+    segments = _matrix(a.values.new_empty((count, width)))
+    if count:
+        call.once(_launcher, sum_segments_kernel, *variant).run(
+            (count, blocks, 1), segments, *factors
+        )
+    launch.run((len(out), blocks, 1), _matrix(out), segments, *factors)

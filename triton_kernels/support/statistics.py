@@ -38,6 +38,7 @@ BAD_OFFSETS = tl.constexpr(support_faults.BAD_OFFSETS)
 BAD_ID = tl.constexpr(support_faults.BAD_ID)
 EMPTY = tl.constexpr(support_faults.EMPTY)
 SETS_DIFFER = tl.constexpr(support_faults.SETS_DIFFER)
+LONG_STEP = tl.constexpr(512)  # entries of a set that has more, so that one set delays no batch
 
 
 @triton.jit
@@ -48,6 +49,7 @@ def _store_tail(
     token: Token,
     rows: tl.tensor,
     config: KernelParams,
+    COLUMNS: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
     first = tl.load(sets.offsets + row, token.exists, 0)
@@ -55,9 +57,9 @@ def _store_tail(
     bad_ends = ((row == 0) & (first != 0)) | ((row + 1 == rows) & (last != sets.size))
     bad_offsets = bad_ends | (first < 0) | (first > last) | (last > sets.size)
     count = tl.where(token.counted & ~bad_offsets, last - first, 0)
-    hashes, found = zeros(V.rows, V.columns, tl.uint32), zeros(V.rows, V.columns, tl.int32)
-    for block in range(0, tl.max(count), V.columns):
-        place = block + tl.arange(0, V.columns)[None, :]
+    hashes, found = zeros(V.rows, COLUMNS, tl.uint32), zeros(V.rows, COLUMNS, tl.int32)
+    for block in range(0, tl.max(count), COLUMNS):
+        place = block + tl.arange(0, COLUMNS)[None, :]
         id = tl.load(sets.ids + first + place, place < count, 0)
         counted = (place < count) & (id != config.ignore_index)
         step = IdStep(tl.zeros_like(place), counted, counted, id)  # a set has no order
@@ -90,6 +92,45 @@ def _load_step(
 
 
 @triton.jit
+def _write_records(
+    entries: Entries,
+    values: tl.tensor,
+    sets: Sets,
+    buffer: tl.tensor,
+    batch: Batch,
+    config: KernelParams,
+    COLUMNS: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    row = block_of_rows(V)
+    token, record = load_token(batch, row, config), record_of(buffer, row, config)
+    start = tl.load(entries.starts + row, token.counted, 0)
+    end = tl.load(entries.starts + row + 1, token.counted, 0)
+    lanes, longest = start + tl.arange(0, COLUMNS)[None, :], tl.max(end - start)
+    sums, picked = empty_sums(V.rows, COLUMNS), zeros(V.rows, COLUMNS, tl.float32)
+    for block in range(0, longest, COLUMNS):
+        column, x, own, v = _load_step(entries, values, lanes + block, end, token, config, V)
+        max_logit = tl.maximum(sums.max_logit, v)
+        gap = v - max_logit
+        exp = tl.exp2(gap * (token.scale * LOG2_E))
+        moment = exp * tl.maximum(gap, LOWEST)  # 0 * -inf would be NaN
+        more = Sums(max_logit, exp, sums.sum_logits, sums.sum_weights, moment, x, column)
+        sums, picked = added(rebased(sums, max_logit, token.scale), more), picked + own
+    sums, bins = across_lanes(sums, token.scale), Bins(0, 0, 0)
+    if V.invariant:
+        bins = binned.empty(V.rows, COLUMNS)
+        for block in range(0, longest, COLUMNS):
+            column, x, own, v = _load_step(entries, values, lanes + block, end, token, config, V)
+            bins = binned.added(bins, binned.of_any_logits(v, sums.max_logit, token.scale))
+        bins = binned.of_rows(bins)
+
+    store_slot(record + checks.own_slot(config, 0, V), sums, bins, config.start, token.exists, V)
+    tl.store(record + V.fields.record.picked, tl.sum(picked, 1, keep_dims=True), token.exists)
+    checks.open_record(record, batch, token, config, V)
+    _store_tail(record + config.tail, sets, row, token, batch.rows, config, COLUMNS, V)
+
+
+@triton.jit
 def support_statistics_kernel(
     entries: Entries,
     values: tl.tensor,
@@ -101,31 +142,11 @@ def support_statistics_kernel(
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    token, record = load_token(batch, row, config), record_of(buffer, row, config)
-    start = tl.load(entries.starts + row, token.counted, 0)
-    end = tl.load(entries.starts + row + 1, token.counted, 0)
-    lanes, longest = start + tl.arange(0, V.columns)[None, :], tl.max(end - start)
-    sums, picked = empty_sums(V.rows, V.columns), zeros(V.rows, V.columns, tl.float32)
-    for block in range(0, longest, V.columns):
-        column, x, own, v = _load_step(entries, values, lanes + block, end, token, config, V)
-        max_logit = tl.maximum(sums.max_logit, v)
-        gap = v - max_logit
-        exp = tl.exp2(gap * (token.scale * LOG2_E))
-        moment = exp * tl.maximum(gap, LOWEST)  # 0 * -inf would be NaN
-        more = Sums(max_logit, exp, sums.sum_logits, sums.sum_weights, moment, x, column)
-        sums, picked = added(rebased(sums, max_logit, token.scale), more), picked + own
-    sums, bins = across_lanes(sums, token.scale), Bins(0, 0, 0)
-    if V.invariant:
-        bins = binned.empty(V.rows, V.columns)
-        for block in range(0, longest, V.columns):
-            column, x, own, v = _load_step(entries, values, lanes + block, end, token, config, V)
-            bins = binned.added(bins, binned.of_any_logits(v, sums.max_logit, token.scale))
-        bins = binned.of_rows(bins)
-
-    store_slot(record + checks.own_slot(config, 0, V), sums, bins, config.start, token.exists, V)
-    tl.store(record + V.fields.record.picked, tl.sum(picked, 1, keep_dims=True), token.exists)
-    checks.open_record(record, batch, token, config, V)
-    _store_tail(record + config.tail, sets, row, token, batch.rows, config, V)
+    starts, exists = entries.starts + row, row < batch.rows
+    if tl.max(tl.load(starts + 1, exists, 0) - tl.load(starts, exists, 0)) > LONG_STEP:
+        _write_records(entries, values, sets, buffer, batch, config, LONG_STEP, V)
+    else:
+        _write_records(entries, values, sets, buffer, batch, config, V.columns, V)
     if tl.program_id(0) == 0:
         checks.store_header(buffer, entry, config, V)
 
@@ -153,7 +174,7 @@ def _statistics_launcher(call: Prepared) -> Launcher:
     options, (entropy, argmax, _) = call.plan.options, call.plan.options.stats
     variant = Variant(call.plan.fields, entropy=entropy, argmax=argmax, rows=4, columns=64)
     variant = variant._replace(invariant=options.invariant, **call.own_tanh())
-    return call.launcher(support_statistics_kernel, variant, sanitize_overflow=False)
+    return call.launcher(support_statistics_kernel, variant, sanitize_overflow=False, num_warps=8)
 
 
 def _check_launcher(call: Prepared) -> Launcher:

@@ -174,7 +174,9 @@ def linear_cross_entropy(
         data_parallel: "mean" or "sum" if each rank has its own tokens, as under FSDP. The result
             and the input's gradient are then those of this rank's tokens alone, and the weight's
             shard gets the mean or the sum of all ranks' gradients.
-        logits_dtype: `torch.float32` keeps the logits of 16-bit products from being rounded.
+        logits_dtype: `torch.float32` keeps the logits of 16-bit products from being rounded, and
+            the products' own dtype rounds them. None rounds them here, as `F.linear` does, and
+            means float32 in the other `linear_` functions.
 
     The other arguments are `cross_entropy`'s.
 

@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardloss import _torch_private
 from shardloss._api import checks
 from shardloss._backends.reference.ids import first_ids as traceable_first_ids
 from shardloss._contract.options import Options, make_options
-from shardloss._contract.support_faults import BAD_OFFSETS
 from shardloss._contract.tensors import Support, Targets
 from shardloss._engine.call import Call, backend_for
-from shardloss._engine.head.data_parallel import DataRanks, raise_on_all_ranks
+from shardloss._engine.exchange import raise_on_all_ranks
+from shardloss._engine.head.data_parallel import DataRanks
 from shardloss._engine.head.function import head_loss
 from shardloss._engine.head.objectives import TokenLoss
 from shardloss._engine.head.products import ALIGNMENT, STUDENT, TEACHER, Head
@@ -188,11 +189,22 @@ def _data_ranks(weight: Any, group: Group, mode: str) -> tuple[Placed, DataRanks
     return PLAIN, DataRanks(ranks, ranks, None, 1 / ranks.size() if mode == "mean" else 1.0)
 
 
-def _check_offsets(support: Support) -> None:
-    """On the host, for sets that are about to be cut up there. Otherwise the kernels do it."""
-    offsets = support.offsets.cpu()
-    if offsets[0] != 0 or offsets[-1] != len(support.ids) or (offsets.diff() < 0).any():
-        raise ValueError(BAD_OFFSETS)
+def _with_logits_dtype(options: Options, products: torch.dtype) -> Options:
+    """Return the options with `logits_dtype` as the engine takes it: float32, or None to round."""
+    asked = options.head.logits_dtype
+    if asked not in (None, torch.float32, products):
+        raise ValueError(
+            f"logits_dtype must be None, torch.float32 or the dtype of the head's products, "
+            f"{products}, got {asked}"
+        )
+    # A loss averages the rounding away. A token's own result and a divergence do not.
+    widens = options.kind != "cross_entropy" if asked is None else asked == torch.float32
+    dtype = torch.float32 if widens else None
+    return (
+        options
+        if dtype == asked
+        else options._replace(head=options.head._replace(logits_dtype=dtype))
+    )
 
 
 def _on_head(
@@ -215,6 +227,7 @@ def _on_head(
             options = options._replace(head=options.head._replace(data_parallel=None))
     with raise_on_all_ranks(ranks and ranks.classes, head.weight):
         input, dtype = head.input, checks.check_head(head, STUDENT)
+        options = _with_logits_dtype(options, dtype)
         if ranks is not None:
             sharding.whole("input", input)
         elif is_dtensor(input) or is_dtensor(head.weight):
@@ -233,12 +246,18 @@ def _on_head(
             if not callable(loss.function):
                 raise TypeError(f"loss_fn must be callable, got {type(loss.function).__name__}")
             loss = loss._replace(per_token=checks.local_per_token(sharding, input, loss.per_token))
-        if ranks is not None and call.support is not None:
-            _check_offsets(call.support)
+    if ranks is not None and input.is_meta:  # nothing can be counted, and the shapes are the same
+        ranks, own = None, call.options.head._replace(data_parallel=None)
+        call = call._replace(options=call.options._replace(head=own))
     results = head_loss(call, dtype, head, of_teacher, teacher_size, loss, sharding, ranks)
     if loss is None:
         return sharding.results(results)
     return sharding.total(results[0]), *sharding.results(results[1:])
+
+
+def _on_own_tokens(linear: Linear, target: Tensor | None, **keywords: Any) -> Sequence[Any]:
+    with _torch_private.outside_selective_checkpoint():
+        return _on_head(linear, target, **keywords)
 
 
 def on_head(linear: Linear, target: Tensor | None, **keywords: Any) -> Sequence[Any]:
@@ -247,7 +266,7 @@ def on_head(linear: Linear, target: Tensor | None, **keywords: Any) -> Sequence[
         if torch.compiler.is_exporting():
             raise NotImplementedError("shardloss cannot export a head with data_parallel")
         # Even if this frame runs eagerly, Dynamo may be waiting to compile the next.
-        return torch.compiler.disable(_on_head)(linear, target, **keywords)
+        return torch.compiler.disable(_on_own_tokens)(linear, target, **keywords)
     compiling = torch.compiler.is_dynamo_compiling()
     if "loss" in keywords and compiling and not torch.compiler.is_exporting():
         # In a graph it would have to recompute the logits.

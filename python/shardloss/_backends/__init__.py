@@ -35,7 +35,8 @@ _REMEDIES = {"triton": "install Triton", "cpu": "reinstall shardloss with a C++1
 class Kernels(Protocol):
     """A back end's `Kernels(plan, dtype, device)`, with all that does not change between calls.
 
-    `logits` and `out` are `[rows, width]` or `[outer, inner, width]`, with any strides.
+    `logits` and `out` are `[rows, width]` or `[outer, inner, width]`, with any strides. `out` has
+    the logits' dtype, or 16 bits beside float32 logits.
     Beside this class, a back end has the functions `describe` and `first_ids`, and unless it
     serves every device, `obstacle`.
     """
@@ -151,7 +152,8 @@ class Kernels(Protocol):
     def round_sum(self, out: Tensor, pieces: Sequence[Tensor], factor: Tensor | None) -> None:
         """`out = cat(pieces, 1) * factor`, rounded once. A 0 stays 0 whatever the factor.
 
-        The first piece lies in the contiguous `out`'s own rows, and a lone piece is `out`.
+        `factor` is a scalar, or has a number for each row. The first piece lies in the contiguous
+        `out`'s own rows, and a lone piece is `out`.
         """
 
     # For a teacher, whose logits have the student's rows and at least its valid columns.

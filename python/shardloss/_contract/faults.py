@@ -28,6 +28,7 @@ Findings = Iterator[tuple[str, Tensor]]
 ROUNDING = 2.0**-21  # between numbers that ranks worked out in different ways
 FACTOR_SPREAD = 0.01  # in log2: passes a temperature or class weight that was rounded to bfloat16
 SMALLEST_FACTOR = 2.0**-100
+LARGEST_SCALE = 2.0**123  # over a token's temperature; the kernels' factors must not overflow
 # The mean over a sample of hidden states of each element's variance between the ranks, relative to
 # its square plus the typical one. Two ranks pass until they differ by about a tenth.
 SAMPLE_VARIANCE = 2.0**-8
@@ -71,7 +72,7 @@ BAD_SHARDS = "shardloss: the shards do not tile the vocabulary; check vocab_size
 BAD_HEAD = "shardloss: a rank's linear_weight or linear_bias, or the teacher's, does not fit"
 BAD_TEACHER = "shardloss: on a rank, the teacher's shard does not line up with the student's"
 BAD_TARGET = "shardloss: a target is out of range and is not ignore_index"
-BAD_TEMPERATURE = "shardloss: a temperature is not positive and finite"
+BAD_TEMPERATURE = "shardloss: a temperature is not positive and finite, or too small for float32"
 TARGETS_DIFFER = "shardloss: the ranks of the group hold different targets" + _OWN_TOKENS
 BAD_ID = "shardloss: one of a token's targets is out of range and is not ignore_index"
 IDS_DIFFER = "shardloss: the ranks of the group hold different targets, past a token's first id"
@@ -107,7 +108,9 @@ def _bad_tokens(targets: Targets, plan: Plan) -> tuple[Tensor, Tensor]:
     """Which rows have a bad target, and which a bad temperature."""
     target, _, temperature = targets
     counted = target != plan.options.ignore_index
-    usable = counted if temperature is None else (temperature > 0) & temperature.isfinite()
+    usable = counted
+    if temperature is not None:
+        usable = (temperature.double() > plan.scale / LARGEST_SCALE) & temperature.isfinite()
     outside = (target < 0) | (target >= plan.classes)
     return (counted & outside).flatten(), (counted & ~usable).flatten()
 
@@ -256,7 +259,10 @@ def raise_fault(
         )
     if text == BAD_TEMPERATURE and targets.temperature is not None:
         got = float(targets.temperature.flatten()[row])
-        raise ValueError(f"temperature must be positive and finite, got {got} for token {token}")
+        raise ValueError(
+            f"temperature must be positive and finite, and above {plan.scale / LARGEST_SCALE:.1e}, "
+            f"got {got} for token {token}"
+        )
     if text in (FACTORS_DIFFER, IDS_DIFFER):
         raise ValueError(f"{text}, first at token {token}. Give every rank the same values")
     also = "" if targets.temperature is None else " (or one has a bad temperature)"

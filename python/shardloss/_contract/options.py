@@ -28,8 +28,8 @@ def _data_parallel(name: str, value: object) -> object:
 
 
 def _logits_dtype(name: str, value: object) -> object:
-    if value is not torch.float32:
-        raise ValueError(f"{name} must be torch.float32 or None, got {value!r}")
+    if not isinstance(value, torch.dtype):
+        raise ValueError(f"{name} must be a torch.dtype or None, got {value!r}")
     return value
 
 

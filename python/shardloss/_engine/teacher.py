@@ -5,6 +5,7 @@ Only the classes that lie on another rank travel.
 
 import zlib
 from collections.abc import Sequence
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -23,6 +24,14 @@ def _span(size: int, rank: int, world: int) -> range:
     """As `torch.chunk` cuts it."""
     chunk = -(-size // world)
     return range(min(rank * chunk, size), min((rank + 1) * chunk, size))
+
+
+def _common(*spans: range) -> range:
+    return range(max(each.start for each in spans), min(each.stop for each in spans))
+
+
+def _resized(tensor: Tensor, dim: int, width: int) -> tuple[int, ...]:
+    return (*tensor.shape[:-1], width) if dim else (width, *tensor.shape[1:])
 
 
 def _refusal(plan: Plan, size: int, teacher_size: int, widths: list[int]) -> str | None:
@@ -68,27 +77,36 @@ def _exchange(
 ) -> Tensor:
     wanted = [_span(size, rank, plan.world) for rank in range(plan.world)]
     held = [_span(teacher_size, rank, plan.world) for rank in range(plan.world)]
-    aligned = teacher.new_zeros(
-        [plan.width if d == dim % teacher.dim() else n for d, n in enumerate(teacher.shape)]
+    aligned, own, valid = (
+        teacher.new_zeros(_resized(teacher, dim, plan.width)),
+        plan.rank,
+        range(plan.classes),
     )
+    teacher, places = teacher.movedim(dim, 0), aligned.movedim(dim, 0)
 
-    def common(tensor: Tensor, own: range, other: range) -> Tensor:
-        first, end = max(own.start, other.start), min(own.stop, other.stop, plan.classes)
-        return tensor.narrow(dim, min(first - own.start, len(own)), max(end - first, 0))
+    def part(tensor: Tensor, span: range, classes: range) -> Tensor:
+        first = min(classes.start - span.start, len(span))
+        return tensor[first : first + len(classes)]
 
-    sources = [common(teacher, held[plan.rank], span) for span in wanted]
-    places = [common(aligned, wanted[plan.rank], span) for span in held]
-    places.pop(plan.rank).copy_(sources.pop(plan.rank))
-    if plan.world > 1:
-        sent, received = ([each.numel() for each in parts] for parts in (sources, places))
-        arrived, leaving = (
-            teacher.new_empty(sum(received)),
-            torch.cat([x.flatten() for x in sources]),
-        )
-        into, out_of = ([*n[: plan.rank], 0, *n[plan.rank :]] for n in (received, sent))
-        dist.all_to_all_single(arrived, leaving, into, out_of, group=call.group)
-        for place, part in zip(places, arrived.split(received), strict=True):
-            place.copy_(part.view(place.shape))
+    stays = _common(held[own], wanted[own], valid)
+    part(places, wanted[own], stays).copy_(part(teacher, held[own], stays))
+    moves = [
+        (source, destination, classes)
+        for source, destination in permutations(range(plan.world), 2)
+        if (classes := _common(held[source], wanted[destination], valid))
+    ]
+    if not moves:
+        return aligned
+    # An all-reduce with zeros is exact, and opens no point-to-point channel.
+    sizes = [len(classes) for _, _, classes in moves]
+    moved = teacher.new_zeros((sum(sizes), *teacher.shape[1:]))
+    for (source, _, classes), rows in zip(moves, moved.split(sizes), strict=True):
+        if source == own:
+            rows.copy_(part(teacher, held[own], classes))
+    dist.all_reduce(moved, group=call.group)
+    for (_, destination, classes), rows in zip(moves, moved.split(sizes), strict=True):
+        if destination == own:
+            part(places, wanted[own], classes).copy_(rows)
     return aligned
 
 
@@ -109,10 +127,7 @@ def _align(call: Call, dim: int, width: int, dtype: torch.dtype, *given: Any) ->
 
 
 def _fake(call: Call, dim: int, width: int, dtype: torch.dtype, *given: Any) -> list[Any]:
-    def resized(tensor: Tensor) -> Tensor:
-        return tensor.new_empty((*tensor.shape[:-1], width) if dim else (width, *tensor.shape[1:]))
-
-    return [each if each is None else resized(each) for each in given]
+    return [each if each is None else each.new_empty(_resized(each, dim, width)) for each in given]
 
 
 _align_op = ops.Op(

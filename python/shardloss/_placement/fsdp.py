@@ -16,6 +16,7 @@ from shardloss._engine.call import Call
 from shardloss._engine.head.data_parallel import DataRanks
 from shardloss._placement.dtensor import OnMesh, axes_sharding
 from shardloss._placement.plain import Group, is_dtensor
+from shardloss._placement.replicas import summed_over
 
 
 def _group(mesh: DeviceMesh, axes: list[int]) -> ProcessGroup:
@@ -49,6 +50,8 @@ class FsdpSharding(OnMesh):
             first = min(mesh.get_local_rank(axis) * chunk, width)
             self.start, width = self.start + first, min(chunk, width - first)
         batches = mesh.size() // math.prod(map(mesh.size, tensor))
+        replicas = [i for i, p in enumerate(placements) if p.is_replicate() and mesh.size(i) > 1]
+        self.replicas = _group(mesh, replicas) if replicas else None
         self.ranks = DataRanks(
             classes=_group(mesh, axes),
             tokens=_group(mesh, data),
@@ -79,9 +82,10 @@ class FsdpSharding(OnMesh):
         return tensor
 
     def local_parameter(self, name: str, parameter: Tensor) -> Tensor:
+        if isinstance(parameter, DTensor) and self.replicas is not None:
+            shard = self._localize(name, parameter, self.placements)
+            return summed_over(self.replicas, parameter, shard)
         of_grad = tuple(Partial() if p.is_replicate() else p for p in self.placements)
-        if isinstance(parameter, DTensor) and of_grad != self.placements:
-            # It moves nothing now. In the backward pass, it sums the replicas' gradients.
-            self._remember(parameter)
-            parameter = parameter.redistribute(placements=parameter.placements)
-        return self._localize(name, parameter, self.placements, of_grad)
+        return self._localize(
+            name, parameter, self.placements, None if is_dtensor(parameter) else of_grad
+        )

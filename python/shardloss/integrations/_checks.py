@@ -13,7 +13,8 @@ Group: TypeAlias = ProcessGroup | DeviceMesh | None
 
 def check_options(**options: Any) -> None:
     """On meta tensors, a call computes nothing."""
-    head = torch.empty((1, 1), device="meta")
+    rounds = options.get("logits_dtype") in (torch.bfloat16, torch.float16)
+    head = torch.empty((1, 1), device="meta", dtype=options["logits_dtype"] if rounds else None)
     shardloss.linear_cross_entropy(head, head, head[0].long(), **options)
 
 

@@ -42,7 +42,7 @@ class Heads:
         if isinstance(weight, DTensor) and (weight.device_mesh.ndim > 1 or not self.model.tp_size):
             mode = mode or "mean"
         options = {"linear_bias": bias, "logit_scale": scale, "softcap": cap}
-        return options | {"data_parallel": mode, "logits_dtype": torch.float32}
+        return options | {"data_parallel": mode}
 
     def apply(
         self,

@@ -78,7 +78,8 @@ def use_fused_head(
         skip_ignored: as in `linear_cross_entropy`. It is off while a graph is compiled or captured.
         eval_logits: False leaves the logits out in evaluation mode too, if there are `labels`.
 
-    `logits_dtype`, `chunk_size`, `label_smoothing` and `z_loss` are `linear_cross_entropy`'s.
+    `chunk_size`, `label_smoothing` and `z_loss` are `linear_cross_entropy`'s. `logits_dtype` goes
+    to every fused call, so by default the loss rounds its logits, and statistics do not.
 
     Raises:
         ValueError: naming the model and the cause, if its head cannot be fused. Nothing is changed.

@@ -90,7 +90,7 @@ class Kernels(SupportKernels, HeadKernels):
         arguments = (
             *self._call(targets, rows),
             *self._rows("logits", logits, rows),
-            *self._rows("the gradient", out, rows),
+            *self._gradient_rows(out, rows),
             saved_of(saved, rows * SAVED.size),
             *upstreams_of(upstream, rows),
             address_of("the totals", upstream.totals, torch.float32, TOTALS.size),
@@ -162,7 +162,7 @@ class Kernels(SupportKernels, HeadKernels):
             *self._ids(ids, targets),
             *self._of_ids(saved, grad, rows),
             *upstreams_of(rest, rows),
-            *self._rows("the gradient", out, rows),
+            *self._gradient_rows(out, rows),
         )
 
     def select(self, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
@@ -236,7 +236,7 @@ class Kernels(SupportKernels, HeadKernels):
         arguments = (
             *self._pair(logits, teacher, targets),
             saved_of(saved, rows * PAIR_SAVED.size),
-            *self._rows("the gradient", out, rows),
+            *self._gradient_rows(out, rows),
             *upstream_of(upstream.value, rows),
             address_of("the totals", upstream.totals, torch.float32, PAIR_TOTALS.size),
         )

@@ -72,8 +72,15 @@ class Prepared:
             address_of("temperature", temperature, torch.float32, rows),
         )
 
-    def _rows(self, name: str, tensor: Tensor, rows: int) -> tuple[int, ...]:
+    def _rows(
+        self, name: str, tensor: Tensor, rows: int, dtype: torch.dtype | None = None
+    ) -> tuple[int, ...]:
         if tensor.shape[-1] != self.plan.width:
             raise ValueError(f"{name} must be {self.plan.width} wide, got {tuple(tensor.shape)}")
-        address = address_of(name, tensor, self.dtype, rows * self.plan.width, dense=False)
+        address = address_of(name, tensor, dtype or self.dtype, rows * self.plan.width, dense=False)
         return address, *row_strides(tensor)
+
+    def _gradient_rows(self, out: Tensor, rows: int) -> tuple[int, ...]:
+        """Float32 logits may have a 16-bit gradient."""
+        dtype = out.dtype if self.dtype is torch.float32 and out.dtype in DTYPES else self.dtype
+        return *self._rows("the gradient", out, rows, dtype), DTYPES.index(dtype)

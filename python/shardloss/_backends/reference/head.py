@@ -1,5 +1,6 @@
 """The head's small kernels in plain PyTorch. On a CPU they are fast enough."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -50,11 +51,18 @@ class HeadKernels(Rows):
         message[FAULTS] += faults.count_faults(iter([(faults.INPUTS_DIFFER, differ)]))
 
     def round_sum(self, out: Tensor, pieces: Sequence[Tensor], factor: Tensor | None) -> None:
-        if len(pieces) == 1 and out.is_cpu and (factor is None or factor.isfinite()):
-            if factor is not None and (number := factor.item()) != 1:
-                out.mul_(number)
-            return
+        if len(pieces) == 1 and out.is_cpu and (factor is None or factor.dim() == 0):
+            number = 1 if factor is None else factor.item()
+            if math.isfinite(number):
+                if number != 1:
+                    out.mul_(number)
+                return
         step = -(-len(out) // 64) or 1  # which bounds the temporaries
-        for rows, *parts in zip(*(each.split(step) for each in (out, *pieces)), strict=True):
-            block = torch.cat(parts, 1).to(torch.promote_types(out.dtype, torch.float32))
-            rows.copy_(block if factor is None else block.mul(factor).masked_fill_(block == 0, 0))
+        for first in range(0, len(out), step):
+            rows = slice(first, first + step)
+            block = torch.cat([piece[rows] for piece in pieces], 1)
+            block = block.to(torch.promote_types(out.dtype, torch.float32))
+            if factor is not None:
+                of_rows = factor[rows, None] if factor.dim() else factor
+                block = block.mul(of_rows).masked_fill_(block == 0, 0)
+            out[rows] = block

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 class Traffic(TorchDispatchMode):
     """Counted from each collective's arguments, as the least that a ring would send."""
 
-    def __init__(self, rank: int, world: int) -> None:
+    def __init__(self, world: int) -> None:
         super().__init__()
-        self.rank, self.world, self.bytes = rank, world, 0
+        self.world, self.bytes = world, 0
 
     def _sent(self, name: str, args: Any) -> int:
         others = self.world - 1
@@ -22,8 +22,6 @@ class Traffic(TorchDispatchMode):
                 return int(others * args[0].nbytes)
             case "allreduce_":
                 return int(2 * others * sum(each.nbytes for each in args[0]) // self.world)
-            case "alltoall_base_":
-                return int(args[1].nbytes - args[1].split(args[4])[self.rank].nbytes)
         raise NotImplementedError(f"the bytes of c10d::{name} are not counted")
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

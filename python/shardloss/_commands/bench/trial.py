@@ -96,7 +96,7 @@ class Trial:
             (growth,) = machine.largest([outside_allocator() - outside], "cuda")
             self.row["outside_bytes"] = int(growth)
         if inputs.case.own_tokens:
-            with Traffic(dist.get_rank(), dist.get_world_size()) as traffic:
+            with Traffic(dist.get_world_size()) as traffic:
                 step()
             self.row["sent_bytes"] = traffic.bytes
         return _captured(step) if inputs.case.graph else step

@@ -67,7 +67,7 @@ def _forward(*arguments: Any) -> Sequence[Any]:
     if pending is None:
         return *ops.flatten(padded), *[None] * (_SIZE + 1)
     if not isinstance(pending, passes.GradientSums):
-        upstream = step.objective.unscaled_upstream(step.unit)
+        upstream = step.objective.unscaled_upstream(tokens, step.rows, step.unit)
         pending = passes.from_logits(step, pending, outputs.saved, upstream, unscaled=True)
     input = None
     if pending.input is not None:

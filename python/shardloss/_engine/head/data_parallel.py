@@ -1,15 +1,14 @@
 """`data_parallel`: each rank has its own tokens, and they visit every shard of the head.
 
-A chunk holds a piece of each rank's counted tokens, in the order of the ranks. So all links carry
-about the same load, and no product has a padded row.
+A chunk holds a piece of each rank's counted tokens, in the order of the ranks, and no product has
+a padded row. A communicator runs in order, so a small gather would wait behind the next chunk's
+hidden states. What is small is therefore gathered once, for all chunks.
 """
 
 import warnings
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -18,16 +17,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from shardloss._contract.support_faults import BAD_OFFSETS
 from shardloss._contract.tensors import Support, Targets, Upstream
+from shardloss._engine import exchange
 from shardloss._engine.call import Call
+from shardloss._engine.exchange import Gathering, Scattering
 from shardloss._engine.head.products import Projection, Sum
 from shardloss._engine.head.step import Step
 from shardloss._engine.head.tokens import InputGrad, Tokens
-
-# Every kind of call sends as many, so that ranks which make different ones still meet.
-_FACTS, _NUMBERS = 12, 6
-_REFUSED = -1
-CALL = "the function or its reduction"  # the first fact of every kind of call
 
 
 class DataRanks(NamedTuple):
@@ -37,80 +34,23 @@ class DataRanks(NamedTuple):
     scale: float  # of the parameters' gradients
 
 
-def _gather_rows(group: ProcessGroup, device: torch.device, row: list[int]) -> list[list[int]]:
-    own = torch.tensor(row + [0] * (_FACTS + _NUMBERS - len(row)), device=device)
-    rows = own.new_empty(group.size() * len(own))
-    dist.all_gather_into_tensor(rows, own, group=group)
-    return rows.view(group.size(), -1).tolist()
+class _Report(NamedTuple):
+    """What a rank tells the others at the start of a call."""
 
-
-@contextmanager
-def _refusal_reaching(group: ProcessGroup, device: torch.device) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError, IndexError):
-        _gather_rows(group, device, [_REFUSED])
-        raise
-
-
-def raise_on_all_ranks(group: ProcessGroup | None, like: Tensor) -> AbstractContextManager[None]:
-    """Wrap the checks before `all_gather_and_compare`. If one fails, the other ranks raise too."""
-    return nullcontext() if group is None else _refusal_reaching(group, like.device)
-
-
-def all_gather_and_compare(
-    group: ProcessGroup, device: torch.device, facts: dict[str, object], numbers: Sequence[int]
-) -> list[list[int]]:
-    """Return every rank's `numbers`. Raise on all ranks unless they have the same `facts`."""
-    digests = [zlib.crc32(repr(value).encode()) for value in facts.values()]
-    rows = _gather_rows(group, device, [*digests, *[0] * (_FACTS - len(facts)), *numbers])
-    if refused := [rank for rank, row in enumerate(rows) if row[0] == _REFUSED]:
-        raise ValueError(f"rank {refused[0]} of the group refused its arguments, and says why")
-    for index, (name, value) in enumerate(facts.items()):
-        if others := [rank for rank, row in enumerate(rows) if row[index] != digests[index]]:
-            raise ValueError(
-                f"the ranks differ in {name}: rank {group.rank()} has {value}, and rank "
-                f"{others[0]} does not. With data_parallel, only their tokens may differ"
-            )
-    return [row[_FACTS : _FACTS + len(numbers)] for row in rows]
-
-
-def start_gather(own: Tensor, counts: list[int], group: ProcessGroup) -> tuple[Tensor, Any]:
-    """An all-gather of unequal pieces, which gloo lacks and NCCL makes of broadcasts."""
-    whole, copies = own.new_empty((sum(counts), *own.shape[1:])), torch.cat([own] * len(counts))
-    sent = [len(own)] * len(counts)
-    return whole, dist.all_to_all_single(whole, copies, counts, sent, group, async_op=True)
-
-
-def _running(counts: Tensor) -> Tensor:
-    return F.pad(counts.cumsum(0), (1, 0))
-
-
-class OwnSupport:
-    """The sets of this rank's counted tokens, without their padding. Only those travel."""
-
-    def __init__(self, support: Support, ignored: Tensor, ignore_index: int) -> None:
-        ids, offsets = support
-        counted = (~ignored).repeat_interleave(offsets.diff(), output_size=len(ids))
-        wanted = counted & (ids != ignore_index)
-        self.ids, self.sizes = ids[wanted], _running(wanted)[offsets].diff()[~ignored]
-        self.offsets = _running(self.sizes).cpu()
-
-    def gathered(self, tokens: slice, counts: list[int], group: ProcessGroup) -> Support:
-        """From these of this rank's counted `tokens`, and so many of each rank's."""
-        sizes, work = start_gather(self.sizes[tokens], counts, group)
-        work.wait()
-        offsets, own = _running(sizes), self.offsets[[tokens.start, tokens.stop]].tolist()
-        of_ranks = offsets[list(accumulate(counts, initial=0))].diff().tolist()
-        ids, work = start_gather(self.ids[slice(*own)], of_ranks, group)
-        work.wait()
-        return Support(ids, offsets)
+    batch: Any  # its rank among those with different tokens
+    count: Any  # of its counted tokens
+    digest: Any  # of their places
+    has_bad_offsets: Any
+    needs_input_grad: Any
+    trains_parameters: Any
+    grads_in_forward: Any
 
 
 class _Pieces(NamedTuple):
     """Of one chunk."""
 
     counts: list[int]  # of each rank's tokens
+    firsts: list[int]  # of those, among that rank's selected tokens
     own: slice  # among this rank's selected tokens
     place: slice  # of those in the chunk
 
@@ -119,7 +59,7 @@ def _facts(step: Step) -> dict[str, object]:
     options, heads = step.call.options, [step.head, *([step.teacher] if step.teacher else [])]
     sizes = options.vocab_size or len(step.head.weight), options.distillation.teacher_vocab_size
     return {
-        CALL: (options.kind, step.objective.name),
+        exchange.CALL: (options.kind, step.objective.name),
         "data_parallel": options.head.data_parallel,
         "the hidden size": [each.input.shape[-1] for each in heads],
         "the head's dtype": [step.dtype, *(each.weight.dtype for each in heads[1:])],
@@ -144,102 +84,171 @@ def _warn_of_recomputing() -> None:
     )
 
 
+def _running(counts: Tensor) -> Tensor:
+    return F.pad(counts.cumsum(0), (1, 0))
+
+
+def _has_bad_offsets(support: Support) -> Tensor:
+    ids, offsets = support
+    return (offsets[0] != 0) | (offsets[-1] != len(ids)) | (offsets.diff() < 0).any()
+
+
+def _digest(ignored: Tensor) -> Tensor:
+    places = torch.arange(1, len(ignored) + 1, device=ignored.device)
+    return (places.square() % (2**31 - 1) * ignored).sum()
+
+
 class DataParallelTokens(Tokens):
     def __init__(self, call: Call, ranks: DataRanks) -> None:
-        super().__init__(call, True, ranks.tensor)
+        super().__init__(call, ranks.tensor)
         self.ranks, self.options, self.parameter_scale = ranks, call.options, ranks.scale
-        self.support: OwnSupport | None = None
-        if call.support is not None:
-            self.support = OwnSupport(call.support, self.ignored, call.options.ignore_index)
         self.pieces: dict[int, _Pieces] = {}
-        self.next_chunk: dict[int, slice] = {}
-        self.prefetched: dict[int, tuple[Tensor, Tensor, Any]] = {}
+        self.prefetched: dict[int, tuple[Tensor, Gathering]] = {}
+        self.support: _GatheredSupport | None = None
 
-    def agree(self, step: Step) -> list[bool]:
-        """Compare the ranks' calls and learn their counts. Return which gradients to form."""
-        ranks, (needs_input, *of_parameters) = self.ranks, step.needs_grad
-        self.float_dtype = torch.promote_types(step.dtype, torch.float32)
-        own = ranks.tokens.rank(), self.selected, self.digest, needs_input, any(of_parameters)
-        rows = all_gather_and_compare(ranks.classes, self.ignored.device, _facts(step), own)
-        batches = sorted({(rank, count, digest) for rank, count, digest, _, _ in rows})
+    def agree(self, step: Step) -> None:
+        """Compare the ranks' calls, learn their counts, and settle which gradients `step` forms."""
+        ranks, support, (needs_input, *of_parameters) = (
+            self.ranks,
+            step.call.support,
+            step.needs_grad,
+        )
+        exchange.refuse_capture(self.ignored, "data_parallel", "Leave the head out of the graph")
+        own = _Report(
+            batch=ranks.tokens.rank(),
+            count=(~self.ignored).sum(),
+            digest=0 if ranks.tensor is None else _digest(self.ignored),
+            has_bad_offsets=support is not None and _has_bad_offsets(support),
+            needs_input_grad=needs_input,
+            trains_parameters=any(of_parameters),
+            grads_in_forward=step.grads_in_forward,
+        )
+        rows = exchange.all_gather_and_compare(
+            ranks.classes, self.ignored.device, _facts(step), own
+        )
+        found = _Report._make(zip(*rows, strict=True))
+        if any(found.has_bad_offsets):
+            raise ValueError(
+                f"{BAD_OFFSETS}, unlike those of rank {found.has_bad_offsets.index(1)}"
+            )
+        batches = sorted(set(zip(found.batch, found.count, found.digest, strict=True)))
         if len(batches) != ranks.tokens.size():
             raise ValueError(
                 "tensor-parallel ranks differ in their tokens. With data_parallel they need the "
                 "same ones, so gather a sequence that is sharded over them"
             )
-        self.counts, self.digest = [count for _, count, _ in batches], 0
-        self.row_count = sum(self.counts)
-        _, self.all_counts, _, inputs, parameters = zip(*rows, strict=True)
-        self.trains_parameters = any(parameters)
+        self.counts, self.all_counts = [count for _, count, _ in batches], found.count
+        self._select(self.counts[own.batch])
+        self.row_count, self.trains_parameters = sum(self.counts), any(found.trains_parameters)
+        self.float_dtype = torch.promote_types(step.dtype, torch.float32)
         # Every shard has a part in every input's gradient, whichever rank asks for one.
-        return [any(inputs), *of_parameters]
+        step.needs_grad = [any(found.needs_input_grad), *of_parameters]
+        step.grads_in_forward = all(found.grads_in_forward)
 
-    def cut(self, chunks: list[slice]) -> None:
+    def cut(self, call: Call, chunks: list[slice]) -> None:
+        """Divide each chunk among the ranks, and gather all that is small."""
         left, rank = self.counts, self.ranks.tokens.rank()
         for rows in chunks:
             size, total = rows.stop - rows.start, sum(left) or 1
             edges = [size * each // total for each in accumulate(left, initial=0)]
-            counts, first = [b - a for a, b in pairwise(edges)], self.selected - left[rank]
-            own, place = slice(first, first + counts[rank]), slice(*edges[rank : rank + 2])
-            self.pieces[rows.start] = _Pieces(counts, own, place)
+            counts = [b - a for a, b in pairwise(edges)]
+            firsts = [count - rest for count, rest in zip(self.counts, left, strict=True)]
+            own = slice(firsts[rank], firsts[rank] + counts[rank])
+            self.pieces[rows.start] = _Pieces(counts, firsts, own, slice(*edges[rank : rank + 2]))
             left = [a - b for a, b in zip(left, counts, strict=True)]
         self.next_chunk = {rows.start: following for rows, following in pairwise(chunks)}
+        self.order = self._order()
+        self._gather_targets(call)
+
+    def _order(self) -> Tensor:
+        """Return each row's place among all ranks' tokens, when those are padded to one length."""
+        pieces, longest, device = self.pieces.values(), max(self.counts), self.ignored.device
+        counts = list(chain.from_iterable(each.counts for each in pieces))
+        sources = [rank * longest + x for each in pieces for rank, x in enumerate(each.firsts)]
+        shifts = [a - b for a, b in zip(sources, accumulate(counts, initial=0), strict=False)]
+        shift, count = exchange.to_device([shifts, counts], device)
+        rows = torch.arange(self.row_count, device=device)
+        return rows.add_(shift.repeat_interleave(count, output_size=self.row_count))
+
+    def gather_all(self, own: Tensor) -> Tensor:
+        """Return a value for each row, from one for each of this rank's selected tokens."""
+        padded = exchange.start_gather(own, self.counts, self.ranks.tokens).wait_padded()
+        return padded.index_select(0, self.order)
+
+    def _gather_targets(self, call: Call) -> None:
+        (target, _, temperature), ids = call.targets, call.ids
+        token = self.positions
+        token = torch.arange(self.selected, device=target.device) if token is None else token
+        columns = [token, torch.full_like(token, self.ranks.classes.rank())]
+        columns.append(self.of_selected(target.flatten()))
+        if ids is not None:
+            columns.append(self.of_selected(ids.reshape(-1, ids.shape[-1])))
+        whole = self.gather_all(torch.column_stack(columns))
+        self.owners, self.all_targets = whole[:, :2], whole[:, 2].contiguous()
+        self.all_ids = None if ids is None else whole[:, 3:].contiguous()
+        if temperature is not None:
+            temperature = self.gather_all(self.of_selected(temperature.flatten()))
+        self.all_temperatures = temperature
+        if call.support is not None:
+            self.support = _GatheredSupport(self, call.support)
 
     def take(self, tensor: Tensor, rows: slice) -> Tensor:
         return super().take(tensor, self.pieces[rows.start].own)
 
-    def _start_gather(self, own: Tensor, rows: slice) -> tuple[Tensor, Any]:
-        return start_gather(own, self.pieces[rows.start].counts, self.ranks.tokens)
-
-    def _gathered(self, own: Tensor, rows: slice) -> Tensor:
-        whole, work = self._start_gather(own, rows)
-        work.wait()
-        return whole
-
     def gather_call(self, call: Call, rows: slice) -> Call:
-        own = super().gather_call(call, rows)
-        target, weight, temperature = own.targets
-        token = self.take(torch.arange(len(self.ignored), device=target.device), rows)
-        owner = torch.full_like(token, self.ranks.classes.rank())
-        columns = [token, owner, target] + ([] if own.ids is None else [own.ids])
-        whole = self._gathered(torch.column_stack(columns), rows)
-        temperature = None if temperature is None else self._gathered(temperature, rows)
-        if self.support is not None:
-            counts, tokens, _ = self.pieces[rows.start]
-            call = call._replace(support=self.support.gathered(tokens, counts, self.ranks.tokens))
+        temperature = None if self.all_temperatures is None else self.all_temperatures[rows]
         return call._replace(
-            targets=Targets(whole[:, 2].contiguous(), weight, temperature),
-            ids=None if own.ids is None else whole[:, 3:].contiguous(),
-            positions=whole[:, :2],
+            targets=Targets(self.all_targets[rows], call.targets.weight, temperature),
+            ids=None if self.all_ids is None else self.all_ids[rows],
+            support=None if self.support is None else self.support.gather(rows),
+            first_token=rows.start,
+            positions=self.owners,
         )
+
+    def _start_gather(self, own: Tensor, rows: slice) -> Gathering:
+        return exchange.start_gather(own, self.pieces[rows.start].counts, self.ranks.tokens)
 
     def inputs(self, input: Tensor, rows: slice, dtype: torch.dtype, masked: bool) -> Tensor:
         """The next chunk's start to travel before this one's are multiplied."""
 
-        def start(chunk: slice) -> tuple[Tensor, Tensor, Any]:
-            return input, *self._start_gather(self.take(input, chunk).to(dtype), chunk)
+        def start(chunk: slice) -> tuple[Tensor, Gathering]:
+            return input, self._start_gather(self.take(input, chunk).to(dtype), chunk)
 
-        is_under_way = id(input) in self.prefetched
-        _, whole, work = self.prefetched.pop(id(input)) if is_under_way else start(rows)
+        _, arriving = (
+            self.prefetched.pop(id(input)) if id(input) in self.prefetched else start(rows)
+        )
         if rows.start in self.next_chunk:
             self.prefetched[id(input)] = start(self.next_chunk[rows.start])
-        work.wait()
-        return whole
+        return arriving.wait()
 
     def own_results(self, results: Any, rows: slice) -> Any:
         place = self.pieces[rows.start].place
         return results._make(each if each is None else each[place].clone() for each in results)
 
-    def gather_upstream(self, upstream: Upstream, rows: slice) -> Upstream:
+    def _gather_columns(self, grads: Sequence[Tensor | None], rows: slice | None) -> Upstream:
         """A result that this rank does not use gets zeros, for another rank may use it."""
-        (entropy, _, ids), own = self.options.stats, self.pieces[rows.start].own
+        entropy, _, ids = self.options.stats
+        own = slice(0, self.selected) if rows is None else self.pieces[rows.start].own
         widths = [ids or 1, *[1] * (self.options.token_stats + entropy)]
         packed = self.ignored.new_zeros((own.stop - own.start, sum(widths)), dtype=self.float_dtype)
-        for columns, grad in zip(packed.split(widths, 1), upstream, strict=False):
+        for columns, grad in zip(packed.split(widths, 1), grads, strict=False):
             if grad is not None:
                 columns.copy_(grad[:, None] if grad.dim() == 1 else grad)
-        value, *others = self._gathered(packed, rows).split(widths, 1)
+        whole = self.gather_all(packed) if rows is None else self._start_gather(packed, rows).wait()
+        value, *others = whole.split(widths, 1)
         return Upstream(value if ids else value[:, 0], *(each[:, 0] for each in others))
+
+    def gather_chunk_upstream(self, upstream: Upstream, rows: slice) -> Upstream:
+        return self._gather_columns(upstream, rows)
+
+    def gather_upstream(self, upstream: Upstream) -> Upstream:
+        own = [
+            each if each is None or each.dim() == 0 else self.of_selected(each) for each in upstream
+        ]
+        return self._gather_columns(own, None)
+
+    def of_rows(self, upstream: Upstream, rows: slice) -> Upstream:
+        return Upstream._make(None if each is None else each[rows] for each in upstream)
 
     def common_factor(self, factor: Tensor) -> Tensor | None:
         if not self.trains_parameters or not self.row_count:
@@ -252,31 +261,53 @@ class DataParallelTokens(Tokens):
         _warn_of_recomputing()
         return None
 
+    def on_any_rank(self, flag: bool) -> bool:
+        count = self.order.new_full((), flag)
+        dist.all_reduce(count, group=self.ranks.classes)
+        return bool(count)
+
     def input_grad(self, grad: Tensor, wide: bool) -> InputGrad:
         return _OwnInputGrad(self, grad, wide=False)
 
 
+class _GatheredSupport:
+    """The sets of the counted tokens. Their sizes are gathered once, and their ids by chunks."""
+
+    def __init__(self, tokens: DataParallelTokens, support: Support) -> None:
+        (ids, offsets), self.group = support, tokens.ranks.tokens
+        counted = (~tokens.ignored).repeat_interleave(offsets.diff(), output_size=len(ids))
+        wanted = counted & (ids != tokens.options.ignore_index)
+        sizes = tokens.of_selected(_running(wanted)[offsets].diff())
+        self.offsets = _running(tokens.gather_all(sizes))
+        pieces, rank = tokens.pieces, self.group.rank()
+        edges = [list(accumulate(each.counts, initial=first)) for first, each in pieces.items()]
+        counts = self.offsets[exchange.to_device(edges, ids.device)].diff().tolist()
+        own = [each[rank] for each in counts]
+        ids = ids[torch.nonzero_static(wanted, size=sum(own))[:, 0]]
+        self.chunks = dict(zip(pieces, zip(ids.split(own), counts, strict=True), strict=True))
+
+    def gather(self, rows: slice) -> Support:
+        offsets = self.offsets[rows.start : rows.stop + 1]
+        ids = exchange.start_gather(*self.chunks[rows.start], self.group).wait()
+        return Support(ids, offsets - offsets[0])
+
+
 class _OwnInputGrad(InputGrad):
-    """Every shard sends its part of a chunk's gradient to the tokens' owners, who add them up."""
+    """Each shard has a part of a chunk's gradient, and the tokens' owners get the parts' sum."""
 
     tokens: DataParallelTokens
-    arriving: tuple[Tensor, slice, Any] | None = None
+    arriving: tuple[Scattering, slice] | None = None
 
     def add(self, projection: Projection, grad: Tensor, rows: slice, classes: slice) -> None:
-        part = self.grad.new_empty(
-            (rows.stop - rows.start, self.grad.shape[1]), dtype=projection.dtype
-        )
+        shape = rows.stop - rows.start, self.grad.shape[1]
+        part = self.grad.new_empty(shape, dtype=projection.dtype)
         projection.add_input_grad(Sum(part, wide=False), grad, slice(None), classes)
         self.wait()
-        (counts, own, _), group = self.tokens.pieces[rows.start], self.tokens.ranks.tokens
-        received = [own.stop - own.start] * len(counts)
-        parts = part.new_empty((len(counts), received[0], part.shape[1]))
-        work = dist.all_to_all_single(parts.flatten(0, 1), part, received, counts, group, True)
-        self.arriving = parts, own, work
+        pieces, group = self.tokens.pieces[rows.start], self.tokens.ranks.tokens
+        self.arriving = exchange.start_scatter(part, pieces.counts, group), pieces.own
 
     def wait(self) -> None:
         if self.arriving is not None:
-            (parts, own, work), self.arriving = self.arriving, None
-            work.wait()
-            torch.sum(parts, 0, dtype=self.grad.dtype, out=self.grad[own])
+            (summed, own), self.arriving = self.arriving, None
+            self.grad[own] = summed.wait()
         super().wait()

@@ -109,7 +109,7 @@ def head_loss(
         objective = Objective(call) if loss is None else TokenLossObjective(call, loss)
         step = passes.make_step(call, dtype, head, teacher, objective, traced=False)
         step.tokens = tokens = DataParallelTokens(call, ranks)
-        step.needs_grad = tokens.agree(step)
+        tokens.agree(step)
         if call.options.reduction != "none":
             step.objective = OwnReduction(call, tokens, step.one())
             step.call = call._replace(options=call.options._replace(reduction="none"))

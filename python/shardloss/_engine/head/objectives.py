@@ -26,8 +26,10 @@ class Objective:
     def of_chunk(self, tokens: Tokens, results: Any, rows: slice, trains: bool) -> None:
         """Take note of a chunk's results in the forward pass."""
 
-    def unscaled_upstream(self, make_unit: Callable[[], Tensor]) -> Upstream:
-        """Return the gradients of the last chunk's results, which `factor` will multiply."""
+    def unscaled_upstream(
+        self, tokens: Tokens, rows: slice, make_unit: Callable[[], Tensor]
+    ) -> Upstream:
+        """Return the gradients of the results of `rows`, which `factor` will multiply."""
         if self.unit is None:
             self.unit = make_unit()
         return Upstream(self.unit)
@@ -56,14 +58,19 @@ class OwnReduction(Objective):
     def __init__(self, call: Call, tokens: Tokens, one: Tensor) -> None:
         super().__init__(call)
         (target, weight, _), self.divisor = call.targets, one
+        self.gathered: Upstream | None = None
         if self.name == "mean" and weight is not None and len(weight):
             of_targets = weight[target.flatten().clamp(0, len(weight) - 1)]
             self.divisor = of_targets.masked_fill_(tokens.ignored, 0).sum()
         elif self.name == "mean":
             self.divisor = one * tokens.selected
 
-    def unscaled_upstream(self, make_unit: Callable[[], Tensor]) -> Upstream:
-        return Upstream(self.divisor.reciprocal())
+    def unscaled_upstream(
+        self, tokens: Tokens, rows: slice, make_unit: Callable[[], Tensor]
+    ) -> Upstream:
+        if self.gathered is None:
+            self.gathered = tokens.gather_upstream(Upstream(self.divisor.reciprocal()))
+        return tokens.of_rows(self.gathered, rows)
 
     def outputs(self, results: Any) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
         reduced = (each if each is None else each.sum() / self.divisor for each in results)
@@ -165,8 +172,10 @@ class TokenLossObjective(Objective):
         upstream = upstream or Upstream(torch.full_like(results.logprob, torch.nan))
         self.chunks.append((len(results.logprob), upstream))
 
-    def unscaled_upstream(self, make_unit: Callable[[], Tensor]) -> Upstream:
-        return self.chunks[-1][1]
+    def unscaled_upstream(
+        self, tokens: Tokens, rows: slice, make_unit: Callable[[], Tensor]
+    ) -> Upstream:
+        return tokens.gather_chunk_upstream(self.chunks[-1][1], rows)
 
     def outputs(self, results: Any) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
         if self.error is not None:

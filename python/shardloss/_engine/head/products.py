@@ -248,12 +248,19 @@ class ParameterGrads:
             matrix = grad if grad is None or grad.dim() == 2 else grad[:, None]
             self.sums.append(None if matrix is None else Sum(matrix[:valid_width], wide))
 
-    def add(self, grad: Tensor, input: Tensor, rows: slice, classes: slice) -> None:
+    def add(self, grad: Tensor | SparseMatrix, input: Tensor, rows: slice, classes: slice) -> None:
+        """`input` has the hidden states of `rows`, unless only the bias is trained."""
         (weight, bias, low_rank), is_first = self.sums, rows.start == 0
         if weight is not None:
             weight.add(classes, grad.t(), input, is_first)
         if bias is not None:
-            bias.add(classes, grad.t(), input.new_ones((len(input), 1)), is_first)
+            dtype = grad.dtype if isinstance(grad, Tensor) else grad.operand
+            bias.add(
+                classes,
+                grad.t(),
+                input.new_ones((rows.stop - rows.start, 1), dtype=dtype),
+                is_first,
+            )
         if low_rank is not None:
             low_rank.add(classes, grad.t(), input[:, self.hidden :], is_first)
 

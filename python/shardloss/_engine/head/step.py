@@ -1,18 +1,18 @@
 """One step of a head, from top to bottom.
 
-The forward pass goes by chunks of tokens. A sum's gradients are known up to one factor, so it can
-form them while it has each chunk's logits. Otherwise the backward pass recomputes those. Each
-row's log-sum-exp is known by then, so that pass can go by blocks of classes, and one product
-finishes each block of the weight's gradient.
+The forward pass goes by chunks of tokens. If the gradients are known up to a factor, it forms them
+while it has each chunk's logits. That is so for a sum, and for each token of a frozen head.
+Otherwise the backward pass recomputes the logits. Each row's log-sum-exp is known by then, so that
+pass can go by blocks of classes, and one product finishes each block of the weight's gradient.
 """
 
 import math
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 import torch.distributed as dist
@@ -25,7 +25,14 @@ from shardloss._contract.tensors import Outputs, Upstream
 from shardloss._engine.call import Call, kernels_for, profiled
 from shardloss._engine.head import schedule
 from shardloss._engine.head.objectives import Objective
-from shardloss._engine.head.products import STUDENT, TEACHER, Head, ParameterGrads, Projection
+from shardloss._engine.head.products import (
+    ALIGNMENT,
+    STUDENT,
+    TEACHER,
+    Head,
+    ParameterGrads,
+    Projection,
+)
 from shardloss._engine.head.schedule import Mode, Schedule
 from shardloss._engine.head.tokens import InputGrad, Tokens
 from shardloss._engine.kinds import KINDS
@@ -33,8 +40,11 @@ from shardloss._engine.sparse import SparseMatrix
 
 _FLOAT16_TOP = 2.0**15
 _MOST_HEADROOM = 32.0  # that z-loss may take of float16's range
+_SPARE_BYTES = 128 << 20  # that a GPU spends beside the schedule's allowance
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _OBJECTIVES = ("none", "sum", "mean", "token_stats", "loss_fn")
+# Frozen heads whose entropy or log-sum-exp has had a gradient. Their forward passes form none.
+_recomputing_heads = set[Hashable]()
 
 
 def _z_loss_bound(call: Call) -> float:
@@ -86,9 +96,17 @@ class Step:
         """Return what stands in for the gradients' factor. In float16 it fills their range."""
         if not self.is_float16:
             return self.one()
-        bound = _class_weight_bound(self.call) + _z_loss_bound(self.call)
-        bound = self.one() * bound * self.call.options.logit_scale
+        options, bound = (
+            self.call.options,
+            _class_weight_bound(self.call) + _z_loss_bound(self.call),
+        )
+        bound = self.one() * bound * (options.logit_scale / options.temperature)
         return (_FLOAT16_TOP / bound).log2().floor().exp2()
+
+    @property
+    def head_key(self) -> Hashable:
+        """Return what tells this use of a head from others, from step to step."""
+        return self.call.options.stats, self.head.weight.shape
 
     def logits_dtype(self, factors: torch.dtype) -> torch.dtype:
         return torch.promote_types(factors, self.call.options.head.logits_dtype or factors)
@@ -142,13 +160,19 @@ class Step:
             chunk_size=options.head.chunk_size,
             per_token=options.reduction == "none",
             grads_in_forward=self.grads_in_forward,
-            sums_unscaled=not (self.is_float16 or data_parallel),
+            sums_unscaled=self.objective.is_sum and not (self.is_float16 or data_parallel),
             data_parallel=data_parallel,
-            widened=self.logits_dtype(self.dtype) != self.dtype,
+            widened=self.is_widened,
             sparse=call.support is not None,
+            heads=1 if self.teacher is None else 2,
         )
         _, trains_weight, *_ = self.needs_grad
         return schedule.make_schedule(shape, self.classes.stop, trains_weight, any(self.needs_grad))
+
+    @property
+    def is_widened(self) -> bool:
+        """Whether the logits are dense and wider than their gradient."""
+        return self.call.support is None and self.logits_dtype(self.dtype) != self.dtype
 
     @property
     def multiplies_input(self) -> bool:
@@ -161,6 +185,10 @@ class Step:
         if self.call.support is not None:
             return []
         return [x.new_logits(rows, width, self.logits_dtype(x.dtype)) for x in self.projections]
+
+    def new_grad(self, rows: int, width: int) -> Tensor | None:
+        """Return room for the logits' gradient, unless it can overwrite them."""
+        return self.projections[0].new_logits(rows, width, self.dtype) if self.is_widened else None
 
     def inputs(self, rows: slice, masked: bool) -> list[Tensor]:
         """Return the student's hidden states, and any teacher's."""
@@ -182,34 +210,47 @@ class Step:
                     projection.project(out[tokens, columns], input[tokens], block)
         return logits
 
-    def upstream_for(self, upstream: Upstream, rows: slice) -> Upstream:
-        *grads, totals = upstream
-        value, logsumexp, entropy = (
-            g if g is None or g.dim() == 0 else self.tokens.take(g, rows) for g in grads
-        )
-        return self.tokens.gather_upstream(Upstream(value, logsumexp, entropy, totals), rows)
-
     def differentiate(
-        self, call: Call, logits: list[Any], classes: slice, saved: Tensor, upstream: Upstream
+        self,
+        call: Call,
+        logits: list[Any],
+        out: Tensor | None,
+        classes: slice,
+        saved: Tensor,
+        upstream: Upstream,
     ) -> Any:
-        """Turn the student's logits into their gradient, and return it."""
+        """Return the gradient of the student's logits, in `out` or else in their place."""
         own, *teacher = logits
         if isinstance(own, SparseMatrix):
             return own.differentiated(call, saved, upstream)
         call = call._replace(teacher=teacher[0]) if teacher else call
-        self.kind.gradient(call, self.kernels(call, classes), own, own, saved, upstream)
-        return own
-
-    def narrowed(self, grad: Any) -> Any:
-        """Return the logits' gradient in the products' dtype."""
-        if isinstance(grad, SparseMatrix) or grad.dtype == self.dtype:
-            return grad
-        return self.projections[0].new_logits(len(grad), grad.shape[1], self.dtype).copy_(grad)
+        out = own if out is None else out
+        self.kind.gradient(call, self.kernels(call, classes), own, out, saved, upstream)
+        return out
 
 
 def _within(parts: list[slice], whole: slice) -> list[tuple[slice, slice]]:
-    """Return the parts that `whole` covers, which is one or all, each with its place in it."""
-    return [(whole, slice(None))] if whole in parts else [(part, part) for part in parts]
+    """Return the equal parts that `whole` covers, each with its place in `whole`."""
+    length, start = parts[0].stop or 1, whole.start
+    covered = parts[start // length : -(-whole.stop // length) or 1]
+    return [(part, slice(part.start - start, part.stop - start)) for part in covered]
+
+
+def _forms_grads_in_forward(step: Step) -> bool:
+    call, options, (needs_input, *of_parameters) = step.call, step.call.options, step.needs_grad
+    # A checkpoint would keep the gradients, and form them a second time.
+    if not any(step.needs_grad) or step.in_checkpoint or call.support is not None:
+        return False
+    if step.is_float16:  # one unit must bring all of them into its range
+        has_one_unit = step.objective.name != "loss_fn" and options.kind != "distillation"
+        has_one_unit &= call.targets.temperature is None and not options.head.data_parallel
+        if not has_one_unit or _z_loss_bound(call) > _MOST_HEADROOM:
+            return False
+    if step.objective.is_sum:
+        return True
+    # A token's input gradient is one row times its upstream gradient, if it has just one.
+    is_frozen = needs_input and not any(of_parameters) and call.ids is None
+    return is_frozen and not step.traced and step.head_key not in _recomputing_heads
 
 
 def make_step(
@@ -224,17 +265,22 @@ def make_step(
     grad_mode = torch.is_grad_enabled()
     needs_grad = [grad_mode and each is not None and each.requires_grad for each in head]
     in_checkpoint = grad_mode and _torch_private.in_checkpoint()
-    # A checkpoint would keep the gradients, and form them a second time.
-    in_forward = objective.is_sum and any(needs_grad) and not in_checkpoint and call.support is None
-    if in_forward and dtype == torch.float16:  # one unit must bring all of them into its range
-        has_one_unit = call.options.kind == "cross_entropy" and not call.options.head.data_parallel
-        in_forward = has_one_unit and _z_loss_bound(call) <= _MOST_HEADROOM
     float32_grads = [
         needed and not traced and each.is_leaf and each.grad_dtype == torch.float32  # type: ignore[union-attr]
         for each, needed in zip(head, needs_grad, strict=True)
     ]
-    flags = needs_grad, in_checkpoint, in_forward, traced, float32_grads
-    return Step(call, dtype, head, teacher, objective, *flags)
+    step = Step(call, dtype, head, teacher, objective, needs_grad, in_checkpoint, False, traced)
+    step.grads_in_forward, step.float32_grads = _forms_grads_in_forward(step), float32_grads
+    return step
+
+
+class _Tile(NamedTuple):
+    """A part of the logits' gradient, in the products' dtype."""
+
+    grad: Any
+    input: Tensor | None  # its rows' hidden states, if those are at hand and masked
+    rows: slice
+    classes: slice
 
 
 class GradientSums:
@@ -243,8 +289,8 @@ class GradientSums:
     It holds none of the caller's tensors, so it may wait for the backward pass.
     """
 
-    def __init__(self, step: Step, chunks: int, blocks: int, unscaled: bool) -> None:
-        """There are so many tiles each way. If `unscaled`, their factor is to come."""
+    def __init__(self, step: Step, tile: _Tile, unscaled: bool) -> None:
+        """`tile` is the first one. If `unscaled`, their factor is to come."""
         needs_range = unscaled and step.is_float16
         # An op returns finished tensors, so their own dtype must have that range.
         dtype = torch.float32 if needs_range and step.traced else None
@@ -254,16 +300,18 @@ class GradientSums:
                 step.head[1:], step.needs_grad[1:], step.float32_grads[1:], strict=True
             )
         ]
-        hidden, wide = step.head.weight.shape[1], chunks > 1 or needs_range
-        self.parameters = ParameterGrads(grads, step.classes.stop, hidden, wide)
+        # A sum over all ranks' tokens may overflow float16 where their mean does not.
+        is_divided = step.is_float16 and step.tokens.parameter_scale != 1
+        wide = tile.rows != step.rows or needs_range or is_divided
+        self.parameters = ParameterGrads(grads, step.classes.stop, step.head.weight.shape[1], wide)
         self.input: InputGrad | None = None
-        self._wide, self._dtype = blocks > 1 or needs_range, dtype
+        self._wide, self._dtype = tile.classes != step.classes or needs_range, dtype
         self._sends = not unscaled or step.schedule.sums_in_forward
 
-    def add_to_input(self, step: Step, grad: Tensor, rows: slice, classes: slice) -> None:
+    def _add_to_input(self, step: Step, tile: _Tile) -> None:
         if not step.needs_grad[0]:
             return
-        student = step.projections[0]
+        student, (grad, _, rows, classes) = step.projections[0], tile
         if self.input is None:
             whole = student.input.new_empty(student.input.shape, dtype=self._dtype)
             self.input = step.tokens.input_grad(whole, self._wide)
@@ -271,10 +319,25 @@ class GradientSums:
         if self._sends and (rows.stop, classes.stop) == (step.rows.stop, step.classes.stop):
             self.input.send(step.shard_kernels, None)
 
-    def add(self, step: Step, grad: Tensor, input: Tensor, rows: slice, classes: slice) -> None:
-        """The input's goes first, so its sum over the ranks overlaps the weight's last product."""
-        self.add_to_input(step, grad, rows, classes)
+    def _add_to_parameters(self, step: Step, tile: _Tile) -> None:
+        grad, input, rows, classes = tile
+        if input is None:
+            input = step.projections[0].input
+            if step.multiplies_input:
+                input = step.tokens.inputs(input, rows, step.dtype, masked=True)
         self.parameters.add(grad, input, rows, classes)
+
+    def add(self, step: Step, tile: _Tile) -> None:
+        """The input's goes first, so its sum over the ranks overlaps the weight's last product.
+
+        In the other order, a copy of the input is gone before its gradient is allocated.
+        """
+        order, input = [self._add_to_input, self._add_to_parameters], step.projections[0].input
+        may_copy = step.tokens.sums_grad and not input.is_cpu and input.nbytes <= _SPARE_BYTES
+        if tile.input is None and self.input is None and not may_copy:
+            order.reverse()
+        for add in order:
+            add(step, tile)
 
     def input_grad(self) -> Any:
         return None if self.input is None else self.input.result()
@@ -331,10 +394,17 @@ def _first_message(step: Step, call: Call, inputs: list[Tensor], buffer: Tensor)
     return message
 
 
+def _multiplies_chunks(step: Step) -> bool:
+    """Whether the forward pass multiplies each chunk's gradient on its own."""
+    plan = step.schedule
+    return plan.mode is Mode.ACCUMULATE and len(plan.runs) == len(plan.chunks)
+
+
 def _start_chunk(step: Step, rows: slice, logits: list[Tensor]) -> _Chunk:
     """Form a chunk's logits and their statistics, and start to sum those over the ranks."""
-    inputs = step.inputs(rows, step.schedule.mode is Mode.ACCUMULATE and step.multiplies_input)
+    # In this order, nothing that this chunk needs queues behind the next one's hidden states.
     call = step.tokens.gather_call(step.call, rows)
+    inputs = step.inputs(rows, _multiplies_chunks(step) and step.multiplies_input)
     logits = step.project(call, logits, inputs, rows, step.classes)
     call = call._replace(teacher=logits[1]) if step.teacher else call
     buffer, kept = step.kind.statistics(call, step.kernels(call, step.classes), logits[0])
@@ -378,19 +448,43 @@ def _merge(step: Step, chunk: _Chunk) -> Outputs:
     return outputs._replace(results=step.tokens.own_results(outputs.results, chunk.rows))
 
 
-def _unscaled_grad(step: Step, chunk: _Chunk, saved: Tensor) -> Tensor:
-    upstream = step.tokens.gather_upstream(step.objective.unscaled_upstream(step.unit), chunk.rows)
-    return step.differentiate(chunk.call, chunk.logits, step.classes, saved, upstream)
+def _forward_tiles(
+    step: Step, parts: list[Outputs], workspace: list[Tensor]
+) -> Generator[_Tile, None, None]:
+    """Append each chunk's outputs to `parts`. When accumulating, yield each run's gradient."""
+    runs, accumulates = step.schedule.runs, step.schedule.mode is Mode.ACCUMULATE
+    room, trains = None, any(step.needs_grad)
+    with closing(_summed_chunks(step, workspace)) as arriving:
+        for chunk in arriving:
+            rows, outputs = chunk.rows, _merge(step, chunk)
+            parts.append(outputs)
+            step.objective.of_chunk(step.tokens, outputs.results, rows, trains)
+            if not accumulates:
+                continue
+            upstream = step.objective.unscaled_upstream(step.tokens, rows, step.unit)
+            run = runs[rows.start // (runs[0].stop or 1)]
+            room = step.new_grad(runs[0].stop, step.classes.stop) if room is None else room
+            out = None if room is None else room[rows.start - run.start : rows.stop - run.start]
+            grad = step.differentiate(
+                chunk.call, chunk.logits, out, step.classes, outputs.saved, upstream
+            )
+            if rows == run:
+                yield _Tile(
+                    grad, chunk.input if _multiplies_chunks(step) else None, run, step.classes
+                )
+            elif rows.stop == run.stop and room is not None:
+                yield _Tile(room[: run.stop - run.start], None, run, step.classes)
 
 
-def _multiply_at_once(step: Step, grad: Tensor, unscaled: bool) -> GradientSums:
-    """Multiply all rows' gradient, in an order that needs no more memory than the unfused loss."""
-    sums, input = GradientSums(step, 1, 1, unscaled), step.projections[0].input
-    if step.multiplies_input:
-        input = step.tokens.inputs(input, step.rows, step.dtype, masked=True)
-    sums.parameters.add(grad, input, step.rows, step.classes)
-    del input
-    sums.add_to_input(step, grad, step.rows, step.classes)
+def _multiply(step: Step, tiles: Iterator[_Tile], unscaled: bool) -> GradientSums | None:
+    """Return the sums of all tiles' products, if there are any."""
+    sums = None
+    for tile in tiles:
+        if (tile.rows, tile.classes) == (step.rows, step.classes):
+            next(tiles, None)  # which frees the logits before the gradients are allocated
+        sums = sums or GradientSums(step, tile, unscaled)
+        sums.add(step, tile)
+        del tile
     return sums
 
 
@@ -413,70 +507,87 @@ def _joined(step: Step, parts: list[Outputs]) -> Outputs:
 
 @profiled("head_forward", lambda step: step.shard_kernels)
 def forward(step: Step) -> tuple[Outputs, Pending]:
-    mode, chunks, depth, *_ = step.schedule
-    step.tokens.cut(chunks)
+    (mode, chunks, depth, *_), parts = step.schedule, list[Outputs]()
+    step.tokens.cut(step.call, chunks)
     rows = step.rows.stop if mode is Mode.SAVE_LOGITS else depth * chunks[0].stop
-    workspace, parts, sums = step.new_logits(rows, step.classes.stop), [], None
-    if mode is Mode.NARROW:
-        narrowed = step.projections[0].new_logits(step.rows.stop, step.classes.stop, step.dtype)
-    with closing(_summed_chunks(step, workspace)) as arriving:
-        for chunk in arriving:
-            parts.append(part := _merge(step, chunk))
-            step.objective.of_chunk(step.tokens, part.results, chunk.rows, any(step.needs_grad))
-            if mode is Mode.ACCUMULATE:
-                sums = sums or GradientSums(step, len(chunks), 1, unscaled=True)
-                grad = step.narrowed(_unscaled_grad(step, chunk, part.saved))
-                sums.add(step, grad, chunk.input, chunk.rows, step.classes)
-                del grad
-            elif mode is Mode.NARROW:
-                narrowed[chunk.rows] = _unscaled_grad(step, chunk, part.saved)
+    logits = step.new_logits(rows, step.classes.stop)
+    with closing(_forward_tiles(step, parts, logits)) as tiles:
+        kept = logits if mode is Mode.SAVE_LOGITS else None
+        del logits
+        sums = _multiply(step, tiles, unscaled=True)
     outputs = _joined(step, parts)
-    if mode is Mode.SAVE_LOGITS:
-        return outputs, workspace
-    if mode is Mode.NARROW:
-        del workspace, chunk
-        sums = _multiply_at_once(step, narrowed, unscaled=True)
     if sums is not None and sums.input is not None:
         sums.input.wait()
-    return outputs, sums
+    return outputs, sums or kept
 
 
 def from_logits(
     step: Step, logits: list[Tensor], saved: Tensor, upstream: Upstream, unscaled: bool
 ) -> GradientSums:
     """Form the gradients from all rows' logits. It empties that list, to free them early."""
-    call = step.tokens.gather_call(step.call, step.rows)
-    upstream = step.upstream_for(upstream, step.rows)
-    grad = step.narrowed(step.differentiate(call, logits, step.classes, saved, upstream))
+    rows, classes = step.rows, step.classes
+    call, upstream = step.tokens.gather_call(step.call, rows), step.tokens.of_rows(upstream, rows)
+    out = step.new_grad(rows.stop, classes.stop)
+    tile = _Tile(
+        step.differentiate(call, logits, out, classes, saved, upstream), None, rows, classes
+    )
     logits.clear()
-    return _multiply_at_once(step, grad, unscaled)
-
-
-def _recompute(step: Step, saved: Tensor, upstream: Upstream) -> GradientSums:
-    chunks, blocks = step.schedule.tiles
-    workspace = step.new_logits(chunks[0].stop, blocks[0].stop)
-    if len(chunks) == len(blocks) == 1 and not step.call.options.head.data_parallel:
-        workspace = step.project(
-            step.call, workspace, step.inputs(step.rows, False), step.rows, step.classes
-        )
-        return from_logits(step, workspace, saved, upstream, unscaled=False)
-    sums = GradientSums(step, len(chunks), len(blocks), unscaled=False)
-    for rows in chunks:
-        call, of_rows = step.tokens.gather_call(step.call, rows), step.upstream_for(upstream, rows)
-        inputs = step.inputs(rows, step.multiplies_input)
-        for classes in blocks:
-            logits = [each[: len(inputs[0]), : classes.stop - classes.start] for each in workspace]
-            logits = step.project(call, logits, inputs, rows, classes)
-            grad = step.differentiate(call, logits, classes, saved[rows], of_rows)
-            sums.add(step, step.narrowed(grad), inputs[0], rows, classes)
+    sums = GradientSums(step, tile, unscaled)
+    sums.add(step, tile)
     return sums
+
+
+def _recomputed_tiles(step: Step, saved: Tensor, upstream: Upstream) -> Iterator[_Tile]:
+    plan, tokens = step.schedule, step.tokens
+    runs, blocks = plan.recomputed_runs, plan.blocks
+    # A 16-bit gradient has its own room, so float32 logits need only that of a chunk.
+    pieces = plan.chunks if step.is_widened else runs
+    # In the forward pass a block is not contiguous, and by that cuBLAS chooses how to add a bias.
+    width = blocks[0].stop + ALIGNMENT * (len(blocks) > 1)
+    workspace, room = step.new_logits(pieces[0].stop, width), step.new_grad(runs[0].stop, width)
+    # A single tile masks its input later, once its logits are gone.
+    keeps_input = len(runs) * len(blocks) > 1 or step.call.options.head.data_parallel is not None
+    upstream = tokens.gather_upstream(upstream)
+    for run in runs:
+        parts = [
+            (rows, place, tokens.gather_call(step.call, rows), tokens.of_rows(upstream, rows))
+            for rows, place in _within(pieces, run)
+        ]
+        inputs = step.inputs(run, keeps_input and step.multiplies_input)
+        for classes in blocks:
+            columns = slice(classes.stop - classes.start)
+            for rows, place, call, of_rows in parts:
+                logits = [each[: rows.stop - rows.start, columns] for each in workspace]
+                logits = step.project(call, logits, [x[place] for x in inputs], rows, classes)
+                out = None if room is None else room[place, columns]
+                grad = step.differentiate(call, logits, out, classes, saved[rows], of_rows)
+            grad = grad if room is None else room[: run.stop - run.start, columns]
+            yield _Tile(grad, inputs[0] if keeps_input else None, run, classes)
+
+
+def _scale_by_token(step: Step, sums: GradientSums, upstream: Upstream) -> Head | None:
+    """Finish a frozen head's gradient, unless a result other than the first has one too."""
+    value, *others = upstream
+    has_others = value is None or any(each is not None for each in others)
+    if step.call.options.token_stats:
+        has_others = step.tokens.on_any_rank(has_others)
+    if has_others or sums.input is None:
+        _recomputing_heads.add(step.head_key)
+        sums.input = None
+        return None
+    factor = step.objective.factor(upstream, step.is_float16)
+    sums.input.send(step.shard_kernels, step.tokens.of_selected(factor.reshape(-1)))
+    return Head(sums.input_grad(), None, None, None)  # type: ignore[arg-type]
 
 
 @profiled("head_backward", lambda step, *_: step.shard_kernels)
 def backward(step: Step, pending: Pending, saved: Tensor, upstream: Upstream) -> Head:
     """Return the gradient of each of the head's tensors."""
     saved, input_grad = saved[step.rows], None
-    if isinstance(pending, GradientSums):
+    if isinstance(pending, GradientSums) and not step.objective.is_sum:
+        if (grads := _scale_by_token(step, pending, upstream)) is not None:
+            return grads
+    elif isinstance(pending, GradientSums):
         factor = step.objective.factor(upstream, step.is_float16)
         if pending.input is not None:
             pending.input.send(step.shard_kernels, factor)
@@ -485,10 +596,10 @@ def backward(step: Step, pending: Pending, saved: Tensor, upstream: Upstream) ->
         # The parameters' gradients mix tokens that turn out to have different factors.
         input_grad, step.needs_grad = pending.input_grad(), [False, *step.needs_grad[1:]]
         del pending.parameters
-        pending = None
     upstream = step.objective.of_results(upstream)
-    if pending is None:
-        grads = _recompute(step, saved, upstream).finish(step)
+    if isinstance(pending, list):
+        sums = from_logits(step, pending, saved, upstream, unscaled=False)
     else:
-        grads = from_logits(step, pending, saved, upstream, unscaled=False).finish(step)
+        sums = cast(GradientSums, _multiply(step, _recomputed_tiles(step, saved, upstream), False))
+    grads = sums.finish(step)
     return grads if input_grad is None else grads._replace(input=input_grad)

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from shardloss._backends import Kernels
 from shardloss._contract.tensors import Targets, Upstream
 from shardloss._engine.call import Call
+from shardloss._engine.exchange import refuse_capture
 from shardloss._engine.head.products import Projection, Sum
 
 
@@ -28,36 +29,34 @@ class Tokens:
 
     parameter_scale = 1.0  # of the parameters' gradients
 
-    def __init__(self, call: Call, skips: bool, same_tokens: ProcessGroup | None) -> None:
+    def __init__(self, call: Call, same_tokens: ProcessGroup | None) -> None:
         """The ranks of `same_tokens` sum the input's gradient."""
         target = call.targets.target
         self.group, self.sums_grad, self.shape = same_tokens, same_tokens is not None, target.shape
-        self.selected = self.row_count = target.numel()
         self.ignored = target.flatten() == call.options.ignore_index
-        self.reads_ignored = not skips and call.support is None  # a support's products skip them
+        self.selected = self.row_count = target.numel()
+        self.reads_ignored = call.support is None  # a support's products skip them
         self.positions: Tensor | None = None  # of the selected tokens, if those are not all
         self.digest = 0  # of the skipped tokens' places, which the other targets cannot show
-        if not skips:
-            return
-        if target.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "skip_ignored=True and data_parallel wait for the count of tokens, which a CUDA "
-                "graph cannot capture. Pass skip_ignored=False while capturing"
-            )
-        on_host = self.ignored.cpu()
-        if skipped := int(on_host.sum()):
-            self.selected = self.row_count = self.selected - skipped
-            self.digest = _digest(on_host)
-            self.positions = torch.nonzero_static(~self.ignored, size=self.selected)[:, 0]
 
-    def cut(self, chunks: list[slice]) -> None:
-        """Learns the schedule's chunks."""
+    def _select(self, counted: int) -> None:
+        """Leave the ignored tokens out."""
+        self.reads_ignored = False
+        if counted < self.selected:
+            self.selected = self.row_count = counted
+            self.positions = torch.nonzero_static(~self.ignored, size=counted)[:, 0]
+
+    def cut(self, call: Call, chunks: list[slice]) -> None:
+        """Learn the schedule's chunks."""
 
     def take(self, tensor: Tensor, rows: slice) -> Tensor:
-        """Of a tensor whose first dimension counts the caller's tokens, those in `rows`."""
+        """Return the part in `rows` of a tensor whose first dimension has the caller's tokens."""
         if self.positions is None:
             return tensor[rows]
         return tensor.index_select(0, self.positions[rows])
+
+    def of_selected(self, tensor: Tensor) -> Tensor:
+        return tensor if self.positions is None else tensor.index_select(0, self.positions)
 
     def gather_call(self, call: Call, rows: slice) -> Call:
         (target, weight, temperature), ids = call.targets, call.ids
@@ -70,26 +69,39 @@ class Tokens:
         )
 
     def inputs(self, input: Tensor, rows: slice, dtype: torch.dtype, masked: bool) -> Tensor:
-        """For a product. Ignored tokens may hold NaN, so a sum over tokens needs `masked`."""
+        """Return hidden states. Ignored ones may hold NaN, so a sum over tokens needs `masked`."""
         own = self.take(input, rows)
         if not (masked and self.reads_ignored):
             return own.to(dtype).contiguous()
         if own.dtype == dtype:
-            return own.masked_fill(self.ignored[rows, None], 0)
+            return torch.where(self.ignored[rows, None], 0, own)
         copy = own.to(dtype, memory_format=torch.contiguous_format)
         return copy.masked_fill_(self.ignored[rows, None], 0)
 
     def own_results(self, results: Any, rows: slice) -> Any:
-        """Of the results of all `rows`, those of the caller's tokens."""
+        """Return those results of `rows` that belong to the caller's tokens."""
         return results
 
-    def gather_upstream(self, upstream: Upstream, rows: slice) -> Upstream:
-        """From the gradients of `own_results` to those of all `rows`."""
+    def gather_chunk_upstream(self, upstream: Upstream, rows: slice) -> Upstream:
+        """Return the gradients of all results of `rows`, from those of `own_results`."""
         return upstream
 
+    def gather_upstream(self, upstream: Upstream) -> Upstream:
+        """Return what `of_rows` needs, from the gradients of the caller's results."""
+        return upstream
+
+    def of_rows(self, upstream: Upstream, rows: slice) -> Upstream:
+        *grads, totals = upstream
+        own = (each if each is None or each.dim() == 0 else self.take(each, rows) for each in grads)
+        return Upstream._make((*own, totals))
+
     def common_factor(self, factor: Tensor) -> Tensor | None:
-        """From the factor of the caller's gradients to that of all rows', if they have one."""
+        """Return the factor of all rows' gradients if they have one, given that of the caller's."""
         return factor
+
+    def on_any_rank(self, flag: bool) -> bool:
+        """Return whether it holds for any of the ranks whose tokens are among the rows."""
+        return flag
 
     def spread(self, values: Tensor) -> Tensor:
         """From a result per selected token to the caller's shape. An ignored token's id is -1."""
@@ -111,7 +123,9 @@ class Tokens:
     def spread_grad(self, grad: Tensor) -> Tensor:
         """In place. No row moves forward, so the last go first."""
         if self.positions is not None:
-            step = max(self.selected // 16, 64)
+            # Each step copies its rows. A GPU trades 64 MiB for fewer launches.
+            fewest = 64 if grad.is_cpu else (64 << 20) // (grad[0].nbytes or 1)
+            step = max(self.selected // 16, fewest)
             for first in reversed(range(0, self.selected, step)):
                 rows = slice(first, min(first + step, self.selected))
                 grad.index_copy_(0, self.positions[rows], grad[rows].clone())
@@ -127,7 +141,12 @@ class ReplicatedTokens(Tokens):
         # Only a GPU must wait for the count.
         skips = (target.is_cpu or options.skip_ignored) and not target.is_meta
         sums_grad = options.reduce_input_grad and call.world() > 1
-        super().__init__(call, skips and call.support is None, call.group if sums_grad else None)
+        super().__init__(call, call.group if sums_grad else None)
+        if skips and call.support is None:
+            refuse_capture(target, "skip_ignored=True", "Pass skip_ignored=False while capturing")
+            on_host = self.ignored.cpu()
+            self._select(self.selected - int(on_host.sum()))
+            self.digest = 0 if self.positions is None else _digest(on_host)
 
 
 class InputGrad:

@@ -30,13 +30,16 @@ class _Projection(NamedTuple):
         if getattr(getattr(self.weight, "main_grad", None), "dtype", None) == torch.float32:
             self.weight.grad_dtype = torch.float32  # type: ignore[attr-defined]
         is_widened = getattr(layer, "output_dtype", None) == torch.float32
+        products, device = hidden.dtype, hidden.device.type
+        if torch.is_autocast_enabled(device):
+            products = torch.get_autocast_dtype(device)
         return shardloss.linear_token_stats(
             hidden,
             self.weight,
             target,
             linear_bias=None if layer.skip_bias_add else layer.bias,
             chunk_size=self.chunk_size,
-            logits_dtype=torch.float32 if is_widened else None,
+            logits_dtype=torch.float32 if is_widened else products,
             reduce_input_grad=not (layer.sequence_parallel or layer.disable_grad_reduce),
             group=layer.tp_group,
             **options,

@@ -143,7 +143,6 @@ def linear_cross_entropy(
         group=dist_process_group,
         temperature=temperature,
         entropy=True,
-        logits_dtype=torch.float32,  # as in verl's kernel
         reduce_input_grad=False,  # verl sums it where it gathered the sequence
     )
     return reductions[reduction.lower()](stats.logprob.where(labels >= 0, 0)), stats.entropy
