@@ -305,7 +305,9 @@ class GradientSums:
         wide = tile.rows != step.rows or needs_range or is_divided
         self.parameters = ParameterGrads(grads, step.classes.stop, step.head.weight.shape[1], wide)
         self.input: InputGrad | None = None
-        self._wide, self._dtype = tile.classes != step.classes or needs_range, dtype
+        # A frozen head's only product is far faster in float32 on CPUs without 16-bit arithmetic.
+        is_slow = step.head.weight.is_cpu and unscaled and not step.objective.is_sum
+        self._wide, self._dtype = tile.classes != step.classes or needs_range or is_slow, dtype
         self._sends = not unscaled or step.schedule.sums_in_forward
 
     def _add_to_input(self, step: Step, tile: _Tile) -> None:
