@@ -53,6 +53,7 @@ class Variant(NamedTuple):
     weighted: bool = False
     head: bool = False
     rows: int = 2
+    narrowed: bool = False  # float32 logits get a bfloat16 gradient, as in a head
 
 
 _EVERYTHING = make_options(label_smoothing=0.1, z_loss=1e-4, logit_scale=0.5, softcap=30.0)
@@ -68,6 +69,7 @@ MAIN = {
     "all loss options": Variant(_EVERYTHING),
     "all, with class weights": Variant(_EVERYTHING, weighted=True),
     "soft cap, float32": Variant(make_options(softcap=30.0), torch.float32),
+    "float32, narrowed": Variant(Options(), torch.float32, narrowed=True),
     "narrow rows": Variant(Options(), width=100),
     "narrow rows, entropy": Variant(make_options(kind="token_stats", entropy=True), width=100),
     "strided classes": Variant(Options(), stride=2),
@@ -75,7 +77,7 @@ MAIN = {
     "entropy and argmax": Variant(make_options(kind="token_stats", entropy=True, argmax=True)),
     "invariant": Variant(make_options(kind="token_stats", invariant=True)),
     "support": Variant(make_options(kind="support", entropy=True, argmax=True, softcap=30.0)),
-    "several ids": Variant(make_options(kind="several_ids", ids=64)),
+    "several ids": Variant(make_options(kind="several_ids", ids=128)),
     "top-k": Variant(make_options(kind="top_k", k=64)),
     "head": Variant(Options(), head=True),
     "forward KL": Variant(make_options(kind="distillation", beta=0.0)),
@@ -104,8 +106,15 @@ def all_variants(dtype: torch.dtype) -> Iterator[Variant]:
     for invariant in flags:
         options = make_options(kind="support", entropy=True, softcap=30.0, invariant=invariant)
         yield Variant(options, dtype)
-    for ids in (8, 64):
+    for ids in (8, 64, 128):
         yield Variant(make_options(kind="several_ids", ids=ids, entropy=True, softcap=30.0), dtype)
+    for width, cap in itertools.product(WIDTHS, caps if dtype == torch.float32 else ()):
+        for kind in (
+            {"label_smoothing": 0.1},
+            {"kind": "token_stats", "entropy": True},
+            {"kind": "distillation", **_HARD},
+        ):
+            yield Variant(make_options(softcap=cap, **kind), dtype, width, narrowed=True)
     # With a teacher: each divergence on each tile, at its heaviest.
     for width, beta in itertools.product(WIDTHS, (0.0, 0.5, 1.0)):
         yield Variant(
@@ -149,13 +158,14 @@ def _run_over_a_support(kernels: Any, logits: torch.Tensor, tokens: Targets) -> 
     kernels.support_gradient(pattern, values, tokens, outputs.saved, Upstream(*outputs[:3]))
     kernels.scatter_values(pattern, values, logits)
     kernels.project_values(pattern, head, head, None)
-    matrix = SparseRows(pattern.starts, pattern.columns, values)
+    matrix = SparseRows(pattern.starts, pattern.columns, values.new_empty(1024))
     kernels.multiply_sparse(head, matrix, head, head.dtype, True)
 
 
 def run_launchers(variant: Variant) -> None:
-    options, dtype, width, stride, weighted, head, rows = variant
+    options, dtype, width, stride, weighted, head, rows, narrowed = variant
     logits = torch.empty(rows, width * stride, dtype=dtype)[:, ::stride]
+    out = logits.bfloat16() if narrowed else logits
     tokens = Targets(torch.empty(rows, dtype=torch.int64), torch.empty(width) if weighted else None)
     plan = make_plan(options, width, parts_for(rows), rank=0, world=8)
     kernels = triton_kernels.Kernels(plan, dtype, logits.device)
@@ -177,7 +187,7 @@ def run_launchers(variant: Variant) -> None:
         if 0 < options.distillation.beta < 1:
             kernels.mixture(logits, logits, tokens, pair.saved)
         upstream = Upstream(pair.results.loss)
-        kernels.pair_gradient(logits, logits, logits, tokens, pair.saved, upstream)
+        kernels.pair_gradient(logits, logits, out, tokens, pair.saved, upstream)
         return
     buffer = kernels.statistics(logits, tokens)
     outputs = kernels.merge(buffer, tokens, AT_ONCE)
@@ -185,7 +195,7 @@ def run_launchers(variant: Variant) -> None:
         kernels.merge_top(kernels.select(logits, tokens, buffer), tokens, outputs.saved)
         return
     upstream = Upstream(*outputs[:3])
-    kernels.gradient(logits, logits, tokens, outputs.saved, upstream)
+    kernels.gradient(logits, out, tokens, outputs.saved, upstream)
     if options.stats.ids:
         triton_kernels.first_ids(
             ids := torch.empty(rows, options.stats.ids, dtype=torch.int64), -100
@@ -193,7 +203,7 @@ def run_launchers(variant: Variant) -> None:
         kernels.gather_ids(logits, ids, tokens, buffer)
         logprobs, saved = kernels.merge_ids(buffer, ids, tokens, outputs, AT_ONCE)
         kernels.split_upstream(ids, tokens, saved, Upstream(logprobs))
-        kernels.scatter_ids(logits, ids, tokens, saved, logprobs, upstream)
+        kernels.scatter_ids(out, ids, tokens, saved, logprobs, upstream)
 
 
 def _exps(kernel: str, options: Options) -> int:
@@ -224,6 +234,7 @@ def report(variants: dict[str, Variant], target: str, count: bool = True) -> lis
                     per_step, exps = tile.columns // tile.lanes, _exps(kernel, variant.options)
                     rows[-1] |= listings.main_loop_facts(compiled, per_step, exps, has_loop=True)
                     rows[-1]["bytes"] = tensors * variant.dtype.itemsize
+                    rows[-1]["bytes"] -= 2 * (variant.narrowed and "gradient" in kernel)
     return rows
 
 

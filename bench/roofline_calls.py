@@ -67,7 +67,7 @@ def _named(*names: str) -> dict[str, Contender]:
 
 _TORCH_HEAD = {"linear + torch loss_parallel": _torch_head}
 _PER_TOKEN = _TORCH_HEAD | _named("liger tensor-parallel head", cases.TRL)
-_logprobs = partial(head_contenders.logprobs, logits_dtype=torch.float32)
+_logprobs = head_contenders.logprobs
 
 CALLS = {
     "loss": Call(
@@ -106,7 +106,7 @@ CALLS = {
         "KL, float32",
         products=4,
         bytes_per_logit=18,
-        ours=partial(distil_contenders.two_heads, 0.0, logits_dtype=torch.float32),
+        ours=partial(distil_contenders.two_heads, 0.0),
         peers={
             "linear + DTensor log_softmax": _torch_kl,
             "liger fused linear JSD, beta 0": partial(distil_contenders.liger_heads, 0.0),

@@ -1,6 +1,7 @@
 """Times whole steps of TRL's SFTTrainer on a small model, with TRL's head and with ours.
 
 python bench/trl_step.py
+python bench/trl_step.py --frozen    # the head gets no gradient, as with LoRA
 """
 
 import argparse
@@ -16,6 +17,7 @@ import tokenizers
 import torch
 import transformers
 import trl
+from torch.utils.flop_counter import FlopCounterMode
 
 from shardloss._commands import machine
 from shardloss._commands.bench.memory import peak_bytes
@@ -34,8 +36,10 @@ def make_trainer(args: argparse.Namespace, folder: str) -> Any:
     on_gpu = torch.cuda.is_available()
     settings: dict[str, Any] = {"use_cpu": not on_gpu, "bf16": on_gpu, "report_to": "none"}
     settings |= {"max_length": None, "gradient_checkpointing": False}
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.get_output_embeddings().requires_grad_(not args.frozen)
     return trl.SFTTrainer(
-        transformers.AutoModelForCausalLM.from_config(config),
+        model,
         trl.SFTConfig(folder, per_device_train_batch_size=BATCH, **settings),
         train_dataset=datasets.Dataset.from_dict({"input_ids": ids}),
         processing_class=transformers.PreTrainedTokenizerFast(
@@ -68,6 +72,7 @@ def main() -> None:
     defaults = {"tokens": 1024, "vocab": 65536, "hidden": 256, "layers": 4, "rounds": 5}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--frozen", action="store_true", help="leave the head untrained")
     args, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     with tempfile.TemporaryDirectory() as folder:
         ours, stock = (make_trainer(args, folder) for _ in range(2))
@@ -81,7 +86,11 @@ def main() -> None:
             milliseconds = statistics.median(each.times[1:])
             with peak_bytes(device) as peak:
                 loss = each.step()
-            print(f"{each.name:10}{milliseconds:8.0f} ms{peak.bytes >> 20:8} MiB, loss {loss:.4f}")
+            with FlopCounterMode(display=False) as counter:
+                each.step()
+            figures = f"{milliseconds:8.0f} ms{peak.bytes >> 20:8} MiB"
+            figures += f"{counter.get_total_flops() / 1e9:8.0f} GFLOP"
+            print(f"{each.name:10}{figures}, loss {loss:.4f}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What the kernels are given."""
 
-from collections.abc import Hashable
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +10,11 @@ from torch import Tensor
 from shardloss._contract.fields import Fields
 from shardloss._contract.options import MAX_VOCAB_SIZE
 from shardloss._contract.plan import Plan
-from shardloss._contract.tensors import MAX_ROWS, Reporting, Targets, row_strides
+from shardloss._contract.tensors import MAX_ROWS, Reporting, Targets, make, row_strides
 
 from . import launch
 from .launch import INTERPRETED, Int64, Launcher
 from .tuning import LONGEST_SHARED_ROW, VECTOR_BYTES, Tile
-
-make = tuple.__new__  # builds a named tuple without running Python: a step needs a dozen
 
 # The short tanh is off by about 1e-7 whatever its argument, and the cap multiplies that.
 _LARGEST_CAP_FOR_SHORT_TANH = 64.0
@@ -171,13 +170,8 @@ class Prepared:
         self.is_nvidia = launch.is_nvidia()
         # Only there can one thread print, and only from a GPU is there anywhere to print to.
         self.prints = self.is_nvidia and device.type != "cpu"
-        self._built: dict[Hashable, Any] = {}
-
-    def once(self, *key: Any) -> Any:
-        """For `once(build, *arguments)`, the remembered result of `build(self, *arguments)`."""
-        if (found := self._built.get(key)) is None:
-            found = self._built[key] = key[0](self, *key[1:])
-        return found
+        # `once(build, *arguments)` is the remembered result of `build(self, *arguments)`.
+        self.once: Callable[..., Any] = cache(lambda build, *arguments: build(self, *arguments))
 
     def launcher(
         self, kernel: Any, variant: Any, registers: int | None = None, **options: int

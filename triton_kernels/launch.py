@@ -111,6 +111,8 @@ class Launcher:
         # No launch metadata and no hooks: whoever adds a hook gets Triton's own launch.
         fixed = compiled.function, compiled.packed_metadata, None, None, None
         current, stream = driver.active.get_current_device, driver.active.get_current_stream
+        if current is torch.cuda.current_device:  # less its Python, since CUDA has started
+            current = vars(torch._C)["_cuda_getDevice"]
         index, variant, hooks = current(), self.variant, triton.knobs.runtime
 
         def run(grid: Grid, *arguments: Any) -> None:

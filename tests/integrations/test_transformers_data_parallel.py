@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import backends
 import oracle
 from backends import DEVICE
 from breadth import also_on_gpus, cases, fewer_on_gpus
@@ -113,6 +114,21 @@ def test_it_trains_like_stock_fsdp2(ranks, kind, shape):
         log = train(ranks, model)
     theirs = train(ranks, stock_under_fsdp(stock, mesh))
     check_same_run([log, weights(model)], [theirs, weights(stock)])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not backends.GPU, reason="a CPU waits for no device")
+@on_ranks(2)
+def test_a_tied_model_waits_little_more_than_the_stock_one(ranks):
+    (model, stock), mesh, counts = twins("gemma2"), ranks.mesh(), []
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    for each in (ours_under_fsdp(model, mesh), stock_under_fsdp(stock, mesh)):
+        batch = own_batch(ranks, 0)
+        for _ in range(2):  # the first step sets FSDP up
+            with backends.counted_waits() as waits:
+                each(**batch).loss.backward()
+        counts.append(len(waits))
+    assert counts[1] < counts[0] <= counts[1] + 4, counts
 
 
 @pytest.mark.gpu

@@ -1,12 +1,14 @@
 """The shortcut past Triton's dispatch: right for whatever follows a first call."""
 
-from contextlib import contextmanager
+import sys
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
 import torch
 
 import backends
+import shardloss
 from oracle import batch, check
 
 pytest.importorskip("triton")
@@ -123,3 +125,25 @@ def test_tritons_launch_hooks_see_each_kernel(device):
     finally:
         knobs.runtime.launch_enter_hook.remove(hook)
     assert names == ["statistics_kernel", "merge_kernel", "gradient_kernel"]
+
+
+def test_a_plain_step_makes_few_python_calls(device):
+    """No single cost makes up the host's time, so its calls are counted, PyTorch's included."""
+    logits, target = (each.to(device) for each in batch(16, 2048, dtype=torch.bfloat16))
+    upstream, calls = torch.ones((), device=device), []
+    logits.requires_grad_()
+
+    def note(frame, event, _):
+        if event == "call" and "emulator" not in frame.f_code.co_filename:
+            calls.append(frame.f_code.co_name)
+
+    emulator = sys.modules.get("ptxrun")
+    unchecked = emulator.launches_only() if emulator else nullcontext()
+    with unchecked, torch.autograd.set_multithreading_enabled(False):
+        for profile in (None, note):
+            sys.setprofile(profile)
+            try:
+                torch.autograd.grad(shardloss.cross_entropy(logits, target), logits, upstream)
+            finally:
+                sys.setprofile(None)
+    assert calls.count("run") == 3 and len(calls) <= 90, calls

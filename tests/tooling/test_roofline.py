@@ -44,6 +44,14 @@ def test_the_loss_and_a_mean_on_eight_ranks(tmp_path):
     assert output.endswith(f"x {8 * WIDTH} / 8 | {' | '.join(cells)} |\n")
 
 
+def test_the_heads_calls_are_near_their_floor(tmp_path):
+    """The estimate follows from counts of launches, bytes and operations, so it never varies."""
+    heads = ["mean", "mean32", "stats", "frozen", "kl"]
+    _, rows = roofline(tmp_path, "--no-peers", "--calls", *heads)
+    assert len(rows) == 20
+    assert [row for row in rows if not 1 < row["over_floor"] <= 1.08 or row["waits"]] == []
+
+
 @pytest.mark.slow
 def test_every_call_on_a_grid(tmp_path):
     _, rows = roofline(tmp_path, "--tokens", "2048", "4096", "--vocab=50257", "--ranks", "1", "3")

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.tensors import Targets, Upstream
+from shardloss._contract.tensors import Targets, Upstream, make
 
 from .. import tiles
 from ..arguments import (
@@ -24,9 +24,7 @@ from ..arguments import (
     Strided,
     batch_of,
     line_up,
-    make,
     rows_of,
-    strided,
 )
 from ..formulas import LOG2_E, Token, averaged, load_token, load_upstream, softcapped
 from ..launch import Launcher
@@ -173,8 +171,11 @@ def _launcher(
 
 
 def gradients_of(upstream: Upstream, stand_in: Tensor) -> Gradients:
-    absent = make(Strided, (stand_in, -1))
-    return make(Gradients, [absent if g is None else strided(g, stand_in) for g in upstream])
+    fields = [make(Strided, (stand_in, -1))] * len(upstream)
+    for index, grad in enumerate(upstream):
+        if grad is not None:
+            fields[index] = make(Strided, (grad, grad.stride(0) if grad.dim() else 0))
+    return make(Gradients, fields)
 
 
 def gradient(

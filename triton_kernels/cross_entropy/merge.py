@@ -7,10 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from shardloss._contract.fields import TOTALS
-from shardloss._contract.tensors import ForwardOutputs, Reporting, Targets, new_outputs
+from shardloss._contract.tensors import ForwardOutputs, Reporting, Targets, make, new_outputs
 
 from .. import checks, totals
-from ..arguments import Batch, KernelParams, Prepared, Report, Variant, batch_of, make
+from ..arguments import Batch, KernelParams, Prepared, Report, Variant, batch_of
 from ..formulas import (
     INFINITY,
     LOG2_E,
@@ -153,7 +153,7 @@ def _launcher(call: Prepared) -> Launcher:
 
 def merge(call: Prepared, buffer: Tensor, targets: Targets, reporting: Reporting) -> ForwardOutputs:
     options, batch, launch = call.plan.options, batch_of(targets, buffer), call.once(_launcher)
-    grid = launch.grid(batch.rows)
+    grid = -(-batch.rows // launch.variant.rows) or 1, 1, 1
     outputs = new_outputs(buffer, targets.target, options)
     value, logsumexp, entropy, argmax, saved, summed = outputs
     fields = (
@@ -164,7 +164,7 @@ def merge(call: Prepared, buffer: Tensor, targets: Targets, reporting: Reporting
         saved,
         buffer if summed is None else summed,
         buffer if summed is None else buffer.new_empty(grid[0] * TOTALS.size),
-        +options.token_stats,
+        +(logsumexp is not None),
         +(summed is not None),
         +(options.reduction == "mean"),
     )

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from shardloss._contract.faults import DIGEST_FACTORS
 from shardloss._contract.fields import SAVED
+from shardloss._contract.tensors import make
 
-from ..arguments import KernelParams, Prepared, Variant, make
+from ..arguments import KernelParams, Prepared, Variant
 from ..formulas import NO_CLASS
 
 SAVED_SIZE = tl.constexpr(SAVED.size)

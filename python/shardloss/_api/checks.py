@@ -10,7 +10,8 @@ from shardloss._contract.tensors import MAX_ROWS, Targets
 from shardloss._engine.head.products import Head
 from shardloss._placement.plain import Placed
 
-_FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+_KERNEL_FLOATS = (torch.bfloat16, torch.float32, torch.float16)
+_FLOATS = (*_KERNEL_FLOATS, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -26,6 +27,29 @@ def check_tracers() -> None:
     else:
         return
     raise NotImplementedError(f"shardloss does not support {what}")
+
+
+def are_usual(logits: Tensor, target: Tensor | None) -> bool:
+    """Whether these pass every check and need no conversion, with no tracer at work.
+
+    It is a shortcut for most calls, which the checks below would find out in a dozen steps.
+    """
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and type(logits) is Tensor
+        and type(target) is Tensor
+        and not (_torch_private.mode_count() or _torch_private.pre_dispatch())
+        and not (_torch_private.under_transform() or _torch_private.jit_trace())
+        and logits.dtype in _KERNEL_FLOATS
+        and target.dtype is torch.int64
+        and logits.layout is target.layout is torch.strided
+        and not (logits.is_nested or target.is_nested or logits.is_neg() or target.is_neg())
+        and logits.device == target.device
+        and logits.dim() > 0
+        and logits.shape[:-1] == target.shape
+        and target.is_contiguous()
+        and target.numel() <= MAX_ROWS
+    )
 
 
 def _check_tensor(name: str, tensor: object, like: Tensor | None) -> None:
@@ -68,6 +92,8 @@ def check_class_weights(weight: Tensor, like: Tensor) -> None:
 
 
 def autocasts(tensor: Tensor) -> bool:
+    if tensor.is_cpu or tensor.is_cuda:  # which is faster than asking for the device's type
+        return torch.is_autocast_enabled("cpu" if tensor.is_cpu else "cuda")
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 

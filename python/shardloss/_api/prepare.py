@@ -15,14 +15,14 @@ from shardloss import _torch_private
 from shardloss._api import checks
 from shardloss._backends.reference.ids import first_ids as traceable_first_ids
 from shardloss._contract.options import Options, make_options
-from shardloss._contract.tensors import Support, Targets
+from shardloss._contract.tensors import Support, Targets, make
 from shardloss._engine.call import Call, backend_for
 from shardloss._engine.exchange import raise_on_all_ranks
 from shardloss._engine.head.data_parallel import DataRanks
 from shardloss._engine.head.function import head_loss
 from shardloss._engine.head.objectives import TokenLoss
 from shardloss._engine.head.products import ALIGNMENT, STUDENT, TEACHER, Head
-from shardloss._engine.logits import logits_loss
+from shardloss._engine.logits import apply_directly, logits_loss
 from shardloss._engine.ops import is_traced
 from shardloss._engine.teacher import aligned
 from shardloss._placement.plain import PLAIN, Group, Placed, is_dtensor, process_group
@@ -46,7 +46,7 @@ def _options(target: Tensor | None, keywords: dict[str, Any]) -> tuple[Targets, 
     options = make_options(**keywords)
     if options.distillation.cross_entropy and target is None:
         raise ValueError("hard_weight needs a target")
-    return Targets(target, weight, temperature), options  # type: ignore[arg-type]
+    return make(Targets, (target, weight, temperature)), options
 
 
 def _local_support(sharding: Placed, like: Tensor, ids: Tensor, offsets: Tensor | None) -> Support:
@@ -126,6 +126,9 @@ def on_logits(
     **keywords: Any,
 ) -> Sequence[Any]:
     given, options = _options(target, keywords)
+    only_target = given.weight is given.temperature is support is support_offsets is None
+    if only_target and options.kind != "distillation" and checks.are_usual(logits, target):
+        return apply_directly(logits, Call(options, given, process_group(group)), PLAIN, False)
     checks.check_rows("logits", logits)
     if options.invariant and logits.dtype == torch.float64:
         raise TypeError("invariant=True takes float32, bfloat16 or float16 logits, got float64")

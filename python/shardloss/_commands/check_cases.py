@@ -156,13 +156,29 @@ def _float32_logits(batch: Batch) -> Case:
     bias = (batch.integers(-2048, 2049, batch.classes) / 128).to(batch.dtype)
 
     def ours(hidden: Tensor, weight: Tensor) -> Any:
-        options = {"linear_bias": bias[batch.span], "logits_dtype": torch.float32, **batch.where}
+        options = {"linear_bias": bias[batch.span], **batch.where}
         return shardloss.linear_token_stats(hidden, weight, batch.target, chunk_size=8, **options)
 
     def formula(logits: Tensor) -> Any:
         return formulas.token_stats(logits + bias, batch.target)
 
-    return Case("linear_token_stats, logits_dtype", batch, ours, formula, head=True)
+    return Case("linear_token_stats, float32 logits", batch, ours, formula, head=True)
+
+
+def _frozen(batch: Batch) -> Case:
+    """A frozen head forms the input's gradient in the forward pass, and the other the weight's."""
+
+    def ours(hidden: Tensor, weight: Tensor) -> Tensor:
+        stats = partial(
+            shardloss.linear_token_stats, target=batch.target, chunk_size=8, **batch.where
+        )
+        of_weight = stats(hidden.detach(), weight).logprob
+        return stats(hidden, weight.detach()).logprob + (of_weight - of_weight.detach())
+
+    def formula(logits: Tensor) -> Tensor:
+        return formulas.token_stats(logits, batch.target).logprob
+
+    return Case("linear_token_stats, frozen", batch, ours, formula, head=True)
 
 
 def _recomputed(name: str, batch: InexactBatch, **options: Any) -> Case:
@@ -236,5 +252,7 @@ def cases(mesh: DeviceMesh) -> Iterator[Case]:
     yield _on_head("top_logprobs", batch, 20)
     yield _on_head("distillation_loss", batch, teacher, target, **soft)
     inexact = InexactBatch(mesh, 20, 4099, torch.bfloat16)
-    yield _recomputed("token_stats", inexact)
-    yield _recomputed("distillation_loss", inexact, reduction="none", **soft)
+    rounded = {"logits_dtype": inexact.dtype}  # which magnifies a difference in the last bits
+    yield _recomputed("token_stats", inexact, **rounded)
+    yield _recomputed("distillation_loss", inexact, reduction="none", **soft, **rounded)
+    yield _frozen(batch)

@@ -3,6 +3,7 @@
 Every verdict but that on a rank's own tokens comes from summed numbers, so all ranks reach it.
 """
 
+import ctypes
 import re
 from collections.abc import Iterator
 from itertools import chain
@@ -15,6 +16,7 @@ from shardloss._contract.fields import (
     AGREED_NAMES,
     ANY,
     ENTRY,
+    FAULTS,
     FINGERPRINT_SIZE,
     NO_CLASS,
     RECORD,
@@ -201,6 +203,13 @@ def count_faults(found: Findings) -> Tensor:
         if not flag.is_cpu:
             torch._assert_async(~flag, text)
     return torch.stack([flag for _, flag in flags]).sum()
+
+
+def counted(buffer: Tensor) -> bool:
+    """Return whether the kernels have counted a fault. It waits for any device."""
+    if buffer.is_cpu and buffer.dtype is torch.float32:  # indexing would take ten times as long
+        return bool(ctypes.c_float.from_address(buffer.data_ptr() + 4 * FAULTS))
+    return bool(buffer[FAULTS].item())
 
 
 def token_name(row: int, first_token: int, positions: Tensor | None) -> str:

@@ -9,6 +9,7 @@ import torch
 
 # Class indices travel as float32, which holds integers up to 2**24.
 MAX_VOCAB_SIZE = 2**24 - 2
+TOKEN_STATS_KINDS = ("token_stats", "several_ids", "support")
 
 
 def _flag(name: str, value: object) -> bool:
@@ -138,7 +139,7 @@ class Options(NamedTuple):
 
     @property
     def token_stats(self) -> bool:
-        return self.kind in ("token_stats", "several_ids", "support")
+        return self.kind in TOKEN_STATS_KINDS
 
 
 _PARTS: dict[str, Any] = {

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from shardloss._contract.fields import PAIR_SAVED, PAIR_TOTALS, SAVED, TOTALS
-from shardloss._contract.options import Options
+from shardloss._contract.options import TOKEN_STATS_KINDS, Options
 from shardloss._contract.results import Distillation, TopLogprobs
 
 MAX_ROWS = 2**31 - 256
+make = tuple.__new__  # builds a named tuple without running Python: a step needs two dozen
 
 
 class Targets(NamedTuple):
@@ -88,14 +89,15 @@ def new_outputs(like: Tensor, target: Tensor, options: Options) -> ForwardOutput
     """Empty, with the dtype of `like`."""
     shape: Any = target.shape or ((),)  # PyTorch parses separate sizes faster than a tuple of them
     reduces, (entropy, argmax, _) = options.reduction != "none", options.stats
-    return ForwardOutputs(
+    fields = (
         like.new_empty(()) if reduces else like.new_empty(*shape),
-        like.new_empty(*shape) if options.token_stats else None,
+        like.new_empty(*shape) if options.kind in TOKEN_STATS_KINDS else None,
         like.new_empty(*shape) if entropy else None,
         target.new_empty(*shape) if argmax else None,
         like.new_empty(target.numel(), SAVED.size),
         like.new_empty(TOTALS.size) if reduces else None,
     )
+    return make(ForwardOutputs, fields)
 
 
 def new_distilled(like: Tensor, target: Tensor, reduction: str, cross_entropy: bool) -> Outputs:

@@ -51,7 +51,8 @@ def save(
         # Such a tensor cannot be saved, because nothing counts its changes.
         if tensor is not None and tensor.is_inference() and ctx.next_functions:
             given[index] = tensor.clone()
-    ctx.save_for_backward(outputs.saved, totals, *given, *sharding.originals(given))
+    originals = () if sharding.is_local else sharding.originals(given)
+    ctx.save_for_backward(outputs.saved, totals, *given, *originals)
     if call.teacher is not None or call.support is not None:
         call = call._replace(teacher=None, support=None)  # the node outlives its backward pass
     ctx.call, ctx.sharding = call, sharding
@@ -60,8 +61,11 @@ def save(
 def restore(ctx: Any) -> tuple[Call, Tensor, Tensor | None, list[Tensor]]:
     """The call, the rows' saved numbers, a mean's totals, and the inputs and originals."""
     saved, totals, target, weight, temperature, ids, teacher, *inputs = saved_tensors(ctx)
-    call, targets = ctx.call, Targets(target, weight, temperature)
-    call = Call(call.options, targets, call.group, call.batch_groups, ids, teacher, call.scheduled)
+    call = ctx.call
+    own_target, own_weight, own_temperature = call.targets
+    unchanged = target is own_target and weight is own_weight and temperature is own_temperature
+    if not (unchanged and ids is call.ids and teacher is None):  # hooks may replace tensors
+        call = call._replace(targets=Targets(target, weight, temperature), ids=ids, teacher=teacher)
     if call.options.kind == "support":
         return call._replace(support=Support(*inputs[:2])), saved, totals, inputs[2:]
     return call, saved, totals, inputs

@@ -1,22 +1,22 @@
 """A call as the engine takes it, and its ready kernels."""
 
 import os
-from collections.abc import Callable
-from functools import lru_cache, wraps
+from functools import lru_cache, partial
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from shardloss import _backends, _torch_private
+from shardloss import _backends
 from shardloss._backends import Kernels
 from shardloss._contract.options import Options
 from shardloss._contract.plan import make_plan, parts_for
 from shardloss._contract.tensors import AT_ONCE, Reporting, Support, Targets
 
-Pass = TypeVar("Pass", bound=Callable[..., Any])
+# `os.getenv` takes four Python calls to read this dictionary.
+_named_backend = partial(vars(os.environ)["_data"].get, os.environ.encodekey("SHARDLOSS_BACKEND"))
 
 
 class Scheduled(NamedTuple):
@@ -49,7 +49,7 @@ class Call(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _prepared(
-    backend: str | None,
+    backend: str | bytes | None,
     dtype: torch.dtype,
     device: torch.device,
     columns: tuple[int, int] | None,
@@ -60,7 +60,8 @@ def _prepared(
     if columns is not None:
         first, width = plan.start + columns[0], columns[1] - columns[0]
         plan = plan._replace(start=first, width=width, valid_width=width)
-    kernels: Kernels = _backends.choose(backend, device.type, dtype).Kernels(plan, dtype, device)
+    named = None if backend is None else os.fsdecode(backend)
+    kernels: Kernels = _backends.choose(named, device.type, dtype).Kernels(plan, dtype, device)
     return kernels
 
 
@@ -75,7 +76,7 @@ def kernels_for(
     """For a shard of `width` logits, or for a range of its valid `columns`."""
     (target, weight, temperature), group = call.targets, call.group
     return _prepared(
-        os.environ.get("SHARDLOSS_BACKEND"),
+        _named_backend(),
         dtype,
         target.device,
         columns,
@@ -92,20 +93,4 @@ def kernels_for(
 
 
 def backend_for(like: Tensor) -> ModuleType:
-    return _backends.choose(os.environ.get("SHARDLOSS_BACKEND"), like.device.type, like.dtype)
-
-
-def profiled(step: str, kernels_of: Callable[..., Kernels]) -> Callable[[Pass], Pass]:
-    """Names a pass, and the back end that serves it, in a profiler's trace."""
-
-    def decorate(run: Any) -> Any:
-        @wraps(run)
-        def named(*arguments: Any) -> Any:
-            if not _torch_private.is_profiling():
-                return run(*arguments)
-            with _torch_private.profiler_range(f"shardloss::{step}[{kernels_of(*arguments).name}]"):
-                return run(*arguments)
-
-        return named
-
-    return decorate
+    return _backends.choose(os.getenv("SHARDLOSS_BACKEND"), like.device.type, like.dtype)

@@ -1,6 +1,6 @@
 """The loss of logits under autograd. Eager and traced calls run the same function."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ class LogitsLoss(OnceDifferentiable):
     def forward(
         ctx: Any, logits: Tensor, call: Call, sharding: Sharding, traced: bool
     ) -> tuple[Tensor | None, ...]:
-        local = sharding.local(logits)
+        local = logits if sharding.is_local else sharding.local(logits)
         if traced:
             outputs, ctx.kernels = traced_forward(call, local), None
         else:
@@ -63,7 +63,8 @@ class LogitsLoss(OnceDifferentiable):
             if call.options.inplace_backward:
                 ctx.claim = inplace.claim(ctx, logits, call.teacher)
         save(ctx, call, sharding, outputs, logits)
-        results, kind = sharding.results(outputs.results), KINDS[call.options.kind]
+        results = tuple(outputs.results) if sharding.is_local else sharding.results(outputs.results)
+        kind = KINDS[call.options.kind]
         if kind.constants:
             mark_constants(ctx, [getattr(kind.Results(*results), name) for name in kind.constants])
         return results
@@ -71,25 +72,27 @@ class LogitsLoss(OnceDifferentiable):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, saved, totals, (logits, *_) = restore(ctx)
-        sharding, local = ctx.sharding, ctx.sharding.local(logits)
-        upstream = KINDS[call.options.kind].upstream(sharding.local_grads(grads, saved), totals)
+        sharding, local = ctx.sharding, logits
+        if not sharding.is_local:
+            local, grads = sharding.local(logits), tuple(sharding.local_grads(grads, saved))
+        upstream = KINDS[call.options.kind].upstream(grads, totals)
         if ctx.kernels is None or ops.is_traced(local, *upstream):
             grad = _backward_op(call, local, saved, *upstream)
         else:
             claim = ctx.claim if call.options.inplace_backward else None
             out = local.detach() if claim is not None and claim.take(logits) else None
             grad = rows.backward(call, ctx.kernels, local, saved, upstream, out)
-        return sharding.like_logits(grad, logits), None, None, None
+        return grad if sharding.is_local else sharding.like_logits(grad, logits), None, None, None
 
 
 # `apply` without its Python wrapper, which serves the transforms that have been refused by now.
-_apply_directly = super(torch.autograd.Function, LogitsLoss).apply
+apply_directly: Callable[..., Sequence[Any]] = super(torch.autograd.Function, LogitsLoss).apply
 
 
 def _apply(call: Call, logits: Tensor, sharding: Sharding = LOCAL) -> Sequence[Tensor | None]:
     local = logits if type(logits) is Tensor else _torch_private.local_of(logits)
     traced = ops.is_traced(local, *call.targets, call.ids, call.teacher, *(call.support or ()))
-    results: Sequence[Tensor | None] = _apply_directly(logits, call, sharding, traced)
+    results: Sequence[Tensor | None] = apply_directly(logits, call, sharding, traced)
     return results
 
 

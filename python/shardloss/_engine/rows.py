@@ -1,5 +1,8 @@
 """The forward and backward pass over logits: the kernels, and the collective between them."""
 
+from collections.abc import Callable
+from typing import Any, cast
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -7,18 +10,27 @@ from torch import Tensor
 from shardloss._backends import Kernels
 from shardloss._contract.tensors import Outputs, Upstream
 from shardloss._engine import strides
-from shardloss._engine.call import Call, profiled
+from shardloss._engine.call import Call
 from shardloss._engine.kinds import KINDS
+from shardloss._torch_private import is_profiling, profiler_range
 
 # `dist.all_reduce` would build these anew at each step, and check the group.
 _BLOCKING_SUM = dist.AllreduceOptions()
 _BLOCKING_SUM.asyncOp = False
 
 
-@profiled("forward", lambda call, kernels, *_: kernels)
-def forward(call: Call, kernels: Kernels, logits: Tensor) -> Outputs:
-    rows, group, kind = strides.as_rows(logits), call.group, KINDS[call.options.kind]
+def _profiled(run: Callable[..., Any], call: Call, kernels: Kernels, *rest: Any) -> Any:
+    """Name a pass and its back end in a profiler's trace. A decorator would cost every step."""
+    with profiler_range(f"shardloss::{run.__name__}[{kernels.name}]"):
+        return run(call, kernels, *rest, is_named=True)
+
+
+def forward(call: Call, kernels: Kernels, logits: Tensor, *, is_named: bool = False) -> Outputs:
+    if is_profiling() and not is_named:
+        return cast(Outputs, _profiled(forward, call, kernels, logits))
+    rows = logits if logits.dim() == 2 else strides.as_rows(logits)
     rows = logits.flatten(0, -2) if rows is None else rows
+    group, kind = call.group, KINDS[call.options.kind]
     buffer, kept = kind.statistics(call, kernels, rows)
     if group is not None and kernels.plan.world > 1:
         work = group.allreduce([buffer], _BLOCKING_SUM)
@@ -30,7 +42,6 @@ def forward(call: Call, kernels: Kernels, logits: Tensor) -> Outputs:
     return outputs
 
 
-@profiled("backward", lambda call, kernels, *_: kernels)
 def backward(
     call: Call,
     kernels: Kernels,
@@ -38,9 +49,14 @@ def backward(
     saved: Tensor,
     upstream: Upstream,
     out: Tensor | None = None,
+    *,
+    is_named: bool = False,
 ) -> Tensor:
-    """Returns the gradient, in `out` if that is given. `out` may be `logits`."""
-    rows, gradient = strides.as_rows(logits), KINDS[call.options.kind].gradient
+    """Return the gradient, in `out` if that is given. `out` may be `logits`."""
+    if is_profiling() and not is_named:
+        return cast(Tensor, _profiled(backward, call, kernels, logits, saved, upstream, out))
+    rows = logits if logits.dim() == 2 else strides.as_rows(logits)
+    gradient = KINDS[call.options.kind].gradient
     if out is None:
         out = strides.new_gradient(logits, rows)
     out_rows = out if rows is logits else strides.view_like(out, rows)

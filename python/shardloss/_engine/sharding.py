@@ -10,6 +10,7 @@ from torch import Tensor
 class Sharding:
     """Maps them to local tensors and back. This one is for tensors that are local already."""
 
+    is_local = True  # then these methods change nothing, and a hurried caller may skip them
     # Entered while saved tensors are unpacked, which is when checkpointing recomputes.
     resume: Callable[[], AbstractContextManager[Any]] | None = None
 

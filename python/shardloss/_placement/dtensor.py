@@ -5,6 +5,7 @@ A sharding is made for one call. None is cached, for it holds the mesh.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -70,6 +71,8 @@ def _needs_no_node(local: Tensor) -> bool:
 class OnMesh(Placed):
     """DTensors whose classes lie on mesh dimension `class_axis`, if on any."""
 
+    is_local = False
+
     def __init__(self, mesh: DeviceMesh, class_axis: int | None, vocab_size: int) -> None:
         self.mesh, self.class_axis, self.vocab_size = mesh, class_axis, vocab_size
         self.replicated: Placements = (_REPLICATE,) * mesh.ndim
@@ -96,7 +99,8 @@ class OnMesh(Placed):
         return [
             each
             for each in given
-            if any(_torch_private.is_alias_of(_torch_private.local_of(each), x) for x in in_use)
+            if not any(each is x for x in saved)
+            and any(_torch_private.is_alias_of(_torch_private.local_of(each), x) for x in in_use)
         ]
 
     def _remember(self, tensor: Tensor) -> None:
@@ -202,6 +206,24 @@ def _moved(placement: Placement, dim: int) -> Placement:
     return type(placement)(dim, split_factor=cast(Any, placement).split_factor)  # type: ignore[call-arg]
 
 
+@lru_cache(maxsize=256)
+def _layout(placements: Placements, ndim: int, class_dim: int) -> tuple[int | None, Placements]:
+    """Return the mesh dimension that holds logits' classes, and their tokens' placements."""
+    of_tokens: list[Placement] = []
+    for placement in placements:
+        dim = _sharded_dim(placement, ndim)
+        if dim is None and not placement.is_replicate():
+            raise ValueError(
+                f"logits must be sharded or replicated on every mesh dimension, got placements "
+                f"{placements}. Redistribute them first"
+            )
+        if dim is None or dim == class_dim:
+            of_tokens.append(_REPLICATE)
+        else:
+            of_tokens.append(placement if dim < class_dim else _moved(placement, dim - 1))
+    return _class_axis("logits", placements, ndim, class_dim), tuple(of_tokens)
+
+
 class LogitsSharding(MeshSharding):
     def __init__(
         self, logits: DTensor, class_dim: int, reduction: str, context: ContextOptions
@@ -209,27 +231,11 @@ class LogitsSharding(MeshSharding):
         self.placements, self.shape = placements, shape = logits.placements, logits.shape
         self.class_dim = class_dim = class_dim % len(shape)
         self.is_last = class_dim == len(shape) - 1
-        of_tokens: list[Placement] = []
-        for placement in placements:
-            dim = _sharded_dim(placement, len(shape))
-            if dim is None and not placement.is_replicate():
-                raise ValueError(
-                    f"logits must be sharded or replicated on every mesh dimension, got placements "
-                    f"{placements}. Redistribute them first"
-                )
-            if dim is None or dim == class_dim:
-                of_tokens.append(_REPLICATE)
-            else:
-                of_tokens.append(placement if dim < class_dim else _moved(placement, dim - 1))
-        super().__init__(
-            logits.device_mesh,
-            _class_axis("logits", placements, len(shape), class_dim),
-            shape[class_dim],
-            (*shape[:class_dim], *shape[class_dim + 1 :]),
-            tuple(of_tokens),
-            reduction,
-            context,
-        )
+        layout = _layout.__wrapped__ if torch.compiler.is_dynamo_compiling() else _layout
+        axis, of_tokens = layout(placements, len(shape), class_dim)
+        tokens = (*shape[:class_dim], *shape[class_dim + 1 :])
+        mesh = logits.device_mesh
+        super().__init__(mesh, axis, shape[class_dim], tokens, of_tokens, reduction, context)
 
     def local(self, logits: Tensor) -> Tensor:
         local = self._localize("the tensor", logits, self.placements)

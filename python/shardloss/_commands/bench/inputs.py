@@ -54,9 +54,11 @@ class Inputs:
         return lambda: differentiated(loss(self.shard, self.target), leaves)
 
     def support(self) -> Tensor:
-        """The target and 7 other ids for each token."""
-        random = torch.Generator().manual_seed(0)
-        others = torch.randint(self.case.classes, (self.case.tokens, 7), generator=random)
+        """Return the target and 7 other ids for each token, which follow Zipf's law as words do."""
+        random, rank = torch.Generator().manual_seed(0), torch.arange(1, self.case.classes + 1)
+        others = torch.multinomial(1 / rank, 7 * self.case.tokens, True, generator=random).view(
+            -1, 7
+        )
         return torch.column_stack([self.target, others.to(self.target.device)])
 
     def need_one_rank(self) -> None:

@@ -8,11 +8,11 @@ pass can go by blocks of classes, and one product finishes each block of the wei
 
 import math
 from collections import deque
-from collections.abc import Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias, cast
+from functools import cached_property, wraps
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,7 @@ from shardloss import _torch_private
 from shardloss._backends import Kernels
 from shardloss._contract.fields import ANY, HeadAgreed
 from shardloss._contract.tensors import Outputs, Upstream
-from shardloss._engine.call import Call, kernels_for, profiled
+from shardloss._engine.call import Call, kernels_for
 from shardloss._engine.head import schedule
 from shardloss._engine.head.objectives import Objective
 from shardloss._engine.head.products import (
@@ -37,6 +37,8 @@ from shardloss._engine.head.schedule import Mode, Schedule
 from shardloss._engine.head.tokens import InputGrad, Tokens
 from shardloss._engine.kinds import KINDS
 from shardloss._engine.sparse import SparseMatrix
+
+Pass = TypeVar("Pass", bound=Callable[..., Any])
 
 _FLOAT16_TOP = 2.0**15
 _MOST_HEADROOM = 32.0  # that z-loss may take of float16's range
@@ -490,6 +492,18 @@ def _multiply(step: Step, tiles: Iterator[_Tile], unscaled: bool) -> GradientSum
     return sums
 
 
+def _profiled(run: Pass) -> Pass:
+    """Name a pass and its back end in a profiler's trace."""
+
+    @wraps(run)
+    def named(step: Step, *arguments: Any) -> Any:
+        name = f"shardloss::head_{run.__name__}[{step.shard_kernels.name}]"
+        with _torch_private.profiler_range(name):
+            return run(step, *arguments)
+
+    return cast(Pass, named)
+
+
 def _joined(step: Step, parts: list[Outputs]) -> Outputs:
     """Return the call's outputs, from those of its chunks."""
 
@@ -507,7 +521,7 @@ def _joined(step: Step, parts: list[Outputs]) -> Outputs:
     return step.kind.reduced(step.call, outputs, torch.stack(totals).sum(0))
 
 
-@profiled("head_forward", lambda step: step.shard_kernels)
+@_profiled
 def forward(step: Step) -> tuple[Outputs, Pending]:
     (mode, chunks, depth, *_), parts = step.schedule, list[Outputs]()
     step.tokens.cut(step.call, chunks)
@@ -582,7 +596,7 @@ def _scale_by_token(step: Step, sums: GradientSums, upstream: Upstream) -> Head 
     return Head(sums.input_grad(), None, None, None)  # type: ignore[arg-type]
 
 
-@profiled("head_backward", lambda step, *_: step.shard_kernels)
+@_profiled
 def backward(step: Step, pending: Pending, saved: Tensor, upstream: Upstream) -> Head:
     """Return the gradient of each of the head's tensors."""
     saved, input_grad = saved[step.rows], None

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from shardloss._backends import Kernels
-from shardloss._contract import results
-from shardloss._contract.fields import FAULTS, TOTALS
-from shardloss._contract.tensors import ForwardOutputs, Outputs, Upstream, new_outputs
+from shardloss._contract import faults, results
+from shardloss._contract.fields import TOTALS
+from shardloss._contract.tensors import ForwardOutputs, Outputs, Upstream, make, new_outputs
 from shardloss._engine import batch
 from shardloss._engine.call import Call
 
@@ -37,7 +37,7 @@ class CrossEntropy:
     def upstream(self, grads: Sequence[Tensor | None], totals: Tensor | None) -> Upstream:
         """From the gradients of the results."""
         (loss,) = grads
-        return Upstream(per_row(loss), None, None, totals)
+        return make(Upstream, (per_row(loss), None, None, totals))
 
     def gradient(
         self,
@@ -55,7 +55,7 @@ class CrossEntropy:
         return self._outputs(new_outputs(like, call.targets.target, call.options))
 
     def check(self, call: Call, kernels: Kernels, buffer: Tensor) -> None:
-        if not kernels.asserts and buffer[FAULTS].item():
+        if not kernels.asserts and faults.counted(buffer):
             batch.fail(buffer, kernels.plan, call, self.totals.size)
 
     def reduced(self, call: Call, outputs: Outputs, totals: Tensor) -> Outputs:
@@ -74,8 +74,9 @@ class CrossEntropy:
         if kernels.plan.refusal:
             batch.fail(buffer, kernels.plan, call, self.totals.size)
         rows = kernels.merge(buffer, call.targets, call.reporting())
-        self.check(call, kernels, buffer)
+        if not kernels.asserts:
+            self.check(call, kernels, buffer)
         return rows
 
     def _outputs(self, rows: ForwardOutputs) -> Outputs:
-        return Outputs(results.Loss(rows.value), rows.saved, rows.totals)
+        return make(Outputs, (make(results.Loss, (rows.value,)), rows.saved, rows.totals))

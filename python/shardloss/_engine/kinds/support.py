@@ -5,8 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from shardloss._backends import Kernels
-from shardloss._contract import support_faults
-from shardloss._contract.fields import FAULTS
+from shardloss._contract import faults, support_faults
 from shardloss._contract.tensors import Outputs, Upstream
 from shardloss._engine.call import Call
 from shardloss._engine.kinds.token_stats import TokenStats
@@ -32,7 +31,7 @@ class OverSupport(TokenStats):
     ) -> Outputs:
         rows = self._merge_rows(call, kernels, buffer)
         kernels.check_support(buffer, call.targets, call.reporting())
-        if not kernels.asserts and buffer[FAULTS].item():
+        if not kernels.asserts and faults.counted(buffer):
             support_faults.raise_fault(buffer, kernels.plan, call.first_token, call.positions)
         return self._outputs(rows)
 
