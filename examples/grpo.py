@@ -86,11 +86,11 @@ def replay(
             shard, target, support=rollout.kept, **where, **options
         ).logprob
 
-    logprob = of_head(support=rollout.kept, logits_dtype=torch.float32)
+    logprob = of_head(support=rollout.kept)
     with torch.no_grad():
         ways = {
-            "no option": of_head(),
-            "support": of_head(support=rollout.kept),
+            "rounded logits": of_head(logits_dtype=torch.bfloat16),
+            "support, rounded logits": of_head(support=rollout.kept, logits_dtype=torch.bfloat16),
             "support, float32 logits": logprob,
             "support, on the sampler's logits": of_same_logits(),
             "the same, invariant": of_same_logits(invariant=True),

@@ -17,7 +17,7 @@ import oracle
 from calls import CALLS, FEW, HEADS, LOGITS, check_alone, check_sharded, each_call, tensors_for
 from dtensors import spread
 from ranks import counted_collectives, on_ranks
-from shardloss._engine.head import products
+from shardloss._engine.head import products, schedule
 
 each_trained_call = each_call(when=lambda call: call.has_gradient)
 DTYPES = [torch.float16, torch.float32, torch.bfloat16]
@@ -50,7 +50,10 @@ def test_recomputing_by_blocks_of_classes(compiled_device, call):
         return result
 
     whole = tensors_for(call, 40, classes=1101, padding=11)
-    with mock.patch.object(products, "project", wraps=products.project) as project:
+    with (
+        mock.patch.object(products, "project", wraps=products.project) as project,
+        mock.patch.object(schedule, "_ON_GPU", schedule._ON_CPU),  # which takes narrow blocks
+    ):
         check_alone(call, whole, compiled_device, twice, chunk_size=8)
     if not (call.is_reduced or "support" in whole):
         assert all(each.args[0].shape[1] < 1090 for each in project.call_args_list)

@@ -39,7 +39,7 @@ class Sparse(NamedTuple):
 
     starts: Any
     columns: Any
-    values: Any
+    entries: Any  # the values; in a kernel, every tuple has an attribute of that name
     rows: int
     segment: Int64  # entries
 
@@ -114,7 +114,7 @@ def _add_entries(
     for block in range(start, end, V.rows):
         entry = block + tl.arange(0, V.rows)
         column = tl.load(a.columns + entry, entry < end, NO_CLASS)
-        value = tl.load(a.values + entry, column != NO_CLASS, 0.0)
+        value = tl.load(a.entries + entry, column != NO_CLASS, 0.0)
         of_dense = _load(dense, column, _channels(V), column != NO_CLASS, V)
         sums = tl.fma(value[:, None], of_dense, sums)
     return sums

@@ -169,11 +169,11 @@ def _frozen(batch: Batch) -> Case:
     """A frozen head forms the input's gradient in the forward pass, and the other the weight's."""
 
     def ours(hidden: Tensor, weight: Tensor) -> Tensor:
-        stats = partial(
-            shardloss.linear_token_stats, target=batch.target, chunk_size=8, **batch.where
+        of_input, of_weight = (
+            shardloss.linear_token_stats(*head, batch.target, chunk_size=8, **batch.where).logprob
+            for head in [(hidden, weight.detach()), (hidden.detach(), weight)]
         )
-        of_weight = stats(hidden.detach(), weight).logprob
-        return stats(hidden, weight.detach()).logprob + (of_weight - of_weight.detach())
+        return of_input + (of_weight - of_weight.detach())
 
     def formula(logits: Tensor) -> Tensor:
         return formulas.token_stats(logits, batch.target).logprob

@@ -37,6 +37,7 @@ class Tokens:
         self.selected = self.row_count = target.numel()
         self.reads_ignored = call.support is None  # a support's products skip them
         self.positions: Tensor | None = None  # of the selected tokens, if those are not all
+        self.zero: Tensor | None = None
         self.digest = 0  # of the skipped tokens' places, which the other targets cannot show
 
     def _select(self, counted: int) -> None:
@@ -74,7 +75,9 @@ class Tokens:
         if not (masked and self.reads_ignored):
             return own.to(dtype).contiguous()
         if own.dtype == dtype:
-            return torch.where(self.ignored[rows, None], 0, own)
+            # One pass, where `masked_fill` copies first. A number would take a launch each time.
+            self.zero = own.new_zeros(()) if self.zero is None else self.zero
+            return torch.where(self.ignored[rows, None], self.zero, own)
         copy = own.to(dtype, memory_format=torch.contiguous_format)
         return copy.masked_fill_(self.ignored[rows, None], 0)
 
