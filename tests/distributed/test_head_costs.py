@@ -127,7 +127,7 @@ def _bookkeeping(ranks, name, tokens, classes, ids=()):
 @on_ranks(2)
 def test_a_mean_heads_bookkeeping(ranks):
     for chunks in (1, 2, 4, 8):
-        assert len(_bookkeeping(ranks, "cross_entropy", 8 * chunks, 512)) <= 13 + 4 * (chunks - 1)
+        assert len(_bookkeeping(ranks, "cross_entropy", 8 * chunks, 512)) <= 12 + 4 * (chunks - 1)
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from ranks import WORLD, on_ranks
 from shardloss._commands import check, check_cases, machine
 from shardloss._engine.head import products
 
-CASES = 22
+CASES = 23
 needs_cpu_kernels = pytest.mark.skipif(not backends.kernels, reason="the C++ kernels are not built")
 
 

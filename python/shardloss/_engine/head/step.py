@@ -174,7 +174,8 @@ class Step:
     @property
     def is_widened(self) -> bool:
         """Whether the logits are dense and wider than their gradient."""
-        return self.call.support is None and self.logits_dtype(self.dtype) != self.dtype
+        is_asked = self.call.options.head.logits_dtype is not None
+        return is_asked and self.dtype.itemsize == 2 and self.call.support is None
 
     @property
     def multiplies_input(self) -> bool:
