@@ -30,7 +30,7 @@ def ninja_file(target: Path) -> str:
         "module.o": ("module.cpp", f"{includes} {LIMITED_API}" + " -DSHARDLOSS_X86" * x86),
         "plan.o": ("plan.cpp", f"{includes} {LIMITED_API}"),
     }
-    for name in ("merge", "several_ids", "top_k"):
+    for name in ("merge", "ledger", "several_ids", "top_k"):
         objects[f"{name}.o"] = (f"{name}.cpp", "-ffp-contract=off")
     for name, flags in {**(X86_SETS if x86 else {}), "portable": ""}.items():
         for kind in ("row", "pair", "support"):

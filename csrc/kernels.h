@@ -142,6 +142,11 @@ extern const SupportKernels support_kernels_portable, support_kernels_avx2, supp
 void write_header(const Plan& plan, float* buffer);
 void merge(const MergeCall& call);
 
+// shardloss/_contract/ledger.py describes the notes. `saved_size` is the stride of `call.saved`.
+void note_upstream(const GradientCall& call, int64_t saved_size, float* notes, uint32_t turn);
+void send_notes(const Plan& plan, float* notes, float* buffer);
+bool notes_differ(const float* header, const Plan& plan);
+
 // These touch a few numbers per row, so they are scalar, and compiled once like the merge.
 void gather_ids(int64_t begin, int64_t end, void* call);
 void merge_ids(int64_t begin, int64_t end, void* call);

@@ -73,7 +73,7 @@ bool bad_shards(const float* header, const Plan& plan) {
 }
 
 bool ranks_disagree(const float* header, const Plan& plan) {
-  for (int field = plan.entry.agreed; field < plan.entry.size; ++field) {
+  for (int field = plan.entry.agreed; field < plan.entry.notes; ++field) {
     float most = 0, least = std::numeric_limits<float>::infinity();
     for (int64_t rank = 0; rank < plan.world; ++rank) {
       const float value = header[rank * plan.entry.size + field];
@@ -136,13 +136,14 @@ Result merge_row(const MergeCall& call, const float* record, const Token& token)
 void write_header(const Plan& plan, float* buffer) {
   std::fill_n(buffer, plan.records, 0.0f);
   float* own = buffer + plan.header + plan.rank * plan.entry.size;
-  std::copy_n(plan.own_entry, plan.entry.size, own);
+  std::copy_n(plan.own_entry, plan.entry.notes, own);
 }
 
 void merge(const MergeCall& call) {
   const Plan& plan = call.plan;
   const float* header = call.buffer + plan.header;
-  double loss = 0, weight = 0, faults = bad_shards(header, plan) || ranks_disagree(header, plan);
+  double faults = bad_shards(header, plan) || ranks_disagree(header, plan) || notes_differ(header, plan);
+  double loss = 0, weight = 0;
   for (int64_t row = 0; row < call.targets.rows; ++row) {
     const float* record = call.buffer + plan.records + row * plan.record_size;
     const Token token = token_at(call.targets, plan, row);

@@ -140,6 +140,29 @@ PyObject* gradient(PyObject*, PyObject* arguments) {
   return read.complete() ? run_rows(kernels->gradient, call) : nullptr;
 }
 
+PyObject* ledger_note(PyObject*, PyObject* arguments) {
+  GradientCall call{};
+  int64_t saved_size = 0;
+  float* notes = nullptr;
+  uint32_t turn = 0;
+  Reader read(arguments);
+  read(call.plan, call.targets, call.saved, saved_size, call.of_value, call.of_logsumexp, call.of_entropy,
+       call.totals, notes, turn);
+  if (!read.complete()) return nullptr;
+  note_upstream(call, saved_size, notes, turn);
+  Py_RETURN_NONE;
+}
+
+PyObject* ledger_send(PyObject*, PyObject* arguments) {
+  Plan plan{};
+  float *notes = nullptr, *buffer = nullptr;
+  Reader read(arguments);
+  read(plan, notes, buffer);
+  if (!read.complete()) return nullptr;
+  send_notes(plan, notes, buffer);
+  Py_RETURN_NONE;
+}
+
 PyObject* ids_gather(PyObject*, PyObject* arguments) {
   IdsCall call{};
   Reader read(arguments);
@@ -319,6 +342,8 @@ PyMethodDef methods[] = {
     {"statistics", statistics, METH_VARARGS, nullptr},
     {"merge", merge_buffer, METH_VARARGS, nullptr},
     {"gradient", gradient, METH_VARARGS, nullptr},
+    {"note_upstream", ledger_note, METH_VARARGS, nullptr},
+    {"send_notes", ledger_send, METH_VARARGS, nullptr},
     {"gather_ids", ids_gather, METH_VARARGS, nullptr},
     {"merge_ids", ids_merge, METH_VARARGS, nullptr},
     {"split_upstream", ids_split, METH_VARARGS, nullptr},

@@ -60,7 +60,9 @@ void read_fields(const Object& fields, Plan& p) {
   fields["farthest"].into(p.farthest);
   fields["cross_scale"].into(p.cross_scale);
   OFFSET(entry, start), OFFSET(entry, width), OFFSET(entry, vocab_size);
-  OFFSET(entry, agreed), OFFSET(entry, rounded), OFFSET(entry, size);
+  OFFSET(entry, agreed), OFFSET(entry, rounded), OFFSET(entry, notes), OFFSET(entry, size);
+  OFFSET(notes, passes), OFFSET(notes, calls), OFFSET(notes, squares), OFFSET(notes, projections);
+  OFFSET(notes, size);
   OFFSET(record, picked), OFFSET(record, digits);
   OFFSET(record, factor), OFFSET(record, factor_squared), OFFSET(record, slots);
   OFFSET(slot, max_logit), OFFSET(slot, sum_exp), OFFSET(slot, sum_logits), OFFSET(slot, sum_weights);
@@ -101,8 +103,12 @@ PyObject* describe(PyObject*, PyObject* arguments) {
   faults["ROUNDING"].into(p.rounding);
   faults["FACTOR_SPREAD"].into(p.factor_spread);
   faults["SMALLEST_FACTOR"].into(p.smallest_factor);
-  if (p.entry.size > kMostEntryFields) return PyErr_Format(PyExc_ValueError, "too long an entry");
-  for (int i = 0; i < p.entry.size; ++i) plan["entry"].item(i).into(p.own_entry[i]);
+  faults["ledger"]["CALLS_MASK"].into(p.calls_mask);
+  faults["ledger"]["TURN_FACTOR"].into(p.turn_factor);
+  faults["ledger"]["SPREAD"].into(p.upstream_spread);
+  faults["ledger"]["SMALLEST_NORM"].into(p.smallest_norm);
+  if (p.entry.notes > kMostEntryFields) return PyErr_Format(PyExc_ValueError, "too long an entry");
+  for (int i = 0; i < p.entry.notes; ++i) plan["entry"].item(i).into(p.own_entry[i]);
   if (PyErr_Occurred()) return nullptr;
   return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&p), sizeof p);
 }

@@ -20,10 +20,13 @@ struct Plan {
   int64_t no_class, fingerprint_size;
   uint32_t digest_factors[3];
   double rounding, factor_spread, smallest_factor, farthest, cross_scale;
+  uint32_t calls_mask, turn_factor;
+  double upstream_spread, smallest_norm;
   float own_entry[kMostEntryFields];
 
   int faults, header;
-  struct { int start, width, vocab_size, agreed, rounded, size; } entry;
+  struct { int start, width, vocab_size, agreed, rounded, notes, size; } entry;
+  struct { int passes, calls, squares, projections, size; } notes;
   struct { int picked, digits, factor, factor_squared, slots; } record;
   struct {
     int max_logit, sum_exp, sum_logits, sum_weights, moment, best, winner;

@@ -9,6 +9,7 @@ from .distillation import statistics as pair_statistics
 from .head import checks as head_checks
 from .head import round_sum
 from .launch import describe, obstacle
+from .ledger import note_upstream
 from .several_ids import backward as ids_backward
 from .several_ids import forward as ids_forward
 from .several_ids.first import first_ids
@@ -25,6 +26,7 @@ class Kernels(Prepared):
     statistics = statistics.statistics
     merge = merge.merge
     gradient = gradient.gradient
+    note_upstream = note_upstream
     gather_ids = ids_forward.gather_ids
     merge_ids = ids_forward.merge_ids
     split_upstream = ids_backward.split_upstream

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from shardloss._contract.fields import Fields
+from shardloss._contract.ledger import Ledger
 from shardloss._contract.options import MAX_VOCAB_SIZE
 from shardloss._contract.plan import Plan
-from shardloss._contract.tensors import MAX_ROWS, Reporting, Targets, make, row_strides
+from shardloss._contract.tensors import MAX_ROWS, Reporting, Targets, Upstream, make, row_strides
 
 from . import launch
 from .launch import INTERPRETED, Int64, Launcher
@@ -43,6 +44,7 @@ class Variant(NamedTuple):
     hard: bool = False  # a cross-entropy beside the divergence
     second_scale: bool = False  # at another temperature
     invariant: bool = False
+    notes: bool = False  # the gradient kernel adds its pass to the ledger
     sorted_ids: bool = False  # a row has more of them than one step takes
 
 
@@ -93,6 +95,22 @@ class Strided(NamedTuple):
     stride: Int64
 
 
+class Gradients(NamedTuple):
+    """`Upstream`."""
+
+    value: Strided
+    logsumexp: Strided
+    entropy: Strided
+    totals: Strided
+
+
+class Notes(NamedTuple):
+    """A `Ledger`. Any other float32 tensor, with a turn of -1, stands in for an absent one."""
+
+    pointer: Any
+    turn: int
+
+
 class Report(NamedTuple):
     """`Reporting`."""
 
@@ -141,10 +159,19 @@ def strided(grad: Tensor | None, stand_in: Tensor) -> Strided:
     return make(Strided, (stand_in, -1) if grad is None else (grad, (*grad.stride(), 0)[0]))
 
 
+def gradients_of(upstream: Upstream, stand_in: Tensor) -> Gradients:
+    fields = [make(Strided, (stand_in, -1))] * len(upstream)
+    for index, grad in enumerate(upstream):
+        if grad is not None:
+            fields[index] = make(Strided, (grad, grad.stride(0) if grad.dim() else 0))
+    return make(Gradients, fields)
+
+
 class Prepared:
     """A plan, with its launch arguments and launchers ready."""
 
     asserts = not INTERPRETED
+    ledger: Ledger | None = None
 
     def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
         self.plan, self.dtype, self.device = plan, dtype, device
@@ -181,6 +208,10 @@ class Prepared:
         if self.plan.options.invariant:  # what a compiler fuses may differ from place to place
             options["enable_fp_fusion"] = False
         return launch.launcher(kernel, variant, self.dtype, self.device, **options)
+
+    def notes(self, stand_in: Tensor) -> Notes:
+        """Return the notes for a statistics kernel to send."""
+        return make(Notes, (stand_in, -1) if self.ledger is None else (self.ledger.take(), 0))
 
     def report(self, reporting: Reporting) -> Report:
         """Where nothing is printed, a deferred fault would lose its cause."""

@@ -3,20 +3,28 @@
 import triton
 import triton.language as tl
 
-from shardloss._contract import faults, fields, plan
+from shardloss._contract import faults, fields, ledger, plan
 
-from .arguments import Batch, KernelParams, Report
+from .arguments import Batch, KernelParams, Notes, Report
 from .formulas import INFINITY, NO_CLASS, Token, load_token, record_of, target_weight
+from .ledger import judge_notes, send_notes
 from .reports import fail_if, is_first_to_report, report_token
 
 RANKS = tl.constexpr(plan.MAX_WORLD_SIZE)
-ENTRY_SIZE = tl.constexpr(fields.ENTRY.size)
+FIXED_FIELDS = tl.constexpr(fields.ENTRY.notes)  # of an entry
 REFUSED_HEAD = tl.constexpr(plan.REFUSED_HEAD)
 REFUSED_TEACHER = tl.constexpr(plan.REFUSED_TEACHER)
 ROUNDING = tl.constexpr(faults.ROUNDING)
 FACTOR_SPREAD = tl.constexpr(faults.FACTOR_SPREAD)
 SMALLEST_FACTOR = tl.constexpr(faults.SMALLEST_FACTOR)
-_HEADER_FAULTS = (faults.BAD_HEAD, faults.BAD_TEACHER, faults.BAD_SHARDS, *faults.DISAGREEMENTS)
+_HEADER_FAULTS = (
+    faults.BAD_HEAD,
+    faults.BAD_TEACHER,
+    faults.BAD_SHARDS,
+    *faults.DISAGREEMENTS,
+    ledger.OTHER_CALLS,
+    ledger.OTHER_UPSTREAM,
+)
 HEADER_FAULTS = tl.constexpr(_HEADER_FAULTS)
 NO_FAULT = tl.constexpr(len(_HEADER_FAULTS))
 BAD_TARGET = tl.constexpr(faults.BAD_TARGET)
@@ -26,15 +34,19 @@ FACTORS_DIFFER = tl.constexpr(faults.FACTORS_DIFFER)
 
 
 @triton.jit
-def store_header(buffer: tl.tensor, entry: tl.tuple, config: KernelParams, V: tl.constexpr) -> None:
+def store_header(
+    buffer: tl.tensor, entry: tl.tuple, notes: Notes, config: KernelParams, V: tl.constexpr
+) -> None:
     """This rank's entry, and zeros in the ticket and the other entries."""
+    own = V.fields.header + config.rank * V.fields.entry.size
     for block in range(0, config.records, 128):
         position = block + tl.arange(0, 128)
-        field = position - V.fields.header - config.rank * V.fields.entry.size
-        values = tl.zeros(position.shape, tl.float32)
-        for index in tl.static_range(ENTRY_SIZE):
+        field, values = position - own, tl.zeros(position.shape, tl.float32)
+        for index in tl.static_range(FIXED_FIELDS):
             values = tl.where(field == index, entry[index], values)
-        tl.store(buffer + position, values, position < config.records)
+        is_note = (field >= V.fields.entry.notes) & (field < V.fields.entry.size)
+        tl.store(buffer + position, values, (position < config.records) & ~is_note)
+    send_notes(notes, buffer + own + V.fields.entry.notes, V)
 
 
 @triton.jit
@@ -111,18 +123,22 @@ def _header_fault(header: tl.tensor, world: tl.tensor, V: tl.constexpr) -> tl.te
 
     # All agreed values at once, as `[ranks, fields]`: one reduction serves them.
     field = V.fields.entry.agreed + tl.arange(0, 32)
-    tl.static_assert(V.fields.entry.size <= V.fields.entry.agreed + 32)
+    tl.static_assert(V.fields.entry.notes <= V.fields.entry.agreed + 32)
     most, least = tl.full((8, 32), -INFINITY, tl.float32), tl.full((8, 32), INFINITY, tl.float32)
     for block in range(0, world, 8):
         some = block + tl.arange(0, 8)[:, None]
-        mask = (some < world) & (field[None, :] < V.fields.entry.size)
+        mask = (some < world) & (field[None, :] < V.fields.entry.notes)
         values = tl.load(header + some * V.fields.entry.size + field[None, :], mask, 0.0)
         most = tl.where(mask & (values > most), values, most)
         least = tl.where(mask & (values >= 0) & (values < least), values, least)  # not ANY
     highest = tl.max(most, 0)
     slack = tl.where(field < V.fields.entry.rounded, 0.0, highest * ROUNDING)
     differs = highest - tl.min(least, 0) > slack
-    return tl.minimum(tl.min(cause), tl.min(tl.where(differs, 3 + tl.arange(0, 32), NO_FAULT)))
+    other_calls, other_upstream = judge_notes(header, world, V)
+    otherwise = tl.where(
+        other_calls, NO_FAULT - 2, tl.where(other_upstream, NO_FAULT - 1, NO_FAULT)
+    )
+    return tl.minimum(tl.min(cause), tl.min(tl.where(differs, 3 + tl.arange(0, 32), otherwise)))
 
 
 @triton.jit

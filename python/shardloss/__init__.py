@@ -12,6 +12,7 @@ from shardloss._api.functional import (
     linear_token_stats,
     token_stats,
 )
+from shardloss._api.layers import embedding, linear
 from shardloss._api.module import CrossEntropyLoss
 from shardloss._api.top import linear_top_logprobs, top_logprobs
 from shardloss._contract.results import Distillation, TokenStats, TopLogprobs
@@ -35,6 +36,8 @@ __all__ = [
     "TopLogprobs",
     "cross_entropy",
     "distillation_loss",
+    "embedding",
+    "linear",
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_token_loss",

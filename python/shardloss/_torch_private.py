@@ -21,10 +21,16 @@ _has_key: Callable[..., bool] = torch._C._dispatch_tls_is_dispatch_key_included
 # The modes of export and of `make_fx(pre_dispatch=True)` lie on a stack of their own.
 pre_dispatch = partial(_has_key, torch._C.DispatchKey.PreDispatch)
 batches_gradients = partial(_has_key, torch._C._parse_dispatch_key("VmapMode"))
+graph_task = torch._C._current_graph_task_id
 jit_trace = torch._C._get_tracing_state
 is_profiling = torch._C._autograd._profiler_enabled
 # `record_function` would dispatch ops of its own, which modes and tracers see.
 profiler_range = torch._C._profiler._RecordFunctionFast
+
+
+def current_stream(device_index: int) -> int:
+    """Return the address of a GPU's current stream, without building its Python object."""
+    return vars(torch._C)["_cuda_getCurrentRawStream"](device_index)  # type: ignore[no-any-return]
 
 
 def tracing_modes() -> list[str]:
@@ -58,7 +64,7 @@ def in_checkpoint() -> bool:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return graph_task() != -1
 
 
 def set_priority(node: Any, like: Any | None) -> None:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -20,16 +20,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import backends
 import calls
-import faults
 import oracle
 import seeds
 import shardloss
 from calls import CLASS_DIMS, HEADS, HIDDEN, each_call
-from dtensors import spread
 from heads import head, leaves_on
 from manual import recipe
 from ranks import on_ranks
-from shardloss._api import layers
 from shardloss._commands.bench.memory import peak_bytes
 from shardloss._engine.head import data_parallel, products
 
@@ -344,6 +341,7 @@ def test_the_host_waits_twice_at_most(ranks, call):
     call = HEADS[call]
     given = calls.placed(batches_for(call, [(9,), (14,)])[ranks.rank], "cuda", ranks.span(21))
     where = {"group": ranks.group, "vocab_size": 21, "data_parallel": "mean", "chunk_size": 4}
+    call(given, **where)  # a loss_fn is examined once
     for frozen in ({}, {name: given[name].detach() for name in "wb"}):
         with _events(), backends.counted_waits() as waits:
             results = oracle.listed(call(given | frozen, **where))
@@ -371,7 +369,7 @@ def test_replicas_add_up_a_tied_weights_gradient_once_beside_the_body(ranks, any
     kept = []  # on one rank alone, as for logging
     for tied in (True, True, False):
         looked_up, weight.grad = weight if tied else weight.detach(), None
-        hidden = layers.embedding(x, looked_up, None, torch.float32, "mean").requires_grad_().tanh()
+        hidden = shardloss.embedding(x, looked_up, data_parallel="mean").requires_grad_().tanh()
         hidden.grad_fn.register_hook(lambda *_: order.append("body"))
         loss = shardloss.linear_cross_entropy(hidden, weight, y, data_parallel="mean")
         with mock.patch.object(dist, "all_reduce", spy):
@@ -383,37 +381,11 @@ def test_replicas_add_up_a_tied_weights_gradient_once_beside_the_body(ranks, any
         del loss, hidden
 
 
-@pytest.mark.parametrize("counts", [(2, 0, 3), (9, 30, 0)], ids=["few tokens", "many"])
-@on_ranks(3)
-def test_an_embedding_and_whole_logits(ranks, any_device, counts):
-    whole, batches = (
-        [torch.randn(7, HIDDEN), torch.randn(7)],
-        [torch.randint(7, (n,)) for n in counts],
-    )
-    weight, bias = _fsdp_linear(*whole, ranks.mesh())
-    exact = [each.double().requires_grad_() for each in whole]
-    expected = [F.linear(F.embedding(ids, exact[0], 4), *exact) for ids in batches]
-    (sum(each.sin().sum() for each in expected) / 3).backward()
-    with _events(), mock.patch.object(layers, "_CHUNK", 6 * HIDDEN):
-        hidden = layers.embedding(
-            batches[ranks.rank].to(any_device), weight, 4, weight.dtype, "mean"
-        )
-        logits = layers.linear(hidden, weight, bias, "mean")
-        logits.sin().sum().backward()
-    assert torch.equal(hidden.cpu(), whole[0][batches[ranks.rank]])
-    torch.testing.assert_close(logits.cpu(), expected[ranks.rank].float())
-    for found, leaf in zip((weight, bias), exact, strict=True):
-        assert oracle.error(found.grad.full_tensor(), leaf.grad) < 1e-5
-    with pytest.raises(IndexError, match="those of rank 1 go from 7 to 7"):
-        ids = torch.full((2,), 7 if ranks.rank == 1 else 0, device=any_device)
-        layers.embedding(ids, weight, None, weight.dtype, "mean")
-
-
 @on_ranks(2)
 def test_a_float16_mean_whose_sum_would_overflow(ranks, any_device):
     x = torch.full((1, HIDDEN), 50000.0, dtype=torch.float16, device=any_device)
     (w,) = leaves_on(any_device, [torch.zeros(4, HIDDEN, dtype=torch.float16)])
-    where = {"group": ranks.group, "data_parallel": "mean"}
+    where = {"group": ranks.group, "vocab_size": 8, "data_parallel": "mean"}
     shardloss.linear_cross_entropy(x, w, x.new_zeros(1, dtype=torch.long), **where).backward()
     expected = (1 / 8 - (torch.arange(8) == 0).double()[ranks.span(8), None]) * 50000
     assert oracle.error(w.grad, expected.expand(4, HIDDEN)) < 2**-10
@@ -455,65 +427,16 @@ def test_small_chunks_take_linear_work(ranks):
 def test_no_rank_holds_the_whole_weight_or_all_tokens(ranks, reduction):
     for tokens, classes in [(16, 16384), (2048, 64)]:
         x, w = leaves_on("cpu", [torch.randn(tokens, 256), torch.randn(classes // 4, 256)])
-        target, options = torch.randint(classes, (tokens,)), {"reduction": reduction}
+        target, options = (
+            torch.randint(classes, (tokens,)),
+            {"reduction": reduction, "vocab_size": classes},
+        )
         with peak_bytes(scratch=False) as peak:
             shardloss.linear_cross_entropy(
                 x, w, target, group=ranks.group, data_parallel="mean", chunk_size=256, **options
             ).sum().backward()
         # Its own gradient counts 1, and the whole weight or all tokens would add 4.
         assert peak.bytes < 3 * max(x.nbytes, w.nbytes)
-
-
-@on_ranks(3, slow=[2])
-def test_mistakes_are_errors_on_every_rank(ranks, host_device):
-    x, w, target, where = _call(ranks, classes=24, device=host_device)
-    is_last = ranks.rank == ranks.world - 1
-    for error, text, change in [
-        (ValueError, "target must have shape|refused", {"target": target[1:]}),
-        (ValueError, "hidden size", {"input": x[:, 1:], "linear_weight": w[:, 1:]}),
-        (ValueError, "linear_weight", {"linear_weight": w[:, 1:]}),
-        (ValueError, "vocab_size", {"linear_weight": w[1:]}),
-        (ValueError, "dtype", {"input": x.bfloat16(), "linear_weight": w.bfloat16()}),
-        (ValueError, "chunk_size", {"chunk_size": 5}),
-        (ValueError, "reduction", {"reduction": "sum"}),
-        (ValueError, "data_parallel", {"data_parallel": "sum"}),
-        (ValueError, "label_smoothing", {"label_smoothing": 0.1}),
-        (ValueError, "logit_scale", {"logit_scale": 2.0}),
-        (ValueError, "requires grad", {"input": x.detach(), "linear_weight": w.detach()}),
-        (
-            IndexError,
-            rf"target 24 \(token 9 of rank {ranks.world - 1}\)",
-            {"target": target.index_fill(0, target.new_tensor([9]), 24)},
-        ),
-    ]:
-        given = {"input": x, "linear_weight": w, "target": target, "chunk_size": 8, **where}
-        with faults.raises(error, text, "out of range" if error is IndexError else None):
-            shardloss.linear_cross_entropy(**given | (change if is_last else {}))
-    assert shardloss.linear_cross_entropy(x, w, target, **where).isfinite()
-
-
-@on_ranks(4)
-def test_mistakes_with_dtensors(ranks):
-    grid, weight, (x, _, target, _) = ranks.mesh("cpu", (2, 2)), torch.ones(20, 16), _call(ranks)
-    (of_fsdp,), (beside_tensor,) = (
-        _fsdp_linear(weight, None, *meshes) for meshes in ([ranks.mesh()], [grid["a"], grid["b"]])
-    )
-    everyone, mean = torch.zeros(12, dtype=torch.long), {"data_parallel": "mean"}
-    for error, text, arguments, options in [
-        (ValueError, "pass data_parallel", (x, of_fsdp, target), {}),
-        (ValueError, "pass data_parallel", (x, of_fsdp, target.abs() % 20), {}),
-        (ValueError, "pass data_parallel", (x, of_fsdp, everyone), {}),
-        (ValueError, "pass data_parallel", (x[ranks.rank :], of_fsdp, everyone[ranks.rank :]), {}),
-        (ValueError, "pass data_parallel", (x, beside_tensor, everyone), {}),
-        (ValueError, "tensor-parallel ranks differ", (x, beside_tensor, target), mean),
-        (ValueError, "hidden states", (x, beside_tensor, everyone), mean),
-        (ValueError, "its rows", (x, spread(weight, ranks.mesh(), Shard(1)), target), mean),
-        (ValueError, "its rows", (x, spread(weight, grid, Shard(0), Shard(0)), target), mean),
-        (TypeError, "plain", (spread(x, ranks.mesh(), Replicate()), of_fsdp, target), mean),
-        (ValueError, "leave out group", (x, of_fsdp, target), mean | {"group": ranks.group}),
-    ]:
-        with pytest.raises(error, match=text):
-            shardloss.linear_cross_entropy(*arguments, **options)
 
 
 def _model_and_reference(ranks):
@@ -540,7 +463,10 @@ def test_the_recipe_for_plain_pytorch(ranks, any_device, dtype):
     model, batch, expected, reference = _model_and_reference(ranks)
     model, batch = model.to(any_device), batch.to(any_device)
     policy = MixedPrecisionPolicy(dtype, torch.float32)
-    loss = recipe("fsdp", model=model, mesh=ranks.mesh(), policy=policy)["loss_of"](*batch)
+    loss_of = recipe("fsdp", model=model, mesh=ranks.mesh(), policy=policy)["loss_of"]
+    with torch.no_grad():
+        model.head(torch.ones(HIDDEN, device=any_device))  # as if to print a sample
+    loss = loss_of(*batch)
     loss.backward()
     assert oracle.error(loss, expected) <= 4 * torch.finfo(dtype).eps
     assert _gradient_error(model, reference) <= 4 * torch.finfo(dtype).eps

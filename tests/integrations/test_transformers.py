@@ -41,15 +41,17 @@ def loss_variants():
 
 
 @also_on_gpus
-@pytest.mark.parametrize("local", [True, False], ids=["local", "DTensor"])
+@pytest.mark.parametrize("local", [True, False], ids=["local", "recipe"])
 @on_ranks(2)
 def test_the_loss_function(ranks, local):
     model, stock = twins()
     if local:
-        recipe("transformers loss", model=model, tp_mesh=ranks.mesh())
+        parallelize_module(model.lm_head, ranks.mesh(), ColwiseParallel())
+        model.loss_function = causal_lm_loss(ranks.mesh())
     else:
-        parallelize_module(model.lm_head, ranks.mesh(), ColwiseParallel(use_local_output=False))
-        model.loss_function = causal_lm_loss(ranks.group)
+        recipe("transformers loss", model=model, tp_mesh=ranks.mesh())
+        prompt = {"input_ids": inputs()["input_ids"], "max_new_tokens": 4, "do_sample": False}
+        assert torch.equal(model.generate(**prompt), stock.generate(**prompt))
     for arguments in loss_variants():
         check_same_step(model, stock, quiet(), **arguments)
 

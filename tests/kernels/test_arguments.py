@@ -84,6 +84,11 @@ def test_a_checked_value_excuses_no_equal_one_of_another_type():
             shardloss.cross_entropy(LOGITS, TARGET, **bad)
 
 
+def test_probabilities_as_a_target_name_the_way():
+    with pytest.raises(TypeError, match=r"distillation_loss.*loss_parallel"):
+        shardloss.cross_entropy(LOGITS, LOGITS.softmax(-1))
+
+
 def test_narrow_and_strided_targets_and_a_scalar_tensor_temperature(device):
     oracle.check("cross_entropy", LOGITS, TARGET.int(), device)
     oracle.check("cross_entropy", LOGITS, TARGET.repeat_interleave(2)[::2], device)

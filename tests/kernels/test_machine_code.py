@@ -60,7 +60,7 @@ def test_the_plain_loss_for_sm_90(tmp_path):
 def test_every_kernel_for_sm_90(tmp_path):
     kernels = compile_kernels(tmp_path, "--only", "plain", *_EVERY_KERNEL)
     check_sm_90(kernels)
-    assert len({each["kernel"] for each in kernels}) == 27
+    assert len({each["kernel"] for each in kernels}) == 28
     products = [each for each in kernels if each["kernel"] in ("project_values", "multiply_sparse")]
     assert len(products) == 2 and all(each["wide_loads"] >= 4 for each in products), products
 

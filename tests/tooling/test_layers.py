@@ -68,6 +68,4 @@ def test_adapters_use_the_public_functions():
     used = {
         other for name in MODULES if name.startswith("integrations") for other in _imports(name)
     }
-    beside_the_head = {"_api.layers"}  # what a model needs of a weight that stays sharded
-    private = {other for other in used if _depth(other) > 1}
-    assert private - beside_the_head == {"__init__"}
+    assert {other for other in used if _depth(other) > 1} == {"__init__"}

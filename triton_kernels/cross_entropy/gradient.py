@@ -18,30 +18,25 @@ from shardloss._contract.tensors import Targets, Upstream, make
 from .. import tiles
 from ..arguments import (
     Batch,
+    Gradients,
     KernelParams,
+    Notes,
     Prepared,
     Rows,
     Strided,
     batch_of,
+    gradients_of,
     line_up,
     rows_of,
 )
 from ..formulas import LOG2_E, Token, averaged, load_token, load_upstream, softcapped
 from ..launch import Launcher
+from ..ledger import add_note
 from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
 from ..tuning import Tile, split_gradient
 from .launchers import NO_WEIGHTS, Weights, class_weights, row_launcher
 
 SMALLEST_POWER = tl.constexpr(-200.0)  # exp2 of it is 0 in float32
-
-
-class Gradients(NamedTuple):
-    """`Upstream`."""
-
-    value: Strided
-    logsumexp: Strided
-    entropy: Strided
-    totals: Strided
 
 
 class Coefficients(NamedTuple):
@@ -151,8 +146,12 @@ def gradient_kernel(
     batch: Batch,
     config: KernelParams,
     length: tl.tensor,  # columns per program
+    notes: Notes,
     V: tl.constexpr,
 ) -> None:
+    if V.notes:  # noqa: SIM102
+        if (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
+            add_note(notes, Strided(saved, V.fields.saved.size), upstream, batch, config, V)
     row = tiles.program_rows(V)
     token = load_token(batch, row, config)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
@@ -165,21 +164,19 @@ def gradient_kernel(
 
 
 def _launcher(
-    call: Prepared, lined_up: bool, weights: Weights, entropy: bool, out: torch.dtype
+    call: Prepared, lined_up: bool, weights: Weights, entropy: bool, out: torch.dtype, notes: bool
 ) -> tuple[Launcher, Tile]:
-    return row_launcher(call, gradient_kernel, lined_up, weights, entropy, out=out)
-
-
-def gradients_of(upstream: Upstream, stand_in: Tensor) -> Gradients:
-    fields = [make(Strided, (stand_in, -1))] * len(upstream)
-    for index, grad in enumerate(upstream):
-        if grad is not None:
-            fields[index] = make(Strided, (grad, grad.stride(0) if grad.dim() else 0))
-    return make(Gradients, fields)
+    return row_launcher(call, gradient_kernel, lined_up, weights, entropy, out=out, notes=notes)
 
 
 def gradient(
-    call: Prepared, logits: Tensor, out: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
+    call: Prepared,
+    logits: Tensor,
+    out: Tensor,
+    targets: Targets,
+    saved: Tensor,
+    upstream: Upstream,
+    notes: bool = False,
 ) -> None:
     batch, width = batch_of(targets, saved), call.plan.width
     if batch.rows == 0 or width == 0:
@@ -187,7 +184,12 @@ def gradient(
     source, destination = rows_of(logits), rows_of(out)
     lined_up = line_up(destination, source, batch.rows)
     weights = NO_WEIGHTS if targets.weight is None else class_weights(call, source, targets.weight)
-    launch, tile = call.once(_launcher, lined_up, weights, upstream.entropy is not None, out.dtype)
+    launch, tile = call.once(
+        _launcher, lined_up, weights, upstream.entropy is not None, out.dtype, notes
+    )
     length, spans = split_gradient(width, batch.rows, tile)
     grads, grid = gradients_of(upstream, saved), (-(-batch.rows // tile.rows), spans, 1)
-    launch.run(grid, source, destination, saved, grads, batch, call.params, length)
+    own = (call.ledger.notes, call.ledger.turn()) if notes and call.ledger else (saved, -1)
+    launch.run(
+        grid, source, destination, saved, grads, batch, call.params, length, make(Notes, own)
+    )

@@ -36,6 +36,7 @@ def row_launcher(
     block: int = 0,
     invariant: bool = False,
     out: torch.dtype | None = None,
+    notes: bool = False,
 ) -> tuple[Launcher, Tile]:
     plan, (weighted, aligned) = call.plan, weights
     smoothing, capped = plan.options.loss.label_smoothing > 0, plan.tanh_scale > 0
@@ -68,6 +69,7 @@ def row_launcher(
         weights_aligned=aligned and tile.vector > 1 and tile.rows == 1,
         block=block,
         dtypes=str(out),
+        notes=notes,
         invariant=invariant,
         **call.own_tanh(),
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardloss._contract.tensors import Targets
 
 from .. import checks, tiles
-from ..arguments import Batch, KernelParams, Prepared, Rows, Strided, batch_of, rows_of
+from ..arguments import Batch, KernelParams, Notes, Prepared, Rows, Strided, batch_of, rows_of
 from ..formulas import (
     INFINITY,
     LOG2_E,
@@ -155,6 +155,7 @@ def statistics_kernel(
     batch: Batch,
     config: KernelParams,
     entry: tl.tuple,
+    notes: Notes,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
@@ -176,7 +177,7 @@ def statistics_kernel(
         tl.store(record + V.fields.record.picked, picked, token.exists)
         checks.open_record(record, batch, token, config, V)
         if tl.program_id(0) == 0:
-            checks.store_header(buffer, entry, config, V)
+            checks.store_header(buffer, entry, notes, config, V)
 
 
 def _starts_aligned(rows: Rows) -> bool:
@@ -200,5 +201,14 @@ def statistics(call: Prepared, logits: Tensor, targets: Targets) -> Tensor:
     weights = NO_WEIGHTS if targets.weight is None else class_weights(call, source, targets.weight)
     launch, together, length, spans = call.once(_launcher, in_vectors, weights)
     grid = -(-rows // together) or 1, spans, 1
-    launch.run(grid, source, buffer, batch_of(targets, buffer), call.params, plan.entry, length)
+    launch.run(
+        grid,
+        source,
+        buffer,
+        batch_of(targets, buffer),
+        call.params,
+        plan.entry,
+        call.notes(buffer),
+        length,
+    )
     return buffer

@@ -9,7 +9,7 @@ from shardloss._contract.plan import Soft
 from shardloss._contract.tensors import Targets
 
 from .. import checks, tiles
-from ..arguments import Batch, KernelParams, Prepared, Rows, batch_of, line_up, rows_of
+from ..arguments import Batch, KernelParams, Notes, Prepared, Rows, batch_of, line_up, rows_of
 from ..formulas import INFINITY, load_token, record_of
 from ..lanes import by_lane, lane_max, lane_sum, masked, per_element, row_max, row_sum
 from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
@@ -62,6 +62,7 @@ def pair_statistics_kernel(
     config: KernelParams,
     soft: Soft,
     entry: tl.tuple,
+    notes: Notes,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
@@ -88,7 +89,7 @@ def pair_statistics_kernel(
         tl.store(record + config.tail, picked, token.exists)
         checks.open_record(record, batch, token, config, V)
         if tl.program_id(0) == 0:
-            checks.store_header(buffer, entry, config, V)
+            checks.store_header(buffer, entry, notes, config, V)
 
 
 def pair_statistics(call: Prepared, logits: Tensor, teacher: Tensor, targets: Targets) -> Tensor:
@@ -100,5 +101,7 @@ def pair_statistics(call: Prepared, logits: Tensor, teacher: Tensor, targets: Ta
     )
     length, spans = split(plan.valid_width, tile, plan.parts)
     grid, batch = (-(-rows // tile.rows) or 1, spans, 1), batch_of(targets, buffer)
-    launch.run(grid, *both, buffer, batch, call.params, plan.soft, plan.entry, length)
+    launch.run(
+        grid, *both, buffer, batch, call.params, plan.soft, plan.entry, call.notes(buffer), length
+    )
     return buffer

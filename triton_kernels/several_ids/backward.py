@@ -14,8 +14,18 @@ from shardloss._contract.fields import SAVED
 from shardloss._contract.tensors import Targets, Upstream
 
 from .. import tiles
-from ..arguments import Batch, KernelParams, Prepared, Rows, Strided, batch_of, rows_of, strided
-from ..cross_entropy.gradient import SMALLEST_POWER, Gradients, coefficients
+from ..arguments import (
+    Batch,
+    Gradients,
+    KernelParams,
+    Prepared,
+    Rows,
+    Strided,
+    batch_of,
+    rows_of,
+    strided,
+)
+from ..cross_entropy.gradient import SMALLEST_POWER, coefficients
 from ..formulas import Token, block_of_rows, load_token, load_upstream
 from ..launch import Int64, Launcher
 from .ids import Ids, copy_saved, ids_of, ids_variant, is_here, load_ids, saved_of, zeros

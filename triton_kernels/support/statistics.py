@@ -9,7 +9,7 @@ from shardloss._contract import support_faults
 from shardloss._contract.tensors import Pattern, Reporting, Support, Targets
 
 from .. import checks
-from ..arguments import Batch, KernelParams, Prepared, Report, Variant, batch_of
+from ..arguments import Batch, KernelParams, Notes, Prepared, Report, Variant, batch_of
 from ..cross_entropy import binned
 from ..cross_entropy.binned import Bins
 from ..cross_entropy.statistics import store_slot
@@ -139,6 +139,7 @@ def support_statistics_kernel(
     batch: Batch,
     config: KernelParams,
     entry: tl.tuple,
+    notes: Notes,
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
@@ -148,7 +149,7 @@ def support_statistics_kernel(
     else:
         _write_records(entries, values, sets, buffer, batch, config, V.columns, V)
     if tl.program_id(0) == 0:
-        checks.store_header(buffer, entry, config, V)
+        checks.store_header(buffer, entry, notes, config, V)
 
 
 # Triton drops device_assert unless `debug` is set.
@@ -187,7 +188,7 @@ def support_statistics(
 ) -> Tensor:
     launch, rows = call.once(_statistics_launcher), targets.target.numel()
     buffer = values.new_empty(call.plan.buffer_size(rows), dtype=torch.float32)
-    rest = buffer, batch_of(targets, buffer), call.params, call.plan.entry
+    rest = buffer, batch_of(targets, buffer), call.params, call.plan.entry, call.notes(buffer)
     launch.run(launch.grid(rows), entries_of(pattern), values, sets_of(support), *rest)
     return buffer
 

@@ -123,7 +123,11 @@ def check_head(head: Head, names: Sequence[str]) -> torch.dtype:
 def check_integers(name: str, tensor: Tensor, like: Tensor, what: str = "class indices") -> None:
     _check_tensor(name, tensor, like)
     if tensor.dtype not in _INTEGERS:
-        raise TypeError(f"{name} must hold integer {what}, got {tensor.dtype}")
+        hint = (
+            ". For probabilities, pass their logarithms to distillation_loss as the teacher's "
+            "logits, or call F.cross_entropy on a DTensor under loss_parallel()"
+        ) * (name == "target" and tensor.is_floating_point())
+        raise TypeError(f"{name} must hold integer {what}, got {tensor.dtype}{hint}")
 
 
 def has_several_ids(target: Tensor, like: Tensor) -> bool:

@@ -1,144 +1,158 @@
-"""An embedding and whole logits from a weight that stays sharded under `data_parallel`.
+"""`F.embedding` and `F.linear` for a weight that stays sharded by rows."""
 
-Adapters need them beside the head. They first compare their calls as the head does, so ranks that
-take different paths through a model get an error.
-"""
-
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor
 
-from shardloss._engine.exchange import (
-    CALL,
-    all_gather_and_compare,
-    padded_rows,
-    start_gather,
-    start_scatter,
-)
-from shardloss._placement.fsdp import FsdpSharding
-from shardloss._torch_private import outside_selective_checkpoint
-
-_CHUNK = 1 << 26  # elements of the rows that are on their way at once
+from shardloss import _torch_private
+from shardloss._api import checks
+from shardloss._contract.options import make_options
+from shardloss._contract.plan import chunk_span, locate
+from shardloss._engine import layers
+from shardloss._engine.head.data_parallel import DataRanks
+from shardloss._placement.data_parallel import agreement_for, data_ranks
+from shardloss._placement.plain import PLAIN, Group, is_dtensor, process_group
 
 
-class _Gather(torch.autograd.Function):
-    """Joins all ranks' rows. Each rank's gradient of them is a part of the whole."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, counts: list[int], group: ProcessGroup) -> Tensor:
-        ctx.counts, ctx.group = counts, group
-        return start_gather(rows, counts, group).wait()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return start_scatter(grad, ctx.counts, ctx.group).wait().to(grad.dtype), None, None
+class _Shard(NamedTuple):
+    parameters: list[Tensor]  # this rank's rows of the weight, and of any bias
+    start: int
+    size: int  # of the whole vocabulary
+    group: ProcessGroup | None
+    ranks: DataRanks | None  # if their tokens differ
 
 
-class _Deliver(torch.autograd.Function):
-    """Sends rows to the ranks that asked for them. Each rank gets `length` rows per chunk.
+def _shard(
+    tokens: Tensor, given: dict[str, Any], group: Group, vocab_size: int | None, mode: str | None
+) -> _Shard:
+    """Check the `given` parameters, and take this rank's rows."""
+    options, weight = make_options(vocab_size=vocab_size, data_parallel=mode), given["weight"]
+    if weight.dim() != 2 or any(
+        each.shape != weight.shape[:1] for each in list(given.values())[1:]
+    ):
+        shapes = " and ".join(str(tuple(each.shape)) for each in given.values())
+        raise ValueError(f"weight must be (classes, hidden) and any bias (classes,), got {shapes}")
+    PLAIN.whole("the input", tokens)
+    sharding: Any
+    sharding, ranks = (PLAIN, None) if mode is None else data_ranks("weight", weight, group, mode)
+    if is_dtensor(weight):
+        from shardloss._placement.dtensor import RowSharding  # importing DTensor takes a second
 
-    `places` has, for each chunk, where this rank's rows lie among all ranks'. The other ranks add
-    zeros there, so the sum is exact.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, places: list[Tensor], length: int, group: ProcessGroup
-    ) -> Tensor:
-        counts, arrived = (
-            [length] * group.size(),
-            rows.new_empty(len(places), length, rows.shape[1]),
-        )
-        ctx.places, ctx.counts, ctx.group = places, counts, group
-        for out, part, place in zip(arrived, rows.split([*map(len, places)]), places, strict=True):
-            whole = rows.new_zeros(sum(counts), rows.shape[1]).index_copy_(0, place, part)
-            out.copy_(start_scatter(whole, counts, group).wait())
-        return arrived
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        parts = [
-            start_gather(chunk, ctx.counts, ctx.group).wait().index_select(0, place)
-            for chunk, place in zip(grad, ctx.places, strict=True)
-        ]
-        return torch.cat(parts), None, None, None
+        sharding = RowSharding(weight) if mode is None else sharding
+        own = sharding.call(options, None, group).group
+        local = [sharding.local_parameter(*each) for each in given.items()]
+        return _Shard(local, sharding.start, len(weight), own, ranks)
+    own, local = process_group(group), [PLAIN.whole(*each) for each in given.items()]
+    place = (0, 1) if own is None else (own.rank(), own.size())
+    start, size, refusal = locate(options, len(weight), *place)
+    if refusal:
+        raise ValueError(refusal)
+    return _Shard(local, start, size, own, ranks)
 
 
-def _with_scaled_gradient(tensor: Tensor, scale: float) -> Tensor:
-    if torch.is_grad_enabled() and tensor.requires_grad and scale != 1:
-        tensor = tensor.view_as(tensor)  # other calls may share the tensor itself
-        tensor.register_hook(lambda grad: grad * scale)
-    return tensor
-
-
-def _requires_grad(*tensors: Tensor | None) -> dict[str, object]:
-    flags = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
-    return {"which tensors require grad": flags}
-
-
-def _distinct(ids: Tensor, weight: Tensor, group: ProcessGroup) -> tuple[Tensor, Tensor, int]:
-    """Return the distinct ids, each id's place among those, and the most that any rank has."""
-    ordered, order = ids.flatten().long().sort()
-    is_first = ordered != F.pad(ordered, (1, 0), value=-1)[:-1]
-    ends = (ordered[0], ordered[-1]) if len(ordered) else (0, 0)
-    facts = {CALL: "the embedding", **_requires_grad(weight)}
-    found = all_gather_and_compare(group, weight.device, facts, [is_first.sum(), *ends])
-    for rank, (_, least, most) in enumerate(found):
-        if least < 0 or most >= len(weight):
-            raise IndexError(
-                f"input ids must be from 0 to {len(weight) - 1}, but those of rank {rank} go from "
-                f"{least} to {most}"
-            )
-    counts = [count for count, _, _ in found]
-    distinct = ordered[torch.nonzero_static(is_first, size=counts[group.rank()])[:, 0]]
-    places = torch.empty_like(order).scatter_(0, order, is_first.cumsum(0) - 1)
-    return distinct, places.view(ids.shape), max(counts)
-
-
-@torch.compiler.disable
-def embedding(
-    ids: Tensor, weight: DTensor, padding_idx: int | None, dtype: torch.dtype, data_parallel: str
+def _embedding(
+    ids: Tensor, weight: Tensor, padding: int | None, *where: Any, agreement: Any = None
 ) -> Tensor:
-    """Return `F.embedding`'s result. All ranks see each distinct id, whose owner answers."""
-    with outside_selective_checkpoint():
-        sharding, hidden = FsdpSharding(weight, data_parallel), weight.shape[1]
-        group, local = sharding.ranks.tokens, sharding.local_parameter("weight", weight)
-        distinct, places, most = _distinct(ids, weight, group)
-        chunks = -(-most * group.size() * hidden // _CHUNK) or 1
-        length = -(-most // chunks)
-        asked = padded_rows(distinct, chunks * length, -1)
-        asked = start_gather(asked, [len(asked)] * group.size(), group).wait() - sharding.start
-        asked = asked.view(group.size(), chunks, length).transpose(0, 1).flatten(1)
-        is_own = (asked >= 0) & (asked < len(local))
-        counts = is_own.sum(1).tolist()
-        chunk, place = torch.nonzero_static(is_own, size=sum(counts)).unbind(1)
-        padding = -1 if padding_idx is None else padding_idx - sharding.start
-        rows = F.embedding(
-            asked[chunk, place], local, padding if 0 <= padding < len(local) else None
-        )
-        rows = _with_scaled_gradient(rows, sharding.ranks.scale).to(dtype)
-        arrived = _Deliver.apply(rows, place.split(counts), length, group)
-        return F.embedding(places, arrived.flatten(0, 1))
+    checks.check_floats("weight", weight)
+    checks.check_integers("ids", ids, weight)
+    (rows,), start, size, group, ranks = _shard(ids, {"weight": weight}, *where)
+    if padding is not None:
+        if isinstance(padding, bool) or not (isinstance(padding, int) and -size <= padding < size):
+            raise ValueError(f"padding_idx must be one of the {size} classes, got {padding!r}")
+        padding %= size
+    if ranks is not None and not ids.is_meta:
+        return layers.embed_own(ids, rows, start, size, padding, ranks, agreement)
+    if group is None or group.size() == 1:
+        return F.embedding(ids.long(), rows, padding)
+    return layers.embed(ids.long(), rows, start, size, padding, group)
 
 
-@torch.compiler.disable
-def linear(input: Tensor, weight: DTensor, bias: Tensor | None, data_parallel: str) -> Tensor:
-    """Return all classes' logits for this rank's tokens, in the input's dtype or autocast's."""
-    with outside_selective_checkpoint():
-        sharding, rows = FsdpSharding(weight, data_parallel), input.reshape(-1, input.shape[-1])
-        (_, group, _, scale), given = sharding.ranks, [x for x in (weight, bias) if x is not None]
-        local = [sharding.local_parameter("a parameter", each).to(input.dtype) for each in given]
-        facts = {CALL: "whole logits", **_requires_grad(input, weight, bias), "dtype": input.dtype}
-        sizes = all_gather_and_compare(group, weight.device, facts, [len(rows), len(local[0])])
-        counts, widths = zip(*sizes, strict=True)
-        if sum(counts) > weight.shape[1]:  # then the weight is smaller than all ranks' logits
-            whole = [_Gather.apply(each, widths, group) for each in local]
-            return F.linear(input, *(_with_scaled_gradient(each, scale) for each in whole))
-        local = [_with_scaled_gradient(each, scale) for each in local]
-        logits = F.linear(_Gather.apply(rows, counts, group), *local)
-        own = _Gather.apply(logits.t(), widths, group).split(counts, 1)[group.rank()]
-        return own.t().contiguous().view(*input.shape[:-1], len(weight))
+def _linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None, *where: Any, agreement: Any = None
+) -> Tensor:
+    given = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
+    checks.check_rows("input", input)
+    for name, each in given.items():
+        checks.check_floats(name, each, input)
+    head, _, size, group, ranks = _shard(input, given, *where)
+    if weight.shape[1] != input.shape[-1]:
+        raise ValueError(f"weight must be (classes, {input.shape[-1]}), got {tuple(weight.shape)}")
+    if checks.autocasts(input) and input.dtype != torch.float64:  # before anything is sent
+        input = input.to(torch.get_autocast_dtype(input.device.type))
+    head = [each.to(input.dtype) for each in head]
+    if ranks is not None and not input.is_meta:
+        return layers.project_own(input, head, size, ranks, agreement)
+    if group is None or group.size() == 1:
+        return F.linear(input, *head)
+    widths = [len(chunk_span(size, rank, group.size())) for rank in range(group.size())]
+    return layers.project(input, head, widths, group)
+
+
+def _agreeing(layer: Callable[..., Tensor], parameters: list[Any], *arguments: Any) -> Tensor:
+    """Whatever raises in here, the other ranks get an error too."""
+    tokens, _, _, group, *_ = arguments
+    agreement = agreement_for(parameters, [tokens], group)
+    with _torch_private.outside_selective_checkpoint(), agreement:
+        return layer(*arguments, agreement=agreement)
+
+
+def _eagerly(*arguments: Any) -> Tensor:
+    """The host waits for the ranks' counts. As a decorator, this would import Dynamo with us."""
+    return torch.compiler.disable(_agreeing)(*arguments)  # type: ignore[no-any-return]
+
+
+def embedding(
+    ids: Tensor,
+    weight: Tensor,
+    *,
+    padding_idx: int | None = None,
+    group: Group = None,
+    vocab_size: int | None = None,
+    data_parallel: str | None = None,
+) -> Tensor:
+    """`F.embedding` for a weight that stays sharded by rows, such as one that is tied to the head.
+
+    `ids` and the result are plain tensors, and `padding_idx` counts over the whole vocabulary. The
+    other arguments are `linear_cross_entropy`'s. Every rank of the group must make the call.
+
+    Example:
+        >>> import torch, shardloss
+        >>> weight = torch.arange(6.0).view(3, 2)  # on several ranks, add group=
+        >>> shardloss.embedding(torch.tensor([2, 0]), weight).tolist()
+        [[4.0, 5.0], [0.0, 1.0]]
+    """
+    arguments = ids, weight, padding_idx, group, vocab_size, data_parallel
+    if data_parallel is None:
+        return _embedding(*arguments)
+    return _eagerly(_embedding, [weight], *arguments)
+
+
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: Group = None,
+    vocab_size: int | None = None,
+    data_parallel: str | None = None,
+) -> Tensor:
+    """All classes' logits for this rank's tokens, from a weight that stays sharded by rows.
+
+    It is for sampling and evaluation. The result is a plain tensor in the input's dtype, or in
+    autocast's. The other arguments are `linear_cross_entropy`'s. Every rank of the group must
+    make the call.
+
+    Example:
+        >>> import torch, shardloss
+        >>> weight = torch.arange(6.0).view(3, 2)  # on several ranks, add group=
+        >>> shardloss.linear(torch.ones(1, 2), weight).tolist()
+        [[1.0, 5.0, 9.0]]
+    """
+    arguments = input, weight, bias, group, vocab_size, data_parallel
+    if data_parallel is None:
+        return _linear(*arguments)
+    return _eagerly(_linear, [weight, bias], *arguments)

@@ -16,15 +16,15 @@ from shardloss._api import checks
 from shardloss._backends.reference.ids import first_ids as traceable_first_ids
 from shardloss._contract.options import Options, make_options
 from shardloss._contract.tensors import Support, Targets, make
+from shardloss._engine.agreement import Agreement
 from shardloss._engine.call import Call, backend_for
-from shardloss._engine.exchange import raise_on_all_ranks
-from shardloss._engine.head.data_parallel import DataRanks
-from shardloss._engine.head.function import head_loss
+from shardloss._engine.head.function import data_parallel_head_loss, head_loss
 from shardloss._engine.head.objectives import TokenLoss
 from shardloss._engine.head.products import ALIGNMENT, STUDENT, TEACHER, Head
 from shardloss._engine.logits import apply_directly, logits_loss
 from shardloss._engine.ops import is_traced
 from shardloss._engine.teacher import aligned
+from shardloss._placement.data_parallel import agreement_for, data_ranks
 from shardloss._placement.plain import PLAIN, Group, Placed, is_dtensor, process_group
 
 if TYPE_CHECKING:
@@ -179,19 +179,6 @@ def _local_teacher(teacher: Head, student: Tensor, dtype: torch.dtype, sharding:
         return Head._make(None if each is None else each.detach() for each in local)
 
 
-def _data_ranks(weight: Any, group: Group, mode: str) -> tuple[Placed, DataRanks | None]:
-    """Return how a `data_parallel` weight is sharded, and None if this rank has all of it."""
-    checks.check_floats("linear_weight", weight)
-    if is_dtensor(weight):
-        from shardloss._placement.fsdp import FsdpSharding
-
-        sharding = FsdpSharding(weight, mode)
-        return sharding, sharding.ranks
-    if (ranks := process_group(group)) is None:
-        return PLAIN, None
-    return PLAIN, DataRanks(ranks, ranks, None, 1 / ranks.size() if mode == "mean" else 1.0)
-
-
 def _with_logits_dtype(options: Options, products: torch.dtype) -> Options:
     """Return the options with `logits_dtype` as the engine takes it: float32, or None to round."""
     asked = options.head.logits_dtype
@@ -220,47 +207,51 @@ def _on_head(
     support: Tensor | None = None,
     support_offsets: Tensor | None = None,
     context_for: "Callable[[torch.dtype], ContextOptions] | None" = None,
+    agreement: Agreement | None = None,
     **keywords: Any,
 ) -> Sequence[Any]:
     given, options = _options(target, keywords)
     head, sharding, ranks = _as_head(*linear), PLAIN, None
-    if options.head.data_parallel is not None:
-        sharding, ranks = _data_ranks(head.weight, group, options.head.data_parallel)
-        if ranks is None:
-            options = options._replace(head=options.head._replace(data_parallel=None))
-    with raise_on_all_ranks(ranks and ranks.classes, head.weight):
-        input, dtype = head.input, checks.check_head(head, STUDENT)
-        options = _with_logits_dtype(options, dtype)
-        if ranks is not None:
-            sharding.whole("input", input)
-        elif is_dtensor(input) or is_dtensor(head.weight):
-            from shardloss._placement import dtensor
+    input, dtype = head.input, checks.check_head(head, STUDENT)
+    options = _with_logits_dtype(options, dtype)
+    if (mode := options.head.data_parallel) is not None:
+        sharding, ranks = data_ranks("linear_weight", head.weight, group, mode)
+    if ranks is not None:
+        sharding.whole("input", input)
+    elif is_dtensor(input) or is_dtensor(head.weight):
+        from shardloss._placement import dtensor
 
-            context = dtensor.ContextOptions() if context_for is None else context_for(dtype)
-            sharding = dtensor.HeadSharding(input, head.weight, options, context)
-        call = _make_call(sharding, input, given, options, group, support, support_offsets)
-        head = _local_head(head, sharding.local_input(input), sharding, STUDENT)
-        of_teacher, teacher_size = None, None
-        if teacher is not None:
-            whole = _as_head(*teacher)
-            of_teacher = _local_teacher(whole, input, dtype, sharding)
-            teacher_size = sharding.teacher_vocab_size(options, whole.weight.shape[0])
-        if loss is not None:
-            if not callable(loss.function):
-                raise TypeError(f"loss_fn must be callable, got {type(loss.function).__name__}")
-            loss = loss._replace(per_token=checks.local_per_token(sharding, input, loss.per_token))
-    if ranks is not None and input.is_meta:  # nothing can be counted, and the shapes are the same
-        ranks, own = None, call.options.head._replace(data_parallel=None)
-        call = call._replace(options=call.options._replace(head=own))
-    results = head_loss(call, dtype, head, of_teacher, teacher_size, loss, sharding, ranks)
+        context = dtensor.ContextOptions() if context_for is None else context_for(dtype)
+        sharding = dtensor.HeadSharding(input, head.weight, options, context)
+    if mode and (ranks is None or input.is_meta):  # no tokens travel, and the shapes are the same
+        ranks, options = None, options._replace(head=options.head._replace(data_parallel=None))
+    call = _make_call(sharding, input, given, options, group, support, support_offsets)
+    head = _local_head(head, sharding.local_input(input), sharding, STUDENT)
+    of_teacher, teacher_size = None, None
+    if teacher is not None:
+        whole = _as_head(*teacher)
+        of_teacher = _local_teacher(whole, input, dtype, sharding)
+        teacher_size = sharding.teacher_vocab_size(options, whole.weight.shape[0])
+    if loss is not None:
+        if not callable(loss.function):
+            raise TypeError(f"loss_fn must be callable, got {type(loss.function).__name__}")
+        loss = loss._replace(per_token=checks.local_per_token(sharding, input, loss.per_token))
+    arguments = call, dtype, head, of_teacher, teacher_size, loss, sharding
+    if ranks is None or agreement is None:
+        results = head_loss(*arguments)
+    else:
+        results = data_parallel_head_loss(*arguments, ranks, agreement)
     if loss is None:
         return sharding.results(results)
     return sharding.total(results[0]), *sharding.results(results[1:])
 
 
 def _on_own_tokens(linear: Linear, target: Tensor | None, **keywords: Any) -> Sequence[Any]:
-    with _torch_private.outside_selective_checkpoint():
-        return _on_head(linear, target, **keywords)
+    """Whatever raises in here, the other ranks get an error too."""
+    input, *parameters = linear
+    agreement = agreement_for(parameters, [input, target], keywords["group"])
+    with _torch_private.outside_selective_checkpoint(), agreement:
+        return _on_head(linear, target, agreement=agreement, **keywords)
 
 
 def on_head(linear: Linear, target: Tensor | None, **keywords: Any) -> Sequence[Any]:

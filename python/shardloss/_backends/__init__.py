@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardloss._contract.fields import HeadAgreed
+from shardloss._contract.ledger import Ledger
 from shardloss._contract.plan import Plan
 from shardloss._contract.tensors import (
     ForwardOutputs,
@@ -44,6 +45,7 @@ class Kernels(Protocol):
     name: str  # as SHARDLOSS_BACKEND has it
     plan: Plan
     asserts: bool  # on the device; otherwise the host must read the buffer's count of faults
+    ledger: Ledger | None  # of a group; each kind's statistics move its notes into the buffer
 
     def statistics(self, logits: Tensor, targets: Targets) -> Tensor:
         """Returns this rank's share of the buffer, followed by any maxima that `select` wants."""
@@ -52,9 +54,18 @@ class Kernels(Protocol):
         """Reads the summed buffer, once."""
 
     def gradient(
-        self, logits: Tensor, out: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
+        self,
+        logits: Tensor,
+        out: Tensor,
+        targets: Targets,
+        saved: Tensor,
+        upstream: Upstream,
+        notes: bool = False,
     ) -> None:
-        """Fills `out`, which may be `logits`."""
+        """Fill `out`, which may be `logits`. With `notes`, also do `note_upstream`'s work."""
+
+    def note_upstream(self, targets: Targets, saved: Tensor, upstream: Upstream) -> None:
+        """Add a backward pass to the ledger. Each row of `saved` starts with its largest logit."""
 
     # For several ids per token, contiguous `[..., K]`. The target is the first that is not ignored.
 

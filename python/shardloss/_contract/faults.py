@@ -12,6 +12,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from shardloss._contract import ledger
 from shardloss._contract.fields import (
     AGREED_NAMES,
     ANY,
@@ -19,6 +20,7 @@ from shardloss._contract.fields import (
     FAULTS,
     FINGERPRINT_SIZE,
     NO_CLASS,
+    NOTES,
     RECORD,
 )
 from shardloss._contract.options import as_keywords
@@ -106,7 +108,7 @@ def target_weights(targets: Targets, plan: Plan, dtype: torch.dtype) -> Tensor:
     return targets.weight[target.clamp(0, plan.classes - 1)]
 
 
-def _bad_tokens(targets: Targets, plan: Plan) -> tuple[Tensor, Tensor]:
+def bad_tokens(targets: Targets, plan: Plan) -> tuple[Tensor, Tensor]:
     """Which rows have a bad target, and which a bad temperature."""
     target, _, temperature = targets
     counted = target != plan.options.ignore_index
@@ -147,14 +149,24 @@ def digest(ids: Tensor, plan: Plan) -> Tensor:
     return hashed(ids, torch.arange(ids.shape[1], device=ids.device), plan).sum(1) & NO_CLASS
 
 
-def new_buffer(targets: Targets, plan: Plan, dtype: torch.dtype) -> Tensor:
+def new_buffer(
+    targets: Targets, plan: Plan, dtype: torch.dtype, own: ledger.Ledger | None = None
+) -> Tensor:
     """Zeros, but for this rank's entry and what each record holds for the checks."""
     target = targets.target.flatten()
     buffer = target.new_zeros(plan.buffer_size(target.shape[0]), dtype=dtype)
-    for place, number in zip(entries(buffer, plan)[plan.rank], plan.entry, strict=True):
+    entry = entries(buffer, plan)[plan.rank]
+    for place, number in zip(entry[: ENTRY.notes], plan.entry, strict=True):
         place.fill_(number)  # a copy from the host would wait for the device
+    if own is not None:
+        notes, is_finite = (
+            entry[ENTRY.notes :].copy_(own.take()),
+            own.notes[NOTES.squares].isfinite(),
+        )
+        notes[NOTES.squares :].masked_fill_(~is_finite, -1)
+        own.notes.zero_()
     counted = target != plan.options.ignore_index
-    invalid = torch.logical_or(*_bad_tokens(targets, plan))
+    invalid = torch.logical_or(*bad_tokens(targets, plan))
     code = torch.where(counted, target + 1, 0).masked_fill(invalid, NO_CLASS)
     factor = scales(targets, plan, dtype) * target_weights(targets, plan, dtype)
     factor = torch.where(counted & ~invalid, factor.abs().clamp(min=SMALLEST_FACTOR).log2(), 0)
@@ -177,13 +189,14 @@ def findings(buffer: Tensor, targets: Targets, plan: Plan) -> Findings:
     overlaps = shared.clamp(min=0).sum(1) != width
     yield BAD_SHARDS, overlaps | (header[:, ENTRY.vocab_size].long() != width.sum())
 
-    values = header[:, ENTRY.agreed :]
+    values = header[:, ENTRY.agreed : ENTRY.notes]
     most, least = values.amax(0), values.masked_fill(values == ANY, torch.inf).amin(0)
     slack = most * ROUNDING
     slack[: ENTRY.rounded - ENTRY.agreed].zero_()
     yield from zip(DISAGREEMENTS, most - least > slack, strict=True)
+    yield from ledger.findings(header[:, ENTRY.notes :])
 
-    yield from zip((BAD_TARGET, BAD_TEMPERATURE), _bad_tokens(targets, plan), strict=True)
+    yield from zip((BAD_TARGET, BAD_TEMPERATURE), bad_tokens(targets, plan), strict=True)
     yield TARGETS_DIFFER, fingerprints_differ(rows, RECORD.digits, plan.world)
     mean, square = (rows[:, at] / plan.world for at in (RECORD.factor, RECORD.factor_squared))
     # The slack grows with the roundings in the two sums.
@@ -213,10 +226,8 @@ def counted(buffer: Tensor) -> bool:
 
 
 def token_name(row: int, first_token: int, positions: Tensor | None) -> str:
-    """The rows start at `first_token`. `positions` maps those to the caller's tokens, or to pairs
-    of a token and its rank."""
-    place = first_token + row if positions is None else positions[first_token + row].tolist()
-    return "{} of rank {}".format(*place) if isinstance(place, list) else str(place)
+    """The rows start at `first_token`, and `positions` maps those to the caller's tokens."""
+    return str(first_token + row if positions is None else int(positions[first_token + row]))
 
 
 def raise_fault(
@@ -254,7 +265,7 @@ def raise_fault(
         given = f" Rank {plan.rank} has {', '.join(own)}." if own else ""
         advice = "" if text.endswith(_OWN_TOKENS) else " Make the same call on every rank"
         raise ValueError(f"{text}.{given}{advice}")
-    if text in (BAD_HEAD, BAD_TEACHER) or flags is None:
+    if text in (BAD_HEAD, BAD_TEACHER, ledger.OTHER_CALLS, ledger.OTHER_UPSTREAM) or flags is None:
         raise ValueError(text)
     row = int(flags.nonzero()[0])
     token, target = token_name(row, first_token, positions), int(targets.target.flatten()[row])

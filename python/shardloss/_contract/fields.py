@@ -21,6 +21,7 @@ FARTHEST = -1e20  # below a maximum: its exponential is 0, and its differences a
 CROSS_SCALE = 2.0**-26
 SAMPLES = 128  # elements of a head's hidden states that the ranks compare
 SAMPLE_STEP = 40503  # between their channels, in 65536ths of the hidden size: the golden ratio
+PROJECTIONS = 4
 FINGERPRINT_SIZE = 4  # three centred bytes, and the sum of their squares
 # An invariant sum is exact integer arithmetic in bins; see `_backends.reference.bins`.
 BINS, BIN_BITS = 3, 23
@@ -71,6 +72,17 @@ class Entry(NamedTuple):
     vocab_size: int  # negative if the rank refuses its arguments
     agreed: int  # a `HeadAgreed`, which is zeros without a head, and then an `Agreed`
     rounded: int  # the first agreed value that may differ by rounding
+    notes: int  # the rank's `Notes`
+    size: int
+
+
+class Notes(NamedTuple):
+    """What a rank's backward passes leave for the group's next call; see `ledger`."""
+
+    passes: int
+    calls: int  # a 23-bit digest of which calls they belong to
+    squares: int  # the sum of their upstream gradients' squares; in an entry, -1 if not finite
+    projections: int  # `PROJECTIONS` sums of those gradients, each with its own random signs
     size: int
 
 
@@ -166,6 +178,7 @@ class Fields(NamedTuple):
     faults: int  # 0 until a merge finds one
     header: int
     entry: Entry
+    notes: Notes
     record: Record
     slot: Slot
     saved: Saved
@@ -179,7 +192,11 @@ class Fields(NamedTuple):
 
 TICKET, FAULTS, HEADER = range(3)
 AGREED_NAMES = (*HeadAgreed._fields, *Agreed._fields)
-ENTRY = Entry(0, 1, 2, 3, 3 + AGREED_NAMES.index("tanh_scale"), 3 + len(AGREED_NAMES))
+NOTES = Notes(0, 1, 2, 3, 3 + PROJECTIONS)
+_NOTES_START = 3 + len(AGREED_NAMES)
+ENTRY = Entry(
+    0, 1, 2, 3, 3 + AGREED_NAMES.index("tanh_scale"), _NOTES_START, _NOTES_START + NOTES.size
+)
 RECORD = Record(0, 1, 4, 5, 6, 7)
 SUPPORT_TAIL = SupportTail(*range(FINGERPRINT_SIZE, FINGERPRINT_SIZE + 4))
 SAVED = Saved(*range(6))
@@ -208,6 +225,7 @@ def make_fields(
         FAULTS,
         HEADER,
         ENTRY,
+        NOTES,
         RECORD,
         slot,
         SAVED,

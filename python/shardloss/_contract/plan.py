@@ -65,7 +65,13 @@ def parts_for(rows: int) -> int:
     return 1 if rows > _WANTED_PROGRAMS else min(_MAX_PARTS, _WANTED_PROGRAMS // (rows or 1))
 
 
-def _locate(options: Options, width: int, rank: int, world: int) -> tuple[int, int, str | None]:
+def chunk_span(size: int, rank: int, world: int) -> range:
+    """Return a rank's part of `size` classes, as `torch.chunk` cuts them."""
+    chunk = -(-size // world)
+    return range(min(rank * chunk, size), min((rank + 1) * chunk, size))
+
+
+def locate(options: Options, width: int, rank: int, world: int) -> tuple[int, int, str | None]:
     """Returns the shard's first class, the vocabulary size, and what is wrong with them."""
     vocab_size, vocab_start = options.vocab_size, options.vocab_start
     if vocab_size is None:
@@ -75,11 +81,9 @@ def _locate(options: Options, width: int, rank: int, world: int) -> tuple[int, i
             return vocab_start, vocab_size, None
         refusal = f"{width} classes from vocab_start={vocab_start} do not fit in"
         return 0, vocab_size, f"{refusal} vocab_size={vocab_size}"
-    chunk = -(-vocab_size // world)
-    start = min(rank * chunk, vocab_size)
-    expected = min(chunk, vocab_size - start)
-    if width == expected:
-        return start, vocab_size, None
+    span = chunk_span(vocab_size, rank, world)
+    if width == (expected := len(span)):
+        return span.start, vocab_size, None
     refusal = (
         f"vocab_size={vocab_size} over {world} rank(s) gives rank {rank} {expected} classes, but "
         f"it holds {width}. Pass each rank its own shard, with its group, and vocab_start if the "
@@ -156,7 +160,7 @@ def make_plan(
     if world > MAX_WORLD_SIZE:
         raise ValueError(f"group may hold at most {MAX_WORLD_SIZE} ranks, got {world}")
     (entropy, argmax, ids), k = options.stats, options.top_k.k
-    start, vocab_size, refusal = _locate(options, width, rank, world)
+    start, vocab_size, refusal = locate(options, width, rank, world)
     classes = options.valid_vocab_size or vocab_size
     refusal, code = refusal or _size_refusal(vocab_size, classes, weight_size), REFUSED_SHARD
     if head_refusal:

@@ -16,7 +16,7 @@ from shardloss._contract.options import Options
 from shardloss._contract.tensors import Targets
 from shardloss._engine.autograd import OnceDifferentiable, check_backward, saved_tensors
 from shardloss._engine.batch import fail, global_totals
-from shardloss._engine.call import Call, kernels_for
+from shardloss._engine.call import Call, compare_sizes, kernels_for
 from shardloss._engine.logits import traced_forward
 from shardloss._engine.ops import Op
 from shardloss._placement.dtensor import LogitsSharding
@@ -47,6 +47,8 @@ def _pick(call: Call, values: Tensor) -> tuple[Tensor, Tensor]:
     if plan.valid_width:
         safe = column.clamp(0, plan.valid_width - 1)
         picked.copy_(torch.where(column == safe, values.gather(1, safe[:, None])[:, 0], 0))
+    if plan.world > 1:
+        compare_sizes(call, buffer)
     dist.all_reduce(buffer, group=call.group)
     found = faults.count_faults(faults.findings(buffer, call.targets, plan))
     if plan.refusal or (found.is_cpu and found):

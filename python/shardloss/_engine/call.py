@@ -11,9 +11,11 @@ from torch.distributed import ProcessGroup
 
 from shardloss import _backends
 from shardloss._backends import Kernels
+from shardloss._contract.ledger import Ledger
 from shardloss._contract.options import Options
 from shardloss._contract.plan import make_plan, parts_for
 from shardloss._contract.tensors import AT_ONCE, Reporting, Support, Targets
+from shardloss._engine.history import history_of
 
 # `os.getenv` takes four Python calls to read this dictionary.
 _named_backend = partial(vars(os.environ)["_data"].get, os.environ.encodekey("SHARDLOSS_BACKEND"))
@@ -53,15 +55,17 @@ def _prepared(
     dtype: torch.dtype,
     device: torch.device,
     columns: tuple[int, int] | None,
+    ledger: Ledger | None,
     *for_plan: Any,
 ) -> Kernels:
-    """Keyed by numbers alone, so that it keeps no process group alive."""
+    """Keyed by numbers and a ledger, so that it keeps no process group alive."""
     plan = make_plan(*for_plan)
     if columns is not None:
         first, width = plan.start + columns[0], columns[1] - columns[0]
         plan = plan._replace(start=first, width=width, valid_width=width)
     named = None if backend is None else os.fsdecode(backend)
     kernels: Kernels = _backends.choose(named, device.type, dtype).Kernels(plan, dtype, device)
+    kernels.ledger = ledger
     return kernels
 
 
@@ -75,21 +79,46 @@ def kernels_for(
 ) -> Kernels:
     """For a shard of `width` logits, or for a range of its valid `columns`."""
     (target, weight, temperature), group = call.targets, call.group
+    device, rank, world, ledger = target.device, 0, 1, None
+    if group is not None and (world := group.size()) > 1:
+        rank, ledger = group.rank(), history_of(group).ledger(device)
     return _prepared(
         _named_backend(),
         dtype,
-        target.device,
+        device,
         columns,
+        ledger,
         call.options,
         width,
         parts_for(target.numel()),
-        0 if group is None else group.rank(),
-        1 if group is None else group.size(),
+        rank,
+        world,
         None if weight is None else weight.shape[0],
         temperature is not None,
         teacher_width,
         head_refusal,
     )
+
+
+def compare_sizes(call: Call, message: Tensor, is_head: bool = False) -> None:
+    """Precede a call's first all-reduce. In a group's first calls, it waits for the other hosts."""
+    group, options = call.group, call.options
+    if group is None or not (history := history_of(group)).calls_to_compare or message.is_meta:
+        return
+    if options.head.data_parallel is None:  # otherwise they have compared their calls already
+        facts = {
+            "data_parallel": "not given",
+            "the number of tokens": call.targets.target.numel(),
+            "the kind of call": options.kind + " on a head" * is_head,
+            "the number of ids per token": options.stats.ids,
+            "entropy": options.stats.entropy,
+            "argmax": options.stats.argmax,
+            "invariant": options.invariant,
+            "label_smoothing": options.loss.label_smoothing,
+            "chunk_size": options.head.chunk_size,
+            "the results' dtype": str(message.dtype),
+        }
+        history.compare_sizes(group, message.nbytes, facts)
 
 
 def backend_for(like: Tensor) -> ModuleType:

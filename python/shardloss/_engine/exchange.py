@@ -4,9 +4,7 @@ They pad the pieces and use all-gather and reduce-scatter. NCCL's first all-to-a
 point-to-point channels to every peer, which take gigabytes outside PyTorch's allocator.
 """
 
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,15 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-# Every kind of call sends as many, so that ranks which make different ones still meet.
-_FACTS, _NUMBERS = 12, 8
-_REFUSED = -1
 _MOST_ROUNDED_RANKS = 8  # a ring rounds its sum at every rank, so more add up in float32
-CALL = "the function or its reduction"  # the first fact of every kind of call
 
 
-def refuse_capture(like: Tensor, cause: str, advice: str) -> None:
-    if like.is_cuda and torch.cuda.is_current_stream_capturing():
+def refuse_capture(device: torch.device, cause: str, advice: str) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             f"{cause} waits for the count of tokens, which a CUDA graph cannot capture. {advice}"
         )
@@ -35,56 +29,6 @@ def to_device(numbers: Sequence[Any], device: torch.device) -> Tensor:
     return (on_host.pin_memory() if device.type == "cuda" else on_host).to(
         device, non_blocking=True
     )
-
-
-def _all_gather_numbers(
-    group: ProcessGroup, device: torch.device, numbers: Sequence[int | Tensor]
-) -> list[list[int]]:
-    padding = [0] * (_FACTS + _NUMBERS - len(numbers))
-    own = to_device([0 if isinstance(n, Tensor) else n for n in numbers] + padding, device)
-    for place, number in enumerate(numbers):
-        if isinstance(number, Tensor):
-            own[place].copy_(number)
-    rows = own.new_empty(group.size() * len(own))
-    dist.all_gather_into_tensor(rows, own, group=group)
-    return rows.view(group.size(), -1).tolist()
-
-
-@contextmanager
-def _refusal_reaching(group: ProcessGroup, device: torch.device) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError, IndexError):
-        _all_gather_numbers(group, device, [_REFUSED])
-        raise
-
-
-def raise_on_all_ranks(group: ProcessGroup | None, like: Tensor) -> AbstractContextManager[None]:
-    """Wrap the checks before `all_gather_and_compare`. If one fails, the other ranks raise too."""
-    return nullcontext() if group is None else _refusal_reaching(group, like.device)
-
-
-def all_gather_and_compare(
-    group: ProcessGroup,
-    device: torch.device,
-    facts: dict[str, object],
-    numbers: Sequence[int | Tensor],
-) -> list[list[int]]:
-    """Return every rank's `numbers`. Raise on all ranks unless they have the same `facts`.
-
-    The host waits once, so numbers that lie on the device should be passed as tensors.
-    """
-    digests = [zlib.crc32(repr(value).encode()) for value in facts.values()]
-    rows = _all_gather_numbers(group, device, [*digests, *[0] * (_FACTS - len(facts)), *numbers])
-    if refused := [rank for rank, row in enumerate(rows) if row[0] == _REFUSED]:
-        raise ValueError(f"rank {refused[0]} of the group refused its arguments, and says why")
-    for index, (name, value) in enumerate(facts.items()):
-        if others := [rank for rank, row in enumerate(rows) if row[index] != digests[index]]:
-            raise ValueError(
-                f"the ranks differ in {name}: rank {group.rank()} has {value}, and rank "
-                f"{others[0]} does not. With data_parallel, only their tokens may differ"
-            )
-    return [row[_FACTS : _FACTS + len(numbers)] for row in rows]
 
 
 def padded_rows(tensor: Tensor, rows: int, filler: int = 0) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardloss._backends import Kernels
 from shardloss._contract.tensors import Outputs, Upstream
 from shardloss._engine import strides
-from shardloss._engine.call import Call
+from shardloss._engine.call import Call, compare_sizes
 from shardloss._engine.kinds import KINDS
 from shardloss._torch_private import is_profiling, profiler_range
 
@@ -33,6 +33,7 @@ def forward(call: Call, kernels: Kernels, logits: Tensor, *, is_named: bool = Fa
     group, kind = call.group, KINDS[call.options.kind]
     buffer, kept = kind.statistics(call, kernels, rows)
     if group is not None and kernels.plan.world > 1:
+        compare_sizes(call, buffer)
         work = group.allreduce([buffer], _BLOCKING_SUM)
         if work is not None:
             work.wait()
@@ -56,7 +57,8 @@ def backward(
     if is_profiling() and not is_named:
         return cast(Tensor, _profiled(backward, call, kernels, logits, saved, upstream, out))
     rows = logits if logits.dim() == 2 else strides.as_rows(logits)
-    gradient = KINDS[call.options.kind].gradient
+    kind = KINDS[call.options.kind]
+    gradient = kind.gradient if kernels.ledger is None else kind.noted_gradient
     if out is None:
         out = strides.new_gradient(logits, rows)
     out_rows = out if rows is logits else strides.view_like(out, rows)

@@ -14,16 +14,10 @@ from torch import Tensor
 
 from shardloss._contract import faults
 from shardloss._contract.fields import ENTRY
-from shardloss._contract.plan import REFUSED_TEACHER, Plan
+from shardloss._contract.plan import REFUSED_TEACHER, Plan, chunk_span
 from shardloss._engine import ops
-from shardloss._engine.call import Call, kernels_for
+from shardloss._engine.call import Call, compare_sizes, kernels_for
 from shardloss._engine.head.schedule import first_message_size
-
-
-def _span(size: int, rank: int, world: int) -> range:
-    """As `torch.chunk` cuts it."""
-    chunk = -(-size // world)
-    return range(min(rank * chunk, size), min((rank + 1) * chunk, size))
 
 
 def _common(*spans: range) -> range:
@@ -35,7 +29,7 @@ def _resized(tensor: Tensor, dim: int, width: int) -> tuple[int, ...]:
 
 
 def _refusal(plan: Plan, size: int, teacher_size: int, widths: list[int]) -> str | None:
-    expected = len(_span(teacher_size, plan.rank, plan.world))
+    expected = len(chunk_span(teacher_size, plan.rank, plan.world))
     if any(width != expected for width in widths):
         return (
             f"teacher_vocab_size={teacher_size} over {plan.world} rank(s) gives rank {plan.rank} "
@@ -75,8 +69,8 @@ def _agree(
 def _exchange(
     call: Call, plan: Plan, teacher: Tensor, dim: int, size: int, teacher_size: int
 ) -> Tensor:
-    wanted = [_span(size, rank, plan.world) for rank in range(plan.world)]
-    held = [_span(teacher_size, rank, plan.world) for rank in range(plan.world)]
+    wanted = [chunk_span(size, rank, plan.world) for rank in range(plan.world)]
+    held = [chunk_span(teacher_size, rank, plan.world) for rank in range(plan.world)]
     aligned, own, valid = (
         teacher.new_zeros(_resized(teacher, dim, plan.width)),
         plan.rank,
@@ -122,6 +116,8 @@ def _align(call: Call, dim: int, width: int, dtype: torch.dtype, *given: Any) ->
     message = tensors[0].new_zeros(length, dtype=torch.promote_types(dtype, torch.float32))
     others = [(x.dtype, tuple(x.movedim(dim, 0).shape[1:])) for x in tensors]
     refusal = plan.refusal or _refusal(plan, size, teacher_size, [x.shape[dim] for x in tensors])
+    if plan.world > 1:
+        compare_sizes(call, message, is_head=not dim)
     _agree(call, plan, message, (size, teacher_size, plan.classes, others), refusal)
     return [x if x is None else _exchange(call, plan, x, dim, size, teacher_size) for x in given]
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from shardloss import _torch_private
 from shardloss._contract.options import Options
+from shardloss._contract.plan import chunk_span
 from shardloss._contract.tensors import Targets
 from shardloss._engine.call import Call
 from shardloss._engine.ops import is_traced
@@ -122,6 +123,29 @@ class OnMesh(Placed):
         if tensor.placements != placements:
             tensor = tensor.redistribute(mesh, placements)
         return tensor.to_local(grad_placements=of_grad)
+
+
+class RowSharding(OnMesh):
+    """A weight under tensor parallelism, beside plain tokens that all its ranks share."""
+
+    def __init__(self, weight: DTensor) -> None:
+        mesh, self.placements = weight.device_mesh, weight.placements
+        axis = _class_axis("weight", self.placements, 2, 0)
+        if not all(p.is_replicate() for i, p in enumerate(self.placements) if i != axis):
+            raise ValueError(
+                f"weight must be sharded on its rows and otherwise replicated, got placements "
+                f"{self.placements}"
+            )
+        super().__init__(mesh, axis, len(weight))
+        place = (0, 1) if axis is None else (mesh.get_local_rank(axis), mesh.size(axis))
+        self.start = chunk_span(len(weight), *place).start
+
+    def call(self, options: Options, targets: Targets, group: Group = None) -> Call:
+        own = None if self.class_axis is None else self.mesh.get_group(self.class_axis)
+        return Call(self._with_size(options, group), targets, own)
+
+    def local_parameter(self, name: str, parameter: Tensor) -> Tensor:
+        return self._localize(name, parameter, self.placements)
 
 
 class MeshSharding(OnMesh):

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 
 from shardloss import _torch_private
 from shardloss._contract.options import Options
+from shardloss._contract.plan import chunk_span
 from shardloss._contract.tensors import Targets
 from shardloss._engine.call import Call
 from shardloss._engine.head.data_parallel import DataRanks
@@ -26,6 +27,14 @@ def _group(mesh: DeviceMesh, axes: list[int]) -> ProcessGroup:
         return cast(ProcessGroup, dist.group.WORLD)
     names = cast(tuple[str, ...], mesh.mesh_dim_names)  # FSDP needs them under tensor parallelism
     return _torch_private.flattened(mesh[tuple(names[i] for i in axes)]).get_group()
+
+
+def groups_of(parameter: DTensor) -> list[ProcessGroup]:
+    """Return the group that shards a parameter, and then those that replicate it."""
+    mesh, placements = parameter.device_mesh, parameter.placements
+    axes = [i for i, p in enumerate(placements) if not p.is_replicate()] or [0]
+    others = [i for i in range(mesh.ndim) if i not in axes and mesh.size(i) > 1]
+    return [_group(mesh, axes), *map(mesh.get_group, others)]
 
 
 class FsdpSharding(OnMesh):
@@ -46,17 +55,16 @@ class FsdpSharding(OnMesh):
         super().__init__(mesh, axes[0] if len(axes) == 1 else None, len(weight))
         self.placements, self.start, width = placements, 0, len(weight)
         for axis in (*tensor, *data):
-            chunk = -(-width // mesh.size(axis))
-            first = min(mesh.get_local_rank(axis) * chunk, width)
-            self.start, width = self.start + first, min(chunk, width - first)
+            span = chunk_span(width, mesh.get_local_rank(axis), mesh.size(axis))
+            self.start, width = self.start + span.start, len(span)
         batches = mesh.size() // math.prod(map(mesh.size, tensor))
-        replicas = [i for i, p in enumerate(placements) if p.is_replicate() and mesh.size(i) > 1]
-        self.replicas = _group(mesh, replicas) if replicas else None
+        classes, *replicas = groups_of(weight)
         self.ranks = DataRanks(
-            classes=_group(mesh, axes),
+            classes=classes,
             tokens=_group(mesh, data),
             tensor=_group(mesh, tensor) if tensor else None,
             scale=1 / batches if data_parallel == "mean" else 1.0,
+            replicas=tuple(replicas),
         )
 
     def call(self, options: Options, targets: Targets, group: Group = None) -> Call:
@@ -82,9 +90,9 @@ class FsdpSharding(OnMesh):
         return tensor
 
     def local_parameter(self, name: str, parameter: Tensor) -> Tensor:
-        if isinstance(parameter, DTensor) and self.replicas is not None:
+        if isinstance(parameter, DTensor) and self.ranks.replicas:
             shard = self._localize(name, parameter, self.placements)
-            return summed_over(self.replicas, parameter, shard)
+            return summed_over(self.ranks.replicas, parameter, shard)
         of_grad = tuple(Partial() if p.is_replicate() else p for p in self.placements)
         return self._localize(
             name, parameter, self.placements, None if is_dtensor(parameter) else of_grad

@@ -5,7 +5,7 @@ every use of the parameter has contributed. The second waits for it, after all o
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,18 +35,22 @@ class _Wait(torch.autograd.Function):
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, works: list[Any], replicas: ProcessGroup) -> Tensor:
+    def forward(
+        ctx: Any, shard: Tensor, works: list[Any], replicas: Sequence[ProcessGroup]
+    ) -> Tensor:
         ctx.works, ctx.replicas = works, replicas
         return shard.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        grad = grad.contiguous()
-        ctx.works.append(dist.all_reduce(grad, group=ctx.replicas, async_op=True))
+        grad, (*others, last) = grad.contiguous(), ctx.replicas
+        for group in others:
+            dist.all_reduce(grad, group=group)
+        ctx.works.append(dist.all_reduce(grad, group=last, async_op=True))
         return grad, None, None
 
 
-def summed_over(replicas: ProcessGroup, parameter: Tensor, shard: Tensor) -> Tensor:
+def summed_over(replicas: Sequence[ProcessGroup], parameter: Tensor, shard: Tensor) -> Tensor:
     """Return `parameter`'s local `shard`, with a gradient that is summed over the replicas."""
     if not (torch.is_grad_enabled() and shard.requires_grad):
         return shard

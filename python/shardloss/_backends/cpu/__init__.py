@@ -70,7 +70,7 @@ class Kernels(SupportKernels, HeadKernels):
         )
         source = self._rows("logits", logits, rows)
         compiled.statistics(*self._call(targets, rows), *source, buffer.data_ptr())
-        return buffer
+        return self._with_notes(buffer)
 
     def _buffer(self, buffer: Tensor, rows: int) -> int:
         return address_of("the buffer", buffer, torch.float32, self.plan.buffer_size(rows))
@@ -84,9 +84,17 @@ class Kernels(SupportKernels, HeadKernels):
         return outputs
 
     def gradient(
-        self, logits: Tensor, out: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
+        self,
+        logits: Tensor,
+        out: Tensor,
+        targets: Targets,
+        saved: Tensor,
+        upstream: Upstream,
+        notes: bool = False,
     ) -> None:
         rows = targets.target.numel()
+        if notes:
+            self.note_upstream(targets, saved, upstream)
         arguments = (
             *self._call(targets, rows),
             *self._rows("logits", logits, rows),
@@ -97,6 +105,21 @@ class Kernels(SupportKernels, HeadKernels):
         )
         if prepare_pages(out, logits):
             compiled.gradient(*arguments)
+
+    def note_upstream(self, targets: Targets, saved: Tensor, upstream: Upstream) -> None:
+        assert self.ledger is not None
+        rows, totals = targets.target.numel(), upstream.totals
+        compiled.note_upstream(
+            *self._call(targets, rows),
+            saved_of(saved, rows * saved.shape[1]),
+            saved.shape[1],
+            *upstreams_of(upstream, rows),
+            0
+            if totals is None
+            else address_of("the totals", totals[: TOTALS.size], torch.float32, TOTALS.size),
+            self.ledger.notes.data_ptr(),
+            self.ledger.turn(),
+        )
 
     def _ids(self, ids: Tensor, targets: Targets) -> tuple[bytes | int, ...]:
         rows, count = targets.target.numel(), self.plan.options.stats.ids
@@ -203,7 +226,7 @@ class Kernels(SupportKernels, HeadKernels):
             self.plan.buffer_size(targets.target.numel()), dtype=torch.float32
         )
         compiled.pair_statistics(*self._pair(logits, teacher, targets), buffer.data_ptr())
-        return buffer
+        return self._with_notes(buffer)
 
     def pair_merge(
         self,

@@ -5,6 +5,7 @@ from torch import Tensor
 
 import shardloss._cpu_kernels as compiled
 from shardloss._contract import faults
+from shardloss._contract.ledger import Ledger
 from shardloss._contract.plan import Plan
 from shardloss._contract.tensors import Targets, Upstream, row_strides
 
@@ -56,9 +57,16 @@ def prepare_pages(out: Tensor, logits: Tensor) -> bool:
 
 
 class Prepared:
+    ledger: Ledger | None = None
+
     def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
         self.plan, self.dtype = plan, dtype
         self.described = compiled.describe(plan, faults, DTYPES.index(dtype))
+
+    def _with_notes(self, buffer: Tensor) -> Tensor:
+        if self.ledger is not None:
+            compiled.send_notes(self.described, self.ledger.take().data_ptr(), buffer.data_ptr())
+        return buffer
 
     def _call(self, targets: Targets, rows: int) -> tuple[bytes | int, ...]:
         target, weight, temperature = targets

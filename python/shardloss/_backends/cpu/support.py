@@ -83,7 +83,7 @@ class SupportKernels(Prepared, SupportChecks):
             *_support(support, rows),
             buffer.data_ptr(),
         )
-        return buffer
+        return self._with_notes(buffer)
 
     def support_gradient(
         self, pattern: Pattern, values: Tensor, targets: Targets, saved: Tensor, upstream: Upstream

@@ -28,7 +28,7 @@ class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
 
     def statistics(self, logits: Tensor, targets: Targets) -> Tensor:
         plan, options, slot = self.plan, self.plan.options, self.plan.fields.slot
-        buffer = faults.new_buffer(targets, plan, self.dtype)
+        buffer = faults.new_buffer(targets, plan, self.dtype, self.ledger)
         if plan.valid_width == 0:
             return buffer
         records = faults.records(buffer, plan)
@@ -129,9 +129,17 @@ class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
         )
 
     def gradient(
-        self, logits: Tensor, out: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
+        self,
+        logits: Tensor,
+        out: Tensor,
+        targets: Targets,
+        saved: Tensor,
+        upstream: Upstream,
+        notes: bool = False,
     ) -> None:
         plan = self.plan
+        if notes:
+            self.note_upstream(targets, saved, upstream)
         out[..., plan.valid_width :].zero_()
         if plan.valid_width == 0:
             return

@@ -182,7 +182,7 @@ class PairKernels(Rows):
 
     def pair_statistics(self, logits: Tensor, teacher: Tensor, targets: Targets) -> Tensor:
         plan, soft, slot = self.plan, self.plan.soft, self.plan.fields.slot
-        buffer = faults.new_buffer(targets, plan, self.dtype)
+        buffer = faults.new_buffer(targets, plan, self.dtype, self.ledger)
         records, target = faults.records(buffer, plan), targets.target.view(-1, 1)
         own = RECORD.slots + plan.rank * plan.parts * slot.size
         for rows, *both in self._pairs(logits, teacher) if plan.valid_width else ():

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from shardloss._contract import faults
-from shardloss._contract.fields import SAVED, TOTALS
+from shardloss._contract import faults, ledger
+from shardloss._contract.fields import NOTES, PROJECTIONS, SAVED, TOTALS
+from shardloss._contract.ledger import Ledger
 from shardloss._contract.plan import Plan
 from shardloss._contract.tensors import Targets, Upstream
 
@@ -30,10 +31,41 @@ def packed(offsets: tuple[int, ...], **columns: Tensor) -> Tensor:
 
 
 class Rows:
+    ledger: Ledger | None = None
+
     def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
         self.plan, self.asserts = plan, device.type != "cpu"
         self.logits_dtype, self.dtype = dtype, torch.promote_types(dtype, torch.float32)
         self.lowest = torch.finfo(self.dtype).min
+
+    def note_upstream(self, targets: Targets, saved: Tensor, upstream: Upstream) -> None:
+        assert self.ledger is not None
+        plan, notes, target = self.plan, self.ledger.notes, targets.target.flatten()
+        counted, (of_id, of_place, mixing) = (
+            target != plan.options.ignore_index,
+            faults.DIGEST_FACTORS,
+        )
+        # Every back end finds the same largest logit, which tells this call from others.
+        top = (saved[:, SAVED.max_logit].float() + 0.0).view(torch.int32).long()
+        row = torch.arange(len(target), device=target.device)
+        mixed = (
+            target * of_id + row * of_place + top * mixing + self.ledger.turn() * ledger.TURN_FACTOR
+        )
+        mixed = mixed & 2**32 - 1
+        mixed = (mixed ^ mixed >> 15) * mixing & 2**32 - 1
+        mixed = torch.where(counted, mixed ^ mixed >> 13, 0)
+        notes[NOTES.passes] += 1
+        notes[NOTES.calls] = (notes[NOTES.calls].long() + mixed.sum()) & ledger.CALLS_MASK
+        *grads, totals = upstream
+        scale = faults.scales(targets, plan, self.dtype)
+        scale = scale if totals is None else scale / totals[TOTALS.weight]
+        for index, grad in enumerate(grads):
+            if grad is not None:
+                grad = torch.where(counted, grad * scale, 0).float()
+                bits = torch.arange(PROJECTIONS, device=row.device) + (16 + index * PROJECTIONS)
+                signs = 1 - 2 * (mixed[:, None] >> bits & 1)
+                notes[NOTES.squares] += grad.square().sum()
+                notes[NOTES.projections :] += (grad[:, None] * signs).sum(0)
 
     def _values(self, block: Tensor, tanh_scale: float) -> tuple[Tensor, Tensor]:
         """The valid columns as `x` and as `v`."""

@@ -94,7 +94,7 @@ class SupportKernels(SupportChecks):
         self, pattern: Pattern, values: Tensor, support: Support, targets: Targets
     ) -> Tensor:
         plan, options, slot = self.plan, self.plan.options, self.plan.fields.slot
-        buffer = faults.new_buffer(targets, plan, self.dtype)
+        buffer = faults.new_buffer(targets, plan, self.dtype, self.ledger)
         if not targets.target.numel():
             return buffer
         (starts, rows, columns, _), records = pattern, faults.records(buffer, plan)

@@ -102,6 +102,21 @@ def _finish_input_grad(*arguments: Any) -> list[Tensor]:
     return [tokens.spread_grad(grad)]
 
 
+def _note(*arguments: Any) -> list[Tensor]:
+    """Return a copy of the upstream gradient, so that no compiler drops or moves this op."""
+    step, (saved, *upstream) = _runnable(*arguments), arguments[3 + 2 * _SIZE :]
+    passes.note(step, saved.contiguous()[step.rows], Upstream(*upstream))
+    return [upstream[0].clone()]
+
+
+_note_op = ops.Op(
+    "head_note",
+    f"{_STEP}, {ops.UPSTREAM}",
+    1,
+    _note,
+    lambda *arguments: [arguments[4 + 2 * _SIZE].new_empty(())],
+    communicates=False,
+)
 _forward_op = ops.Op("head_forward", _STEP, ops.OUTPUTS + _SIZE + 1, _forward, _fake_forward)
 _backward_op = ops.Op(
     "head_backward",
@@ -127,8 +142,10 @@ def forward(step: Step) -> tuple[Outputs, Head | None]:
     return ops.unflatten(step.call, outputs[:-_SIZE]), grads
 
 
-def scale(step: Step, grads: Head, upstream: Upstream) -> Head:
+def scale(step: Step, grads: Head, saved: Tensor, upstream: Upstream) -> Head:
     """Multiply by the factor in PyTorch's ops, which a compiler fuses and runs in place."""
+    if step.call.world() > 1:
+        upstream = upstream._replace(value=_note_op(*_flatten(step), saved, *upstream))
     factor = step.objective.factor(upstream, step.is_float16).reshape(1)
     scaled = Head._make(
         None if grad is None else torch.where(grad == 0, 0, grad * factor).to(like.dtype)  # type: ignore[union-attr]

@@ -5,6 +5,7 @@ a padded row. A communicator runs in order, so a small gather would wait behind 
 hidden states. What is small is therefore gathered once, for all chunks.
 """
 
+import ctypes
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -17,14 +18,25 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from shardloss._contract.support_faults import BAD_OFFSETS
+from shardloss._contract import faults, support_faults
+from shardloss._contract.plan import Plan
 from shardloss._contract.tensors import Support, Targets, Upstream
 from shardloss._engine import exchange
-from shardloss._engine.call import Call
+from shardloss._engine.agreement import CALL, Agreement
+from shardloss._engine.call import Call, kernels_for
 from shardloss._engine.exchange import Gathering, Scattering
-from shardloss._engine.head.products import Projection, Sum
+from shardloss._engine.head.products import STUDENT, TEACHER, Projection, Sum
 from shardloss._engine.head.step import Step
 from shardloss._engine.head.tokens import InputGrad, Tokens
+
+_FAULTS = (
+    (ValueError, ""),
+    (ValueError, support_faults.EMPTY),
+    (IndexError, support_faults.BAD_ID),
+    (ValueError, faults.BAD_TEMPERATURE),
+    (IndexError, faults.BAD_TARGET),
+    (ValueError, support_faults.BAD_OFFSETS),
+)
 
 
 class DataRanks(NamedTuple):
@@ -32,6 +44,7 @@ class DataRanks(NamedTuple):
     tokens: ProcessGroup  # those of them that have different tokens
     tensor: ProcessGroup | None  # those of them that have this rank's tokens, if others do
     scale: float  # of the parameters' gradients
+    replicas: tuple[ProcessGroup, ...] = ()  # each holds copies of this rank's shard
 
 
 class _Report(NamedTuple):
@@ -40,7 +53,10 @@ class _Report(NamedTuple):
     batch: Any  # its rank among those with different tokens
     count: Any  # of its counted tokens
     digest: Any  # of their places
-    has_bad_offsets: Any
+    fault: Any  # its place in `_FAULTS`, if a token has one
+    faulty_token: Any
+    faulty_target: Any
+    weight_digest: Any
     needs_input_grad: Any
     trains_parameters: Any
     grads_in_forward: Any
@@ -55,18 +71,27 @@ class _Pieces(NamedTuple):
     place: slice  # of those in the chunk
 
 
+def _float32(*numbers: float | None) -> list[float | None]:
+    """Ranks may work a number out in different ways."""
+    return [each and float(f"{ctypes.c_float(each).value:.7g}") for each in numbers]
+
+
 def _facts(step: Step) -> dict[str, object]:
     options, heads = step.call.options, [step.head, *([step.teacher] if step.teacher else [])]
     sizes = options.vocab_size or len(step.head.weight), options.distillation.teacher_vocab_size
+    scales = options.logit_scale, options.softcap, options.temperature
     return {
-        exchange.CALL: (options.kind, step.objective.name),
+        CALL: (options.kind, step.objective.name),
         "data_parallel": options.head.data_parallel,
         "the hidden size": [each.input.shape[-1] for each in heads],
         "the head's dtype": [step.dtype, *(each.weight.dtype for each in heads[1:])],
         "vocab_size, which uneven shards need, or teacher_vocab_size": sizes,
         "chunk_size or logits_dtype": (options.head.chunk_size, options.head.logits_dtype),
         "entropy, argmax, the number of ids per token or k": (*options.stats, options.top_k.k),
-        "whether they use label_smoothing": options.loss.label_smoothing > 0,
+        "label_smoothing or z_loss": _float32(*options.loss),
+        "logit_scale, softcap or temperature": _float32(*scales),
+        "valid_vocab_size": options.valid_vocab_size or options.vocab_size,
+        "beta, its weights, or the teacher's scale or cap": _float32(*options.distillation[:-1]),
         "whether temperature is a tensor": step.call.targets.temperature is not None,
         "whether the result requires grad": any(step.needs_grad),
         "whether the head runs under activation checkpointing": step.in_checkpoint,
@@ -88,9 +113,51 @@ def _running(counts: Tensor) -> Tensor:
     return F.pad(counts.cumsum(0), (1, 0))
 
 
-def _has_bad_offsets(support: Support) -> Tensor:
-    ids, offsets = support
-    return (offsets[0] != 0) | (offsets[-1] != len(ids)) | (offsets.diff() < 0).any()
+def _worst_fault(call: Call, plan: Plan, counted: Tensor) -> tuple[Any, Any, Any]:
+    """Return a fault's place in `_FAULTS` or 0, with its first token and that token's target.
+
+    The kernels would find it too, but could not tell the replicas.
+    """
+    if not len(counted):
+        return 0, 0, 0
+    target, (bad_target, bad_temperature) = (
+        call.targets.target.flatten(),
+        faults.bad_tokens(call.targets, plan),
+    )
+    flags = {faults.BAD_TEMPERATURE: bad_temperature, faults.BAD_TARGET: bad_target}
+    if call.ids is not None:
+        ids = call.ids.reshape(len(counted), -1)
+        flags[faults.BAD_TARGET], place = faults.bad_ids(ids, plan).max(1)
+        target = ids.gather(1, place[:, None])[:, 0]
+    if call.support is not None:
+        ids, offsets = call.support
+        edges, kept = offsets.clamp(0, len(ids)), ids != call.options.ignore_index
+        flags[support_faults.EMPTY] = counted & (_running(kept)[edges].diff() == 0)
+        bad_ids = _running(faults.bad_ids(ids, plan))[edges].diff() > 0
+        flags[support_faults.BAD_ID] = counted & bad_ids
+        bad_ends = (offsets[0] != 0) | (offsets[-1] != len(ids))
+        flags[support_faults.BAD_OFFSETS] = bad_ends | (offsets.diff() < 0)
+    codes = torch.zeros_like(target)
+    for code, (_, text) in enumerate(_FAULTS):
+        if text in flags:
+            codes.masked_fill_(flags[text], code)
+    worst, token = codes.max(0, keepdim=True)
+    return worst[0], token[0], target[token][0]
+
+
+def _weight_digest(weight: Tensor) -> Tensor:
+    rows, columns = (max(size // 16, 1) for size in weight.shape)
+    return weight.detach()[::rows, ::columns].float().contiguous().view(torch.int32).sum()
+
+
+def _raise_faults(reports: dict[str, _Report], plan: Plan) -> None:
+    for name, report in reports.items():
+        if report.fault:
+            error, text = _FAULTS[report.fault]
+            raise error(
+                f"{text}: target {report.faulty_target} (token {report.faulty_token} of {name}). "
+                f"There are {plan.classes} classes, and ignore_index={plan.options.ignore_index}"
+            )
 
 
 def _digest(ignored: Tensor) -> Tensor:
@@ -106,30 +173,35 @@ class DataParallelTokens(Tokens):
         self.prefetched: dict[int, tuple[Tensor, Gathering]] = {}
         self.support: _GatheredSupport | None = None
 
-    def agree(self, step: Step) -> None:
+    def _report(self, step: Step, plan: Plan) -> _Report:
+        needs_input, *of_parameters = step.needs_grad
+        may_be_copies = step.call.options.vocab_size is None
+        return _Report(
+            self.ranks.tokens.rank(),
+            (counted := ~self.ignored).sum(),
+            0 if self.ranks.tensor is None else _digest(self.ignored),
+            *_worst_fault(step.call, plan, counted),
+            _weight_digest(step.head.weight) if may_be_copies else self.ranks.classes.rank(),
+            needs_input,
+            any(of_parameters),
+            step.grads_in_forward,
+        )
+
+    def agree(self, step: Step, agreement: Agreement) -> None:
         """Compare the ranks' calls, learn their counts, and settle which gradients `step` forms."""
-        ranks, support, (needs_input, *of_parameters) = (
-            self.ranks,
-            step.call.support,
-            step.needs_grad,
-        )
-        exchange.refuse_capture(self.ignored, "data_parallel", "Leave the head out of the graph")
-        own = _Report(
-            batch=ranks.tokens.rank(),
-            count=(~self.ignored).sum(),
-            digest=0 if ranks.tensor is None else _digest(self.ignored),
-            has_bad_offsets=support is not None and _has_bad_offsets(support),
-            needs_input_grad=needs_input,
-            trains_parameters=any(of_parameters),
-            grads_in_forward=step.grads_in_forward,
-        )
-        rows = exchange.all_gather_and_compare(
-            ranks.classes, self.ignored.device, _facts(step), own
-        )
-        found = _Report._make(zip(*rows, strict=True))
-        if any(found.has_bad_offsets):
+        ranks, (_, *of_parameters), teacher = self.ranks, step.needs_grad, step.teacher
+        plan = kernels_for(step.call, step.dtype, len(step.head.weight)).plan
+        refusal = step.head.shape_error(STUDENT) or (teacher and teacher.shape_error(TEACHER))
+        if refusal or plan.refusal:
+            raise ValueError(refusal or plan.refusal)
+        rows = agreement.all_gather_and_compare(_facts(step), own := self._report(step, plan))
+        _raise_faults({name: _Report(*row) for name, row in rows.items()}, plan)
+        found = _Report._make(zip(*agreement.of_own_replica(list(rows.values())), strict=True))
+        if len(set(found.weight_digest)) == 1 < ranks.classes.size():
             raise ValueError(
-                f"{BAD_OFFSETS}, unlike those of rank {found.has_bad_offsets.index(1)}"
+                "every rank of the group has the same linear_weight, but data_parallel needs each "
+                "to have its own rows. Leave data_parallel and group out for a whole weight, as "
+                "under DDP. If these really are equal shards, pass vocab_size"
             )
         batches = sorted(set(zip(found.batch, found.count, found.digest, strict=True)))
         if len(batches) != ranks.tokens.size():
@@ -177,15 +249,9 @@ class DataParallelTokens(Tokens):
 
     def _gather_targets(self, call: Call) -> None:
         (target, _, temperature), ids = call.targets, call.ids
-        token = self.positions
-        token = torch.arange(self.selected, device=target.device) if token is None else token
-        columns = [token, torch.full_like(token, self.ranks.classes.rank())]
-        columns.append(self.of_selected(target.flatten()))
+        self.all_targets, self.all_ids = self.gather_all(self.of_selected(target.flatten())), None
         if ids is not None:
-            columns.append(self.of_selected(ids.reshape(-1, ids.shape[-1])))
-        whole = self.gather_all(torch.column_stack(columns))
-        self.owners, self.all_targets = whole[:, :2], whole[:, 2].contiguous()
-        self.all_ids = None if ids is None else whole[:, 3:].contiguous()
+            self.all_ids = self.gather_all(self.of_selected(ids.reshape(-1, ids.shape[-1])))
         if temperature is not None:
             temperature = self.gather_all(self.of_selected(temperature.flatten()))
         self.all_temperatures = temperature
@@ -202,7 +268,6 @@ class DataParallelTokens(Tokens):
             ids=None if self.all_ids is None else self.all_ids[rows],
             support=None if self.support is None else self.support.gather(rows),
             first_token=rows.start,
-            positions=self.owners,
         )
 
     def _start_gather(self, own: Tensor, rows: slice) -> Gathering:
@@ -249,6 +314,12 @@ class DataParallelTokens(Tokens):
 
     def of_rows(self, upstream: Upstream, rows: slice) -> Upstream:
         return Upstream._make(None if each is None else each[rows] for each in upstream)
+
+    def shared(self, call: Call, upstream: Upstream) -> tuple[Call, Upstream]:
+        """The ranks' upstream gradients are their own, unless some have the same tokens."""
+        self._compare_passes(self.ranks.classes, self.row_count)
+        call = call._replace(targets=Targets(self.all_targets), ids=self.all_ids)
+        return call, Upstream(None) if self.group is None else self.gather_upstream(upstream)
 
     def common_factor(self, factor: Tensor) -> Tensor | None:
         if not self.trains_parameters or not self.row_count:

@@ -1,6 +1,7 @@
 """Any kind of call on a head, with any objective, under autograd."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from shardloss._contract.results import TokenStats
 from shardloss._contract.tensors import Targets
 from shardloss._engine import ops
+from shardloss._engine.agreement import Agreement
 from shardloss._engine.autograd import OnceDifferentiable, mark_constants, restore, save
 from shardloss._engine.call import Call
 from shardloss._engine.head import compile
@@ -49,7 +51,7 @@ class HeadLoss(OnceDifferentiable):
         # The first backward pass uses up what the forward pass left. Any later one recomputes.
         pending, ctx.pending = ctx.pending, None
         if isinstance(pending, Head):
-            found = compile.scale(step, pending, upstream)
+            found = compile.scale(step, pending, saved, upstream)
         elif not call.options.head.data_parallel and ops.is_traced(*head, saved, *upstream):
             found = compile.recompute(step, saved, upstream)
         else:
@@ -98,25 +100,12 @@ def head_loss(
     teacher_size: int | None,
     loss: TokenLoss | None,
     sharding: Sharding,
-    ranks: DataRanks | None,
 ) -> Sequence[Any]:
     """Return the fields of the kind's results, all local. With a `loss`, its sum comes first.
 
     `dtype` is that of the products. A `teacher_size` says that the teacher's shard is cut from so
-    many classes, and has yet to be lined up with the student's. `ranks` are for `data_parallel`.
+    many classes, and has yet to be lined up with the student's.
     """
-    if ranks is not None:
-        objective = Objective(call) if loss is None else TokenLossObjective(call, loss)
-        step = passes.make_step(call, dtype, head, teacher, objective, traced=False)
-        step.tokens = tokens = DataParallelTokens(call, ranks)
-        tokens.agree(step)
-        if call.options.reduction != "none":
-            step.objective = OwnReduction(call, tokens, step.one())
-            step.call = call._replace(options=call.options._replace(reduction="none"))
-        if teacher is not None and teacher_size is not None:
-            without_tokens = call._replace(targets=Targets(call.targets.target.new_empty(0)))
-            step.teacher = _aligned(without_tokens, dtype, head, teacher, teacher_size)
-        return _apply(step, sharding)
     if teacher is not None and teacher_size is not None:
         teacher = _aligned(call, dtype, head, teacher, teacher_size)
     tensors = compile.flatten_heads(head, teacher)
@@ -125,9 +114,37 @@ def head_loss(
     if loss is None or not ops.is_traced(*head, *call.targets, *loss.per_token):
         return _on_replicated_tokens(call, dtype, *tensors, sharding=sharding, loss=loss)
     # Custom ops take no callables, so `loss_fn` runs outside.
-    stats = head_loss(call, dtype, head, None, None, None, sharding, None)
+    stats = head_loss(call, dtype, head, None, None, None, sharding)
     target = call.targets.target
     flat = TokenStats._make(x if x is None else x[None].flatten(0, target.dim()) for x in stats)
     per_token = [each.clone() for each in loss.per_token]  # a DTensor's changes would go unseen
     total = loss.total(flat, per_token, target.flatten() == call.options.ignore_index)
     return total, *(x if x is None else x.detach() for x in stats)
+
+
+def data_parallel_head_loss(
+    call: Call,
+    dtype: torch.dtype,
+    head: Head,
+    teacher: Head | None,
+    teacher_size: int | None,
+    loss: TokenLoss | None,
+    sharding: Sharding,
+    ranks: DataRanks,
+    agreement: Agreement,
+) -> Sequence[Any]:
+    """Return what `head_loss` does, for this rank's own tokens."""
+    objective = Objective(call) if loss is None else TokenLossObjective(call, loss)
+    step = passes.make_step(call, dtype, head, teacher, objective, traced=False)
+    step.tokens = tokens = DataParallelTokens(call, ranks)
+    tokens.agree(step, agreement)
+    if call.options.reduction != "none":
+        step.objective = OwnReduction(call, tokens, step.one())
+        step.call = call._replace(options=call.options._replace(reduction="none"))
+    # The kernels' faults reach a replica's own ranks anyway, and on a GPU they end the job.
+    may_fail_alone = loss is not None or (ranks.replicas and head.input.is_cpu)
+    with agreement.sharing_errors() if may_fail_alone else nullcontext():
+        if teacher is not None and teacher_size is not None:
+            without_tokens = call._replace(targets=Targets(call.targets.target.new_empty(0)))
+            step.teacher = _aligned(without_tokens, dtype, head, teacher, teacher_size)
+        return _apply(step, sharding)

@@ -10,8 +10,10 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from shardloss._contract.fields import TOTALS
 from shardloss._contract.results import TokenStats
 from shardloss._contract.tensors import Upstream
+from shardloss._engine import ops
 from shardloss._engine.call import Call
 from shardloss._engine.head.tokens import Tokens
+from shardloss._engine.independence import check_independent
 from shardloss._engine.kinds import KINDS
 
 
@@ -103,6 +105,8 @@ class TokenLoss(NamedTuple):
     per_token: Sequence[Tensor]  # each with its tokens flattened
 
     def total(self, stats: TokenStats, per_token: Sequence[Tensor], ignored: Tensor) -> Tensor:
+        if not len(ignored):  # the function need not cope with that
+            return stats.logsumexp.sum()
         try:
             losses = self.function(stats, *per_token)
         except Exception as error:
@@ -125,6 +129,8 @@ class TokenLoss(NamedTuple):
                 "loss_fn uses a tensor that requires grad, but gradients flow through its stats "
                 "alone. Detach that tensor, or use linear_token_stats"
             )
+        if not ops.is_traced(losses):
+            check_independent(self.function, stats, per_token, losses, ignored)
         return torch.where(ignored, 0, losses).sum(dtype=stats.logprob.dtype)
 
 
@@ -167,7 +173,7 @@ class TokenLossObjective(Objective):
             except Exception as error:
                 if self.is_alone:
                     raise
-                self.error = error
+                self.error, vars(error)["from_loss_fn"] = error, True
         # The other ranks may not have failed. They get their collectives, and NaN from them.
         upstream = upstream or Upstream(torch.full_like(results.logprob, torch.nan))
         self.chunks.append((len(results.logprob), upstream))

@@ -22,7 +22,7 @@ from shardloss import _torch_private
 from shardloss._backends import Kernels
 from shardloss._contract.fields import ANY, HeadAgreed
 from shardloss._contract.tensors import Outputs, Upstream
-from shardloss._engine.call import Call, kernels_for
+from shardloss._engine.call import Call, compare_sizes, kernels_for
 from shardloss._engine.head import schedule
 from shardloss._engine.head.objectives import Objective
 from shardloss._engine.head.products import (
@@ -417,6 +417,7 @@ def _start_chunk(step: Step, rows: slice, logits: list[Tensor]) -> _Chunk:
     if call.world() > 1:
         if rows.start == 0:
             message = _first_message(step, call, inputs, buffer)
+            compare_sizes(step.call, message, is_head=True)
         work = dist.all_reduce(message, group=call.group, async_op=True)
     return _Chunk(rows, call, inputs[0], logits, message[: len(buffer)], kept, message, work)
 
@@ -597,10 +598,18 @@ def _scale_by_token(step: Step, sums: GradientSums, upstream: Upstream) -> Head 
     return Head(sums.input_grad(), None, None, None)  # type: ignore[arg-type]
 
 
+def note(step: Step, saved: Tensor, upstream: Upstream) -> None:
+    """Add this backward pass to the group's ledger, if there is one."""
+    if step.shard_kernels.ledger is not None:
+        call, upstream = step.tokens.shared(step.call, step.objective.of_results(upstream))
+        step.kind.note(call, step.shard_kernels, saved, upstream)
+
+
 @_profiled
 def backward(step: Step, pending: Pending, saved: Tensor, upstream: Upstream) -> Head:
     """Return the gradient of each of the head's tensors."""
     saved, input_grad = saved[step.rows], None
+    note(step, saved, upstream)
     if isinstance(pending, GradientSums) and not step.objective.is_sum:
         if (grads := _scale_by_token(step, pending, upstream)) is not None:
             return grads

@@ -14,6 +14,7 @@ from shardloss._contract.tensors import Targets, Upstream
 from shardloss._engine.call import Call
 from shardloss._engine.exchange import refuse_capture
 from shardloss._engine.head.products import Projection, Sum
+from shardloss._engine.history import history_of
 
 
 def _digest(ignored: Tensor) -> int:
@@ -98,6 +99,11 @@ class Tokens:
         own = (each if each is None or each.dim() == 0 else self.take(each, rows) for each in grads)
         return Upstream._make((*own, totals))
 
+    def shared(self, call: Call, upstream: Upstream) -> tuple[Call, Upstream]:
+        """Return what all ranks of the group must have in common, of all rows' backward pass."""
+        rows = slice(0, self.row_count)
+        return self.gather_call(call, rows), self.of_rows(upstream, rows)
+
     def common_factor(self, factor: Tensor) -> Tensor | None:
         """Return the factor of all rows' gradients if they have one, given that of the caller's."""
         return factor
@@ -119,9 +125,16 @@ class Tokens:
         return InputGrad(self, grad, wide)
 
     def start_sum(self, grad: Tensor) -> Any:
-        """Of the input's gradient, whose first rows are the selected tokens'. Returns any work."""
-        if self.sums_grad:
-            return dist.all_reduce(grad[: self.selected], group=self.group, async_op=True)
+        """Start to sum the input's gradient, whose first rows are the selected tokens'."""
+        if self.group is None:
+            return None
+        self._compare_passes(self.group, self.selected)
+        return dist.all_reduce(grad[: self.selected], group=self.group, async_op=True)
+
+    def _compare_passes(self, group: ProcessGroup, count: int) -> None:
+        """Ranks that run different calls' backward passes may be about to send different sizes."""
+        if not self.ignored.is_meta:
+            history_of(group).compare_sizes(group, count, {"this backward pass's tokens": count})
 
     def spread_grad(self, grad: Tensor) -> Tensor:
         """In place. No row moves forward, so the last go first."""
@@ -146,7 +159,9 @@ class ReplicatedTokens(Tokens):
         sums_grad = options.reduce_input_grad and call.world() > 1
         super().__init__(call, call.group if sums_grad else None)
         if skips and call.support is None:
-            refuse_capture(target, "skip_ignored=True", "Pass skip_ignored=False while capturing")
+            refuse_capture(
+                target.device, "skip_ignored=True", "Pass skip_ignored=False while capturing"
+            )
             on_host = self.ignored.cpu()
             self._select(self.selected - int(on_host.sum()))
             self.digest = 0 if self.positions is None else _digest(on_host)

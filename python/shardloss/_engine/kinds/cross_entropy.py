@@ -50,6 +50,26 @@ class CrossEntropy:
     ) -> None:
         kernels.gradient(logits, out, call.targets, saved, upstream)
 
+    def note(self, call: Call, kernels: Kernels, saved: Tensor, upstream: Upstream) -> None:
+        """Add a backward pass to the group's ledger."""
+        kernels.note_upstream(call.targets, saved, upstream)
+
+    def noted_gradient(
+        self,
+        call: Call,
+        kernels: Kernels,
+        logits: Tensor,
+        out: Tensor,
+        saved: Tensor,
+        upstream: Upstream,
+    ) -> None:
+        """Do `note` and `gradient`. For one target, that takes one launch."""
+        if call.options.kind in ("cross_entropy", "token_stats"):
+            kernels.gradient(logits, out, call.targets, saved, upstream, notes=True)
+        else:
+            self.note(call, kernels, saved, upstream)
+            self.gradient(call, kernels, logits, out, saved, upstream)
+
     def fake(self, call: Call, like: Tensor) -> Outputs:
         """Empty outputs for a tracer, with the dtype of `like`."""
         return self._outputs(new_outputs(like, call.targets.target, call.options))

@@ -73,5 +73,10 @@ class SeveralIds(TokenStats):
         kernels.gradient(logits, out, targets, of_rows, rest)
         kernels.scatter_ids(out, ids, targets, saved, upstream.value, rest)
 
+    def note(self, call: Call, kernels: Kernels, saved: Tensor, upstream: Upstream) -> None:
+        if upstream.value is not None:
+            saved, upstream = kernels.split_upstream(_ids(call), call.targets, saved, upstream)
+        kernels.note_upstream(call.targets, saved, upstream)
+
     def fake(self, call: Call, like: Tensor) -> Outputs:
         return _with_ids(super().fake(call, like), *new_id_results(like, _ids(call)))

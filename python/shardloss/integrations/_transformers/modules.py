@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from shardloss._api import layers
+import shardloss
 from shardloss.integrations._overriding import overridden
 
 
@@ -86,7 +85,7 @@ class ShardedHead(_ShardedRows, nn.Linear):
         if not isinstance(self.weight, DTensor):
             return super().forward(input)
         if self.data_parallel:
-            return layers.linear(input, self.weight, self.bias, self.data_parallel)
+            return shardloss.linear(input, self.weight, self.bias, data_parallel=self.data_parallel)
         mesh = self.weight.device_mesh
         if not isinstance(input, DTensor):
             input = DTensor.from_local(input, mesh, [Replicate()] * mesh.ndim, run_check=False)
@@ -108,20 +107,8 @@ class ShardedEmbedding(_ShardedRows, nn.Embedding):
         weight, dtype = self._parameters.get("weight"), self.weight.dtype
         if not isinstance(weight, DTensor):
             return super().forward(input)
-        if self.data_parallel:
-            padding = self.padding_idx
-            return layers.embedding(input, weight, padding, dtype, self.data_parallel)
-        mesh, local = weight.device_mesh, weight.to_local()
-        start = mesh.get_local_rank() * -(-self.num_embeddings // mesh.size())
-        rows = local.shape[0]
-        # An id outside the vocabulary stays out of range, so that the lookup still fails.
-        valid = (input >= 0) & (input < self.num_embeddings)
-        foreign = valid & ((input < start) | (input >= start + rows))
-        index = (input - start).masked_fill(foreign, 0).masked_fill(~valid, rows)
-        padding = self.padding_idx
-        padding = padding - start if padding is not None and 0 <= padding - start < rows else None
-        part = F.embedding(index, local, padding).masked_fill(foreign.unsqueeze(-1), 0)
-        return plain(DTensor.from_local(part, mesh, [Partial()], run_check=False))
+        options: dict[str, Any] = {"data_parallel": self.data_parallel}
+        return shardloss.embedding(input, weight, padding_idx=self.padding_idx, **options).to(dtype)
 
 
 @functools.cache
