@@ -49,6 +49,11 @@ def group_named(name: str) -> ProcessGroup:
     return distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type,unused-ignore]
 
 
+def global_ranks(group: ProcessGroup) -> list[int]:
+    """Return them, or none for a group that was made outside `torch.distributed`."""
+    return list(distributed_c10d._world.pg_group_ranks.get(group, ()))
+
+
 def flattened(mesh: Any) -> Any:
     """As one dimension. The first call makes its groups, and the root mesh keeps them."""
     return mesh._flatten()

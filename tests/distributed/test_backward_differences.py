@@ -34,7 +34,7 @@ def _next_call(ranks, device, text=None):
         shardloss.cross_entropy(logits, target, group=ranks.group)
 
 
-@each_call(when=lambda call: call.has_gradient)
+@each_call(when=lambda call: call.has_gradient, quick=["mean", "support", "KL", *calls.FEW])
 @on_ranks(2)
 def test_another_divisor(ranks, host_device, call):
     (_first_result(ranks, CALLS[call], host_device).sum() / (20 + ranks.rank)).backward()
@@ -42,7 +42,7 @@ def test_another_divisor(ranks, host_device, call):
     _next_call(ranks, host_device)
 
 
-@each_call(["none", "head, stats"])
+@each_call(["none", "head, stats"], quick=["none"])
 @on_ranks(3)
 def test_gradients_per_token_that_differ(ranks, host_device, call):
     """The last two have the same norm on all ranks."""
@@ -54,7 +54,7 @@ def test_gradients_per_token_that_differ(ranks, host_device, call):
         _next_call(ranks, host_device, UPSTREAM)
 
 
-@each_call(["mean", "several ids", "head, mean", "head, stats"])
+@each_call(["mean", "several ids", "head, mean", "head, stats"], quick=["mean", "head, mean"])
 @on_ranks(2)
 def test_other_passes_or_another_order(ranks, host_device, call):
     for count in (1, 2):
@@ -65,13 +65,13 @@ def test_other_passes_or_another_order(ranks, host_device, call):
 
 
 @pytest.mark.parametrize("data_parallel", [None, "mean"])
-@on_ranks(2)
+@on_ranks(4)
 def test_passes_that_would_send_different_sizes(ranks, any_device, data_parallel):
-    own = Ranks(dist.new_group([0, 1], use_local_synchronization=True), ranks.host_group)
+    own = Ranks(dist.new_subgroups(2)[0], ranks.host_group)
     call, options = CALLS["head, stats"], {"data_parallel": data_parallel}
     results = [_first_result(own, call, any_device, tokens, **options) for tokens in (5, 7)]
     with pytest.raises(ValueError, match=r"backward pass's tokens is .*in the same order"):
-        results[ranks.rank].sum().backward()
+        results[own.rank].sum().backward()
     dist.destroy_process_group(own.group)
 
 

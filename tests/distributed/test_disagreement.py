@@ -1,5 +1,7 @@
 """Ranks that make different calls: an error on all where it matters, and none where it does not."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -193,11 +195,12 @@ def test_one_rank_may_freeze_its_rows_of_the_head(ranks):
     torch.testing.assert_close(grads, [grads[0]] * 4)
 
 
-@on_ranks(2)
+@on_ranks(4)
 def test_ranks_that_would_send_different_sizes(ranks, any_device):
-    group = dist.new_group([0, 1], use_local_synchronization=True)
+    group, _ = dist.new_subgroups(2)
+    members = history._digest(str(dist.get_process_group_ranks(group)))
     for rank in range(2):  # as an earlier job may have left them
-        group.get_group_store().set(f"shardloss/hello/{rank}", "old stale")
+        group.get_group_store().set(f"shardloss/{members}/{rank}", "old stale")
     ranks.gather(None)
     logits, target = (each.to(any_device) for each in batch(2000, 6))
     x, w = torch.ones(2000, 8, device=any_device), torch.ones(6, 8, device=any_device)
@@ -214,11 +217,9 @@ def test_ranks_that_would_send_different_sizes(ranks, any_device):
         ("linear_cross_entropy", of_head, {"data_parallel": "sum"}, "data_parallel is not given"),
     ]:
         with pytest.raises(ValueError, match=f"different sizes: .*{text}"):
-            getattr(shardloss, function)(**given | (change if ranks.rank else {}), group=group)
-    keys = []
-    for _ in range(history.COMPARED_CALLS):
-        assert shardloss.cross_entropy(logits[:3], target[:3].abs() % 6, group=group).isfinite()
-        keys.append(ranks.gather(None) and group.get_group_store().num_keys())
-        ranks.gather(None)
-    assert keys[0] < keys[-2] == keys[-1]  # later calls leave the store alone
+            getattr(shardloss, function)(**given | (change if group.rank() else {}), group=group)
+    with mock.patch.object(history.json, "dumps", wraps=history.json.dumps) as sent:
+        for _ in range(history.COMPARED_CALLS):
+            assert shardloss.cross_entropy(logits[:3], target[:3].abs() % 6, group=group).isfinite()
+    assert sent.call_count == history.COMPARED_CALLS - 8  # later calls leave the store alone
     dist.destroy_process_group(group)

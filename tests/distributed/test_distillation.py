@@ -134,7 +134,7 @@ def test_memory(count):
     leaves, teacher, target = leaves_on("cpu", [x, w]), [x.flip(0), w], target.abs()
     sizes = schedule._Sizes(elements=1 << 17, usual=64, shortest=64, block=256)
     with peak_bytes(scratch=False) as ours, mock.patch.object(schedule, "_ON_CPU", sizes):
-        torch.autograd.grad(fused(leaves, teacher, target).loss, leaves)
+        torch.autograd.grad(fused(leaves, teacher, target, logits_dtype=x.dtype).loss, leaves)
     with peak_bytes(scratch=False) as whole:
         out = shardloss.distillation_loss(
             F.linear(*leaves), F.linear(*teacher), target, inplace_backward=True

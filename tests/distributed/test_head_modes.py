@@ -4,7 +4,7 @@ Each gives float64's value on every rank, or an error on every rank. A hang fail
 """
 
 import random
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from unittest import mock
 
@@ -151,6 +151,12 @@ def _check(ranks, device, modes, seed):
     if any(refused):
         assert all(refused) and usual != odd, result
         return "refused"
+
+    if usual["objective"] != odd["objective"]:  # they agree on no loss, which the next call may say
+        with suppress(ValueError, RuntimeError):
+            shardloss.cross_entropy(
+                x.new_zeros(2).to(device), target.new_zeros(()).to(device), group=ranks.group
+            )
 
     coarsest = max(usual["dtype"], odd["dtype"], key=lambda dtype: torch.finfo(dtype).eps)
     expected = Expected(lambda *each: _exact(case, target, teacher, *each), x, w)

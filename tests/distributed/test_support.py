@@ -349,8 +349,8 @@ def test_a_mistake_in_one_ranks_own_sets(ranks):
     (input, weight), target = head(3, bias=False)[0], torch.tensor([-100, 11, 20])
     where = {"group": ranks.group, "vocab_size": 21, "data_parallel": "mean"}
     texts = {
-        "large id": "first at token 1 of rank 1",
-        "wild": "rank 1 of the group refused|start at 0",
+        "large id": "out of range.*token 1 of rank 1",
+        "wild": "start at 0.* of rank 1",
     }
     for name, text in texts.items():
         ids, offsets = map(torch.tensor, MISTAKES[name][:2] if ranks.rank else (IDS, OFFSETS))

@@ -81,6 +81,7 @@ def _bytes_of_rank_0(step, world):
             moved.append(own.nbytes + out.nbytes)
 
         group = mock.Mock(dist.ProcessGroup, rank=lambda: rank, size=lambda: world)
+        group.name = lambda: "fake"  # which has no store
         group.allreduce = lambda tensors, options: collect(*tensors * 2, sum)
         with mock.patch.object(
             dist, "all_gather_into_tensor", lambda out, own, group: collect(out, own, torch.cat)

@@ -15,7 +15,7 @@ from ranks import WORLD, on_ranks
 from shardloss._commands import check, check_cases, machine
 from shardloss._engine.head import products
 
-CASES = 23
+CASES = 25
 needs_cpu_kernels = pytest.mark.skipif(not backends.kernels, reason="the C++ kernels are not built")
 
 
@@ -88,8 +88,8 @@ def test_a_small_fault_on_one_rank_fails_on_all(ranks):
     for name, (kernel, spoil) in FAULTS.items():
         right = getattr(Kernels, kernel)
 
-        def wrong(self, *args, right=right, spoil=spoil):
-            result = right(self, *args)
+        def wrong(self, *args, right=right, spoil=spoil, **keywords):
+            result = right(self, *args, **keywords)
             if ranks.rank == 2:
                 spoil(result, args)
             return result

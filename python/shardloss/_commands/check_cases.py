@@ -181,6 +181,19 @@ def _frozen(batch: Batch) -> Case:
     return Case("linear_token_stats, frozen", batch, ours, formula, head=True)
 
 
+def _layers(batch: Batch) -> Iterator[Case]:
+    ids = batch.target.clamp(min=0)
+
+    def embedded(hidden: Tensor, weight: Tensor) -> Tensor:
+        return (hidden.float() * shardloss.embedding(ids, weight, **batch.where)).sum(-1)
+
+    def projected(hidden: Tensor, weight: Tensor) -> Tensor:
+        return shardloss.linear(hidden, weight, **batch.where)
+
+    yield Case("embedding", batch, embedded, lambda x: x.gather(1, ids[:, None])[:, 0], head=True)
+    yield Case("linear", batch, projected, lambda logits: logits, head=True)
+
+
 def _recomputed(name: str, batch: InexactBatch, **options: Any) -> Case:
     """The backward pass must recompute the very logits that the forward pass normalised.
 
@@ -256,3 +269,4 @@ def cases(mesh: DeviceMesh) -> Iterator[Case]:
     yield _recomputed("token_stats", inexact, **rounded)
     yield _recomputed("distillation_loss", inexact, reduction="none", **soft, **rounded)
     yield _frozen(batch)
+    yield from _layers(narrow)

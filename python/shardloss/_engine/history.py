@@ -33,9 +33,15 @@ def _new_notes(device: torch.device) -> Tensor:
     return notes.result().zero_()
 
 
+def _digest(text: str) -> str:
+    return blake2b(text.encode(), digest_size=8).hexdigest()
+
+
 def _meet(group: ProcessGroup, store: Any) -> str:
     """Return a new prefix that all ranks share. The store may hold an earlier job's keys."""
-    keys = [f"shardloss/hello/{rank}" for rank in range(group.size())]
+    # Groups that one call has split off can share their store's prefix.
+    members = _digest(str(_torch_private.global_ranks(group)))
+    keys = [f"shardloss/{members}/{rank}" for rank in range(group.size())]
     own, prefix, deadline = uuid.uuid4().hex, "", time.monotonic() + store.timeout.total_seconds()
     pause = 0.001
     while True:
@@ -47,7 +53,7 @@ def _meet(group: ProcessGroup, store: Any) -> str:
             return f"shardloss/{prefix}"
         if time.monotonic() > deadline:
             raise RuntimeError("shardloss: not all ranks of the group made their first call")
-        prefix = blake2b("".join(names).encode(), digest_size=8).hexdigest()
+        prefix = _digest("".join(names))
         time.sleep(pause := min(1.5 * pause, 0.2))
 
 

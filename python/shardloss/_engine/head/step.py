@@ -499,6 +499,8 @@ def _profiled(run: Pass) -> Pass:
 
     @wraps(run)
     def named(step: Step, *arguments: Any) -> Any:
+        if not _torch_private.is_profiling():
+            return run(step, *arguments)
         name = f"shardloss::head_{run.__name__}[{step.shard_kernels.name}]"
         with _torch_private.profiler_range(name):
             return run(step, *arguments)
