@@ -77,6 +77,11 @@ def set_priority(node: Any, like: Any | None) -> None:
     node._set_sequence_nr(0 if like is None else like._sequence_nr())
 
 
+def identity(tensor: Tensor) -> int:
+    """Return a key for a live tensor. A weak reference to it would break `swap_tensors`."""
+    return tensor._cdata
+
+
 def local_of(tensor: Tensor) -> Tensor:
     """A DTensor's shard as it lies in memory, outside autograd. Other tensors are their own."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -379,6 +379,7 @@ def test_replicas_add_up_a_tied_weights_gradient_once_beside_the_body(ranks, any
         kept += [loss] * (ranks.rank == 0)
         order.clear()
         del loss, hidden
+    torch.utils.swap_tensors(weight, torch.nn.Parameter(weight.detach()))  # as `Module.to` does
 
 
 @on_ranks(2)

@@ -169,6 +169,7 @@ def test_weights_that_are_no_shards(ranks, any_device):
     with pytest.raises(ValueError, match="same linear_weight"):
         shardloss.linear_cross_entropy(**given, group=ranks.group)
     assert shardloss.linear_cross_entropy(**given, group=ranks.group, vocab_size=40).isfinite()
+    torch.utils.swap_tensors(linear.weight, torch.nn.Parameter(linear.weight.detach()))
 
     wrapped = DistributedDataParallel(
         torch.nn.Linear(16, 10, device=any_device), process_group=ranks.group

@@ -69,6 +69,10 @@ def _bytes_of_rank_0(step, world):
     The ranks run in turn on the C++ kernels, each time up to one more collective.
     """
     sent, moved = [], []
+    # Each is set up in its first run, and a fake one has no store.
+    groups = [mock.Mock(dist.ProcessGroup, size=lambda: world) for _ in range(world)]
+    for rank, group in enumerate(groups):
+        group.rank, group.name = lambda rank=rank: rank, lambda: "fake"
 
     def run(rank):
         turns = itertools.count()
@@ -80,8 +84,7 @@ def _bytes_of_rank_0(step, world):
                 out.copy_(join(sent[turn]))
             moved.append(own.nbytes + out.nbytes)
 
-        group = mock.Mock(dist.ProcessGroup, rank=lambda: rank, size=lambda: world)
-        group.name = lambda: "fake"  # which has no store
+        group = groups[rank]
         group.allreduce = lambda tensors, options: collect(*tensors * 2, sum)
         with mock.patch.object(
             dist, "all_gather_into_tensor", lambda out, own, group: collect(out, own, torch.cat)

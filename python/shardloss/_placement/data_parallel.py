@@ -10,19 +10,19 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardloss._engine.agreement import Agreement
 from shardloss._engine.head.data_parallel import DataRanks
 from shardloss._placement.plain import PLAIN, Group, Placed, is_dtensor, process_group
 
-_beside_ddp: Any = WeakTensorKeyDictionary()  # parameters that no DDP copies among their ranks
+# Weights that no DDP copies. A weak reference to the tensor itself would break `swap_tensors`.
+_no_ddp = weakref.WeakSet[torch.UntypedStorage]()
 _seen: list[list[weakref.ref[ProcessGroup]]] = []  # the groups of this process's calls
 
 
 def _refuse_ddp(name: str, weight: Tensor, group: ProcessGroup) -> None:
     """A parameter does not show its DDP, so this searches all objects, once."""
-    if not isinstance(weight, torch.nn.Parameter) or weight in _beside_ddp:
+    if not isinstance(weight, torch.nn.Parameter) or weight.untyped_storage() in _no_ddp:
         return
     own, active = set(dist.get_process_group_ranks(group)), vars(DistributedDataParallel)
     for each in (active["_active_ddp_module"], *gc.get_objects()):
@@ -35,7 +35,7 @@ def _refuse_ddp(name: str, weight: Tensor, group: ProcessGroup) -> None:
                 f"DistributedDataParallel holds {name}, so it overwrites every rank's rows with "
                 "rank 0's and averages their gradients. Wrap only the rest of the model"
             )
-    _beside_ddp[weight] = True
+    _no_ddp.add(weight.untyped_storage())
 
 
 def data_ranks(

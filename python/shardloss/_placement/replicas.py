@@ -5,19 +5,18 @@ every use of the parameter has contributed. The second waits for it, after all o
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardloss import _torch_private
 
 # Each parameter's shard behind those nodes, for as long as some graph uses it.
-_in_use: Any = WeakTensorKeyDictionary()
+_in_use = weakref.WeakValueDictionary[int, Tensor]()
 
 
 class _Wait(torch.autograd.Function):
@@ -54,12 +53,11 @@ def summed_over(replicas: Sequence[ProcessGroup], parameter: Tensor, shard: Tens
     """Return `parameter`'s local `shard`, with a gradient that is summed over the replicas."""
     if not (torch.is_grad_enabled() and shard.requires_grad):
         return shard
-    known: Callable[[], Tensor | None] = _in_use.get(parameter, lambda: None)
-    if (shared := known()) is None or not shared.is_set_to(shard):
+    key = _torch_private.identity(parameter)
+    if (shared := _in_use.get(key)) is None or not shared.is_set_to(shard):
         waiting = _Wait.apply(shard, works := list[Any]())
         _torch_private.set_priority(waiting.grad_fn, None)
-        shared = _Start.apply(waiting, works, replicas)
-        _in_use[parameter] = weakref.ref(shared)
+        shared = _in_use[key] = _Start.apply(waiting, works, replicas)
     use: Any = shared.view_as(shared)
     use.grad_fn.metadata["shardloss"] = shared  # keeps it alive
     # Replicas must start their collectives in one order, whichever of them kept an older graph.
