@@ -54,6 +54,11 @@ def global_ranks(group: ProcessGroup) -> list[int]:
     return list(distributed_c10d._world.pg_group_ranks.get(group, ()))
 
 
+def is_fake(group: ProcessGroup) -> bool:
+    """Whether it is of the back end that sends nothing, as in estimates of memory."""
+    return distributed_c10d._world.pg_map.get(group, [""])[0] == "fake"
+
+
 def flattened(mesh: Any) -> Any:
     """As one dimension. The first call makes its groups, and the root mesh keeps them."""
     return mesh._flatten()

@@ -183,6 +183,14 @@ def test_multi_token_prediction(ranks, what):
         check_iterations(state, what, tied=True, mtp_num_layers=1)
 
 
+@pytest.mark.skipif(MEGATRON < (0, 21), reason="needs Megatron-Core 0.21")
+@pytest.mark.parametrize("pipeline", [1, 2])
+@on_ranks(4)
+def test_a_hybrid_model(ranks, pipeline):
+    with parallel(pipeline=pipeline) as state:
+        check_iterations(state, "head", hybrid=True, tied=True, sequence_parallel=pipeline == 1)
+
+
 @pytest.mark.skipif(MEGATRON < (0, 17), reason="needs Megatron-Core 0.17")
 @head_first
 @on_ranks(4)
@@ -239,14 +247,15 @@ def test_float32_logits_and_an_unrounded_main_grad(ranks):
 
 
 @pytest.mark.skipif(MEGATRON < (0, 21), reason="needs Megatron-Core 0.21")
+@pytest.mark.parametrize("kind", ["output_logits", "mtp_logits"])
 @on_ranks(4)
-def test_a_step_that_observes_the_logits_builds_them(ranks):
+def test_a_step_that_observes_the_logits_builds_them(ranks, kind):
     from megatron.core.tensor_observation import capture_tensor_observations
 
     with parallel():
-        model, stock, norms = gpt(), gpt(), []
+        (model, stock), norms = (gpt(tied=True, mtp_num_layers=1) for _ in "ab"), []
         switch_head(model)
-        kinds = frozenset(["output_logits"])
+        kinds = frozenset([kind])
         observing = capture_tensor_observations(lambda *seen: norms.append(seen[3].norm()), kinds)
         with observing, pytest.warns(match="a metric of the logits"):
             torch.testing.assert_close(model(**batch(0)), stock(**batch(0)))

@@ -44,7 +44,7 @@ def write_text_and_tokenizer(folder):
     (folder / "text.jsonl").write_text("".join(json.dumps({"text": x}) + "\n" for x in texts))
 
 
-def tiny_llama(parallelism):
+def tiny_llama(parallelism, tied):
     from torchtitan.models.common import ComplexRoPE
     from torchtitan.models.llama3 import build_model_config, flavors
 
@@ -53,7 +53,7 @@ def tiny_llama(parallelism):
     model.norm.normalized_shape = model.lm_head.in_features = HIDDEN
     model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = CLASSES
     model.layers = flavors._build_llama3_layers(
-        n_layers=1,
+        n_layers=parallelism.pipeline_parallel_degree,
         dim=HIDDEN,
         n_heads=2,
         hidden_dim=32,
@@ -61,24 +61,25 @@ def tiny_llama(parallelism):
         attn_backend="varlen",
         enable_sp=parallelism.enable_sequence_parallel,
     )
+    model.enable_weight_tying = tied
     model.local_compile_regions = []  # Inductor would take longer than the whole run
     return model
 
 
-def job(folder, tensor_ranks, precision):
-    from torchtitan.components import data, loss, optim
+def job(folder, tensor_ranks, precision, tied=False, **sizes):
+    from torchtitan.components import data, loss, optim, validator
     from torchtitan.components.data.sources import IndexedJsonlSource
     from torchtitan.components.data.text_datasets import TextProcessor
     from torchtitan.config import TrainingConfig
     from torchtitan.config.parallelism import ParallelismConfig
     from torchtitan.trainer import Trainer
 
-    parallelism = ParallelismConfig(tensor_parallel_degree=tensor_ranks)
+    parallelism = ParallelismConfig(tensor_parallel_degree=tensor_ranks, **sizes)
     source = IndexedJsonlSource.Config(patterns=(str(folder / "text.jsonl"),))
     text = data.SingleDatasetConfig(source=source, processor=TextProcessor.Config())
     adam = optim.AdamW.Config(pattern=".*", lr=0.01, eps=1e-3)
     config = Trainer.Config(
-        model=tiny_llama(parallelism),
+        model=tiny_llama(parallelism, tied),
         loss=loss.CrossEntropyLoss.Config(global_vocab_size=CLASSES),
         optim=optim.Optim.Config(
             optimizer=optim.OptimizersContainer.Config(optimizers=[adam]),
@@ -100,6 +101,7 @@ def job(folder, tensor_ranks, precision):
         hf_assets_path=str(folder),
         dump_folder=str(folder),
     )
+    config.validator = validator.Validator.Config(freq=3, steps=1, dataloader=config.dataloader)
     config.debug.seed, config.metrics.log_freq, config.comm.train_timeout_seconds = 0, 1, 600
     return config
 
@@ -136,17 +138,24 @@ def launched(ranks):
 
 
 def trained(config):
-    """Each step's mean loss, largest loss and gradient norm, and the final weights."""
+    """Each step's mean loss, largest loss and gradient norm, a validation, and the weights."""
     _clear_sharding_prop_cache()  # it would hand this trainer the equal meshes of the last one
     trainer = config.build()
     metrics = trainer.metrics_processor
     try:
-        with mock.patch.object(metrics, "log", wraps=metrics.log) as log:
+        with (
+            mock.patch.object(metrics, "log", wraps=metrics.log) as log,
+            mock.patch.object(metrics, "log_validation") as validated,
+        ):
             trainer.train()
-        assert trainer.engine._forward_backward_cuda_graph_enabled and log.call_count == STEPS
+        has_graphs = trainer.engine._forward_backward_cuda_graph_enabled
+        assert has_graphs != config.training.disable_cuda_graphs
+        assert log.call_count == STEPS and validated.call_count > 1
         (model,) = trainer.engine.model_parts
         weights = torch.cat([each.flatten() for each in weights_of(model)])
-        return torch.tensor([call.args[1:4] for call in log.call_args_list]), weights
+        figures = [each for call in log.call_args_list for each in call.args[1:4]]
+        figures += [x.kwargs["loss"] for x in validated.call_args_list if x.kwargs["step"] == 3]
+        return torch.tensor(figures), weights
     finally:
         trainer.close()
 
@@ -154,32 +163,96 @@ def trained(config):
 def trained_on_the_kernels(config):
     with watching.quiet(), watching.counted_passes() as seen:
         result = trained(config)
-    assert seen.passes > 0
+    assert seen.passes > 0 or config.parallelism.pipeline_parallel_degree > 1
     return result
 
 
-@cases("tensor_ranks", [2], [1])
+def with_fused_head(config, data_parallel=False):
+    if data_parallel:
+        recipe("torchtitan fsdp", config=config, vocab_size=CLASSES)
+    else:
+        recipe("torchtitan head", config=config, vocab_size=CLASSES)
+    return config
+
+
+def with_fused_loss(config):
+    recipe("torchtitan", config=config, vocab_size=CLASSES)
+    return config
+
+
+@contextmanager
+def head_never_gathered():
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    gathered, stock = set(), FSDPParam.to_unsharded
+    noting = mock.patch.object(
+        FSDPParam, "to_unsharded", lambda own: (gathered.add(own._param_fqn), stock(own))
+    )
+    with noting:
+        yield
+    assert gathered and "lm_head.weight" not in gathered
+
+
+PIPELINE = {"pipeline_parallel_degree": 2, "num_pp_microbatches": 2}
+LAYOUTS = {
+    "FSDP": (1, {}),
+    "HSDP": (1, {"data_parallel_replicate_degree": 2}),
+    "tensor": (2, {}),
+    "tied": (2, {"tied": True}),
+    "pipeline": (1, PIPELINE),
+    "tensor and pipeline": (2, PIPELINE),
+}
+
+
+@cases("layout", ["tensor", "tied", "pipeline"], ["FSDP", "HSDP", "tensor and pipeline"])
 @on_ranks(4)
-def test_the_recipe_trains_like_the_stock_loss(ranks, tensor_ranks):
+def test_the_recipes_train_like_the_stock_loss(ranks, layout):
     from torchtitan.components.loss import ChunkedLossWrapper
 
+    def fresh():
+        return job(folder, LAYOUTS[layout][0], "float32", **LAYOUTS[layout][1])
+
     with launched(ranks) as folder:
-        ours, stock = (job(folder, tensor_ranks, "float32") for _ in range(2))
-        recipe("torchtitan", config=ours, vocab_size=CLASSES)
+        stock = fresh()
         stock.loss = ChunkedLossWrapper.Config(loss_fn=stock.loss)
-        # Attention rounds its inputs to bfloat16, where a last bit can tip a rounding.
-        results = trained_on_the_kernels(ours), trained(stock)
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+        stock, runs = trained(stock), [trained_on_the_kernels(with_fused_head(fresh()))]
+        if layout == "tensor":
+            runs.append(trained_on_the_kernels(with_fused_loss(fresh())))
+        if layout in ("tied", "tensor and pipeline"):
+            with pytest.raises(ValueError, match=f"data_parallel does not work with {layout}"):
+                with_fused_head(fresh(), data_parallel=True).build()
+        else:
+            with head_never_gathered():
+                runs.append(trained_on_the_kernels(with_fused_head(fresh(), data_parallel=True)))
+    # Attention rounds its inputs to bfloat16, where a last bit can tip a rounding.
+    torch.testing.assert_close(runs, [stock] * len(runs), rtol=1e-4, atol=1e-4)
 
 
 @on_ranks(4)
-def test_mixed_precision_in_place(ranks):
+def test_mixed_precision(ranks):
     """Ours may be no further from the float32 run than twice the stock run is."""
     from shardloss.integrations.torchtitan import CrossEntropyLoss
 
     with launched(ranks) as folder:
-        config = job(folder, 2, "bfloat16")
-        config.loss = CrossEntropyLoss.Config(global_vocab_size=CLASSES, inplace_backward=True)
-        ours = trained_on_the_kernels(config)[1]
         stock, exact = (trained(job(folder, 2, each))[1] for each in ("bfloat16", "float32"))
-    assert 0 < (ours - exact).norm() < 2 * (stock - exact).norm()
+        in_place, head, sharded = (job(folder, 2, "bfloat16") for _ in range(3))
+        in_place.loss = CrossEntropyLoss.Config(global_vocab_size=CLASSES, inplace_backward=True)
+        for config in (in_place, with_fused_head(head), with_fused_head(sharded, True)):
+            ours = trained_on_the_kernels(config)[1]
+            assert 0 < (ours - exact).norm() < 2 * (stock - exact).norm()
+
+
+@on_ranks(4)
+def test_what_the_fused_head_cannot_do_is_refused_by_name(ranks):
+    from torchtitan.models.common.linear.hi_mid_lo_linear import HiMidLoLinear
+
+    with launched(ranks) as folder:
+        config = with_fused_head(job(folder, 1, "float32"), data_parallel=True)
+        config.training.disable_cuda_graphs = False
+        with pytest.raises(ValueError, match="disable_cuda_graphs"):
+            config.build()
+    loss, hidden = config.loss.build(), torch.ones(2, 2)
+    with pytest.raises(ValueError, match="a HiMidLoLinear, computes"):
+        loss.set_lm_head(HiMidLoLinear.Config(in_features=2, out_features=2).build())
+    with pytest.raises(ValueError, match="several predictions"):
+        loss((hidden, hidden), (hidden, hidden))

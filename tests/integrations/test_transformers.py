@@ -224,19 +224,11 @@ def test_a_batch_with_no_counted_token():
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
-@pytest.mark.parametrize(
-    "kind, changes, reason",
-    [
-        ("bart", {"decoder_layers": 1, "decoder_attention_heads": 2}, "view"),  # its own loss
-        ("bamba", {**DECODER, **HYBRID, "z_loss_coefficient": 0.1}, "logsumexp"),
-    ],
-    ids=["bart", "bamba"],
-)
-def test_models_that_cannot_be_handled_are_refused_by_name(kind, changes, reason, device):
+def test_a_model_that_cannot_be_handled_is_refused_by_name(device):
     with torch.device(device):
-        model = tiny(kind, **changes)
+        model = tiny("bamba", **DECODER, **HYBRID, z_loss_coefficient=0.1)
     before = dict(vars(model))
-    with pytest.raises(ValueError, match=f"{type(model).__name__}.*{reason}"):
+    with pytest.raises(ValueError, match=r"BambaForCausalLM.*logsumexp"):
         use_fused_head(model)
     assert vars(model) == before and not model._forward_hooks
 
@@ -269,6 +261,16 @@ def test_bad_arguments(arguments, error):
     model = tiny("llama")
     with pytest.raises((ValueError, TypeError), match=error):
         use_fused_head(**{"model": model} | arguments)
+
+
+@on_ranks(2)
+def test_another_call_replaces_the_options_and_keeps_the_shards(ranks):
+    model, stock = twins()
+    use_fused_head(model, ranks.group, label_smoothing=0.3, eval_logits=False)
+    weight, hooks = model.lm_head.weight, dict(model._forward_hooks)
     recipe("transformers head", model=model)
-    with pytest.raises(ValueError, match="has the fused head already"):
-        use_fused_head(model)
+    assert model.eval()(**inputs()).logits is not None
+    check_same_step(switch(model.train(), ranks.mesh()), stock, fused(2))
+    assert model.lm_head.weight is weight and model._forward_hooks == hooks
+    with pytest.raises(ValueError, match="sharded its head in another way"):
+        use_fused_head(model, ranks.group, data_parallel="mean")

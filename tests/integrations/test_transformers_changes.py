@@ -22,6 +22,7 @@ from models import (
     tiny,
     twins,
 )
+from shardloss.integrations.transformers import token_stats
 from watching import falls_back, quiet
 
 transformers = pytest.importorskip("transformers")
@@ -118,6 +119,7 @@ def test_a_head_on_another_gpu_than_the_current_one():
     model, stock = in_order(False, spread)
     check_same_step(model, stock, fused())
     assert model.lm_head.weight.grad.device.index == 1
+    assert token_stats(model, **inputs()).logprob.device.index == 0
 
 
 def hooked(model):

@@ -51,7 +51,8 @@ def test_training_gathers_nothing_and_the_saved_model_is_whole(ranks):
     model.gradient_checkpointing_enable()
     with counted_collectives() as collectives:
         model(**inputs()).loss.backward()
-    assert collectives == ["all_reduce"] * 3  # the embedding, the statistics, the input's gradient
+    # The check of the ids, the embedding, the statistics, the input's gradient.
+    assert collectives == ["all_reduce"] * 4
     if not GPU:  # there the lookup's assertion ends the process
         with pytest.raises(IndexError):
             model(torch.tensor([[CLASSES]]))

@@ -1,7 +1,9 @@
 """TRL's trainers on the fused head, each beside its stock run."""
 
+import math
 import random
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -15,6 +17,7 @@ from launching import shared_folder
 from manual import recipe
 from models import CLASSES, SIZES, check_gradients, inputs, tiny, twins
 from ranks import on_ranks
+from shardloss.integrations import _fsdp
 from shardloss.integrations import transformers as adapter
 from shardloss.integrations.trl import use_fused_head
 from trainer_runs import FSDP2, weights_of
@@ -69,7 +72,7 @@ def reward(completion_ids, **_):
     return [float(sum(ids) % 7) for ids in completion_ids]
 
 
-def make(name, kind, folder, lora=False, **changes):
+def make(name, kind, folder, lora=False, unlike_reference=True, **changes):
     import peft
 
     torch.manual_seed(0)
@@ -79,12 +82,14 @@ def make(name, kind, folder, lora=False, **changes):
     if name == "Distillation":
         given["teacher_model"] = tiny("cohere", hidden_size=32)
     if lora:
+        more = {"init_lora_weights": False, **({} if lora is True else lora)}
         given["peft_config"] = peft.LoraConfig(
-            r=2, target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+            r=2, target_modules=["q_proj"], task_type="CAUSAL_LM", **more
         )
     model.save_pretrained(folder)  # the trainers load their reference model by its name
     model.config._name_or_path = str(folder)
-    model.get_input_embeddings().weight.data *= 1.1  # or rounding would decide DPO's accuracy
+    if unlike_reference:  # or rounding would decide DPO's accuracy
+        model.get_input_embeddings().weight.data *= 1.1
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
     settings = {"max_steps": 3, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
@@ -159,8 +164,96 @@ def test_a_mixture_of_experts_on_a_model_that_was_switched_too(tmp_path):
     check_same_run(both, "SFT", "mixtral", tmp_path, loss_type="dft")
 
 
-def test_a_head_that_grpo_casts_to_float32(tmp_path):
-    check_same_run(use_fused_head, "GRPO", "phi", tmp_path, cast_lm_head_to_fp32=True)
+@cases("kind, data_parallel", [("gemma2", "mean")], [("phi", None)])
+@on_ranks(4)
+def test_a_head_that_grpo_casts_to_float32(ranks, kind, data_parallel):
+    switch = partial(use_fused_head, data_parallel=data_parallel)
+    with shared_folder(ranks) as folder:
+        check_same_run(
+            switch, "GRPO", kind, folder, ranks=ranks, cast_lm_head_to_fp32=True, **FSDP2
+        )
+
+
+@on_ranks(4)
+def test_activation_offloading(ranks):
+    switch = partial(use_fused_head, data_parallel="mean")
+    with shared_folder(ranks) as folder:
+        check_same_run(
+            switch, "SFT", "gemma2", folder, ranks=ranks, activation_offloading=True, **FSDP2
+        )
+
+
+@pytest.mark.filterwarnings("ignore:shardloss")
+@on_ranks(4)
+def test_trls_own_head_may_not_read_a_sharded_weight(ranks):
+    with shared_folder(ranks) as folder, launched(ranks):
+        trainer = make("SFT", "llama", folder, **FSDP2)
+        adapter.use_fused_head(trainer.model, data_parallel="mean")
+        with pytest.raises(RuntimeError, match=r"integrations.trl.use_fused_head\(trainer\)"):
+            trainer.train()
+
+
+@on_ranks(4)
+def test_a_head_that_peft_trains_under_fsdp2(ranks):
+    """The yardstick is DDP's run. TRL's own head gives each shard one rank's gradient."""
+
+    def update(switch, **settings):
+        lora = {"modules_to_save": ["lm_head"]}
+        (_, weights), trainer = trained(
+            switch, "SFT", "llama", folder, lora, ranks=ranks, **settings
+        )
+        *_, original, own = weights
+        assert own.shape == trainer.model.get_output_embeddings().weight.shape
+        return own - original
+
+    with shared_folder(ranks) as folder:
+        exact, ours, stock = update(None), update(use_fused_head, **FSDP2), update(None, **FSDP2)
+    errors = [float((each - exact).norm() / exact.norm()) for each in (ours, stock)]
+    assert errors[0] < 1e-4 and errors[1] > 0.05, errors
+
+
+def first_loss(trainer):
+    trainer.train()
+    return trainer.state.log_history[0]["loss"]
+
+
+def precomputing(name, folder, **settings):
+    """With logits that are large enough for their rounding to show."""
+    with mock.patch.dict(SIZES, initializer_range=2.0):
+        settings |= {"precompute_ref_log_probs": True, "bf16": True, "max_steps": 1}
+        return make(name, "llama", folder, unlike_reference=False, use_weighting=False, **settings)
+
+
+@launched()
+def test_a_precomputed_reference_gives_the_untrained_model_no_reward(tmp_path):
+    for dtypes in ([None], [None, torch.bfloat16]):
+        trainer = precomputing("DPO", tmp_path)
+        stored = trainer.train_dataset["ref_chosen_logps"][:]
+        for dtype in dtypes:
+            use_fused_head(trainer, logits_dtype=dtype)
+        change = torch.tensor(trainer.train_dataset["ref_chosen_logps"][:]) - torch.tensor(stored)
+        assert (change.abs().max() > 0.01) == (dtype is None)
+        assert first_loss(trainer) == pytest.approx(math.log(2), abs=1e-5)
+
+
+@on_ranks(4)
+def test_a_precomputed_reference_that_fsdp_has_dropped(ranks):
+    with shared_folder(ranks) as folder, launched(ranks):
+        trainer = precomputing("DPO", folder, **FSDP2)
+        with pytest.raises(ValueError, match="has not kept the reference"):
+            use_fused_head(trainer, logits_dtype=torch.float32)
+        use_fused_head(trainer, data_parallel="mean")
+        assert first_loss(trainer) == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_another_call_replaces_the_options(tmp_path):
+    with launched():
+        trainer = make("SFT", "llama", tmp_path)
+    for size in (4, 2):
+        use_fused_head(trainer, chunk_size=size)
+        with watched(CLASSES) as seen:
+            trainer.model(**inputs(), fused_lm_head=True)
+        assert seen.most_rows == size
 
 
 def test_mixed_precision(tmp_path):
@@ -199,12 +292,15 @@ def test_fsdp2(ranks, name, kind, lora, data_parallel):
     assert isinstance(head.weight, DTensor) or not data_parallel
 
 
-@pytest.mark.parametrize("sharding", ["FSDP", "tensor parallelism"])
+@pytest.mark.parametrize("sharding", ["FSDP", "as it loads", "tensor parallelism", "many ranks"])
 @on_ranks(4)
-def test_a_weight_that_arrives_sharded_is_not_gathered(ranks, sharding):
+def test_a_weight_that_arrives_sharded(ranks, sharding):
     """The yardstick is the model's own loss, which calls the head."""
-    if sharding == "FSDP":
-        model, stock = twins()
+    if sharding == "as it loads":  # its `tp_size` is 1
+        model, stock = loaded_in_parallel(ranks, "phi", fsdp_size=4)
+        torch.manual_seed(ranks.rank)
+    elif sharding != "tensor parallelism":
+        model, stock = twins("phi")
         for each in (model.lm_head, model, stock.lm_head, stock):
             fully_shard(each, mesh=ranks.mesh())
         torch.manual_seed(ranks.rank)
@@ -215,10 +311,15 @@ def test_a_weight_that_arrives_sharded_is_not_gathered(ranks, sharding):
     trainer, batch = object.__new__(trl.SFTTrainer), inputs()
     trainer.model = model
     use_fused_head(trainer)
-    with watched(model.config.vocab_size) as seen:
+    gathers = sharding == "many ranks"
+    with (
+        mock.patch.object(_fsdp, "MOST_RANKS", 3 if gathers else 256),
+        pytest.warns(match="at most 3 ranks") if gathers else quiet(),
+        watched(model.config.vocab_size) as seen,
+    ):
         (ours := model(**batch, fused_lm_head=True)).loss.backward()
     (theirs := stock(**batch)).loss.backward()
-    assert seen.passes > 0 == seen.most_rows
+    assert seen.passes > 0 and (seen.most_rows > 0) == gathers
     expected = theirs.loss, theirs.logits[:, :-1].mean(-1) * ours.label_mask
     torch.testing.assert_close((ours.loss, ours.mean_logits), expected)
     check_gradients(model, stock)
@@ -282,5 +383,5 @@ def test_what_cannot_be_served_is_refused_with_nothing_rerouted(tmp_path):
         use_fused_head(trainer.model)
     with mock.patch("trl.__version__", "1.21.0"), pytest.warns(match="not 1.21.0"):
         use_fused_head(trainer)
-    with pytest.raises(ValueError, match="has the fused head already"):
-        use_fused_head(trainer)
+    with pytest.raises(ValueError, match="chunk_size"):
+        use_fused_head(trainer, chunk_size=0)

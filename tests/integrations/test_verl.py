@@ -17,6 +17,7 @@ import models
 import oracle
 import shardloss
 import watching
+from breadth import cases
 from launching import shared_folder
 from manual import recipe
 from megatron_models import CLASSES, batch, gpt, megatrons_batch_invariant_mode, parallel
@@ -36,6 +37,7 @@ def restoring():
     """verl's modules have imported the functions by name before they are rerouted."""
     import verl.models.mcore.model_forward_fused
     import verl.trainer.distillation.megatron.losses
+    import verl.utils.experimental.torch_functional
     import verl.workers.engine.fsdp.transformer_impl
     import verl.workers.engine.megatron.transformer_impl  # noqa: F401
 
@@ -200,7 +202,7 @@ def test_the_fsdp_engines_step(packed, nested):
             assert seen.most_rows == rows
 
 
-def trained_by_the_fsdp_engine(ranks, folder, strategy, fused):
+def trained_by_the_fsdp_engine(ranks, folder, strategy, backend):
     """Each step's losses and gradient norm, and the final weights, of an engine that verl built."""
     from verl.trainer.config import CheckpointConfig
     from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig
@@ -217,8 +219,8 @@ def trained_by_the_fsdp_engine(ranks, folder, strategy, fused):
         path=folder,
         load_tokenizer=False,
         override_config={"attn_implementation": "sdpa"},
-        use_fused_kernels=fused,
-        fused_kernel_options={"impl_backend": "triton"},
+        use_fused_kernels=(fused := backend is not None),
+        fused_kernel_options={"impl_backend": backend},
     )
     float32 = dict.fromkeys(["param_dtype", "reduce_dtype", "buffer_dtype"], "fp32")
     sharding = FSDPEngineConfig(strategy=strategy, mixed_precision=float32, use_torch_compile=False)
@@ -239,17 +241,17 @@ def trained_by_the_fsdp_engine(ranks, folder, strategy, fused):
     return log, weights_of(engine.module)
 
 
-@pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
+@cases("strategy, tied", [("fsdp", False), ("fsdp2", False)], [("fsdp2", True)])
 @on_ranks(4)
-def test_training_in_the_fsdp_engine(ranks, strategy):
-    model = models.tiny("llama", "cpu", tie_word_embeddings=strategy == "fsdp2")
+def test_training_in_the_fsdp_engine(ranks, strategy, tied):
+    model = models.tiny("llama", "cpu", tie_word_embeddings=tied)
     with shared_folder(ranks) as folder, own_groups():
         model.save_pretrained(folder)
         ranks.gather(None)
-        stock = trained_by_the_fsdp_engine(ranks, folder, strategy, fused=False)
-        for fused in (False, True):
+        stock = trained_by_the_fsdp_engine(ranks, folder, strategy, None)
+        for backend in (None, "torch", "triton"):
             with rerouted():
-                ours = trained_by_the_fsdp_engine(ranks, folder, strategy, fused)
+                ours = trained_by_the_fsdp_engine(ranks, folder, strategy, backend)
             torch.testing.assert_close(ours, stock, rtol=1e-4, atol=2e-5)
 
 

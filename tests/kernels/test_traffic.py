@@ -72,7 +72,7 @@ def _bytes_of_rank_0(step, world):
     # Each is set up in its first run, and a fake one has no store.
     groups = [mock.Mock(dist.ProcessGroup, size=lambda: world) for _ in range(world)]
     for rank, group in enumerate(groups):
-        group.rank, group.name = lambda rank=rank: rank, lambda: "fake"
+        group.rank, group.get_group_store = lambda rank=rank: rank, lambda: None
 
     def run(rank):
         turns = itertools.count()

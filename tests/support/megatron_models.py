@@ -1,4 +1,4 @@
-"""A Megatron-Core `GPTModel` on GPUs, without Transformer Engine or Apex."""
+"""Megatron-Core's `GPTModel` and `HybridModel` on GPUs, without Transformer Engine or Apex."""
 
 import importlib.metadata
 from contextlib import ExitStack, contextmanager
@@ -44,14 +44,35 @@ def parallel(tensor=2, pipeline=1):
         yield parallel_state
 
 
-def gpt(tied=False, **changes):
+def _hybrid(config, layer, **options):
+    """Attention and MLP layers in turn. Mamba's need kernels from other packages."""
+    from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+    from megatron.core.models.hybrid.hybrid_model import HybridModel
+    from megatron.core.transformer.spec_utils import ModuleSpec
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    def only(*names):
+        parts = {name: getattr(layer.submodules, name) for name in names}
+        return ModuleSpec(layer.module, submodules=type(layer.submodules)(**parts))
+
+    layers = HybridStackSubmodules(
+        attention_layer=only("input_layernorm", "self_attention", "self_attn_bda"),
+        mlp_layer=only("pre_mlp_layernorm", "mlp", "mlp_bda"),
+        final_norm=WrappedTorchNorm,
+    )
+    pattern = "|".join(["*-"] * config.pipeline_model_parallel_size)
+    spec = ModuleSpec(HybridStack, submodules=layers)
+    return HybridModel(config, spec, CLASSES, LENGTH, pattern, **options)
+
+
+def gpt(tied=False, hybrid=False, **changes):
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
     from megatron.core.transformer import TransformerConfig
 
     stages = parallel_state.get_pipeline_model_parallel_world_size()
     settings = {
-        "num_layers": stages,
+        "num_layers": stages * (1 + hybrid),
         "hidden_size": 16,
         "num_attention_heads": 2,
         "hidden_dropout": 0.0,
@@ -70,6 +91,8 @@ def gpt(tied=False, **changes):
         "post_process": parallel_state.is_pipeline_last_stage(),
         "share_embeddings_and_output_weights": tied,
     }
+    if hybrid:
+        return _hybrid(config, spec, **options).cuda()
     if config.mtp_num_layers:
         options["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False)
     return GPTModel(config, spec, CLASSES, LENGTH, **options).cuda()

@@ -29,7 +29,9 @@ import seeds
 NCCL = torch.cuda.device_count() > 1
 WORLD = min(4, torch.cuda.device_count()) if NCCL else 4
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-TIMEOUT_SECONDS = 400
+TIMEOUT_SECONDS = int(
+    os.environ.get("SHARDLOSS_TEST_TIMEOUT", 400)
+)  # after which a rank counts as hung
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 TORCHRUN += ["--nproc-per-node=2"]
 

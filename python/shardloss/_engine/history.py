@@ -62,7 +62,7 @@ class History:
 
     def __init__(self, group: ProcessGroup) -> None:
         # A fake group has no other ranks to meet.
-        is_real = group.name() != "fake" and group.get_group_store() is not None
+        is_real = not _torch_private.is_fake(group) and group.get_group_store() is not None
         self.calls_to_compare, self._prefix = COMPARED_CALLS * is_real, ""
         self._notes: dict[torch.device, list[Tensor]] = {}
         self._ledgers: dict[tuple[torch.device, int], Ledger] = {}

@@ -1,7 +1,7 @@
 """`data_parallel` on a weight as FSDP2 leaves it, beside plain inputs."""
 
 import math
-from typing import cast
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import Tensor
@@ -90,10 +90,13 @@ class FsdpSharding(OnMesh):
         return tensor
 
     def local_parameter(self, name: str, parameter: Tensor) -> Tensor:
+        # The transformers adapter guards a head against other readers, by a hook of this name.
+        guard = cast(Any, parameter._backward_hooks or {}).get("shardloss")
+        used = parameter if guard is None else guard.admit(parameter)
         if isinstance(parameter, DTensor) and self.ranks.replicas:
-            shard = self._localize(name, parameter, self.placements)
+            shard = self._localize(name, used, self.placements)
             return summed_over(self.ranks.replicas, parameter, shard)
         of_grad = tuple(Partial() if p.is_replicate() else p for p in self.placements)
         return self._localize(
-            name, parameter, self.placements, None if is_dtensor(parameter) else of_grad
+            name, used, self.placements, None if is_dtensor(parameter) else of_grad
         )

@@ -1,9 +1,10 @@
-"""Logits that are not computed yet, for a model's own code to scale and cap."""
+"""Logits that are not computed yet, for a model's own code to scale, cap, reshape and score."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -19,41 +20,88 @@ def _refusing(operation: str) -> Callable[..., NoReturn]:
 
 
 class DeferredLogits:
-    """Stands for `scale * x`, or for `cap * tanh(scale * x)`, where `x = head(hidden)`.
+    """Stands for `scale * x`, or for `cap * tanh(scale * x)`, where `x = head(hidden) + bias`.
 
     It takes only the operations that the fused head can apply. Any other raises, so a model that
-    does more to its logits cannot get a wrong loss.
+    does more to its logits cannot get a wrong loss. Those on the tokens go to `hidden`.
     """
 
     def __init__(
-        self, head: Any, hidden: Tensor, scale: float = 1.0, cap: float | None = None
+        self,
+        head: Any,
+        hidden: Tensor,
+        scale: float = 1.0,
+        cap: float | None = None,
+        bias: Tensor | None = None,
     ) -> None:
-        self.head, self.hidden, self.scale, self.cap = head, hidden, scale, cap
-        self.dtype, self.device = hidden.dtype, hidden.device
+        self.head, self.hidden, self.scale, self.cap, self.bias = head, hidden, scale, cap, bias
+        self.dtype, self.device, self.ndim = hidden.dtype, hidden.device, hidden.dim()
+
+    def of(self, hidden: Tensor) -> "DeferredLogits":
+        """Return the same head's logits of other tokens."""
+        return DeferredLogits(self.head, hidden, self.scale, self.cap, self.bias)
+
+    def options(self) -> dict[str, Any]:
+        options = {} if self.bias is None else {"linear_bias": self.bias}
+        if self.cap is None:
+            return options | {"logit_scale": self.scale}
+        return options | {"logit_scale": self.scale * self.cap, "softcap": self.cap}
 
     @property
     def shape(self) -> torch.Size:
         return torch.Size([*self.hidden.shape[:-1], self.head.out_features])
 
-    def options(self) -> dict[str, Any]:
-        if self.cap is None:
-            return {"logit_scale": self.scale}
-        return {"logit_scale": self.scale * self.cap, "softcap": self.cap}
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self.ndim
 
     def __mul__(self, factor: object) -> "DeferredLogits":
         if not isinstance(factor, (int, float)) or factor <= 0:
             raise Unsupported(f"it scales its logits by {factor!r}")
         if self.cap is None:
-            return DeferredLogits(self.head, self.hidden, self.scale * factor)
-        return DeferredLogits(self.head, self.hidden, self.scale, self.cap * factor)
+            return DeferredLogits(self.head, self.hidden, self.scale * factor, None, self.bias)
+        return DeferredLogits(self.head, self.hidden, self.scale, self.cap * factor, self.bias)
 
     def __truediv__(self, divisor: float) -> "DeferredLogits":
         return self * (1 / divisor)
 
+    def __add__(self, bias: object) -> "DeferredLogits":
+        classes = self.head.out_features
+        is_bias = isinstance(bias, Tensor) and bias.shape[-1:] == (classes,) == (bias.numel(),)
+        if not isinstance(bias, Tensor) or not is_bias or bias.dim() > self.ndim:
+            raise Unsupported("it adds more than a bias to its logits")
+        if self.cap is not None or self.bias is not None:
+            raise Unsupported("it adds to its logits after a cap or a bias")
+        bias = bias.flatten() if self.scale == 1 else bias.flatten() / self.scale
+        return DeferredLogits(self.head, self.hidden, self.scale, None, bias)
+
     def tanh(self) -> "DeferredLogits":
         if self.cap is not None:
             raise Unsupported("it caps its logits twice")
-        return DeferredLogits(self.head, self.hidden, self.scale, 1.0)
+        return DeferredLogits(self.head, self.hidden, self.scale, 1.0, self.bias)
+
+    def reshape(self, *shape: Any) -> "DeferredLogits":
+        *tokens, classes = shape[0] if isinstance(shape[0], (tuple, list)) else shape
+        keeps_tokens = classes == -1 and torch.Size(tokens).numel() == self.shape[:-1].numel()
+        if classes != self.head.out_features and not keeps_tokens:
+            raise Unsupported("it reshapes its logits' classes")
+        return self.of(self.hidden.reshape(*tokens, self.hidden.shape[-1]))
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "DeferredLogits":
+        if end_dim % self.ndim == self.ndim - 1:
+            raise Unsupported("it reshapes its logits' classes")
+        return self.of(self.hidden.flatten(start_dim, end_dim))
+
+    def __getitem__(self, index: Any) -> "DeferredLogits":
+        parts = index if isinstance(index, tuple) else (index,)
+        masks = [x for x in parts if isinstance(x, Tensor) and x.dtype in (torch.bool, torch.uint8)]
+        reached = sum(x is not None for x in parts) + sum(mask.dim() - 1 for mask in masks)
+        takes_all = isinstance(parts[-1], slice) and parts[-1] == slice(None)
+        if not takes_all and (reached >= self.ndim or any(x is ... for x in parts)):
+            raise Unsupported("it indexes its logits' classes")
+        return self.of(self.hidden[index])
 
     def to(self, *args: Any, **kwargs: Any) -> "DeferredLogits":
         """The kernels work in float32 and take any strides, so conversions change nothing."""
@@ -65,13 +113,15 @@ class DeferredLogits:
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> "DeferredLogits":
+    ) -> Any:
+        if func is F.cross_entropy and isinstance(args[0], cls):
+            return args[0].head.cross_entropy(*args, **(kwargs or {}))
         if func is not torch.tanh:
             raise Unsupported(f"it applies {func.__name__} to its logits")
-        logits: DeferredLogits = args[0]
-        return logits.tanh()
+        return args[0].tanh()
 
-    __rmul__ = __mul__
-    __add__ = __radd__ = __sub__ = __rsub__ = _refusing("a sum")
-    __getitem__ = __setitem__ = _refusing("indexing")
+    __rmul__, view = __mul__, reshape
+    __radd__ = __sub__ = __rsub__ = _refusing("a sum")
+    __setitem__ = _refusing("an assignment")
+    __iter__ = _refusing("a loop")
     float = contiguous = to

@@ -1,4 +1,4 @@
-"""The parts of the torchtitan adapter that import torchtitan."""
+"""torchtitan's loss and log-probabilities, from logits."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from torchtitan.distributed.spmd_types import spmd_mesh_group
 import shardloss
 
 
-def _placing(group: ProcessGroup | None, vocab_size: int | None) -> dict[str, Any]:
+def placing(group: ProcessGroup | None, vocab_size: int | None) -> dict[str, Any]:
     if group is None:
         return {"ignore_index": titan.IGNORE_INDEX}
     if vocab_size is None:
@@ -21,7 +21,7 @@ def _placing(group: ProcessGroup | None, vocab_size: int | None) -> dict[str, An
     return {"group": group, "vocab_size": vocab_size, "ignore_index": titan.IGNORE_INDEX}
 
 
-def _typed(result: Tensor, logits: Tensor, group: ProcessGroup | None) -> Tensor:
+def typed(result: Tensor, logits: Tensor, group: ProcessGroup | None) -> Tensor:
     """Tells torchtitan's SPMD type checker that all ranks of the group hold the same result."""
     if spmd.is_type_checking():
         spmd.assert_local_type_like(result, logits, {} if group is None else {group: spmd.I})
@@ -52,9 +52,9 @@ class CrossEntropyLoss(titan.CrossEntropyLoss):
                 reduction="sum",
                 inplace_backward=self.inplace_backward,
                 invariant=is_in_batch_invariant_mode(),
-                **_placing(group, global_vocab_size),
+                **placing(group, global_vocab_size),
             )
-        return _typed(loss, pred, group)
+        return typed(loss, pred, group)
 
 
 def logprobs(
@@ -76,8 +76,8 @@ def logprobs(
         )
     with spmd.no_typecheck():
         stats = shardloss.token_stats(
-            logits, labels, entropy=entropy, invariant=invariant, **_placing(group, vocab_size)
+            logits, labels, entropy=entropy, invariant=invariant, **placing(group, vocab_size)
         )
         metric = None if stats.entropy is None else stats.entropy.detach()
-    logprob = _typed(stats.logprob, logits, group)
-    return logprob if metric is None else (logprob, _typed(metric, logits, group))
+    logprob = typed(stats.logprob, logits, group)
+    return logprob if metric is None else (logprob, typed(metric, logits, group))

@@ -1,14 +1,15 @@
 """Twins of TRL's two chunked heads, with TRL's argument names."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import shardloss
+from shardloss.integrations._fsdp import autocasts, for_own_tokens, in_dtype_of
+from shardloss.integrations._transformers.guard import admitted
 from shardloss.integrations._transformers.modules import plain
-from shardloss.integrations._transformers.postponed import in_dtype_of
 
 
 @torch.no_grad()
@@ -28,21 +29,32 @@ def _mean_logits(
     return total * (scale / temperature / len(weight))
 
 
-class Heads:
+class Heads(NamedTuple):
     """For one model."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    model: Any
+    logits_dtype: torch.dtype | None = None
+    chunk_size: int | None = None
+    rounds: bool = False  # the logits, to whatever dtype the products have
 
-    def _options(
-        self, weight: Tensor, bias: Tensor | None, scale: float, cap: Any
-    ) -> dict[str, Any]:
-        """A weight that FSDP has left sharded stays so, whether or not we asked for that."""
-        mode = getattr(self.model.get_output_embeddings(), "data_parallel", None)
-        if isinstance(weight, DTensor) and (weight.device_mesh.ndim > 1 or not self.model.tp_size):
-            mode = mode or "mean"
-        options = {"linear_bias": bias, "logit_scale": scale, "softcap": cap}
-        return options | {"data_parallel": mode}
+    def _call(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: Any
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Return the weight and the options. One that FSDP has left sharded stays so."""
+        head = self.model.get_output_embeddings()
+        mode = next(filter(None, (getattr(x, "data_parallel", None) for x in head.modules())), None)
+        if hidden.dtype == torch.float32 != weight.dtype and not autocasts(hidden):
+            weight, bias = (
+                admitted(weight).float(),
+                bias if bias is None else admitted(bias).float(),
+            )
+        is_alone = (self.model.tp_size or 1) == 1
+        if not mode and isinstance(weight, DTensor) and (weight.device_mesh.ndim > 1 or is_alone):
+            weight, bias, mode = for_own_tokens(hidden, weight, bias)
+        dtype = torch.get_autocast_dtype(hidden.device.type) if autocasts(hidden) else hidden.dtype
+        options = {"linear_bias": bias, "logit_scale": scale, "softcap": cap, "data_parallel": mode}
+        options["logits_dtype"] = dtype if self.rounds else self.logits_dtype
+        return weight, options | {"chunk_size": self.chunk_size}
 
     def apply(
         self,
@@ -61,9 +73,7 @@ class Heads:
         """Only the log-probabilities are over the support."""
         if score_ids is not None:
             raise NotImplementedError("shardloss's head takes no score_ids. Keep TRL's for those")
-        if hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type):
-            weight, bias = weight.float(), None if bias is None else bias.float()
-        options = self._options(weight, bias, logit_scale, final_logit_softcapping)
+        weight, options = self._call(hidden, weight, bias, logit_scale, final_logit_softcapping)
 
         def stats(**more: Any) -> Any:
             more = {"temperature": temperature, **options, **more}
@@ -109,7 +119,7 @@ class Heads:
         """The loss, the sum of the student's entropies, and the count of tokens."""
         hidden, weight = student_hidden_states, student_lm_head_weight
         own = student_lm_head_bias, student_logit_scale, student_final_logit_softcapping
-        options = self._options(weight, *own)
+        weight, options = self._call(hidden, weight, *own)
         options.update(temperature=temperature, skip_ignored=True)
         target, count = torch.where(completion_mask != 0, 0, -100), completion_mask.count_nonzero()
 

@@ -33,7 +33,7 @@ def use_fused_loss(model: nn.Module | Sequence[nn.Module]) -> None:
 def use_fused_head(
     model: nn.Module | Sequence[nn.Module], *, chunk_size: int | None = None
 ) -> None:
-    """As `use_fused_loss`, and a `GPTModel` that is given labels builds no logits.
+    """As `use_fused_loss`, and a `GPTModel` or `HybridModel` with labels builds no logits.
 
     Without labels it returns its logits as before. `chunk_size` is `linear_cross_entropy`'s.
     """

@@ -1,19 +1,23 @@
-"""A loss for torchtitan's config, and a twin of its `compute_logprobs`."""
+"""Two losses for torchtitan's config, and a twin of its `compute_logprobs`."""
 
 from typing import Any
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-__all__ = ["CrossEntropyLoss", "compute_logprobs"]  # noqa: F822
+__all__ = ["CrossEntropyLoss", "FusedHeadLoss", "compute_logprobs"]  # noqa: F822
 
 
 def __getattr__(name: str) -> Any:
-    # The class derives from torchtitan's, so it exists only once it is asked for.
+    # The classes derive from torchtitan's, so they exist only once they are asked for.
     if name == "CrossEntropyLoss":
         from shardloss.integrations._torchtitan import CrossEntropyLoss
 
         return CrossEntropyLoss
+    if name == "FusedHeadLoss":
+        from shardloss.integrations._torchtitan_head import FusedHeadLoss
+
+        return FusedHeadLoss
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

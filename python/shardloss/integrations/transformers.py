@@ -1,4 +1,4 @@
-"""Hugging Face transformers: the fused head for a causal LM, its per-token results, and a loss."""
+"""Hugging Face transformers: a language model's fused head, its per-token results, and a loss."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -12,23 +12,20 @@ import shardloss
 from shardloss.integrations._checks import Group, check_group, check_options
 from shardloss.integrations._deferred import Unsupported
 from shardloss.integrations._sharded_modules import LossOfFormat1
-from shardloss.integrations._transformers.data_parallel import shard_for_own_tokens
+from shardloss.integrations._transformers.data_parallel import shard_once
 from shardloss.integrations._transformers.distillation import Teacher
-from shardloss.integrations._transformers.head import Obstacle
+from shardloss.integrations._transformers.head import Obstacle, switched
 from shardloss.integrations._transformers.labels import check_support, shifted_support
-from shardloss.integrations._transformers.loss import Batch, CausalLMLoss
+from shardloss.integrations._transformers.loss import Batch, CausalLMLoss, shifts_labels
 from shardloss.integrations._transformers.modules import plain
-from shardloss.integrations._transformers.sharding import shard_head
 from shardloss.integrations._transformers.switch import (
     FusedForward,
-    causal_lm,
     check_switched,
+    language_model,
     obstacle,
     refusal,
     results_of,
-    switched,
 )
-from shardloss.integrations._transformers.trainer import serve_label_smoothing
 from shardloss.integrations._transformers.trial import try_model
 
 __all__ = [
@@ -63,11 +60,12 @@ def use_fused_head(
     skip_ignored: bool = True,
     eval_logits: bool = True,
 ) -> None:
-    """Switches a causal LM, bare or wrapped, to `linear_cross_entropy`, in place.
+    """Switches a language model, bare or wrapped, to `linear_cross_entropy`, in place.
 
     In training mode with `labels`, the model then returns the loss and no logits. Otherwise it
     returns whole logits on every rank, so `generate()` gives the unsharded model's tokens. If a
     later change to the model needs whole logits in training, it builds them and warns once.
+    Another call replaces the options, and leaves the head sharded as it is.
 
     Args:
         group: the head's weight, and an embedding tied to it, become one row-sharded DTensor.
@@ -93,22 +91,20 @@ def use_fused_head(
         z_loss=z_loss,
         skip_ignored=skip_ignored,
     )
-    wrapped, (model, path) = model, causal_lm(model)
-    if switched(model):
-        raise refusal(model, "it has the fused head already")
+    wrapped, (model, path) = model, language_model(model)
     if cause := obstacle(model, path, tensor_parallel=True):
         raise refusal(model, cause)
     try:
         try_model(model, path)
-        if data_parallel is None:
-            shard_head(model, group)
-        else:
-            shard_for_own_tokens(wrapped, model, group, data_parallel)
+        shard_once(wrapped, model, group, data_parallel)
     except (Unsupported, Obstacle) as error:
         raise refusal(model, error) from error
-    FusedForward(model, path, chunk_size, logits_dtype, skip_ignored, eval_logits).install()
-    model.loss_function = CausalLMLoss(None, label_smoothing, z_loss)  # type: ignore[assignment]
-    serve_label_smoothing()
+    forward = switched(model) or FusedForward(model, path).install()
+    forward.chunk_size, forward.logits_dtype = chunk_size, logits_dtype
+    forward.skip_ignored, forward.eval_logits = skip_ignored, eval_logits
+    loss = CausalLMLoss(None, label_smoothing, z_loss)
+    loss.shifts = bool(shifts_labels(model))
+    model.loss_function = loss  # type: ignore[assignment]
 
 
 def token_stats(
@@ -125,10 +121,10 @@ def token_stats(
     """`shardloss.token_stats` of a switched model's logits, which are never built.
 
     Pass the model as you would call it, inside its wrappers. The results have the labels' shape
-    and are shifted as for the loss: position `t` scores `labels[:, t + 1]`, and the last is
-    ignored. `labels` may be `[batch, sequence, K]`, for K ids per token. A `temperature` per token
-    is indexed like the results. `support` holds each label's kept set, so it is indexed and
-    shifted like the labels.
+    and are shifted as for the loss: in a causal LM, position `t` scores `labels[:, t + 1]`, and the
+    last is ignored. `labels` may be `[batch, sequence, K]`, for K ids per token. A `temperature`
+    per token is indexed like the results. `support` holds each label's kept set, so it is indexed
+    and shifted like the labels.
     """
     check_switched(model, labels)
     check_support(labels, support, support_offsets)

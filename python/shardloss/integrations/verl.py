@@ -17,6 +17,7 @@ __all__ = ["use_fused_loss"]
 _TESTED = "0.9"
 _FUNCTIONS = {
     "verl.utils.kernel.linear_cross_entropy": ["linear_cross_entropy"],
+    "verl.utils.experimental.torch_functional": ["FusedLinearForPPO"],
     "verl.utils.torch_functional": [
         "logprobs_from_logits",
         "entropy_from_logits",
@@ -69,12 +70,12 @@ def use_fused_loss(*, skip_prompts: bool = True) -> None:
     """Reroutes verl's functions to the fused kernels, in this process.
 
     They are its log-probabilities, entropy and sum of squared probabilities on whole or sharded
-    logits, Megatron's top-k distillation loss, and its `linear_cross_entropy`. Modules that have
-    imported one by name are rerouted too.
+    logits, Megatron's top-k distillation loss, and its two fused heads. Modules that have imported
+    one by name are rerouted too.
 
     Args:
-        skip_prompts: in an engine's RL step, `linear_cross_entropy` gives 0 for the prompts' tokens
-            and does not multiply them.
+        skip_prompts: in an engine's RL step, a fused head gives 0 for the prompts' tokens and does
+            not multiply them.
 
     Raises:
         RuntimeError: if this release of verl has changed one of them. Nothing is rerouted.

@@ -30,7 +30,8 @@ def in_batch_invariant_mode() -> bool:
 def observes_logits() -> bool:
     """As in a step where one of Megatron's `--tensor-metrics` of the logits is due."""
     observation = sys.modules.get("megatron.core.tensor_observation")
-    return observation is not None and observation.is_observing_tensor("output_logits")
+    kinds = "output_logits", "mtp_logits"
+    return observation is not None and any(map(observation.is_observing_tensor, kinds))
 
 
 def _refusal(switch: str, model: object, reason: object) -> ValueError:
@@ -105,10 +106,9 @@ def _layer_obstacle(layer: Any, weight: Any) -> str | None:
 
 def check_head(model: Any) -> None:
     """It runs before each step too: adapters and wrappers may come after the switch."""
-    from megatron.core.models.gpt import GPTModel
-
-    if not isinstance(model, GPTModel) or not hasattr(model, "_postprocess"):
-        raise head_refusal(model, "it is no GPTModel with a _postprocess method")
+    kinds = {kind.__name__ for kind in type(model).__mro__}
+    if kinds.isdisjoint({"GPTModel", "HybridModel"}):
+        raise head_refusal(model, "it is no GPTModel or HybridModel")
     for name, why in _AGAINST_THE_HEAD.items():
         if getattr(model.config, name, False):
             raise head_refusal(model, f"{name} is set, and {why}")

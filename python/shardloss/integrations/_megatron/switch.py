@@ -92,21 +92,27 @@ class FusedLoss:
 
 
 class FusedPostprocess:
-    """`_postprocess`, in which the output layer only notes its operands if there are labels.
+    """The method that ends a model, in which the output layer only notes its operands.
+
+    That is a `GPTModel`'s `_postprocess`, which overlapped schedules call directly, and otherwise
+    `forward`. Both have `logits, _ = self.output_layer(...)`, and then, if there are labels,
+    `self.compute_language_model_loss(labels, logits)`.
 
     The layer is still called, so that the hooks that gather its weight run.
     """
 
-    def __init__(self, model: Any) -> None:
-        self.model, self.stock = model, model._postprocess
+    def __init__(self, model: Any, stock: Any) -> None:
+        self.model, self.stock, self.__wrapped__ = model, stock, stock  # for its signature
         self.labels_at = place_of("labels", self.stock)
         self.chunk_size: int | None = None
 
     @classmethod
     def install(cls, model: Any, chunk_size: int | None) -> None:
-        if not isinstance(model._postprocess, cls):
-            model._postprocess = cls(model)
-        model._postprocess.chunk_size = chunk_size
+        if "_shardloss_head" not in vars(model):
+            name = "_postprocess" if hasattr(model, "_postprocess") else "forward"
+            model._shardloss_head = cls(model, getattr(model, name))
+            setattr(model, name, model._shardloss_head)
+        model._shardloss_head.chunk_size = chunk_size
         model._shardloss_loss.needs_head = True
 
     def _defer(self, input_: Tensor, weight: Tensor | None = None, **_: Any) -> tuple[Any, None]:

@@ -6,11 +6,12 @@ from torch import nn
 
 from shardloss.integrations._transformers.modules import ShardedHead
 
-# Their forward hooks manage parameters, and take any tensors for the output.
+# Their forward hooks manage memory, and take any tensors for the output.
 _PARAMETER_HOOKS = (
     "torch.distributed.fsdp",
     "torch.distributed._composable.replicate",
     "deepspeed.",
+    "trl.models.activation_offloading",
 )
 _TENSOR_PARALLEL_HOOKS = "torch.distributed.tensor"
 _ORDINARY_WEIGHTS = ("Parameter", "Tensor", "DTensor", "FakeTensor", "NoneType")
@@ -26,6 +27,12 @@ def _kinds(module: nn.Module) -> set[str]:
 
 def _origin(function: object) -> str:
     return getattr(function, "__module__", None) or ""
+
+
+def switched(model: nn.Module) -> Any:
+    """Return the `FusedForward` of `model` or of the model that it wraps, or None."""
+    found = (vars(module).get("_shardloss_forward") for module in model.modules())
+    return next(filter(None, found), None)
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:

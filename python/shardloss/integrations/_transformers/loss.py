@@ -1,13 +1,16 @@
-"""What takes the place of a model's `loss_function`: the loss, or a request for other results."""
+"""What takes the place of a model's loss: the fused one, or a request for other results."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 
 import shardloss
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
@@ -16,14 +19,14 @@ from shardloss.integrations._transformers.modules import plain
 
 
 class Batch(NamedTuple):
-    """What a model hands to its `loss_function`."""
+    """What a model hands to its `loss_function`, or to PyTorch's cross-entropy."""
 
     logits: Any
     target: Tensor
     ignore_index: int
     was_shifted: bool  # by the caller
-    items: Tensor | int | None  # by which a sum is to be divided
-    vocab_size: int | None
+    items: Tensor | int | None = None  # by which a sum is to be divided
+    vocab_size: int | None = None
 
     def score(self, of_logits: Any, of_head: Callable[..., Any], **options: Any) -> list[Tensor]:
         """The tensors from one of the two functions. Plain ones, for models add to a loss."""
@@ -46,6 +49,7 @@ class Batch(NamedTuple):
 
 class CausalLMLoss:
     label_smoothing = z_loss = 0.0
+    shifts = True  # a masked LM's loss does not
 
     def __init__(
         self, group: ProcessGroup | None = None, label_smoothing: float = 0.0, z_loss: float = 0.0
@@ -63,21 +67,51 @@ class CausalLMLoss:
         **model_arguments: Any,
     ) -> Tensor:
         tokens = logits.hidden if isinstance(logits, DeferredLogits) else logits
+        shift_labels = shift_labels if self.shifts else labels
         target = target_for(tokens, labels, shift_labels, ignore_index)
         was_shifted = shift_labels is not None
         return self.of(
             Batch(logits, target, ignore_index, was_shifted, num_items_in_batch, vocab_size)
         )
 
-    def of(self, batch: Batch) -> Tensor:
+    def cross_entropy(
+        self, logits: Any, target: Tensor, ignore_index: int = -100, **options: Any
+    ) -> Tensor:
+        """Stand in for `F.cross_entropy`, in a model that calls that itself."""
+        legacy = options.pop("size_average", None), options.pop("reduce", None)
+        if logits.dim() != 2 or target.is_floating_point() or legacy != (None, None):
+            raise Unsupported("its cross-entropy is not one of flat tokens and their class indices")
+        if not options.get("label_smoothing"):
+            options.pop("label_smoothing", None)
+        return self.of(Batch(logits, target, ignore_index, True), **options)
+
+    def of(self, batch: Batch, **given: Any) -> Tensor:
         options: dict[str, Any] = {"label_smoothing": self.label_smoothing, "z_loss": self.z_loss}
+        options.update({"reduction": batch.reduction(), **given})
         if not isinstance(batch.logits, (DeferredLogits, DTensor)):
             options.update(group=self.group, vocab_size=batch.vocab_size)
         functions = shardloss.cross_entropy, shardloss.linear_cross_entropy
-        return batch.divided(batch.score(*functions, reduction=batch.reduction(), **options)[0])
+        return batch.divided(batch.score(*functions, **options)[0])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CausalLMLoss":
         return copy.copy(self)  # groups cannot be copied
+
+
+def _in_shape_of(labels: Tensor, batch: Batch) -> Batch:
+    """Undo a model's flattening of its tokens, and any cut of its last position."""
+    logits, target = batch.logits, batch.target.flatten()
+    is_deferred, labels = isinstance(logits, DeferredLogits), labels.to(target.device)
+    tokens = logits.hidden if is_deferred else logits
+    for cut in (0, 1):
+        kept = labels[..., cut:]
+        if tokens.shape[:-1].numel() == len(target) and torch.equal(kept.flatten(), target):
+            tokens = F.pad(tokens.reshape(*kept.shape, tokens.shape[-1]), (0, 0, 0, cut))
+            return batch._replace(
+                logits=logits.of(tokens) if is_deferred else tokens,
+                target=F.pad(kept, (0, cut), value=batch.ignore_index),
+                was_shifted=not cut,
+            )
+    raise Unsupported("its loss picks among the labels, so results per token have no place")
 
 
 class Request(CausalLMLoss):
@@ -88,16 +122,42 @@ class Request(CausalLMLoss):
 
     def __init__(self, function: Callable[[Batch], list[Tensor]]) -> None:
         self.function = function
+        self.labels: Any = None  # as the model gets them
         self.results: list[Tensor] = []
 
-    def of(self, batch: Batch) -> Tensor:
+    def of(self, batch: Batch, **given: Any) -> Tensor:
         if self.results:
             raise Unsupported("it computes two losses from its head")
+        shape = batch.target.shape if given.get("reduction") == "none" else ()
+        if batch.target.shape != self.labels.shape:
+            batch = _in_shape_of(self.labels, batch)
         self.results = self.function(batch)
-        return torch.zeros((), device=self.results[0].device)
+        return torch.zeros(shape, device=self.results[0].device)
 
 
-def has_standard_loss(model: Any) -> bool:
-    from transformers.loss.loss_utils import ForCausalLMLoss
+class OnWholeLogits(TorchFunctionMode):
+    """Hands a model's own cross-entropy over its vocabulary to `loss`, where it builds logits."""
 
-    return model.loss_function is ForCausalLMLoss or isinstance(model.loss_function, CausalLMLoss)
+    def __init__(self, loss: CausalLMLoss, classes: int) -> None:
+        super().__init__()
+        self.loss, self.classes = loss, classes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.cross_entropy and args[0].shape[-1] == self.classes:
+            func = self.loss.cross_entropy
+        return func(*args, **(kwargs or {}))
+
+
+def calls_loss_function(model: Any) -> bool:
+    """The other models call PyTorch's cross-entropy themselves."""
+    return "loss_function" in inspect.unwrap(type(model).forward).__code__.co_names
+
+
+def shifts_labels(model: Any) -> bool | None:
+    """Return whether the model's `loss_function` shifts, or None if it is no standard one."""
+    from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
+
+    loss = model.loss_function
+    if isinstance(loss, CausalLMLoss):
+        return loss.shifts
+    return loss is ForCausalLMLoss if loss is ForCausalLMLoss or loss is ForMaskedLMLoss else None

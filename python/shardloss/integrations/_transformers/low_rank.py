@@ -1,6 +1,6 @@
 """PEFT's changes to a head's logits, each as a term `inputs @ columns.T` of low rank."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
 from shardloss.integrations._overriding import overridden
+from shardloss.integrations._transformers.guard import guard
 from shardloss.integrations._transformers.head import forward_name, linears
 from shardloss.integrations._transformers.modules import plain
 
@@ -99,20 +100,23 @@ class ShardedTokens:
         self.layer = layer
         layer.forward, layer.get_merged_weights = self, self.merged_weight
 
-    @torch.no_grad()
     def merged_weight(self, names: list[str]) -> Tensor:
         """PEFT gives it to whoever asks for the head's or the embedding's `weight`."""
-        layer, merged = self.layer, self.layer.base_layer.weight.clone()
-        start = merged.device_mesh.get_coordinate()[-1] * -(
-            -len(merged) // merged.device_mesh.size(-1)
-        )
+        layer, weight = self.layer, self.layer.base_layer.weight
+        mesh, shard = weight.device_mesh, weight.to_local()
+        start = mesh.get_coordinate()[-1] * -(-len(weight) // mesh.size(-1))
         for name in filter(layer.token_indices.__contains__, names):
-            for id, row in zip(
-                layer.token_indices[name], layer.trainable_tokens_delta[name], strict=True
-            ):
-                if 0 <= id - start < len(merged.to_local()):
-                    merged.to_local()[id - start] = row
-        return cast(Tensor, merged)
+            # Every rank has all rows, and the gradient of those in its shard.
+            delta = DTensor.from_local(layer.trainable_tokens_delta[name].to(shard), mesh)
+            rows = delta.to_local(grad_placements=[*delta.placements[:-1], Partial()])
+            ids = torch.tensor(layer.token_indices[name]) - start
+            own = ((ids >= 0) & (ids < len(shard))).nonzero()[:, 0]
+            shard = shard.index_copy(0, ids[own].to(shard.device), rows[own])
+        layout = {"shape": weight.shape, "stride": weight.stride()}
+        merged = DTensor.from_local(shard, mesh, weight.placements, **layout)
+        if layer.base_layer.data_parallel and merged.requires_grad:
+            guard(merged)
+        return merged
 
     def __call__(self, input: Tensor) -> Tensor:
         layer, base = self.layer, self.layer.base_layer

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import shardloss
 from shardloss.integrations._overriding import overridden
+from shardloss.integrations._transformers.guard import guard
 
 
 def _rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
@@ -50,8 +51,15 @@ class _ShardedRows(nn.Module):
     data_parallel: str | None = None  # as in the head's functions, if the ranks' tokens differ
     _mixed: tuple[type, type] | None = None
 
+    def guard_parameters(self) -> None:
+        for each in self._parameters.values():
+            if self.data_parallel and isinstance(each, DTensor):
+                guard(each)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(lambda tensor: _on_own_mesh(fn(tensor)), recurse)
+        super()._apply(lambda tensor: _on_own_mesh(fn(tensor)), recurse)
+        self.guard_parameters()
+        return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         for name, own in self._parameters.items():
@@ -64,6 +72,7 @@ class _ShardedRows(nn.Module):
             if whole and given.shape == own.shape:
                 state[prefix + name] = _rows(given, own.device_mesh)
         super()._load_from_state_dict(state, prefix, *args)
+        self.guard_parameters()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced = super().__reduce_ex__(protocol)
@@ -76,6 +85,7 @@ class _ShardedRows(nn.Module):
         weight = self._parameters.get("weight")
         if isinstance(weight, DTensor):
             self.unpickled = True
+            self.guard_parameters()
 
 
 class ShardedHead(_ShardedRows, nn.Linear):
@@ -94,6 +104,7 @@ class ShardedHead(_ShardedRows, nn.Linear):
 
 class ShardedEmbedding(_ShardedRows, nn.Embedding):
     param_dtype: torch.dtype | None = None  # what FSDP would cast the weight to, if it had it
+    known_rows: dict[int, Tensor] | None = None  # those that one rank may ask for alone
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.param_dtype is None:
@@ -107,6 +118,8 @@ class ShardedEmbedding(_ShardedRows, nn.Embedding):
         weight, dtype = self._parameters.get("weight"), self.weight.dtype
         if not isinstance(weight, DTensor):
             return super().forward(input)
+        if self.known_rows and input.dim() == 0 and (id := int(input)) in self.known_rows:
+            return self.known_rows[id].to(dtype)
         options: dict[str, Any] = {"data_parallel": self.data_parallel}
         return shardloss.embedding(input, weight, padding_idx=self.padding_idx, **options).to(dtype)
 

@@ -5,13 +5,15 @@ backward hooks hang on what it returns.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
+from shardloss.integrations._fsdp import autocasts, in_dtype_of
 from shardloss.integrations._overriding import overridden
 from shardloss.integrations._transformers.head import forward_name, is_adapter, linears
 from shardloss.integrations._transformers.low_rank import with_adapters
@@ -31,21 +33,10 @@ def _is_bare(head: nn.Module) -> bool:
     return isinstance(head, nn.Linear) and not hooked
 
 
-def _autocasts(tensor: Tensor) -> bool:
-    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
-
-
 def _is_recording(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return True
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def in_dtype_of(input: Tensor) -> AbstractContextManager[Any]:
-    """Has a head multiply in a 16-bit input's dtype, unless autocast has chosen one."""
-    if input.element_size() == 2 and not _autocasts(input):
-        return torch.autocast(input.device.type, input.dtype)
-    return nullcontext()
 
 
 def _is_master(linear: Any, input: Tensor) -> bool:
@@ -53,11 +44,22 @@ def _is_master(linear: Any, input: Tensor) -> bool:
     return bool(getattr(linear, "data_parallel", None)) and linear.weight.dtype != input.dtype
 
 
+def _bias(linear: Any, added: Tensor | None) -> Any:
+    """Return the head's bias, plus one that the model adds to its logits."""
+    if added is None:
+        return linear.bias
+    if isinstance(linear.bias, DTensor):
+        raise Unsupported("it adds a second bias to a sharded head's")
+    added = added.to(linear.weight.device, linear.weight.dtype)
+    return added if linear.bias is None else linear.bias + added
+
+
 class PostponedHead:
     """Takes the head's place for one forward pass. The real call waits for the labels."""
 
-    def __init__(self, module: nn.Module, skip_ignored: bool, **keywords: Any) -> None:
+    def __init__(self, module: nn.Module, loss: Any, skip_ignored: bool, **keywords: Any) -> None:
         self.module, self.skip_ignored, self.keywords = module, skip_ignored, keywords
+        self.cross_entropy = loss.cross_entropy
         self.asked = self.scored = 0
         self.autocasts = False
 
@@ -67,20 +69,21 @@ class PostponedHead:
     def __call__(self, hidden: Tensor) -> DeferredLogits:
         self.asked += 1
         # Some models leave autocast for their head alone.
-        self.autocasts = _autocasts(hidden)
+        self.autocasts = autocasts(hidden)
         return DeferredLogits(self, hidden)
 
     def score(
         self, function: Callable[..., Any], hidden: Tensor, target: Tensor, options: dict[str, Any]
     ) -> list[Tensor]:
         """The tensors that `function` returns for the head's weight."""
-        if _autocasts(hidden) and not self.autocasts:
+        if autocasts(hidden) and not self.autocasts:
             with torch.autocast(hidden.device.type, enabled=False):
                 return self.score(function, hidden, target, options)
         self.scored += 1
         if self.scored > 1:
             raise Unsupported("it computes two losses from its head")
         made: list[Tensor] = []
+        added = options.pop("linear_bias", None)
         adapters: list[Any] = [each for each in self.module.modules() if is_adapter(each)]
 
         def fused(linear: Any) -> Callable[[Tensor], tuple[Tensor, ...]]:
@@ -91,7 +94,7 @@ class PostponedHead:
                         input,
                         weight,
                         target.to(input.device),
-                        linear_bias=linear.bias,
+                        linear_bias=_bias(linear, added),
                         skip_ignored=self.skip_ignored and not _is_recording(input),
                         data_parallel=getattr(linear, "data_parallel", None),
                         **self.keywords,

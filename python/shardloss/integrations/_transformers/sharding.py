@@ -24,6 +24,11 @@ from shardloss.integrations._transformers.modules import (
     sharded,
 )
 
+_COMPUTED = (
+    "its head's weight is computed, as by a parametrization such as weight_norm, and cannot be "
+    "sharded. Remove that, or pass neither a group nor data_parallel"
+)
+
 
 def holders(model: nn.Module, wanted: Tensor) -> list[tuple[nn.Module, str]]:
     """The modules that hold `wanted` directly, each with its name there."""
@@ -51,6 +56,10 @@ def _check_classes(classes: int, mesh: DeviceMesh) -> None:
         raise Obstacle(f"{classes} classes would leave a rank with none")
 
 
+def _is_computed(head: nn.Module) -> bool:
+    return not {"weight", "bias"} <= set(head._parameters)
+
+
 def _check_tied(tied: list[nn.Module]) -> None:
     for module in tied:
         if (
@@ -63,6 +72,8 @@ def _check_tied(tied: list[nn.Module]) -> None:
 
 
 def tied_modules(model: nn.Module, head: Any) -> list[nn.Module]:
+    if _is_computed(head):
+        raise Obstacle(_COMPUTED)
     tied = [module for module, _ in holders(model, head.weight) if module is not head]
     _check_tied(tied)
     return tied
@@ -75,6 +86,7 @@ def shard(model: nn.Module, head: Any, mesh: DeviceMesh, data_parallel: str | No
     for module in (head, *tied):
         mix_in(module, ShardedHead if module is head else ShardedEmbedding)
         module.data_parallel = data_parallel
+    head.guard_parameters()
     for layer in model.modules():
         if hasattr(layer, "token_indices") and layer._modules.get("base_layer") in (head, *tied):
             ShardedTokens(layer)
@@ -135,16 +147,21 @@ class _Save:
         return save(self.model, *args, **kwargs)
 
 
-class _NoTrainer:
-    """Raises when `Trainer` asks whether the model looks after its own parallelism."""
+_NoTrainer = bool  # pickles of format 3 hold one as a flag for `Trainer`, and it loads as False
 
-    def __bool__(self) -> bool:
-        raise ValueError(
-            "Trainer cannot run a model whose head use_fused_head sharded over a group: it would "
-            "give the group's ranks different batches. Load the model with "
-            "distributed_config=DistributedConfig(tp_size=...), and call use_fused_head(model) "
-            "without a group. Or keep the group, and write the loop yourself"
-        )
+
+def own_mesh(model: Any) -> DeviceMesh | None:
+    """Return the mesh of a head that we sharded over the caller's group."""
+    if not isinstance(vars(model).get("resize_token_embeddings"), _Resize):
+        return None
+    shards = (x for x in model.get_output_embeddings().modules() if isinstance(x, ShardedHead))
+    return next((getattr(each.weight, "device_mesh", None) for each in shards), None)
+
+
+def is_over(mesh: DeviceMesh | None, group: ProcessGroup | DeviceMesh) -> bool:
+    if isinstance(group, DeviceMesh):
+        return mesh is not None and mesh.mesh.tolist() == group.mesh.tolist()
+    return mesh is not None and mesh.mesh.tolist() == dist.get_process_group_ranks(group)
 
 
 def check_before_fsdp(model: nn.Module) -> None:
@@ -163,24 +180,24 @@ def shard_head(model: Any, group: Group) -> None:
     if group is None:
         return
     is_sharded = isinstance(linears(head)[0].weight, DTensor)
-    if not (model.tp_size and is_sharded):
+    if not ((model.tp_size or 1) > 1 and is_sharded):
         check_before_fsdp(model)
-    if not is_sharded and shard_over(model, group, None).size() > 1:
-        model._is_distributed_loading_by_transformers = _NoTrainer()
+    if not is_sharded:
+        shard_over(model, group, None)
 
 
-def shard_over(
-    model: Any, group: ProcessGroup | DeviceMesh, data_parallel: str | None
-) -> DeviceMesh:
+def shard_over(model: Any, group: ProcessGroup | DeviceMesh, data_parallel: str | None) -> None:
     heads: list[Any] = linears(model.get_output_embeddings())
     if not isinstance(group, DeviceMesh):
         # The mesh follows the weight when that moves; see `ShardedHead`.
         device = "cpu" if heads[0].weight.is_meta else heads[0].weight.device.type
+        device = "cuda" if dist.get_backend(group) == "nccl" else device
         group = DeviceMesh.from_group(group, device)
     for head in heads:
         shard(model, head, group, data_parallel)
+    if not heads[0].weight.is_meta:  # an adapter's matrices, which FSDP is told to ignore too
+        model.get_output_embeddings().to(heads[0].weight.device)
     model.resize_token_embeddings, model.save_pretrained = _Resize(model), _Save(model)
-    return group
 
 
 def _check_adapter(wrapper: Any) -> None:
@@ -220,6 +237,8 @@ def check_shards(model: Any) -> None:
     head = model.get_output_embeddings()
     for module in head.modules():
         _check_owners(module)
+        if isinstance(module, ShardedHead) and hasattr(module, "parametrizations"):
+            raise ValueError(f"the fused head cannot run {type(model).__name__}: {_COMPUTED}")
     if isinstance(vars(model).get("resize_token_embeddings"), _Resize):  # we sharded it
         _check_adapter(head)
         _check_adapter(model.get_input_embeddings())

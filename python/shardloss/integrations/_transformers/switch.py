@@ -9,10 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
-from shardloss.integrations._overriding import given, place_of
-from shardloss.integrations._transformers import data_parallel
-from shardloss.integrations._transformers.head import Obstacle, check_head
-from shardloss.integrations._transformers.loss import Batch, Request, has_standard_loss
+from shardloss.integrations._overriding import given, overridden, place_of
+from shardloss.integrations._transformers import data_parallel, trainer
+from shardloss.integrations._transformers.head import Obstacle, check_head, switched
+from shardloss.integrations._transformers.loss import (
+    Batch,
+    CausalLMLoss,
+    OnWholeLogits,
+    Request,
+    calls_loss_function,
+    shifts_labels,
+)
 from shardloss.integrations._transformers.postponed import PostponedHead, uncast
 from shardloss.integrations._transformers.sharding import check_shards
 
@@ -24,6 +31,10 @@ _BYPASSED = (
     "another forward has replaced the fused one, as Liger's patch and TRL's trainers do. For "
     "TRL's, call shardloss.integrations.trl.use_fused_head(trainer)"
 )
+_MIXED = (
+    "its code reads the sharded weight of its head or embedding, and does not call the module. "
+    "Gemma 4 does so when it is given inputs_embeds. Pass input_ids, or leave the head unsharded"
+)
 
 
 def refusal(model: nn.Module, reason: object) -> ValueError:
@@ -31,7 +42,7 @@ def refusal(model: nn.Module, reason: object) -> ValueError:
     return ValueError(f"use_fused_head cannot handle {type(model).__name__}: {reason}{way_out}")
 
 
-def causal_lm(wrapped: nn.Module) -> tuple[Any, str]:
+def language_model(wrapped: nn.Module) -> tuple[Any, str]:
     """The model inside PEFT's, FSDP's, DDP's or a compiler's wrappers, and its head's path."""
     from transformers import PreTrainedModel
 
@@ -43,8 +54,8 @@ def causal_lm(wrapped: nn.Module) -> tuple[Any, str]:
     model: Any = models[0]
     head = model.get_output_embeddings()
     path = next((name for name, module in model.named_modules() if module is head), None)
-    if not path or model.config.is_encoder_decoder:
-        raise refusal(model, "it is no causal LM whose output head is a plain nn.Linear")
+    if not path:
+        raise refusal(model, "its get_output_embeddings gives no language model's head")
     return model, path
 
 
@@ -55,8 +66,8 @@ def _warn(message: str) -> None:
 
 def obstacle(model: Any, path: str, tensor_parallel: bool = False) -> str:
     """What keeps the head from being fused now, or an empty string."""
-    if not has_standard_loss(model):
-        return "its loss_function is not the standard causal one. Build yours on token_stats"
+    if shifts_labels(model) is None:
+        return "its loss_function is no standard one. Build yours on token_stats"
     try:
         check_head(model, path, tensor_parallel)
     except Obstacle as error:
@@ -74,18 +85,12 @@ class FusedForward:
     """An object, because a bound method would not survive pickling."""
 
     logits_dtype: torch.dtype | None = None  # pickles of format 2 lack it
+    chunk_size: int | None
+    skip_ignored: bool
+    eval_logits: bool
 
-    def __init__(
-        self,
-        model: nn.Module,
-        path: str,
-        chunk_size: int | None,
-        logits_dtype: torch.dtype | None,
-        skip: bool,
-        eval_logits: bool,
-    ) -> None:
-        self.model, self.path, self.logits_dtype = model, path, logits_dtype
-        self.chunk_size, self.skip_ignored, self.eval_logits = chunk_size, skip, eval_logits
+    def __init__(self, model: nn.Module, path: str) -> None:
+        self.model, self.path = model, path
         self.inner = vars(model).get("forward")  # such as accelerate's wrappers
         if self.inner == MethodType(type(model).forward, model):
             self.inner = None
@@ -93,12 +98,18 @@ class FusedForward:
         self.warned: list[str] = []
         self.__name__ = "forward"
 
-    def install(self) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        trainer.patch()
+
+    def install(self) -> "FusedForward":
         model = self.model
         model.forward = self
         vars(model)["_shardloss_forward"] = self  # wrappers may hide `forward`
         model.register_forward_pre_hook(self.before, with_kwargs=True)
         model.register_forward_hook(self.after, with_kwargs=True)
+        trainer.patch()
+        return self
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -109,6 +120,16 @@ class FusedForward:
         if self.inner is None:
             return type(model).forward(model, *args, **kwargs)
         return self.inner(*args, **kwargs)
+
+    def _unfused(self, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run the stock forward. A model's own cross-entropy still gets our options."""
+        loss = model.loss_function
+        is_ours = isinstance(loss, CausalLMLoss)
+        differs = is_ours and (isinstance(loss, Request) or loss.label_smoothing or loss.z_loss)
+        if not differs or calls_loss_function(model):
+            return self._stock(model, args, kwargs)
+        with OnWholeLogits(loss, len(model.get_output_embeddings().weight)):
+            return self._stock(model, args, kwargs)
 
     def _warn_once(self, cause: str, effect: str = "runs without the fused head") -> None:
         if cause not in self.warned:
@@ -136,16 +157,28 @@ class FusedForward:
             check_shards(model)
         if (own := data_parallel.setting(model)) is not None and (cause := own.before_forward()):
             self._warn_once(cause, "holds its whole head despite data_parallel")
+        if kwargs.get("inputs_embeds") is None or torch.compiler.is_compiling():
+            return self._choose(model, shardloss_request, args, kwargs)
+        try:
+            with overridden([] if own is None else own.placeholder_rows()):
+                return self._choose(model, shardloss_request, args, kwargs)
+        except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" not in str(error):
+                raise
+            raise refusal(model, _MIXED) from error
+
+    def _choose(self, model: Any, request: Request | None, args: Any, kwargs: Any) -> Any:
         labels = given("labels", self.labels_at, args, kwargs)
-        if shardloss_request is not None:
-            return self._serve(model, shardloss_request, args, kwargs)
+        if request is not None:
+            request.labels, request.shifts = labels, shifts_labels(model) is not False
+            return self._serve(model, request, args, kwargs)
         if kwargs.get("fused_lm_head"):  # TRL's forward, which never calls the head
             return self._stock(model, args, kwargs)
         if labels is not None and (model.training or not self.eval_logits):
             return self._run(model, obstacle(model, self.path), args, kwargs)
         if model.training and torch.is_grad_enabled():
             self._warn_once(_NO_LABELS)
-        return self._stock(model, args, kwargs)
+        return (self._stock if labels is None else self._unfused)(model, args, kwargs)
 
     def _serve(self, model: Any, request: Request, args: Any, kwargs: dict[str, Any]) -> Any:
         cause, loss_function = obstacle(model, self.path), model.loss_function
@@ -155,17 +188,19 @@ class FusedForward:
         finally:
             model.loss_function = loss_function
         if not request.results:
-            raise refusal(model, Unsupported("it does not call its loss_function"))
+            raise refusal(model, Unsupported("it computes no cross-entropy of its logits"))
         return tuple(request.results)  # returned too, for the hooks of FSDP and DDP
 
     def _run(self, model: Any, cause: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if cause:
             self._warn_once(cause)
-            return self._stock(model, args, kwargs)
+            return self._unfused(model, args, kwargs)
         above, _, name = self.path.rpartition(".")
         siblings = model.get_submodule(above)._modules
         keywords = {"chunk_size": self.chunk_size, "logits_dtype": self.logits_dtype}
-        siblings[name] = head = PostponedHead(siblings[name], self.skip_ignored, **keywords)
+        loss = model.loss_function
+        loss = loss if isinstance(loss, CausalLMLoss) else CausalLMLoss()
+        siblings[name] = head = PostponedHead(siblings[name], loss, self.skip_ignored, **keywords)
         try:
             output = self._stock(model, args, kwargs)
         except Unsupported as error:
@@ -175,14 +210,8 @@ class FusedForward:
         if not head.asked:
             self._warn_once("its forward does not call the module that get_output_embeddings gives")
         elif not head.scored:
-            raise refusal(model, Unsupported("it does not pass its head's logits to loss_function"))
+            raise refusal(model, Unsupported("it computes no cross-entropy of its head's logits"))
         return _without_logits(output)
-
-
-def switched(model: nn.Module) -> FusedForward | None:
-    """That of `model`, or of the model that it wraps."""
-    found = (vars(module).get("_shardloss_forward") for module in model.modules())
-    return next(filter(None, found), None)
 
 
 def check_switched(model: nn.Module, labels: Tensor) -> None:
@@ -206,6 +235,8 @@ def results_of(
             f"{type(model).__name__}"
         )
     results = [uncast(*pair) for pair in zip(returned, request.results, strict=True)]
+    if hasattr(switched(model).model, "hf_device_map"):
+        results = [each.to(labels.device) for each in results]
     if results[0].dim() and results[0].shape[-1] > labels.shape[-1]:  # PEFT's learned prompt
         return [each[..., -labels.shape[-1] :] for each in results]
     return results

@@ -4,6 +4,7 @@ No weight, device or collective is involved, so the model may be sharded, on the
 built for kernels that its present device lacks.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -48,15 +49,15 @@ class _TrialHead(PostponedHead):
         return super().__call__(torch.zeros((1, 2, 1), device="cpu"))
 
 
-def _hollow(module: Any, path: list[str]) -> Any:
+def _hollow(module: Any, path: list[str], loss: Any) -> Any:
     """A twin of `module` that has only the modules on the way to the head."""
     if not path:
-        return _TrialHead(module, False)
+        return _TrialHead(module, loss, False)
     twin = object.__new__(type(module))
     children: dict[str, Any] = {
         name: None if child is None else _Anything(child) for name, child in module._modules.items()
     }
-    children[path[0]] = _hollow(module._modules[path[0]], path[1:])
+    children[path[0]] = _hollow(module._modules[path[0]], path[1:], loss)
     hookless = {**vars(nn.Module()), "_parameters": module._parameters, "_buffers": module._buffers}
     vars(twin).update({**vars(module), **hookless, "_modules": children})
     vars(twin).pop("forward", None)
@@ -68,10 +69,10 @@ def try_model(model: nn.Module, path: str) -> None:
     seen: list[Any] = []
 
     def record(logits: Any, *args: Any, **kwargs: Any) -> Tensor:
-        seen.append(logits)
+        seen.extend([logits] if isinstance(logits, DeferredLogits) else [])
         return torch.zeros((), device="cpu")
 
-    twin = _hollow(model, path.split("."))
+    twin = _hollow(model, path.split("."), SimpleNamespace(cross_entropy=record))
     twin.loss_function = record
     ids = torch.zeros((1, 2), dtype=torch.long, device="cpu")
     try:
@@ -80,5 +81,5 @@ def try_model(model: nn.Module, path: str) -> None:
         raise
     except Exception:
         return
-    if len(seen) != 1 or not isinstance(seen[0], DeferredLogits):
-        raise Unsupported("it does not pass its head's logits to loss_function once")
+    if len(seen) != 1:
+        raise Unsupported("it does not compute exactly one cross-entropy of its head's logits")

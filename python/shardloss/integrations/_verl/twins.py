@@ -1,13 +1,16 @@
 """Twins of verl's functions, with verl's argument names."""
 
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
 
 import shardloss
+from shardloss.integrations._fsdp import for_own_tokens, in_dtype_of
 from shardloss.integrations._megatron.obstacles import in_batch_invariant_mode
 from shardloss.integrations._verl import responses
 
@@ -111,6 +114,30 @@ class _VocabParallelKLDivergence:
         return terms.sum(-1), mass, weights.sum(-1), count, advantage
 
 
+def _head(
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, group: ProcessGroup | None
+) -> tuple[Tensor, Tensor]:
+    """Return log-probabilities and entropies, both with the tokens flattened."""
+    labels, mode = labels.flatten(), None
+    target = labels.clamp(min=0)  # a token without a label still has an entropy
+    wanted = responses.wanted(labels)
+    if isinstance(weight, DTensor):  # FSDP2 gives an untied head a unit, which verl never calls
+        weight, _, mode = for_own_tokens(hidden, weight, None)
+    with nullcontext() if weight.dtype == hidden.dtype else in_dtype_of(hidden):
+        stats: Any = shardloss.linear_token_stats(
+            hidden.flatten(0, -2),
+            weight,
+            target if wanted is None else target.where(wanted, -100),
+            skip_ignored=wanted is not None,
+            group=group,
+            data_parallel=mode,
+            temperature=temperature,
+            entropy=True,
+            reduce_input_grad=group is None,  # verl sums it where it gathered the sequence
+        )
+    return stats.logprob.where(labels >= 0, 0), stats.entropy
+
+
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -119,7 +146,6 @@ def linear_cross_entropy(
     reduction: str = "none",
     dist_process_group: ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Log-probabilities, reduced, and entropies, both with the tokens flattened."""
     if _is_batch_invariant():  # the last bits of the BLAS's products depend on the token count
         from verl.utils.kernel.linear_cross_entropy import LinearCrossEntropy
 
@@ -132,17 +158,27 @@ def linear_cross_entropy(
     }
     if reduction.lower() not in reductions:
         raise ValueError(f"reduction must be 'none', 'sum' or 'mean', got {reduction!r}")
-    labels = labels.flatten()
-    target = labels.clamp(min=0)  # a token without a label still has an entropy
-    wanted = responses.wanted(labels)
-    stats = shardloss.linear_token_stats(
-        hidden.flatten(0, -2),
-        weight,
-        target if wanted is None else target.where(wanted, -100),
-        skip_ignored=wanted is not None,
-        group=dist_process_group,
-        temperature=temperature,
-        entropy=True,
-        reduce_input_grad=False,  # verl sums it where it gathered the sequence
-    )
-    return reductions[reduction.lower()](stats.logprob.where(labels >= 0, 0)), stats.entropy
+    logprob, entropy = _head(hidden, weight, labels, temperature, dist_process_group)
+    return reductions[reduction.lower()](logprob), entropy
+
+
+class FusedLinearForPPO(torch.nn.Module):
+    """The head of verl's `torch` and `liger` back ends. It picks its own chunks."""
+
+    def __init__(self, chunk_size: int = 512, impl_backend: str = "torch") -> None:
+        super().__init__()
+        self.chunk_size = chunk_size
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        vocab_weights: Tensor,
+        input_ids: Tensor,
+        temperature: float = 1.0,
+    ) -> Any:
+        arguments = hidden_states, vocab_weights, input_ids.long(), temperature
+        if _is_batch_invariant():
+            from verl.utils.experimental.torch_functional import FusedLinearForPPOFunction
+
+            return FusedLinearForPPOFunction.apply(*arguments, self.chunk_size)
+        return tuple(each.view(input_ids.shape) for each in _head(*arguments, None))
