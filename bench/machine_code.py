@@ -28,7 +28,7 @@ from shardloss import triton_kernels
 from shardloss._commands.bench import peers
 from shardloss._contract.fields import NOTES, HeadAgreed
 from shardloss._contract.ledger import Ledger
-from shardloss._contract.options import Options, make_options
+from shardloss._contract.options import SUPPORT_KINDS, Options, make_options
 from shardloss._contract.plan import make_plan, parts_for
 from shardloss._contract.tensors import AT_ONCE, SparseRows, Support, Targets, Upstream
 from shardloss._engine.head.products import Sum
@@ -78,11 +78,13 @@ MAIN = {
     "entropy and argmax": Variant(make_options(kind="token_stats", entropy=True, argmax=True)),
     "invariant": Variant(make_options(kind="token_stats", invariant=True)),
     "support": Variant(make_options(kind="support", entropy=True, argmax=True, softcap=30.0)),
+    "ids over a support": Variant(make_options(kind="ids_over_support", ids=20)),
     "several ids": Variant(make_options(kind="several_ids", ids=128)),
     "top-k": Variant(make_options(kind="top_k", k=64)),
     "head": Variant(Options(), head=True),
     "forward KL": Variant(make_options(kind="distillation", beta=0.0)),
     "reverse KL": Variant(make_options(kind="distillation", beta=1.0)),
+    "TV": Variant(make_options(kind="distillation", divergence="tv")),
     "JSD": Variant(make_options(kind="distillation", beta=0.5)),
     "KL and cross-entropy": Variant(make_options(kind="distillation", beta=0.0, **_HARD)),
     "KL with both soft caps": Variant(
@@ -151,12 +153,18 @@ def compiling_for(target: GPUTarget) -> Iterator[list[Launch]]:
 
 def _run_over_a_support(kernels: Any, logits: torch.Tensor, tokens: Targets) -> None:
     support = Support(torch.empty(8, dtype=torch.int64), torch.empty(3, dtype=torch.int64))
-    pattern, head = kernels.pattern_of(support, tokens), logits.new_empty(2, 4096)
+    count = kernels.plan.options.stats.ids
+    ids = torch.empty(2, count, dtype=torch.int64) if count else None
+    pattern, head = kernels.pattern_of(support, tokens, ids), logits.new_empty(2, 4096)
     values = kernels.gather_values(pattern, logits)
     buffer = kernels.support_statistics(pattern, values, support, tokens)
     outputs = kernels.merge(buffer, tokens, AT_ONCE)
     kernels.check_support(buffer, tokens, AT_ONCE)
     kernels.support_gradient(pattern, values, tokens, outputs.saved, Upstream(*outputs[:3]))
+    if ids is not None:
+        kernels.gather_sparse_ids(pattern, values, ids, tokens, buffer)
+        grad, rest = torch.empty(ids.shape), Upstream(*outputs[:3])
+        kernels.scatter_sparse_ids(pattern, values, ids, tokens, outputs.saved, grad, rest)
     kernels.scatter_values(pattern, values, logits)
     kernels.project_values(pattern, head, head, None)
     matrix = SparseRows(pattern.starts, pattern.columns, values.new_empty(1024))
@@ -181,14 +189,14 @@ def run_launchers(variant: Variant) -> None:
         kernels.note_upstream(tokens, torch.empty(rows, 6), Upstream(message))
         Sum(sums, wide=True).finish(kernels, message)
         return
-    if options.kind == "support":
+    if options.kind in SUPPORT_KINDS:
         return _run_over_a_support(kernels, logits, tokens)
     if options.kind == "distillation":
         buffer = kernels.pair_statistics(logits, logits, tokens)
         hard = kernels.merge(buffer, tokens, AT_ONCE)
         pair = kernels.pair_merge(buffer, tokens, hard, None, "none")
-        if 0 < options.distillation.beta < 1:
-            kernels.mixture(logits, logits, tokens, pair.saved)
+        if plan.reads_twice:
+            kernels.pair_sums(logits, logits, tokens, pair.saved)
         upstream = Upstream(pair.results.loss)
         kernels.pair_gradient(logits, logits, out, tokens, pair.saved, upstream)
         return
@@ -214,8 +222,8 @@ def _exps(kernel: str, options: Options) -> int:
     count = 1 + bool(options.softcap) + bool(options.distillation.teacher_softcap)
     if options.kind != "distillation":
         return count + (options.invariant and kernel == "statistics")
-    if kernel == "mixture":
-        return count + 2
+    if kernel == "pair_sums":
+        return count + 1 + (options.distillation.divergence is None)
     without_teacher = kernel == "pair_gradient" and options.distillation.beta == 1
     return count + (not without_teacher) + options.distillation.cross_entropy
 

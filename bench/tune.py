@@ -54,7 +54,7 @@ class Workload:
         if paired:
             options = make_options(
                 kind="distillation",
-                beta=0.5 * (self.kernel == "mixture"),
+                beta=0.5 * (self.kernel == "pair_sums"),
                 softcap=30.0 if load else None,
             )
         self.plan = make_plan(options, width, parts=1)
@@ -80,8 +80,8 @@ class Workload:
                 return kernels.statistics(logits, self.tokens)
             case "pair_statistics":
                 return kernels.pair_statistics(logits, teacher, self.tokens)
-            case "mixture":
-                return kernels.mixture(logits, teacher, self.tokens, self.saved)
+            case "pair_sums":
+                return kernels.pair_sums(logits, teacher, self.tokens, self.saved)
             case "gradient":
                 kernels.gradient(logits, self.out, self.tokens, self.saved, self.upstream)
             case "pair_gradient":
@@ -120,7 +120,7 @@ def assert_same_result(workload: Workload, found: Tensor, expected: Tensor) -> N
         place = torch.finfo(expected.dtype).eps
         slack = place * expected.abs().median().item()
         return torch.testing.assert_close(found, expected, rtol=place, atol=slack)
-    if workload.kernel == "mixture":
+    if workload.kernel == "pair_sums":
         found, expected = found.t(), expected.t()
     else:
         first, size = workload.plan.records, workload.plan.record_size

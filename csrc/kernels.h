@@ -57,7 +57,7 @@ struct PairCall {
   Targets targets;
   Rows logits, teacher;
   int teacher_dtype;
-  float* result;  // the buffer, or the mixture's sums
+  float* result;  // the buffer, or the second read's sums
   const float* saved;
   Rows out;
   int out_dtype;
@@ -110,6 +110,7 @@ struct Matrix {
 // For a support, likewise. `dense` is the weight, or a factor of a gradient.
 struct SupportCall : GradientCall {
   Support support;
+  const int64_t* leading;  // each row's target, or its several ids
   SparseRows sparse;
   int32_t* entry_rows;
   float* buffer;
@@ -128,7 +129,7 @@ struct Kernels {
 };
 
 struct PairKernels {
-  RowKernel statistics, mixture, gradient;
+  RowKernel statistics, sums, gradient;
 };
 
 struct SupportKernels {

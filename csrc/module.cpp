@@ -221,11 +221,11 @@ PyObject* pair_statistics(PyObject*, PyObject* arguments) {
   return run_rows(pair_kernels->statistics, call);
 }
 
-PyObject* mixture(PyObject*, PyObject* arguments) {
+PyObject* pair_sums(PyObject*, PyObject* arguments) {
   PairCall call{};
   Reader read(arguments);
   read(call.plan, call.targets, call.logits, call.teacher, call.teacher_dtype, call.saved, call.result);
-  return read.complete() ? run_rows(pair_kernels->mixture, call) : nullptr;
+  return read.complete() ? run_rows(pair_kernels->sums, call) : nullptr;
 }
 
 PyObject* pair_gradient(PyObject*, PyObject* arguments) {
@@ -239,7 +239,7 @@ PyObject* pair_gradient(PyObject*, PyObject* arguments) {
 PyObject* pattern_of(PyObject*, PyObject* arguments) {
   SupportCall call{};
   Reader read(arguments);
-  read(call.plan, call.targets, call.support, call.sparse.starts, call.entry_rows, call.sparse.columns);
+  read(call.plan, call.targets, call.support, call.leading, call.sparse.starts, call.entry_rows, call.sparse.columns);
   if (!read.complete()) return nullptr;
   Py_BEGIN_ALLOW_THREADS;
   support_kernels->pattern(0, call.targets.rows, &call);  // each row starts where the last one ended
@@ -351,7 +351,7 @@ PyMethodDef methods[] = {
     {"select_top", top_select, METH_VARARGS, nullptr},
     {"merge_top", top_merge, METH_VARARGS, nullptr},
     {"pair_statistics", pair_statistics, METH_VARARGS, nullptr},
-    {"mixture", mixture, METH_VARARGS, nullptr},
+    {"pair_sums", pair_sums, METH_VARARGS, nullptr},
     {"pair_gradient", pair_gradient, METH_VARARGS, nullptr},
     {"pattern_of", pattern_of, METH_VARARGS, nullptr},
     {"gather_values", gather_values, METH_VARARGS, nullptr},

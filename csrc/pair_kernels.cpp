@@ -182,7 +182,24 @@ struct Normalised {
 
 inline Floats below_zero(Floats x) { return x < 0 ? x : Floats{}; }
 
-void row_mixture(const PairCall& call, int64_t row) {
+// A class's derivative of the divergence in Q, but for a constant, and its term of the other sum.
+struct Terms {
+  Floats slope, other;
+};
+
+template <bool kVariation>
+Terms terms_of(const Pair& pair, int64_t i, const Normalised& both) {
+  if (kVariation) {
+    const Floats excess = both.q(pair, i) - both.p(pair, i);
+    const Floats slope = excess > 0 ? splat(0.5f) : excess < 0 ? splat(-0.5f) : Floats{};
+    return {slope, slope * excess};
+  }
+  const Floats ratio = both.log_ratio(pair, i), mixture = both.log_mixture(ratio);
+  return {below_zero(ratio) - mixture, both.p(pair, i) * (below_zero(-ratio) - mixture)};
+}
+
+template <bool kVariation>
+void row_sums(const PairCall& call, int64_t row) {
   const Plan& plan = call.plan;
   const Token token = token_at(call.targets, plan, row);
   const Normalised both(plan, call.saved + row * plan.pair_saved.size);
@@ -196,9 +213,8 @@ void row_mixture(const PairCall& call, int64_t row) {
     Floats q = {}, p = {};
     for (int64_t i = 0; i < count; i += kLanes) {
       pair.fetch_ahead(i);
-      const Floats ratio = both.log_ratio(pair, i), mixture = both.log_mixture(ratio);
-      q += both.q(pair, i) * (below_zero(ratio) - mixture);
-      p += both.p(pair, i) * (below_zero(-ratio) - mixture);
+      const Terms terms = terms_of<kVariation>(pair, i, both);
+      q += both.q(pair, i) * terms.slope, p += terms.other;
     }
     of_q += sum_of(q), of_p += sum_of(p);
   }
@@ -212,16 +228,17 @@ struct Coefficients {
 };
 
 // The gradient replaces the teacher's values.
-template <bool kReverse, bool kMixture, bool kHard>
+template <int kDivergence, bool kHard>
 void gradient_block(Pair& pair, int64_t count, const Normalised both, const Coefficients c) {
   for (int64_t i = 0; i < count; i += kLanes) {
     pair.fetch_ahead(i);
     Floats grad = both.q(pair, i);
-    if (kReverse || kMixture) {
-      const Floats ratio = both.log_ratio(pair, i);
-      grad *= (kMixture ? below_zero(ratio) - both.log_mixture(ratio) : ratio) - c.mean;
-    } else {
+    if (kDivergence == kForwardKl) {
       grad -= both.p(pair, i);
+    } else if (kDivergence == kReverseKl) {
+      grad *= both.log_ratio(pair, i) - c.mean;
+    } else {
+      grad *= terms_of<kDivergence == kTotalVariation>(pair, i, both).slope - c.mean;
     }
     grad *= c.on_soft;
     if (kHard) grad += c.on_hard * exp_of(pair.q.gap(i, both.max_logit), c.hard_scale);
@@ -243,7 +260,7 @@ void row_gradient(const PairCall& call, int64_t row) {
   const float* saved = call.saved + row * at.size;
   double of_loss = call.of_loss.data ? call.of_loss.data[row * call.of_loss.stride] : 0.0f;
   of_loss *= (plan.tanh_scale != 0 ? plan.tanh_scale : 1) / (call.totals ? call.totals[plan.totals.weight] : 1);
-  const bool mixture = plan.soft.beta > 0 && plan.soft.beta < 1;
+  const bool mixture = plan.divergence == kJsd;
   const Coefficients c{
       float(of_loss * plan.soft.soft_weight * plan.soft.scale * (mixture ? plan.soft.one_minus_beta : 1)),
       float(of_loss * plan.soft.hard_weight * plan.scale * saved[at.hard_share]), float(plan.scale),
@@ -255,10 +272,10 @@ void row_gradient(const PairCall& call, int64_t row) {
     count = block_length(valid_width - column);
     const int64_t target = token.target - plan.start - column;
     pair.q.load(column, count, target), pair.p.load(column, count, target);
-    const auto block = [&](auto reverse, auto mixed, auto hard) {
-      gradient_block<reverse.on, mixed.on, hard.on>(pair, count, both, c);
+    const auto block = [&](auto high_bit, auto low_bit, auto hard) {
+      gradient_block<2 * high_bit.on + low_bit.on, hard.on>(pair, count, both, c);
     };
-    with_flags(block, plan.soft.beta == 1, mixture, plan.soft.hard_weight != 0);
+    with_flags(block, plan.divergence / 2 != 0, plan.divergence % 2 != 0, plan.soft.hard_weight != 0);
     float* grad = pair.p.values;
     if (const float v = pair.q.picked; target >= 0 && target < count)
       grad[target] = float(of_loss * saved[at.at_target] * (c.softcap ? 1.0 - double(v) * v : 1.0));
@@ -274,6 +291,10 @@ void over_rows(int64_t begin, int64_t end, void* call) {
   for (int64_t row = begin; row < end; ++row) kRow(*static_cast<const PairCall*>(call), row);
 }
 
+void any_row_sums(const PairCall& call, int64_t row) {
+  (call.plan.divergence == kTotalVariation ? row_sums<true> : row_sums<false>)(call, row);
+}
+
 void any_row_gradient(const PairCall& call, int64_t row) {
   with_format(call.out_dtype, [&](auto format) { row_gradient<decltype(format)>(call, row); });
 }
@@ -281,6 +302,6 @@ void any_row_gradient(const PairCall& call, int64_t row) {
 }  // namespace
 
 const PairKernels SHARDLOSS_TABLE(pair_kernels_, SHARDLOSS_SET) = {
-    over_rows<row_statistics>, over_rows<row_mixture>, over_rows<any_row_gradient>};
+    over_rows<row_statistics>, over_rows<any_row_sums>, over_rows<any_row_gradient>};
 
 }  // namespace shardloss

@@ -76,6 +76,7 @@ void read_fields(const Object& fields, Plan& p) {
   OFFSET(pair_saved, shift), OFFSET(pair_saved, mean), OFFSET(pair_saved, at_target);
   OFFSET(pair_saved, size), OFFSET(slot, bins);
   OFFSET(support_tail, bad_offsets), OFFSET(support_tail, bad_id), OFFSET(support_tail, empty);
+  OFFSET(support_tail, size);
 #undef OFFSET
 }
 
@@ -89,7 +90,7 @@ PyObject* describe(PyObject*, PyObject* arguments) {
 #define NUMBER(name) plan[#name].into(p.name)
   NUMBER(rank), NUMBER(world), NUMBER(classes), NUMBER(start), NUMBER(width), NUMBER(valid_width);
   NUMBER(parts), NUMBER(records), NUMBER(record_size), NUMBER(scale), NUMBER(tanh_scale);
-  NUMBER(tail), NUMBER(block), NUMBER(blocks);
+  NUMBER(divergence), NUMBER(tail), NUMBER(block), NUMBER(blocks);
 #undef NUMBER
 #define SOFT(name) plan["soft"][#name].into(p.soft.name)
   SOFT(scale), SOFT(teacher_scale), SOFT(teacher_tanh_scale), SOFT(beta), SOFT(soft_weight);

@@ -6,10 +6,11 @@
 namespace shardloss {
 
 enum Dtype : int { kFloat32, kBFloat16, kFloat16 };
+enum Divergence : int { kForwardKl, kJsd, kReverseKl, kTotalVariation };
 constexpr int kMostEntryFields = 40;
 
 struct Plan {
-  int dtype;
+  int dtype, divergence;
   bool reduces, mean, token_stats, entropy, argmax, invariant;
   int64_t rank, world, classes, start, width, valid_width, parts, records, tail, record_size, ignore_index;
   int64_t ids, k, block, blocks;
@@ -32,7 +33,7 @@ struct Plan {
     int max_logit, sum_exp, sum_logits, sum_weights, moment, best, winner;
     int soft_sum_exp, teacher_max, teacher_sum_exp, cross, bins, size;
   } slot;
-  struct { int bad_offsets, bad_id, empty; } support_tail;
+  struct { int bad_offsets, bad_id, empty, size; } support_tail;
   struct { int max_logit, sum_exp, on_softmax, at_target, excess, size; } saved;
   struct { int loss, weight, faults; } totals;
   struct {

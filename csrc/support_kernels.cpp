@@ -18,6 +18,7 @@ void pattern(int64_t begin, int64_t end, void* context) {
   // For each column, 1 + the last row that had it.
   auto* seen = static_cast<int32_t*>(std::calloc(plan.valid_width + 1, sizeof(int32_t)));
   if (!seen) std::abort();
+  const int64_t lead = plan.ids ? plan.ids : 1;
   int64_t entry = 0, next = 0;
   for (int64_t row = begin; row < end; ++row) {
     const auto add = [&](int64_t id) {
@@ -31,7 +32,7 @@ void pattern(int64_t begin, int64_t end, void* context) {
     next = within(call.support.offsets[row + 1], first, call.support.size);
     call.sparse.starts[row] = entry;
     if (call.targets.target[row] == plan.ignore_index) continue;
-    add(call.targets.target[row]);
+    for (int64_t i = 0; i < lead; ++i) add(call.leading[row * lead + i]);
     for (int64_t i = first; i < next; ++i) add(call.support.ids[i]);
   }
   call.sparse.starts[end] = entry;
@@ -103,7 +104,7 @@ void statistics(int64_t begin, int64_t end, void* context) {
     float* record = call.buffer + plan.records + row * plan.record_size;
     const Token token = token_at(call.targets, plan, row);
     open_record(record, token, call.targets, plan);
-    write_tail(record + plan.tail, call, row, token.counted);
+    write_tail(record + plan.record_size - plan.support_tail.size, call, row, token.counted);
     if (!token.counted || token.invalid) continue;
     Sums sums(token.scale);
     for_blocks(call, row, -kInfinity, [&](int64_t first, int64_t count, float* values, int target) {

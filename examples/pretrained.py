@@ -15,10 +15,10 @@ import launch
 
 
 def start(
-    parser: argparse.ArgumentParser, plot: str
+    parser: argparse.ArgumentParser, plot: str, spare: int = 0
 ) -> tuple[argparse.Namespace, DeviceMesh, Tensor]:
-    """Returns the options, the ranks and the batches. The default text is Python's reference."""
-    parser.add_argument("--text", type=Path, help="a UTF-8 file to train on")
+    """Returns the options, the ranks, and `spare` batches more than there are steps."""
+    parser.add_argument("--text", type=Path, help="a UTF-8 file; by default Python's reference")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=128, help="tokens per sequence")
@@ -34,7 +34,7 @@ def start(
 
     mesh = launch.start()
     tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids)
-    batches = launch.windows(tokens, args.steps, args.batch, args.length)
+    batches = launch.windows(tokens, args.steps + spare, args.batch, args.length)
     return args, mesh, batches.to(mesh.device_type)
 
 

@@ -4,8 +4,8 @@ from .arguments import Prepared
 from .cross_entropy import gradient, merge, statistics
 from .distillation import gradient as pair_gradient
 from .distillation import merge as pair_merge
-from .distillation import mixture
 from .distillation import statistics as pair_statistics
+from .distillation.sums import pair_sums
 from .head import checks as head_checks
 from .head import round_sum
 from .launch import describe, obstacle
@@ -13,6 +13,7 @@ from .ledger import note_upstream
 from .several_ids import backward as ids_backward
 from .several_ids import forward as ids_forward
 from .several_ids.first import first_ids
+from .support import ids as sparse_ids
 from .support import pattern, products, values
 from .support import statistics as over_support
 from .top_k import merge as top_merge
@@ -38,6 +39,8 @@ class Kernels(Prepared):
     check_support = over_support.check_support
     support_gradient = values.support_gradient
     scatter_values = values.scatter_values
+    gather_sparse_ids = sparse_ids.gather_sparse_ids
+    scatter_sparse_ids = sparse_ids.scatter_sparse_ids
     multiply_sparse = products.multiply_sparse
     select = select.select
     merge_top = top_merge.merge_top
@@ -46,5 +49,5 @@ class Kernels(Prepared):
     round_sum = round_sum.round_sum
     pair_statistics = pair_statistics.pair_statistics
     pair_merge = pair_merge.pair_merge
-    mixture = mixture.mixture
+    pair_sums = pair_sums
     pair_gradient = pair_gradient.pair_gradient

@@ -40,12 +40,14 @@ class Variant(NamedTuple):
     dtypes: str = ""  # of tensors other than the logits
     teacher_softcap: bool = False
     reverse: bool = False  # the reverse KL
-    mixture: bool = False  # the JSD; with neither, the forward KL
+    reads_twice: bool = False  # the JSD or the total variation; with neither, the forward KL
+    variation: bool = False  # the total variation
     hard: bool = False  # a cross-entropy beside the divergence
     second_scale: bool = False  # at another temperature
     invariant: bool = False
     notes: bool = False  # the gradient kernel adds its pass to the ledger
     sorted_ids: bool = False  # a row has more of them than one step takes
+    sparse: bool = False  # the ids' logits are entries of a pattern
 
 
 class KernelParams(NamedTuple):

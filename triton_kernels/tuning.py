@@ -37,8 +37,8 @@ TUNINGS = {
     "gradient, heavy": Tuning(16, 8, 64),
     "pair_statistics": Tuning(16, 8, 64),
     "pair_statistics, heavy": Tuning(8, 8, 64),
-    "mixture": Tuning(16, 8, 64),
-    "mixture, heavy": Tuning(8, 8, 64),
+    "pair_sums": Tuning(16, 8, 64),
+    "pair_sums, heavy": Tuning(8, 8, 64),
     "pair_gradient": Tuning(16, 8, 64),
     "pair_gradient, heavy": Tuning(16, 8, 64),
 }

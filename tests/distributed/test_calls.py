@@ -84,7 +84,8 @@ def test_collectives(ranks, any_device, call):
     chunks = -(-_multiplied(whole, any_device) // 4) if call.head and "support" not in whole else 1
     of_input = call.head and call.has_gradient
     assert len(collectives) == call.collectives * chunks + of_input
-    assert in_forward == len(collectives) - (of_input and not call.is_reduced)
+    in_backward = of_input and (not call.is_reduced or "support" in whole)
+    assert in_forward == len(collectives) - in_backward
     assert set(collectives) == {"all_reduce"} or not call.has_gradient
 
 

@@ -19,7 +19,7 @@ from shardloss._commands.bench.memory import peak_bytes
 from shardloss._engine.head import schedule
 from teachers import ALL_OPTIONS, BETAS, pair
 
-each_beta = pytest.mark.parametrize("beta", BETAS)
+each_beta = pytest.mark.parametrize("beta", [None, *BETAS])  # None stands for the total variation
 
 
 @on_ranks(2)
@@ -97,10 +97,20 @@ def test_equal_heads_give_exactly_zero(any_device, beta, reduction, chunk_size):
     tensors, target = head(37, hidden=64, classes=1101)
     teacher = [tensors[0], F.pad(tensors[1], (0, 0, 0, 7)), F.pad(tensors[2], (0, 7))]
     options = {"beta": beta, "reduction": reduction, "valid_vocab_size": 1099}
+    options["divergence"] = "tv" if beta is None else None
     leaves = leaves_on(any_device, tensors)
     loss = fused(leaves, teacher, target, chunk_size=chunk_size, **options).loss
     loss.sum().backward()
     assert not any(each.any() for each in (loss, *(leaf.grad for leaf in leaves)))
+
+
+@on_ranks(2)
+def test_a_total_variation_on_one_rank_alone(ranks, host_device):
+    logits = torch.ones(3, 4, device=host_device)
+    with faults.raises(ValueError, "divergence"):
+        shardloss.distillation_loss(
+            logits, logits, divergence=[None, "tv"][ranks.rank], group=ranks.group
+        )
 
 
 @on_ranks(2)

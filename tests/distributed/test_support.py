@@ -10,10 +10,12 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.utils.flop_counter import FlopCounterMode
 
 import backends
+import calls
 import faults
 import oracle
 import shardloss
-from calls import sets_for
+import watching
+from calls import CALLS, sets_for
 from dtensors import spread
 from heads import check_all, fused, head, leaves_on, unfused
 from manual import recipe, stand_in_for_vllm
@@ -371,5 +373,44 @@ def test_arguments_that_cannot_be_right():
     ]:
         with pytest.raises(error, match=text):
             shardloss.token_stats(logits, target, **sets)
-    with pytest.raises(ValueError, match="support cannot be combined with a target of several"):
-        shardloss.token_stats(logits, ids.view(3, 2), support=ids.view(3, 2))
+
+
+@on_ranks(2)
+def test_more_ids_than_one_step_takes_over_ragged_sets(ranks, device):
+    """They repeat across steps, and most lie outside their token's set."""
+    call = CALLS["ids, support"]
+    whole = calls.tensors_for(call, 5, classes=90)
+    ids = whole["ids"]
+    whole["ids"] = torch.cat([ids, torch.randint(90, (5, 70)).where(ids[:, :1] != -100, -100)], 1)
+
+    def ragged(call, given, **where):
+        kept = given["support"] != -100
+        offsets = F.pad(kept.sum(1).cumsum(0), (1, 0))
+        return call(given | {"support": given["support"][kept]}, support_offsets=offsets, **where)
+
+    calls.check_sharded(ranks, call, whole, device, ragged)
+
+
+@on_ranks(2)
+def test_mistakes_in_ids_over_a_support(ranks, host_device):
+    logits, ids = (
+        torch.ones(3, 4, device=host_device),
+        torch.arange(6, device=host_device).view(3, 2),
+    )
+    second = torch.tensor([0, 1], device=host_device)
+    for error, text, given, support in [
+        (IndexError, "out of range", ids + 3 * second, ids),
+        (IndexError, "id in support", ids, ids + 3),
+        (ValueError, "different", ids + ranks.rank * second, ids),
+        (ValueError, "different ids in support", ids, ids + ranks.rank),
+    ]:
+        with faults.raises(error, text):
+            shardloss.token_stats(logits, given, support=support, group=ranks.group)
+
+
+def test_ids_over_a_support_multiply_no_dense_logits(any_device):
+    call = CALLS["head, ids, support"]
+    with watching.watched(classes=21) as seen:
+        given = calls.placed(calls.tensors_for(call, 9), any_device)
+        calls.backward(call, call(given))
+    assert seen.most_rows == seen.passes == 0 and given["w"].grad.any()

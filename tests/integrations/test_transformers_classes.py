@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 import model_zoo
 from backends import DEVICE
-from breadth import also_on_gpus, cases, fewer_on_gpus
+from breadth import also_on_gpus, fewer_on_gpus
 from manual import ROOT
 from models import CLASSES, check_gradients, check_same_step, fused, switch
 from ranks import on_ranks
@@ -89,10 +89,10 @@ def test_sharded(ranks, name):
 
 
 @pytest.mark.gpu
-@cases("name", [BERT], [BART])
-def test_in_trainer(tmp_path, name):
+@pytest.mark.parametrize("name, smoothing", [("ModernBertForMaskedLM", 0.1), (BART, 0.0)])
+def test_in_trainer(tmp_path, name, smoothing):
     model, stock = twins(name)
-    settings = {"label_smoothing_factor": 0.1 * (name == BERT), "save_strategy": "no"}
+    settings = {"label_smoothing_factor": smoothing, "save_strategy": "no"}
     ours = trained(switch(model, eval_logits=False), tmp_path, fused(), **settings)
     check_same_run(ours, trained(stock, tmp_path, quiet(), **settings))
 

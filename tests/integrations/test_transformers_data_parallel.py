@@ -294,7 +294,7 @@ def test_mistakes(ranks):
     model, batch = _switched(tiny("gemma2"), ranks.group), own_batch(ranks, 0)
     with pytest.raises(ValueError, match="differ in the function"), torch.no_grad():
         model(**batch if ranks.rank else {"input_ids": batch["input_ids"]})
-    with pytest.raises(ValueError if ranks.rank else IndexError, match=r"refused|input ids"):
+    with pytest.raises(IndexError, match="those of rank 0 go from"):
         model(batch["input_ids"] + CLASSES * (ranks.rank == 0))
     refused = pytest.raises(ValueError, match="only with FSDP2")
     with shared_folder(ranks) as folder, launched(ranks), refused:

@@ -38,7 +38,9 @@ def check(students, teachers, classes=CLASSES, **options):
     assert all(each.grad is None for each in teacher.parameters())
 
 
-@pytest.mark.parametrize("options", [{}, OPTIONS, {"beta": 1.0, "reduction": "none"}])
+@pytest.mark.parametrize(
+    "options", [{}, OPTIONS, {"divergence": "tv"}, {"beta": 1.0, "reduction": "none"}]
+)
 @pytest.mark.parametrize("kinds", ["gemma2 cohere", "granite gemma2", "phi phi"])
 def test_each_has_its_own_scale_and_cap(kinds, options):
     students, teachers = twins(kinds.split()[0]), twins(kinds.split()[1], hidden_size=32)

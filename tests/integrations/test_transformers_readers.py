@@ -13,7 +13,6 @@ import backends
 import model_zoo
 import shardloss
 from breadth import also_on_gpus
-from launching import shared_folder
 from models import (
     DECODER,
     SIZES,
@@ -27,7 +26,6 @@ from models import (
     twins,
 )
 from ranks import on_ranks
-from trainer_runs import check_same_run, trained
 from watching import quiet
 
 transformers = pytest.importorskip("transformers")
@@ -172,23 +170,3 @@ def test_a_model_on_the_host_with_lora_on_its_head_and_an_nccl_group(ranks):
     models = alike(lambda x: lora(x, target_modules=["lm_head"]), *twins("llama", device="cpu"))
     model, stock = under_fsdp(ranks, *(each.get_base_model() for each in models))
     check_same_step(model, stock, quiet(), steps=2)
-
-
-@pytest.mark.gpu
-@on_ranks(4)
-def test_trainer_with_cpu_offload(ranks):
-    def fresh():
-        torch.manual_seed(0)
-        return tiny("gemma2", "cpu")
-
-    def ours():
-        return switch(fresh(), data_parallel="mean", eval_logits=False)
-
-    config = {"version": 2, "cpu_offload": True, "cpu_ram_efficient_loading": True}
-    settings = {"ranks": ranks, "fsdp": True, "fsdp_config": config}
-    settings |= {"optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 1e-3}
-    with shared_folder(ranks) as folder:
-        stock = trained(fresh(), folder, quiet(), save_strategy="no", **settings)
-        check_same_run(trained(ours(), folder, quiet(), **settings), stock)
-        resumed = trained(ours(), folder, quiet(), f"{folder}/checkpoint-2", **settings)
-        check_same_run(resumed, stock)

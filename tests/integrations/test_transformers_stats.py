@@ -107,6 +107,20 @@ def test_a_batch_from_vllms_outputs():
     torch.testing.assert_close(token_stats(switch(model), **batch).logprob, expected)
 
 
+def test_several_ids_over_a_support():
+    (model, stock), batch = twins(), inputs()
+    padded, ragged = kept_sets()
+    labels = batch["labels"][..., None]
+    batch["labels"] = torch.cat(
+        [labels, (labels + 3).remainder(CLASSES).where(labels >= 0, -100)], -1
+    )
+    following = F.pad(batch["labels"], (0, 0, -1, 1), value=-100)
+    logits = stock(batch["input_ids"]).logits
+    expected = oracle.token_stats(logits, following, support=padded.roll(-1, 1))
+    for given in (ragged, {"support": padded}):
+        torch.testing.assert_close(token_stats(switch(model), **batch, **given), expected)
+
+
 def test_a_bad_support_is_not_shifted_out_of_sight():
     model, (padded, ragged) = switch(tiny("llama")), kept_sets()
     ragged["support_offsets"][1] = 1000

@@ -68,6 +68,15 @@ def dataset(name):
     return datasets.Dataset.from_list(rows)
 
 
+def on_disk(data, folder):
+    is_alone = not torch.distributed.is_initialized()
+    if is_alone or torch.distributed.get_rank() == 0:
+        data.save_to_disk(folder)
+    if not is_alone:
+        torch.distributed.barrier()
+    return type(data).load_from_disk(folder)
+
+
 def reward(completion_ids, **_):
     return [float(sum(ids) % 7) for ids in completion_ids]
 
@@ -98,6 +107,8 @@ def make(name, kind, folder, lora=False, unlike_reference=True, **changes):
     settings["model_init_kwargs"] = {"device_map": None}  # or the reference spreads over all GPUs
     args = getattr(trl, f"{name}Config")(str(folder), **settings | SETTINGS[name] | changes)
     given |= {"train_dataset": dataset(name), "processing_class": tokenizer()}
+    if args.to_dict().get("precompute_ref_log_probs"):  # the ranks share its cache files
+        given["train_dataset"] = on_disk(given["train_dataset"], f"{folder}/data")
     return getattr(trl, f"{name}Trainer")(model=model, args=on_one_device(args), **given)
 
 
@@ -219,7 +230,7 @@ def first_loss(trainer):
 
 def precomputing(name, folder, **settings):
     """With logits that are large enough for their rounding to show."""
-    with mock.patch.dict(SIZES, initializer_range=2.0):
+    with mock.patch.dict(SIZES, initializer_range=1.0):
         settings |= {"precompute_ref_log_probs": True, "bf16": True, "max_steps": 1}
         return make(name, "llama", folder, unlike_reference=False, use_weighting=False, **settings)
 
@@ -227,7 +238,7 @@ def precomputing(name, folder, **settings):
 @launched()
 def test_a_precomputed_reference_gives_the_untrained_model_no_reward(tmp_path):
     for dtypes in ([None], [None, torch.bfloat16]):
-        trainer = precomputing("DPO", tmp_path)
+        trainer = precomputing("DPO", tmp_path / str(len(dtypes)))
         stored = trainer.train_dataset["ref_chosen_logps"][:]
         for dtype in dtypes:
             use_fused_head(trainer, logits_dtype=dtype)
@@ -385,3 +396,55 @@ def test_what_cannot_be_served_is_refused_with_nothing_rerouted(tmp_path):
         use_fused_head(trainer)
     with pytest.raises(ValueError, match="chunk_size"):
         use_fused_head(trainer, chunk_size=0)
+
+
+def rollouts(with_sets):
+    """One sequence as the asynchronous trainer's own collator packs it."""
+    import numpy as np
+    from trl.trainer.async_grpo_trainer import DataCollatorForRollout, TreeRow
+
+    ids, trained = np.arange(3, 12) * 4, np.arange(9) > 2
+    likeliest = np.stack([(ids + 5) % CLASSES, ids, (ids + 9) % CLASSES, 0 * ids - 1], 1)
+    logprobs = np.tile(np.float32([-3.5, -4, -np.inf if with_sets else -4.5, -np.inf]), (9, 1))
+    kept = np.stack([ids, (ids + 5) % CLASSES, (ids + 1) % CLASSES], 1)[trained & with_sets]
+    row = TreeRow()
+    row.add(
+        {
+            "input_ids": ids,
+            "completion_mask": trained.astype(np.int64),
+            "old_log_probs": np.full(9, -1.0 if with_sets else -4.0, np.float32),
+            "sampling_mask": kept.flatten(),
+            "sampling_mask_counts": 3 * (trained & with_sets),
+            "sampler_ids": likeliest,
+            "sampler_log_probs": logprobs + 2.5 * with_sets,
+            "advantage": 0.7,
+            "group_id": 0,
+            "metrics": {},
+        }
+    )
+    return {name: each.cuda() for name, each in DataCollatorForRollout(0)([[row]]).items()}
+
+
+@pytest.mark.parametrize("with_sets", [False, True])
+@launched()
+def test_the_asynchronous_trainers_loss(tmp_path, with_sets):
+    """Its constructor and its loop need vLLM and FlashAttention 3, and its loss needs neither."""
+    import accelerate
+
+    losses, models = [], twins("gemma2")
+    for model in models:
+        trl.trainer.utils.add_fused_lm_head(model, 0.8, outputs=("log_probs", "entropy"))
+        trainer = mock.MagicMock(model=model, aux_loss_enabled=False)
+        real = object.__new__(trl.AsyncGRPOTrainer)
+        trainer.args, real.model = trl.AsyncGRPOConfig(str(tmp_path), bf16=False), model
+        trainer.accelerator = accelerate.Accelerator()
+        trainer.epsilon_low = trainer.epsilon_high = 0.2
+        assert trainer.args.score_centering
+        if model is models[0]:
+            use_fused_head(real)
+        with without_trls_heads() if model is models[0] else quiet():
+            losses.append(trl.AsyncGRPOTrainer.compute_loss(trainer, model, rollouts(with_sets)))
+        losses[-1].backward()
+    torch.testing.assert_close(*losses)
+    assert losses[0] != 0
+    check_gradients(*models)

@@ -9,7 +9,11 @@ import oracle
 import shardloss
 from teachers import ALL_OPTIONS, BETAS, check_distillation, pair
 
-each_beta = pytest.mark.parametrize("beta", BETAS)
+each_beta = pytest.mark.parametrize("beta", ["tv", *BETAS])
+
+
+def picked(beta):
+    return {"divergence": "tv"} if beta == "tv" else {"beta": beta}
 
 
 @pytest.mark.gpu_each("beta")
@@ -26,7 +30,7 @@ each_beta = pytest.mark.parametrize("beta", BETAS)
 )
 def test_widths(kernel_device, beta, rows, width, dtype, teacher_dtype):
     tensors = pair(rows, width, dtype=dtype, teacher_dtype=teacher_dtype)
-    check_distillation(*tensors, kernel_device, beta=beta, reduction="none")
+    check_distillation(*tensors, kernel_device, **picked(beta), reduction="none")
 
 
 @each_beta
@@ -35,7 +39,9 @@ def test_all_options_in_place_with_other_padding(kernel_device, beta):
     logits[..., 1090:] = teacher[..., 1090:] = logits[target == -100] = math.nan
     teacher[target == -100] = math.nan
     options = {"valid_vocab_size": 1090, "inplace_backward": True, **ALL_OPTIONS}
-    check_distillation(logits, teacher[..., :1096], target, kernel_device, beta=beta, **options)
+    check_distillation(
+        logits, teacher[..., :1096], target, kernel_device, **picked(beta), **options
+    )
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
@@ -62,7 +68,7 @@ def test_peaks_that_rise_along_the_row(device):
     logits, teacher, target = pair(1, 140_001, dtype=torch.bfloat16)
     ramp = torch.linspace(0, 9, logits.shape[1]).bfloat16()
     for beta in (0.0, 1.0):
-        check_distillation(logits + ramp, teacher + ramp / 2, target, device, beta=beta)
+        check_distillation(logits + ramp, teacher + ramp / 2, target, device, **picked(beta))
 
 
 @each_beta
@@ -71,7 +77,7 @@ def test_an_equal_teacher_gives_exactly_zero(kernel_device, beta, width):
     logits, _, target = (each.to(kernel_device) for each in pair(5, width, scale=5))
     logits[:, 7::5] = -math.inf
     leaf = logits.clone().requires_grad_()
-    result = shardloss.distillation_loss(leaf, logits, target, beta=beta, temperature=0.7)
+    result = shardloss.distillation_loss(leaf, logits, target, **picked(beta), temperature=0.7)
     result.loss.backward()
     assert result.loss == 0 and not leaf.grad.any()
 
@@ -81,7 +87,7 @@ def test_no_divergence_is_negative(device, beta):
     logits = torch.randn(200, 40, device=device)
     teacher = logits + 1e-6 * torch.randn_like(logits)
     divergence = shardloss.distillation_loss(
-        logits, teacher, beta=beta, reduction="none"
+        logits, teacher, **picked(beta), reduction="none"
     ).divergence
     assert (divergence >= 0).all() and (divergence < 1e-6).all()
 
@@ -94,11 +100,13 @@ def test_masked_classes(kernel_device, beta, mask, width):
     logits, teacher, _ = pair(9, width)
     logits[:3, : width - 9] = teacher[:3, : width - 9] = mask
     logits[3:6, 9:] = teacher[3:6, 9:] = logits[6:, ::2] = teacher[6:, ::2] = mask
-    _, grad = check_distillation(logits, teacher, None, kernel_device, beta=beta, reduction="none")
+    _, grad = check_distillation(
+        logits, teacher, None, kernel_device, **picked(beta), reduction="none"
+    )
     assert not grad.cpu()[logits == mask].any()
     logits = torch.randn(9, width)
     if beta != 1:
-        check_distillation(logits, teacher, None, kernel_device, beta=beta, reduction="none")
+        check_distillation(logits, teacher, None, kernel_device, **picked(beta), reduction="none")
     elif mask == -math.inf:
         both = logits.to(kernel_device), teacher.to(kernel_device)
         assert (shardloss.distillation_loss(*both, beta=1, reduction="none").loss == math.inf).all()
@@ -132,16 +140,16 @@ def test_a_jsd_near_either_end(device, beta, width):
 def test_nan_in_either_shows(device, beta):
     logits, teacher, _ = (each.to(device) for each in pair(5, 40))
     logits[0, 0] = logits[1, 9] = teacher[2, 0] = teacher[3, 9] = math.nan
-    loss = shardloss.distillation_loss(logits, teacher, beta=beta, reduction="none").loss
+    loss = shardloss.distillation_loss(logits, teacher, **picked(beta), reduction="none").loss
     assert loss.isnan().tolist() == [True] * 4 + [False]
 
 
 def test_float64_by_finite_differences():
     logits, teacher, target = pair(3, 7, dtype=torch.float64)
-    for beta in BETAS:
+    for beta in ("tv", *BETAS):
         torch.autograd.gradcheck(
             lambda x, b=beta: (
-                shardloss.distillation_loss(x, teacher, target, beta=b, **ALL_OPTIONS).loss
+                shardloss.distillation_loss(x, teacher, target, **picked(b), **ALL_OPTIONS).loss
             ),
             logits.requires_grad_(),
         )
@@ -176,7 +184,9 @@ def test_a_teacher_changed_before_backward_is_an_error():
         (TypeError, "teacher_logits", {"teacher_logits": None}),
         (TypeError, "teacher_logits", {"teacher_logits": torch.ones(4, 9, dtype=torch.long)}),
         (ValueError, "beta", {"beta": 1.5}),
-        (TypeError, "beta", {"beta": None}),
+        (TypeError, "beta", {"beta": "0"}),
+        (ValueError, "leave it out", {"beta": 0.0, "divergence": "tv"}),
+        (ValueError, "must be 'tv' or None", {"divergence": "kl"}),
         (TypeError, "temperature", {"temperature": torch.ones(4)}),
         (TypeError, "hard_weight", {"hard_weight": torch.ones(4)}),
         (ValueError, "hard_weight needs a target", {"hard_weight": 1.0}),

@@ -47,7 +47,14 @@ def check_sm_90(kernels):
             assert kernel["narrow_loads"] == 0 or "weighted=True" in kernel["variant"], kernel
 
 
-_EVERY_KERNEL = ["all, with class weights", "several ids", "support", "top-k", "JSD", "head"]
+_EVERY_KERNEL = [
+    "all, with class weights",
+    "several ids",
+    "ids over a support",
+    "top-k",
+    "JSD",
+    "head",
+]
 
 
 def test_the_plain_loss_for_sm_90(tmp_path):
@@ -60,7 +67,7 @@ def test_the_plain_loss_for_sm_90(tmp_path):
 def test_every_kernel_for_sm_90(tmp_path):
     kernels = compile_kernels(tmp_path, "--only", "plain", *_EVERY_KERNEL)
     check_sm_90(kernels)
-    assert len({each["kernel"] for each in kernels}) == 28
+    assert len({each["kernel"] for each in kernels}) == 29
     products = [each for each in kernels if each["kernel"] in ("project_values", "multiply_sparse")]
     assert len(products) == 2 and all(each["wide_loads"] >= 4 for each in products), products
 
@@ -71,7 +78,7 @@ def test_main_variants_for_sm_90(tmp_path):
     check_sm_90(kernels)
     loops = [each for each in kernels if "instructions" in each]
     alone = [each for each in loops if each["kernel"] in ("statistics", "gradient")]
-    assert (len(alone), len(loops)) == (33, 44) and max(each["special"] for each in alone) <= 2.5
+    assert (len(alone), len(loops)) == (33, 47) and max(each["special"] for each in alone) <= 2.5
     either_kl = [each for each in loops if each["variant"].endswith(" KL")]
     bounds = [(x["variant"], *listings.bound(x, listings.CARDS[0])) for x in alone + either_kl]
     # The invariant sum must cost less than the second read that it saves.

@@ -141,9 +141,11 @@ _ON_LOGITS = {
     "stats": Call("token_stats", "target temperature", _STATS),
     "several ids": Call("token_stats", "ids", {"entropy": True}),
     "support": Call("token_stats", "target temperature support", _STATS),
+    "ids, support": Call("token_stats", "ids temperature support", _STATS),
     "top": Call("top_logprobs", "", {"k": 5}, collectives=2),
     "KL": Call("distillation_loss", "teacher target", {"hard_weight": 0.5}),
     "reverse KL": Call("distillation_loss", "teacher target", {"beta": 1.0, "reduction": "sum"}),
+    "TV": Call("distillation_loss", "teacher target", {"divergence": "tv", **ALL_OPTIONS}, 2),
     "JSD": Call(
         "distillation_loss", "teacher target", {"beta": 0.3, "reduction": "none", **ALL_OPTIONS}, 2
     ),
@@ -152,6 +154,7 @@ _ON_HEADS = {
     **_ON_LOGITS,
     "token loss": Call("token_loss", "target temperature advantage", _STATS),
     "token loss of ids": Call("token_loss", "ids advantage", {"entropy": True}),
+    "token loss of ids, support": Call("token_loss", "ids advantage support", {"entropy": True}),
     "low rank": _ON_LOGITS["mean"]._replace(low_rank=True),
     "float32 logits": Call(
         "cross_entropy", "target", {"logits_dtype": torch.float32}, dtype=torch.bfloat16

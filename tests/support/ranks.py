@@ -111,12 +111,11 @@ class Skipped(NamedTuple):
     reason: str
 
 
-def _serve(rank, store, connection):
+def _serve(rank, store, connection, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     if backends.GPU:
         torch.cuda.set_device(rank if NCCL else 0)
-    backend = "nccl" if NCCL else "gloo"
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=WORLD)
     views = {}
     for size in range(2, WORLD + 1):
@@ -139,8 +138,8 @@ def _serve(rank, store, connection):
 
 
 class Pool:
-    def __init__(self):
-        self.processes = []
+    def __init__(self, backend="nccl" if NCCL else "gloo"):
+        self.backend, self.processes = backend, []
 
     def _start(self):
         # Forking saves each rank these imports, but they would start CUDA before the fork.
@@ -151,7 +150,7 @@ class Pool:
         for rank in range(WORLD):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(rank, f"{self.folder.name}/store", theirs)
+                target=_serve, args=(rank, f"{self.folder.name}/store", theirs, self.backend)
             )
             process.start()
             theirs.close()

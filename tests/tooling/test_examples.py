@@ -87,7 +87,9 @@ def test_grpo_closes_the_gap(tmp_path):
 
 
 @pytest.mark.trainers
-@breadth.cases("example", ["finetune"], ["finetune --tensor-parallel", "distil"])
+@breadth.cases(
+    "example", ["finetune"], ["finetune --tensor-parallel", "distil", "distil --divergence tv"]
+)
 def test_an_example_on_a_model_in_a_folder(tmp_path, example):
     save_a_model(tmp_path)
     options = ["--model", tmp_path, "--text", ROOT / "README.md", "--plot", tmp_path / "loss.png"]

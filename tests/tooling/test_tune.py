@@ -40,11 +40,11 @@ FAULTS = {
     "statistics": (slot_field("sum_exp"), 0.999),  # as if it left out a row's edge
     "gradient": (lambda workload, out: out[:, 1000:1008], 0.0),
     "pair_statistics": (slot_field("cross"), 0.0),  # it is stored times 2^-26
-    "mixture": (lambda workload, sums: sums[1], 0.999),
+    "pair_sums": (lambda workload, sums: sums[1], 0.999),
 }
 
 
-@breadth.cases("entry", ["gradient", "pair_statistics"], ["statistics", "mixture"])
+@breadth.cases("entry", ["gradient", "pair_statistics"], ["statistics", "pair_sums"])
 def test_a_candidate_with_small_wrong_numbers_is_refused(entry, monkeypatch):
     workload, other = tune.Workload(entry, 1, WIDE_ROW, "cpu"), tune.CANDIDATES[0]
     right, (numbers, factor) = workload.compiled(TUNINGS[entry])().clone(), FAULTS[entry]

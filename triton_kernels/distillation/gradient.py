@@ -1,6 +1,7 @@
 """One read of both shards and one write of the student's gradient, which may replace its logits.
 
-    forward KL: Q - P        reverse KL: Q * (log(Q / P) - mean)        JSD: Q * (log(Q / M) - mean)
+    forward KL: Q - P                  reverse KL: Q * (log(Q / P) - mean)
+    JSD: Q * (log(Q / M) - mean)       total variation: Q * (sign(Q - P) / 2 - mean)
 
 The merge has worked the target's out already.
 """
@@ -49,9 +50,9 @@ def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> 
     pair = work.pair
     v, u = pairs.load_pair(pair, step, KIND, V)
     q, p, ratio = pairs.normalised(v, u, pair, work.row)
-    if V.mixture:
-        ratio, _ = pairs.over_mixture(ratio, pair.soft)
-    grad = work.on_soft * (q * (ratio - work.mean) if V.mixture or V.reverse else q - p)
+    if V.reads_twice:
+        ratio, _ = pairs.class_terms(q, p, ratio, pair.soft, V)
+    grad = work.on_soft * (q * (ratio - work.mean) if V.reads_twice or V.reverse else q - p)
     if V.hard:
         scale = pair.hard_scale if V.second_scale else pair.soft.scale  # then it is Q's exponential
         grad = tl.fma(work.on_hard, pairs.exp_of(v - work.row.max_logit, scale), grad)
@@ -93,7 +94,7 @@ def pair_gradient_kernel(
         on_soft=of_loss
         * soft.soft_weight
         * soft.scale
-        * (soft.one_minus_beta if V.mixture else 1.0),
+        * (soft.one_minus_beta if V.reads_twice else 1.0),
         on_hard=of_loss * soft.hard_weight * config.scale * hard_share,
         at_target=of_loss * tl.load(kept + V.fields.pair_saved.at_target, token.counted, 0.0),
     )

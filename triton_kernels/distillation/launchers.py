@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from shardloss._contract.plan import Plan
+from shardloss._contract.plan import REVERSE_KL, TOTAL_VARIATION, Plan
 
 from ..arguments import Prepared, Variant
 from ..launch import Launcher
@@ -12,9 +12,12 @@ from ..tuning import TUNINGS, Tile, tile_for
 
 
 def variant_of(plan: Plan) -> Variant:
-    soft = plan.soft
     return Variant(
-        plan.fields, reverse=soft.beta == 1, mixture=0 < soft.beta < 1, hard=soft.hard_weight > 0
+        plan.fields,
+        reverse=plan.divergence == REVERSE_KL,
+        reads_twice=plan.reads_twice,
+        variation=plan.divergence == TOTAL_VARIATION,
+        hard=plan.soft.hard_weight > 0,
     )
 
 

@@ -87,6 +87,14 @@ def _expm1(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _lead(q: Softmax, p: Softmax) -> tl.tensor:
+    """Return Q - P at the target. Near 1, the other classes have its digits."""
+    q_own, q_rest = tl.div_rn(q.own, q.sum_exp), tl.div_rn(q.rest, q.sum_exp)
+    p_own, p_rest = tl.div_rn(p.own, p.sum_exp), tl.div_rn(p.rest, p.sum_exp)
+    return tl.where(tl.minimum(q_own, p_own) > 0.5, p_rest - q_rest, q_own - p_own)
+
+
+@triton.jit
 def _kl(
     q: Softmax, p: Softmax, cross: tl.tensor, shift: tl.tensor, pair: Pair, V: tl.constexpr
 ) -> tl.tuple:
@@ -100,10 +108,16 @@ def _kl(
     if V.reverse:
         divergence, at_target = mean, q_own * (q_rest * ratio - others)
     else:
-        p_own, p_rest = tl.div_rn(p.own, p.sum_exp), tl.div_rn(p.rest, p.sum_exp)
-        both_sure = tl.minimum(q_own, p_own) > 0.5
-        divergence, at_target = 0.0 - mean, tl.where(both_sure, p_rest - q_rest, q_own - p_own)
+        divergence, at_target = 0.0 - mean, _lead(q, p)
     return divergence, mean, at_target
+
+
+@triton.jit
+def _total_variation(q: Softmax, p: Softmax, others: tl.tuple) -> tl.tuple:
+    lead, q_own, q_rest = _lead(q, p), tl.div_rn(q.own, q.sum_exp), tl.div_rn(q.rest, q.sum_exp)
+    slope = pairs.half_sign(lead)
+    divergence = others[1] + 0.5 * tl.abs(lead)
+    return divergence, others[0] + q_own * slope, q_own * (q_rest * slope - others[0])
 
 
 @triton.jit
@@ -147,7 +161,7 @@ def _reduce(buffer: tl.tensor, at: Tensors, terms: tl.tuple, token: Token, V: tl
 @triton.jit
 def pair_merge_kernel(
     buffer: tl.tensor,
-    mixture: Strided,
+    second_read: Strided,
     at: Tensors,
     batch: Batch,
     config: KernelParams,
@@ -157,7 +171,7 @@ def pair_merge_kernel(
     row = block_of_rows(V)
     token, record = load_token(batch, row, config), record_of(buffer, row, config)
     row, rows = row.to(tl.int64), tl.cast(batch.rows, tl.int64)
-    pair = pairs.make_pair(mixture, mixture, token, config, soft)  # no row is read
+    pair = pairs.make_pair(second_read, second_read, token, config, soft)  # no row is read
     sums = _merge_slots(record + V.fields.record.slots, config.world * config.parts, pair, token, V)
     picked = tl.load(record + V.fields.record.picked, token.exists, 0.0)
     teacher_picked = tl.load(record + config.tail, token.exists, 0.0)
@@ -169,11 +183,14 @@ def pair_merge_kernel(
     excess = (p.own - q.own) + (p.rest - q.rest)
     shift = log1p(tl.div_rn(tl.abs(excess), tl.minimum(q.sum_exp, p.sum_exp)))
     shift = tl.where(excess < 0, -shift, shift)
-    if V.mixture:
-        given = token.counted & (tl.zeros_like(row) + mixture.stride >= 0)
-        of_q = tl.load(mixture.pointer + row, given, 0.0)
-        others = of_q, tl.load(mixture.pointer + rows + row, given, 0.0)
-        divergence, mean, at_target = _jsd(q, p, others, shift, pair)
+    if V.reads_twice:
+        given = token.counted & (tl.zeros_like(row) + second_read.stride >= 0)
+        of_q = tl.load(second_read.pointer + row, given, 0.0)
+        others = of_q, tl.load(second_read.pointer + rows + row, given, 0.0)
+        if V.variation:
+            divergence, mean, at_target = _total_variation(q, p, others)
+        else:
+            divergence, mean, at_target = _jsd(q, p, others, shift, pair)
     else:
         divergence, mean, at_target = _kl(q, p, row_sum(sums.cross), shift, pair, V)
 
@@ -218,7 +235,7 @@ def pair_merge(
     buffer: Tensor,
     targets: Targets,
     hard: ForwardOutputs,
-    mixture: Tensor | None,
+    sums: Tensor | None,
     reduction: str,
 ) -> Outputs:
     batch, launch = batch_of(targets, buffer), call.once(_launcher)
@@ -240,6 +257,6 @@ def pair_merge(
         reduces=+(reduction != "none"),
         mean=+(reduction == "mean"),
     )
-    others = strided(mixture, buffer)
+    others = strided(sums, buffer)
     launch.run(grid, buffer, others, tensors, batch, call.params, call.plan.soft)
     return outputs

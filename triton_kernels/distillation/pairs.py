@@ -162,3 +162,21 @@ def over_mixture(ratio: tl.tensor, soft: Soft) -> tl.tuple:
     )
     from_larger = tl.log(tl.maximum(mixture, 1e-30))
     return tl.minimum(ratio, 0.0) - from_larger, tl.minimum(-ratio, 0.0) - from_larger
+
+
+@triton.jit
+def half_sign(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, 0.5, tl.where(x < 0, -0.5, 0.0))
+
+
+@triton.jit
+def class_terms(
+    q: tl.tensor, p: tl.tensor, ratio: tl.tensor, soft: Soft, V: tl.constexpr
+) -> tl.tuple:
+    """Return the divergence's slope in Q, but for a constant, and the terms of its other sum."""
+    if V.variation:
+        slope, other = half_sign(q - p), 0.5 * tl.abs(q - p)
+    else:
+        slope, of_p = over_mixture(ratio, soft)
+        other = p * of_p
+    return slope, other

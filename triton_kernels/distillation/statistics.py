@@ -32,7 +32,7 @@ def _absorb(
     gap, teacher_gap = v - per_element(max_logit), u - per_element(teacher_max)
     q, p = exp_of(gap, pair.soft.scale), exp_of(teacher_gap, pair.soft.teacher_scale)
     sum_exp, cross = lane_sum(exp_of(gap, pair.hard_scale) if V.second_scale else q), sums.cross
-    if not V.mixture:
+    if not V.reads_twice:
         under = q if V.reverse else p
         cross = lane_sum(tl.where(under > 0, under * pairs.apart(gap, teacher_gap, pair), 0.0))
     more = PairSums(max_logit, sum_exp, lane_sum(q), teacher_max, lane_sum(p), cross)

@@ -120,6 +120,7 @@ def scatter_ids_kernel(
     out: Rows,
     ids: Ids,
     order: tl.tensor,  # of each row's stable sort, so that repeats span only neighbouring steps
+    entries: tl.tensor,  # where each id's gradient goes, if that is not its column
     saved: tl.tensor,
     grad: IdGradient,
     rest: Gradients,
@@ -151,7 +152,10 @@ def scatter_ids_kernel(
                 result = (result + summed * token.scale * config.tanh_scale) * (1.0 - v * v)
             else:
                 result += summed * token.scale
-            pointers = destination.pointer + own.column.to(tl.int64) * destination.stride
+            column = own.column.to(tl.int64)
+            if V.sparse:
+                column = tl.load(entries + row.to(tl.int64) * ids.per_row + own.place, writes, 0)
+            pointers = destination.pointer + column * destination.stride
             tl.store(pointers, tiles.narrowed(result, out.pointer.dtype.element_ty), writes)
 
 
@@ -159,13 +163,14 @@ def _split_launcher(call: Prepared) -> Launcher:
     return call.launcher(split_upstream_kernel, ids_variant(call))
 
 
-def _scatter_launcher(call: Prepared, entropy: bool, out: torch.dtype) -> Launcher:
+def _scatter_launcher(call: Prepared, entropy: bool, out: torch.dtype, sparse: bool) -> Launcher:
     plan, variant = call.plan, ids_variant(call)
     variant = variant._replace(
         rows=1,
         entropy=entropy,
         softcap=plan.tanh_scale > 0,
         dtypes=str(out),
+        sparse=sparse,
         sorted_ids=plan.options.stats.ids > variant.columns,
     )
     return call.launcher(scatter_ids_kernel, variant, num_warps=variant.columns // 16)
@@ -191,13 +196,13 @@ def scatter_ids(
     saved: Tensor,
     grad: Tensor,
     rest: Upstream,
+    entries: Tensor | None = None,
 ) -> None:
     batch = batch_of(targets, saved)
     if batch.rows == 0 or call.plan.valid_width == 0:
         return
-    launch = call.once(_scatter_launcher, rest.entropy is not None, out.dtype)
+    launch = call.once(_scatter_launcher, rest.entropy is not None, out.dtype, entries is not None)
     order = ids.argsort(dim=-1, stable=True) if launch.variant.sorted_ids else ids
     grads = IdGradient(grad, *grad.stride()), Gradients(*(strided(each, saved) for each in rest))
-    launch.run(
-        (batch.rows, 1, 1), rows_of(out), ids_of(ids), order, saved, *grads, batch, call.params
-    )
+    places = ids_of(ids), order, ids if entries is None else entries
+    launch.run((batch.rows, 1, 1), rows_of(out), *places, saved, *grads, batch, call.params)

@@ -43,6 +43,7 @@ class Tensors(NamedTuple):
 def gather_ids_kernel(
     logits: Rows,
     ids: Ids,
+    entries: tl.tensor,  # where each id's logit lies, if that is not its column
     buffer: tl.tensor,
     rows: tl.tensor,
     config: KernelParams,
@@ -55,6 +56,8 @@ def gather_ids_kernel(
         step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], row < rows, config)
         here = is_here(step, config)
         column = tl.where(here, step.id, config.start) - config.start
+        if V.sparse:
+            column = tl.load(entries + row.to(tl.int64) * ids.per_row + step.place, here, 0)
         x = tl.load(source.pointer + column * source.stride, here, 0.0).to(tl.float32)
         v = tl.where(here, softcapped(x, config.tanh_scale, V.softcap, V), 0.0)
         tl.store(tail + FINGERPRINT_SIZE + step.place, v, step.exists)
@@ -96,8 +99,8 @@ def merge_ids_kernel(
         report_token(differ, row, token.target, IDS_DIFFER, buffer, report, V)
 
 
-def _gather_launcher(call: Prepared) -> Launcher:
-    variant = ids_variant(call)._replace(**call.own_tanh())
+def _gather_launcher(call: Prepared, sparse: bool) -> Launcher:
+    variant = ids_variant(call)._replace(sparse=sparse, **call.own_tanh())
     return call.launcher(gather_ids_kernel, variant, sanitize_overflow=False)
 
 
@@ -107,10 +110,16 @@ def _merge_launcher(call: Prepared) -> Launcher:
 
 
 def gather_ids(
-    call: Prepared, logits: Tensor, ids: Tensor, targets: Targets, buffer: Tensor
+    call: Prepared,
+    logits: Tensor,
+    ids: Tensor,
+    targets: Targets,
+    buffer: Tensor,
+    entries: Tensor | None = None,
 ) -> None:
-    launch, rows = call.once(_gather_launcher), targets.target.numel()
-    launch.run(launch.grid(rows), rows_of(logits), ids_of(ids), buffer, rows, call.params)
+    launch, rows = call.once(_gather_launcher, entries is not None), targets.target.numel()
+    sources = rows_of(logits), ids_of(ids), ids if entries is None else entries
+    launch.run(launch.grid(rows), *sources, buffer, rows, call.params)
 
 
 def merge_ids(

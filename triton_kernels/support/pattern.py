@@ -1,4 +1,4 @@
-"""The entries that a support names. Row `r` starts at entry `offsets[r] + r`, with its target.
+"""The entries that a support names. Each row has its target or its several ids, and then its set.
 
 Programs take entries, not rows, so a set of thousands among sets of two holds no one up.
 """
@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from shardloss._contract.tensors import Pattern, Support, Targets
 
 from ..arguments import Batch, KernelParams, Prepared, Variant, batch_of
 from ..formulas import NO_CLASS
 from ..launch import Int64, Launcher
+from ..several_ids.ids import Ids, ids_of
 
 ENTRIES = 256  # per program
 
@@ -54,34 +56,41 @@ def program_entries(V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _start(sets: Sets, row: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _start(sets: Sets, lead: Ids, row: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Among the entries, even if the offset is bad."""
-    return tl.minimum(tl.maximum(tl.load(sets.offsets + row, mask, 0), 0), sets.size) + row
+    offset = tl.minimum(tl.maximum(tl.load(sets.offsets + row, mask, 0), 0), sets.size)
+    return offset + row * lead.per_row
 
 
 @triton.jit
-def _row_of(entry: tl.tensor, sets: Sets, rows: tl.tensor, exists: tl.tensor) -> tl.tensor:
+def _row_of(
+    entry: tl.tensor, sets: Sets, lead: Ids, rows: tl.tensor, exists: tl.tensor
+) -> tl.tensor:
     """By bisection."""
     row, left = tl.zeros_like(entry), rows
     while left > 1:
         middle = row + left // 2
-        row = tl.where(_start(sets, middle, exists) <= entry, middle, row)
+        row = tl.where(_start(sets, lead, middle, exists) <= entry, middle, row)
         left -= left // 2
     return row
 
 
 @triton.jit
 def pattern_kernel(
-    sets: Sets, out: Entries, batch: Batch, config: KernelParams, V: tl.constexpr
+    sets: Sets, lead: Ids, out: Entries, batch: Batch, config: KernelParams, V: tl.constexpr
 ) -> None:
     entry = program_entries(V)
-    tl.store(out.starts + entry, _start(sets, entry, entry <= batch.rows), entry <= batch.rows)
+    tl.store(
+        out.starts + entry, _start(sets, lead, entry, entry <= batch.rows), entry <= batch.rows
+    )
     exists = entry < out.size
-    row = _row_of(entry, sets, batch.rows, exists)
-    target, place = tl.load(batch.target + row, exists, 0), entry - row - 1
-    counted = exists & (target != config.ignore_index)
-    is_id = counted & (entry != _start(sets, row, exists)) & (place >= 0) & (place < sets.size)
-    id = tl.where(is_id, tl.load(sets.ids + place, is_id, 0), target)
+    row = _row_of(entry, sets, lead, batch.rows, exists)
+    target, turn = tl.load(batch.target + row, exists, 0), entry - _start(sets, lead, row, exists)
+    counted, place = exists & (target != config.ignore_index), entry - (row + 1) * lead.per_row
+    leads = counted & (turn >= 0) & (turn < lead.per_row)
+    in_set = counted & ~leads & (place >= 0) & (place < sets.size)
+    id = tl.where(in_set, tl.load(sets.ids + place, in_set, 0), target)
+    id = tl.where(leads, tl.load(lead.pointer + row * lead.per_row + turn, leads, 0), id)
     here = (
         (id != config.ignore_index)
         & (id >= config.start)
@@ -106,14 +115,17 @@ def drop_repeats_kernel(
     tl.store(entries.columns + entry, NO_CLASS, alike)
 
 
-def pattern_of(call: Prepared, support: Support, targets: Targets) -> Pattern:
-    count = targets.target.numel()
-    size, starts = count and len(support.ids) + count, support.ids.new_empty(count + 1)
+def pattern_of(
+    call: Prepared, support: Support, targets: Targets, ids: Tensor | None = None
+) -> Pattern:
+    count, lead = targets.target.numel(), Ids(targets.target, 1) if ids is None else ids_of(ids)
+    size = count and len(support.ids) + count * lead.per_row
+    starts = support.ids.new_empty(count + 1)
     rows = starts.new_empty(size, dtype=torch.int32)
     pattern = Pattern(starts, rows, torch.empty_like(rows))
     entries, batch = entries_of(pattern), batch_of(targets, rows.view(torch.float32))
     launch = call.once(entry_launcher, pattern_kernel)
-    launch.run(launch.grid(size + 1), sets_of(support), entries, batch, call.params)
+    launch.run(launch.grid(size + 1), sets_of(support), lead, entries, batch, call.params)
     by_column = pattern.columns.sort(stable=True)
     launch = call.once(entry_launcher, drop_repeats_kernel)
     launch.run(launch.grid(size), entries, *by_column)

@@ -42,6 +42,11 @@ LONG_STEP = tl.constexpr(512)  # entries of a set that has more, so that one set
 
 
 @triton.jit
+def _tail_of(record: tl.tensor, config: KernelParams, V: tl.constexpr) -> tl.tensor:
+    return record + (config.record_size - V.fields.support_tail.size)
+
+
+@triton.jit
 def _store_tail(
     tail: tl.tensor,
     sets: Sets,
@@ -127,7 +132,7 @@ def _write_records(
     store_slot(record + checks.own_slot(config, 0, V), sums, bins, config.start, token.exists, V)
     tl.store(record + V.fields.record.picked, tl.sum(picked, 1, keep_dims=True), token.exists)
     checks.open_record(record, batch, token, config, V)
-    _store_tail(record + config.tail, sets, row, token, batch.rows, config, COLUMNS, V)
+    _store_tail(_tail_of(record, config, V), sets, row, token, batch.rows, config, COLUMNS, V)
 
 
 @triton.jit
@@ -158,7 +163,7 @@ def check_support_kernel(
     buffer: tl.tensor, batch: Batch, config: KernelParams, report: Report, V: tl.constexpr
 ) -> None:
     row = block_of_rows(V)
-    tail, exists = record_of(buffer, row, config) + config.tail, row < batch.rows
+    tail, exists = _tail_of(record_of(buffer, row, config), config, V), row < batch.rows
     bad_offsets = tl.load(tail + V.fields.support_tail.bad_offsets, exists, 0.0) != 0
     bad_id = tl.load(tail + V.fields.support_tail.bad_id, exists, 0.0) != 0
     empty = tl.load(tail + V.fields.support_tail.empty, exists, 0.0) != 0

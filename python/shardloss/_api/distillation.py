@@ -14,7 +14,8 @@ def distillation_loss(
     teacher_logits: Tensor,
     target: Tensor | None = None,
     *,
-    beta: float = 0.0,
+    beta: float | None = None,
+    divergence: str | None = None,
     temperature: float = 1.0,
     soft_weight: float = 1.0,
     hard_weight: float = 0.0,
@@ -37,8 +38,9 @@ def distillation_loss(
         teacher_logits: the same classes as `logits` on each rank, in any dtype, with any padding
             past `valid_vocab_size`. They get no gradient.
         target: marks the ignored tokens, and is needed for a `hard_weight`.
-        beta: 0 is KL(P || Q), and 1 is KL(Q || P). In between it is the generalised JSD,
+        beta: 0 or None is KL(P || Q), and 1 is KL(Q || P). In between it is the generalised JSD,
             `beta KL(P || M) + (1 - beta) KL(Q || M)` with `M = beta P + (1 - beta) Q`.
+        divergence: "tv" is the total variation, `sum(abs(P - Q)) / 2`. Leave `beta` out then.
         temperature: divides both logits in the divergence, which gets no factor of its square.
         soft_weight, hard_weight: of the divergence, and of the cross-entropy at temperature 1.
         teacher_logit_scale, teacher_softcap: the teacher's `logit_scale` and `softcap`.
@@ -60,6 +62,7 @@ def distillation_loss(
         kind="distillation",
         teacher=teacher_logits,
         beta=beta,
+        divergence=divergence,
         temperature=temperature,
         soft_weight=soft_weight,
         hard_weight=hard_weight,
@@ -93,7 +96,8 @@ def linear_distillation_loss(
     skip_ignored: bool = False,
     data_parallel: str | None = None,
     logits_dtype: torch.dtype | None = None,
-    beta: float = 0.0,
+    beta: float | None = None,
+    divergence: str | None = None,
     temperature: float = 1.0,
     soft_weight: float = 1.0,
     hard_weight: float = 0.0,
@@ -132,6 +136,7 @@ def linear_distillation_loss(
         data_parallel=data_parallel,
         logits_dtype=logits_dtype,
         beta=beta,
+        divergence=divergence,
         temperature=temperature,
         soft_weight=soft_weight,
         hard_weight=hard_weight,

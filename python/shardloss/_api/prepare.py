@@ -90,19 +90,16 @@ def _make_call(
         target = torch.zeros(shape, dtype=torch.int64, device=like.device)
         given, options = given._replace(target=target), options._replace(ignore_index=-100)
     elif kind == "token_stats" and checks.has_several_ids(given.target, like):
-        if support is not None:
-            raise ValueError(
-                "support cannot be combined with a target of several ids per token, got a target "
-                f"of shape {tuple(given.target.shape)}"
-            )
         checks.check_token_count(math.prod(shape))
         ids = sharding.per_token("target", given.target).long().contiguous()
         first_ids = traceable_first_ids if is_traced(ids) else backend_for(like).first_ids
         given = given._replace(target=first_ids(ids, options.ignore_index))
         targets = checks.beside_target(sharding, like, shape, given)
         stats = options.stats._replace(ids=ids.shape[-1])
-        call = sharding.call(options._replace(kind="several_ids", stats=stats), targets, group)
-        return call._replace(ids=ids)
+        kind = "several_ids" if support is None else "ids_over_support"
+        call = sharding.call(options._replace(kind=kind, stats=stats), targets, group)
+        sets = None if support is None else _local_support(sharding, like, support, offsets)
+        return call._replace(ids=ids, support=sets)
     targets = checks.local_targets(sharding, like, shape, given)
     if support is None:
         return sharding.call(options, targets, group)

@@ -107,8 +107,25 @@ class Kernels(Protocol):
 
     # For a support. `values` has a float for each entry of the pattern; absent ones hold anything.
 
-    def pattern_of(self, support: Support, targets: Targets) -> Pattern:
+    def pattern_of(self, support: Support, targets: Targets, ids: Tensor | None = None) -> Pattern:
         """Of the counted tokens. Even for bad ids or offsets, it stays within the shard."""
+
+    def gather_sparse_ids(
+        self, pattern: Pattern, values: Tensor, ids: Tensor, targets: Targets, buffer: Tensor
+    ) -> None:
+        """`gather_ids`, from a pattern that was made with those ids."""
+
+    def scatter_sparse_ids(
+        self,
+        pattern: Pattern,
+        values: Tensor,
+        ids: Tensor,
+        targets: Targets,
+        saved: Tensor,
+        grad: Tensor,
+        rest: Upstream,
+    ) -> None:
+        """`scatter_ids`, into the values that `support_gradient` has left."""
 
     def gather_values(self, pattern: Pattern, logits: Tensor) -> Tensor: ...
 
@@ -177,13 +194,17 @@ class Kernels(Protocol):
         buffer: Tensor,
         targets: Targets,
         hard: ForwardOutputs,
-        mixture: Tensor | None,
+        sums: Tensor | None,
         reduction: str,
     ) -> Outputs:
-        """For a JSD it runs twice: first for the normalisers alone, then with the `mixture`."""
+        """If the plan reads twice, this runs for the normalisers alone, then with the `sums`."""
 
-    def mixture(self, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor) -> Tensor:
-        """This rank's share of KL(Q, M) and KL(P, M), less the target's terms: `[2, rows]`."""
+    def pair_sums(self, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor) -> Tensor:
+        """Return `[2, rows]` sums over this rank's classes but the target.
+
+        The first is of Q times the divergence's slope. The second is of P log(P / M) in the JSD,
+        and of abs(P - Q) / 2 in the total variation.
+        """
 
     def pair_gradient(
         self,

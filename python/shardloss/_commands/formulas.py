@@ -66,7 +66,8 @@ def token_stats(
     x = torch.where(counted[..., None], x, 0)
     z = transformed(x, **transform)
     if support is not None:
-        kept = torch.cat([support.where(support != ignore_index, ids), ids], -1) * wanted
+        kept = torch.cat([support, ids], -1)
+        kept = kept.where(kept != ignore_index, ids.where(wanted, 0).amax(-1, keepdim=True))
         outside = torch.ones_like(z, dtype=torch.bool).scatter(-1, kept, False)
         x, z = (each[..., : z.shape[-1]].masked_fill(outside, -math.inf) for each in (x, z))
     logprobs = z.log_softmax(-1)
@@ -90,6 +91,7 @@ def distillation_loss(
     teacher: Tensor,
     target: Tensor | None = None,
     beta: float = 0.0,
+    divergence: str | None = None,
     temperature: float = 1.0,
     soft_weight: float = 1.0,
     hard_weight: float = 0.0,
@@ -104,20 +106,22 @@ def distillation_loss(
     logq = transformed(x, temperature=temperature, **transform).log_softmax(-1)
     logp = transformed(teacher, teacher_logit_scale, teacher_softcap, classes, temperature)
     logp = logp.log_softmax(-1)
-    if beta in (0, 1):
-        divergence = _kl(logq, logp) if beta else _kl(logp, logq)
+    if divergence == "tv":
+        distance = (logp.exp() - logq.exp()).abs().sum(-1) / 2
+    elif beta in (0, 1):
+        distance = _kl(logq, logp) if beta else _kl(logp, logq)
     else:
         weighted = [logp + math.log(beta), logq + math.log(1 - beta)]
         logm = torch.stack(weighted).clamp(min=-1e4).logsumexp(0)
-        divergence = beta * _kl(logp, logm) + (1 - beta) * _kl(logq, logm)
-    divergence = divergence * counted
+        distance = beta * _kl(logp, logm) + (1 - beta) * _kl(logq, logm)
+    distance = distance * counted
     if reduction != "none":
-        divergence = divergence.sum() / (counted.sum() if reduction == "mean" else 1)
+        distance = distance.sum() / (counted.sum() if reduction == "mean" else 1)
     if not hard_weight:
-        return shardloss.Distillation(soft_weight * divergence, divergence.detach(), None)
+        return shardloss.Distillation(soft_weight * distance, distance.detach(), None)
     hard = cross_entropy(x, target, reduction=reduction, **transform)
-    loss = soft_weight * divergence + hard_weight * hard
-    return shardloss.Distillation(loss, divergence.detach(), hard.detach())
+    loss = soft_weight * distance + hard_weight * hard
+    return shardloss.Distillation(loss, distance.detach(), hard.detach())
 
 
 def top_logprobs(x: Tensor, k: int, **transform: Any) -> shardloss.TopLogprobs:

@@ -46,7 +46,7 @@ _SUBJECTS = {
     "skipped_high": _SKIPPED,
     "objective": "the head's function or reduction, which scales the input's summed gradient",
     "checkpoint": "whether the head runs under activation checkpointing",
-    "divergence": "beta: it must be 0 on all, 1 on all, or between on all",
+    "divergence": "divergence or beta, which must be 0 on all, 1 on all, or between on all",
     "chunk": "the head's chunks: check chunk_size and vocab_size",
     "parts": "the number of tokens",
     "extra_sums": "label_smoothing, entropy, argmax or invariant",
@@ -293,9 +293,9 @@ def raise_fault(
     )
 
 
-def require(condition: Tensor, text: str) -> None:
+def require(condition: Tensor, text: str, error: type[Exception] = ValueError) -> None:
     """Raises on a CPU. Elsewhere the device asserts, so that the host need not wait for it."""
     if not condition.is_cpu:
         torch._assert_async(condition, f"shardloss: {text}")
     elif not condition:
-        raise ValueError(text)
+        raise error(text)

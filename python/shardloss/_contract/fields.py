@@ -6,7 +6,7 @@ The statistics kernel fills one flat buffer, which is summed over the group:
     ticket | count of faults | an `Entry` per rank | a `Record` per row
 
 A record goes on with `world * parts` `Slot`s, and then a tail: the teacher's `v` at the target, or
-a fingerprint of several ids and then each one's `v`, or a `SupportTail`.
+a fingerprint of several ids and then each one's `v`. With a support, it ends in a `SupportTail`.
 A head's first message goes on with padding, and ends with samples of its hidden states.
 A rank writes zeros in the other ranks' entries and slots, so the sum carries those unchanged.
 The tuples below hold offsets; -1 marks a field that is off.
@@ -51,7 +51,7 @@ class Agreed(NamedTuple):
     classes: float
     ids: float
     k: float
-    divergence: float  # which one: the JSD has a second all-reduce
+    divergence: float  # which one: some have a second all-reduce
     # From here on they may differ by rounding.
     tanh_scale: float
     scale: float
@@ -157,7 +157,7 @@ class PairSaved(NamedTuple):
     teacher_share: int
     hard_share: int  # at temperature 1
     shift: int  # log(teacher's sum / student's)
-    mean: int  # KL(Q, P) in the reverse KL, and KL(Q, mixture) in the JSD
+    mean: int  # KL(Q, P) in the reverse KL, KL(Q, mixture) in the JSD, Q's mean slope in the TV
     at_target: int  # the loss's derivative in the target's v
     size: int
 

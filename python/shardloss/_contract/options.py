@@ -9,7 +9,8 @@ import torch
 
 # Class indices travel as float32, which holds integers up to 2**24.
 MAX_VOCAB_SIZE = 2**24 - 2
-TOKEN_STATS_KINDS = ("token_stats", "several_ids", "support")
+SUPPORT_KINDS = ("support", "ids_over_support")
+TOKEN_STATS_KINDS = ("token_stats", "several_ids", *SUPPORT_KINDS)
 
 
 def _flag(name: str, value: object) -> bool:
@@ -25,6 +26,12 @@ def _reduction(name: str, value: object) -> object:
 def _data_parallel(name: str, value: object) -> object:
     if value not in ("mean", "sum"):
         raise ValueError(f"{name} must be 'mean', 'sum' or None, got {value!r}")
+    return value
+
+
+def _divergence(name: str, value: object) -> object:
+    if value != "tv":
+        raise ValueError(f"{name} must be 'tv' or None, got {value!r}. beta picks a KL or the JSD")
     return value
 
 
@@ -98,7 +105,8 @@ class TopKOptions(NamedTuple):
 
 
 class DistillationOptions(NamedTuple):
-    beta: Annotated[float, _share] = 0.0
+    divergence: Annotated[str | None, _divergence] = None
+    beta: Annotated[float | None, _share] = None
     cross_entropy: Annotated[bool, _flag] = False  # beside the divergence
     soft_weight: Annotated[float, _amount] = 1.0
     hard_weight: Annotated[float, _amount] = 0.0
@@ -119,8 +127,7 @@ class HeadOptions(NamedTuple):
 class Options(NamedTuple):
     """The keywords that are no tensor or group. Each kind of call has its own in a part."""
 
-    # cross_entropy, token_stats, several_ids, support, top_k or distillation; see `_engine.kinds`
-    kind: Annotated[str, _kind] = "cross_entropy"
+    kind: Annotated[str, _kind] = "cross_entropy"  # one of `_engine.kinds`
     reduction: Annotated[str, _reduction] = "none"
     ignore_index: Annotated[int, _integer] = -100
     vocab_size: Annotated[int | None, _classes] = None
@@ -181,6 +188,8 @@ def _checked(**given: Any) -> Options:
     options = from_keywords(given)
     if options.vocab_start is not None and options.vocab_size is None:
         raise ValueError("vocab_start needs vocab_size, the size of the whole vocabulary")
+    if options.distillation.divergence and options.distillation.beta is not None:
+        raise ValueError("beta picks a KL or the JSD, so leave it out with divergence='tv'")
     if options.invariant and options.loss.label_smoothing:
         raise ValueError(
             "invariant=True cannot be combined with label_smoothing, whose sum over the logits "

@@ -16,6 +16,7 @@ from shardloss._contract.options import MAX_VOCAB_SIZE, Options
 
 MAX_WORLD_SIZE = 256  # up to here, summed fingerprints are exact in float32
 REFUSED_SHARD, REFUSED_HEAD, REFUSED_TEACHER = -1, -2, -3  # in place of the vocabulary's size
+FORWARD_KL, JSD, REVERSE_KL, TOTAL_VARIATION = range(4)  # as in csrc/plan.h
 LARGEST_K_FOR_KERNELS = 1024  # they rank by counting, which a sort beats from here on
 
 # Few rows are split into parts, so that about this many programs share the work.
@@ -48,6 +49,7 @@ class Plan(NamedTuple):
     scale: float
     tanh_scale: float  # 0 without a cap
     soft: Soft
+    divergence: int
     block: int  # columns that share a maximum, on the way to the most probable classes
     blocks: int  # whose maxima follow the buffer, as `[rows, blocks]`, and stay on this rank
     entry: tuple[float, ...]  # this rank's, in the buffer's header
@@ -55,6 +57,15 @@ class Plan(NamedTuple):
     tail: int  # where a record's slots end
     record_size: int
     refusal: str | None  # why this rank's arguments cannot be right
+
+    @property
+    def reads_twice(self) -> bool:
+        """Whether the divergence needs both softmaxes' sums before it can add up its terms."""
+        return self.divergence in (JSD, TOTAL_VARIATION)
+
+    @property
+    def support_tail(self) -> int:
+        return self.record_size - SUPPORT_TAIL.size
 
     def buffer_size(self, rows: int) -> int:
         return self.records + rows * self.record_size
@@ -128,7 +139,14 @@ def _float32(number: float) -> float:
 def _soft(options: Options, scale: float) -> Soft:
     own = options.distillation
     teacher = _scales(own.teacher_logit_scale, own.teacher_softcap, options.temperature)
-    return Soft(scale, *teacher, own.beta, 1 - own.beta, own.soft_weight, own.hard_weight)
+    beta = own.beta or 0.0
+    return Soft(scale, *teacher, beta, 1 - beta, own.soft_weight, own.hard_weight)
+
+
+def divergence_of(options: Options) -> int:
+    if options.distillation.divergence == "tv":
+        return TOTAL_VARIATION
+    return {0: FORWARD_KL, 1: REVERSE_KL}.get(options.distillation.beta or 0, JSD)  # type: ignore[arg-type]
 
 
 def _maxima_block(k: int, valid_width: int) -> int:
@@ -188,7 +206,7 @@ def make_plan(
         classes=classes,
         ids=ids,
         k=min(k, MAX_VOCAB_SIZE),
-        divergence=(soft.beta > 0) + (soft.beta == 1),
+        divergence=divergence_of(options),
         tanh_scale=tanh_scale,
         scale=ANY if has_temperature else scale,
         scale_per_token=scale if has_temperature else ANY,
@@ -206,6 +224,7 @@ def make_plan(
     valid_width = max(0, min(width, classes - start))
     tail = fields.record.slots + world * parts * fields.slot.size
     tails = {"several_ids": FINGERPRINT_SIZE + ids, "support": SUPPORT_TAIL.size, "distillation": 1}
+    tails["ids_over_support"] = tails["several_ids"] + tails["support"]
     block = _maxima_block(k, valid_width)
     return Plan(
         options=options,
@@ -220,6 +239,7 @@ def make_plan(
         scale=scale,
         tanh_scale=tanh_scale,
         soft=soft,
+        divergence=divergence_of(options),
         block=block,
         blocks=block and -(-valid_width // block),
         entry=tuple(map(float, (start, width, vocab_size, *of_head, *agreed))),

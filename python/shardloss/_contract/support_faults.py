@@ -15,7 +15,7 @@ SETS_DIFFER = "shardloss: the ranks of the group hold different ids in support"
 
 
 def findings(buffer: Tensor, plan: Plan) -> faults.Findings:
-    tails = faults.records(buffer, plan)[:, plan.tail :]
+    tails = faults.records(buffer, plan)[:, plan.support_tail :]
     yield BAD_OFFSETS, tails[:, SUPPORT_TAIL.bad_offsets] != 0
     yield BAD_ID, tails[:, SUPPORT_TAIL.bad_id] != 0
     yield EMPTY, tails[:, SUPPORT_TAIL.empty] != 0

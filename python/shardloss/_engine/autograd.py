@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss import _torch_private
+from shardloss._contract.options import SUPPORT_KINDS
 from shardloss._contract.tensors import Outputs, Support, Targets
 from shardloss._engine.call import Call
 from shardloss._engine.sharding import Sharding
@@ -66,7 +67,7 @@ def restore(ctx: Any) -> tuple[Call, Tensor, Tensor | None, list[Tensor]]:
     unchanged = target is own_target and weight is own_weight and temperature is own_temperature
     if not (unchanged and ids is call.ids and teacher is None):  # hooks may replace tensors
         call = call._replace(targets=Targets(target, weight, temperature), ids=ids, teacher=teacher)
-    if call.options.kind == "support":
+    if call.options.kind in SUPPORT_KINDS:
         return call._replace(support=Support(*inputs[:2])), saved, totals, inputs[2:]
     return call, saved, totals, inputs
 

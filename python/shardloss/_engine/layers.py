@@ -135,7 +135,9 @@ def embed(
 ) -> Tensor:
     """Look up ids that all ranks share. This one has the `rows` from `start`, of `size` in all."""
     _require_same("ids", ids, group)
-    faults.require(((ids >= 0) & (ids < size)).all(), f"ids must be from 0 to {size - 1}")
+    faults.require(
+        ((ids >= 0) & (ids < size)).all(), f"ids must be from 0 to {size - 1}", IndexError
+    )
     foreign = (ids < start) | (ids >= start + len(rows))
     table = rows if len(rows) else F.pad(rows, (0, 0, 0, 1))
     part = F.embedding((ids - start).masked_fill(foreign, 0), table, _own_row(padding, start, rows))

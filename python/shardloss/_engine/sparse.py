@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardloss._backends import Kernels
+from shardloss._contract.fields import SAVED
 from shardloss._contract.tensors import Pattern, SparseRows, Support, Upstream
 from shardloss._engine.call import Call
 
@@ -14,6 +15,11 @@ from shardloss._engine.call import Call
 def support_of(call: Call) -> Support:
     assert call.support is not None
     return call.support
+
+
+def _pattern(call: Call, kernels: Kernels) -> Pattern:
+    ids = None if call.ids is None else call.ids.contiguous()
+    return kernels.pattern_of(support_of(call), call.targets, ids)
 
 
 class SparseFactor(NamedTuple):
@@ -33,7 +39,7 @@ class SparseMatrix:
 
     @classmethod
     def gathered(cls, call: Call, kernels: Kernels, logits: Tensor) -> "SparseMatrix":
-        pattern = kernels.pattern_of(support_of(call), call.targets)
+        pattern = _pattern(call, kernels)
         return cls(kernels, pattern, kernels.gather_values(pattern, logits), logits.dtype)
 
     @classmethod
@@ -46,7 +52,7 @@ class SparseMatrix:
         bias: Tensor | None,
         low_rank: Tensor | None,
     ) -> "SparseMatrix":
-        pattern, hidden = kernels.pattern_of(support_of(call), call.targets), weight.shape[1]
+        pattern, hidden = _pattern(call, kernels), weight.shape[1]
         if not kernels.plan.valid_width:  # such as a head that this rank refuses
             dtype = torch.promote_types(input.dtype, torch.float32)
             values = torch.zeros_like(pattern.columns, dtype=dtype)
@@ -58,7 +64,16 @@ class SparseMatrix:
 
     def differentiated(self, call: Call, saved: Tensor, upstream: Upstream) -> "SparseMatrix":
         """In place."""
-        self.kernels.support_gradient(self.pattern, self.values, call.targets, saved, upstream)
+        kernels, entries, targets = self.kernels, (self.pattern, self.values), call.targets
+        if call.ids is None or upstream.value is None:
+            kernels.support_gradient(
+                *entries, targets, saved[:, : SAVED.size].contiguous(), upstream
+            )
+            return self
+        ids = call.ids.contiguous()
+        of_rows, rest = kernels.split_upstream(ids, targets, saved, upstream)
+        kernels.support_gradient(*entries, targets, of_rows, rest)
+        kernels.scatter_sparse_ids(*entries, ids, targets, saved, upstream.value, rest)
         return self
 
     def multiply_into(self, out: Tensor, dense: Tensor, accumulate: bool) -> None:

@@ -29,6 +29,16 @@ def _mean_logits(
     return total * (scale / temperature / len(weight))
 
 
+def _with_scored(targets: Tensor, scored: Tensor, support: Tensor | None) -> Tensor:
+    """Return each token's target and scored ids. Any outside its support would join the softmax."""
+    counts = scored >= 0
+    if support is not None:
+        kept = torch.cat([targets[:, None], support], 1).sort(1).values
+        places = torch.searchsorted(kept, scored.to(kept.dtype)).clamp(max=kept.shape[1] - 1)
+        counts &= kept.gather(1, places) == scored
+    return torch.cat([targets[:, None], scored.where(counts, -100)], 1)
+
+
 class Heads(NamedTuple):
     """For one model."""
 
@@ -71,24 +81,27 @@ class Heads(NamedTuple):
         score_ids: Tensor | None = None,
     ) -> tuple[Tensor | None, ...]:
         """Only the log-probabilities are over the support."""
-        if score_ids is not None:
-            raise NotImplementedError("shardloss's head takes no score_ids. Keep TRL's for those")
         weight, options = self._call(hidden, weight, bias, logit_scale, final_logit_softcapping)
 
-        def stats(**more: Any) -> Any:
+        def stats(ids: Tensor = targets, **more: Any) -> Any:
             more = {"temperature": temperature, **options, **more}
-            found: Any = shardloss.linear_token_stats(hidden, weight, targets, **more)
+            found: Any = shardloss.linear_token_stats(hidden, weight, ids, **more)
             return found._make(each if each is None else plain(each) for each in found)
 
+        ids = targets if score_ids is None else _with_scored(targets, score_ids, support_ids)
         whole = squares = mean = is_top = None
         with in_dtype_of(hidden):
             if support_ids is None or set(outputs) - {"log_probs"}:
-                whole = stats(entropy="entropy" in outputs, argmax="is_top1" in outputs)
+                wanted = {"entropy": "entropy" in outputs, "argmax": "is_top1" in outputs}
+                whole = stats(ids if support_ids is None else targets, **wanted)
             own: Any = whole
             if support_ids is not None:
-                own = stats(support=support_ids.masked_fill(support_ids < 0, -100))
+                own = stats(ids, support=support_ids.masked_fill(support_ids < 0, -100))
+            logprob, scores = own.logprob, None
+            if score_ids is not None:
+                logprob, scores = logprob[:, 0], logprob[:, 1:]
             if whole is None:
-                return own.logprob, None, None, None, None, None
+                return logprob, None, None, None, None, scores
             with torch.no_grad():
                 if "log_sum_sq_probs" in outputs:
                     squares = stats(temperature=temperature / 2).logsumexp - 2 * whole.logsumexp
@@ -97,7 +110,7 @@ class Heads(NamedTuple):
                     mean += 0 if final_logit_softcapping is None else whole.logsumexp
                 if "is_top1" in outputs:
                     is_top = whole.argmax == targets
-        return own.logprob, whole.entropy, squares, mean, is_top, None
+        return logprob, whole.entropy, squares, mean, is_top, scores
 
     def divergence(
         self,

@@ -147,7 +147,8 @@ def distillation_loss(
     teacher: nn.Module,
     *,
     labels: Tensor,
-    beta: float = 0.0,
+    beta: float | None = None,
+    divergence: str | None = None,
     temperature: float = 1.0,
     soft_weight: float = 1.0,
     hard_weight: float = 0.0,
@@ -163,13 +164,13 @@ def distillation_loss(
     """
     check_switched(student, labels)
     check_switched(teacher, labels)
-    options = {"beta": beta, "temperature": temperature, "reduction": reduction}
-    options |= {"soft_weight": soft_weight, "hard_weight": hard_weight}
+    options = {"beta": beta, "divergence": divergence, "temperature": temperature}
+    options |= {"reduction": reduction, "soft_weight": soft_weight, "hard_weight": hard_weight}
     other = Teacher(teacher, {"valid_vocab_size": valid_vocab_size, **options})
     with torch.no_grad():
         results_of(teacher, other.record, labels, inputs)
-    loss, divergence, *hard = results_of(student, other.distil, labels, inputs)
-    return shardloss.Distillation(loss, divergence.detach(), hard[0].detach() if hard else None)
+    loss, soft, *hard = results_of(student, other.distil, labels, inputs)
+    return shardloss.Distillation(loss, soft.detach(), hard[0].detach() if hard else None)
 
 
 def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:

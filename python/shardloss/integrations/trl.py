@@ -26,7 +26,8 @@ from shardloss.integrations._trl import Heads
 __all__ = ["use_fused_head"]
 
 _TESTED = "1.20"
-_TRAINERS = {f"{name}Trainer" for name in ("SFT", "DPO", "GRPO", "KTO", "RLOO", "Distillation")}
+_METHODS = ("SFT", "DPO", "GRPO", "AsyncGRPO", "KTO", "RLOO", "Distillation")
+_TRAINERS = {f"{name}Trainer" for name in _METHODS}
 _UTILS, _DISTILLATION = "trl.trainer.utils", "trl.trainer.distillation_trainer"
 
 
@@ -144,7 +145,7 @@ def use_fused_head(
     logits_dtype: torch.dtype | None = None,
     chunk_size: int | None = None,
 ) -> None:
-    """Has an SFT, DPO, GRPO, KTO, RLOO or distillation trainer use the fused head.
+    """Has an SFT, DPO, GRPO, asynchronous GRPO, KTO, RLOO or distillation trainer use our head.
 
     Call it before `train()`. It covers the reference model too, and no other trainer. Another call
     replaces `logits_dtype` and `chunk_size`, which are those of `linear_token_stats`.

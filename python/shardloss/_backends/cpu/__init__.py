@@ -233,15 +233,15 @@ class Kernels(SupportKernels, HeadKernels):
         buffer: Tensor,
         targets: Targets,
         hard: ForwardOutputs,
-        mixture: Tensor | None,
+        sums: Tensor | None,
         reduction: str,
     ) -> Outputs:
         """A few numbers per row, for which the reference is fast enough."""
-        return merge_pair(self.plan, buffer.double(), targets, hard, mixture, reduction)
+        return merge_pair(self.plan, buffer.double(), targets, hard, sums, reduction)
 
-    def mixture(self, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor) -> Tensor:
+    def pair_sums(self, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor) -> Tensor:
         sums, pair = saved.new_empty((2, len(saved))), self._pair(logits, teacher, targets)
-        compiled.mixture(
+        compiled.pair_sums(
             *pair, saved_of(saved, targets.target.numel() * PAIR_SAVED.size), sums.data_ptr()
         )
         return sums

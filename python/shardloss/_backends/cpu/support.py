@@ -12,6 +12,7 @@ from shardloss._backends.cpu.arguments import (
     saved_of,
     upstreams_of,
 )
+from shardloss._backends.reference.ids import SparseIdKernels
 from shardloss._backends.reference.support import SupportChecks
 from shardloss._contract.fields import SAVED
 from shardloss._contract.tensors import Pattern, SparseRows, Support, Targets, Upstream, row_strides
@@ -39,17 +40,21 @@ def _matrix(name: str, tensor: Tensor, rows: int, columns: int) -> tuple[int, ..
     return address, *row_strides(tensor), DTYPES.index(tensor.dtype)
 
 
-class SupportKernels(Prepared, SupportChecks):
+class SupportKernels(Prepared, SupportChecks, SparseIdKernels):
     def _entries(self, pattern: Pattern, values: Tensor) -> tuple[bytes | int, ...]:
         starts, _, columns, _ = pattern
         return self.described, len(starts) - 1, *_sparse(starts, columns, values)
 
-    def pattern_of(self, support: Support, targets: Targets) -> Pattern:
+    def pattern_of(self, support: Support, targets: Targets, ids: Tensor | None = None) -> Pattern:
         count = targets.target.numel()
+        lead = count * (self.plan.options.stats.ids or 1)
+        leading = address_of("target", targets.target if ids is None else ids, torch.int64, lead)
         starts = support.ids.new_empty(count + 1)
-        rows, columns = starts.new_empty((2, len(support.ids) + count), dtype=torch.int32)
+        rows, columns = starts.new_empty((2, len(support.ids) + lead), dtype=torch.int32)
         addresses = (each.data_ptr() for each in (starts, rows, columns))
-        compiled.pattern_of(*self._call(targets, count), *_support(support, count), *addresses)
+        compiled.pattern_of(
+            *self._call(targets, count), *_support(support, count), leading, *addresses
+        )
         entries = int(starts[-1])
         return Pattern(starts, rows[:entries], columns[:entries])
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from shardloss._backends.reference.rows import Rows
 from shardloss._contract import faults
-from shardloss._contract.fields import FAULTS, FINGERPRINT_SIZE, SAVED
-from shardloss._contract.tensors import ForwardOutputs, Reporting, Targets, Upstream
+from shardloss._contract.fields import FAULTS, FINGERPRINT_SIZE, NO_CLASS, SAVED
+from shardloss._contract.tensors import ForwardOutputs, Pattern, Reporting, Targets, Upstream
 
 
 def first_ids(ids: Tensor, ignore_index: int) -> Tensor:
@@ -32,21 +32,72 @@ def _summed_by_column(column: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Ten
     return column, order, torch.where(high - low == 1, grad.gather(1, order), summed)
 
 
-class IdKernels(Rows):
+class _Ids(Rows):
     def _columns(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's column, and whether this shard has it."""
         column, counted = ids - self.plan.start, ids != self.plan.options.ignore_index
         return column, counted & (column >= 0) & (column < self.plan.valid_width)
 
-    def gather_ids(self, logits: Tensor, ids: Tensor, targets: Targets, buffer: Tensor) -> None:
-        plan, ids = self.plan, _by_row(ids)
-        tail = faults.records(buffer, plan)[:, plan.tail :]
+    def _fill_tails(self, x: Tensor | None, ids: Tensor, buffer: Tensor) -> None:
+        """`x` has a logit for each id, unless this shard has no classes."""
+        plan = self.plan
+        tail = faults.records(buffer, plan)[:, plan.tail :][:, : FINGERPRINT_SIZE + ids.shape[1]]
         tail[:, :FINGERPRINT_SIZE] = faults.fingerprint(faults.digest(ids, plan))
-        if plan.valid_width:
-            column, owned = self._columns(ids)
-            x = logits.gather(-1, _like_rows(column * owned, logits)).view(ids.shape).to(tail.dtype)
+        tail[:, FINGERPRINT_SIZE:] = 0
+        if x is not None:
+            x = x.view(ids.shape).to(tail.dtype)
             v = torch.tanh(x * plan.tanh_scale) if plan.tanh_scale else x
-            tail[:, FINGERPRINT_SIZE:] = torch.where(owned, v, 0)
+            tail[:, FINGERPRINT_SIZE:] = torch.where(self._columns(ids)[1], v, 0)
+
+
+class SparseIdKernels(_Ids):
+    """A few numbers per token, so the C++ back end takes these too."""
+
+    def _entries_of(self, pattern: Pattern, ids: Tensor) -> Tensor:
+        """Return each id's entry in the pattern, or any entry for one that is not there."""
+        keys, order = (pattern.rows.long() << 24 | pattern.columns).sort()
+        rows = torch.arange(len(ids), device=ids.device)[:, None]
+        found = torch.searchsorted(keys, rows << 24 | self._columns(ids)[0] & NO_CLASS)
+        return order[found.clamp(max=len(keys) - 1)]
+
+    def gather_sparse_ids(
+        self, pattern: Pattern, values: Tensor, ids: Tensor, targets: Targets, buffer: Tensor
+    ) -> None:
+        ids = _by_row(ids)
+        self._fill_tails(
+            values[self._entries_of(pattern, ids)] if len(values) else None, ids, buffer
+        )
+
+    def scatter_sparse_ids(
+        self,
+        pattern: Pattern,
+        values: Tensor,
+        ids: Tensor,
+        targets: Targets,
+        saved: Tensor,
+        grad: Tensor,
+        rest: Upstream,
+    ) -> None:
+        """The values are not rounded, so this only adds the ids' own terms."""
+        if not len(values):
+            return
+        plan, ids, v = self.plan, _by_row(ids), saved[:, SAVED.size :]
+        slope = faults.scales(targets, plan, saved.dtype)[:, None]
+        slope = slope * plan.tanh_scale * (1 - v * v) if plan.tanh_scale else slope
+        further = self._columns(ids)[1] & (ids != targets.target.view(-1, 1))
+        entries, _, own = _summed_by_column(
+            self._entries_of(pattern, ids).masked_fill(~further, -1),
+            (grad * slope).where(further, 0),
+        )
+        is_first = (entries >= 0) & (entries.diff(dim=1, prepend=entries[:, :1] - 1) != 0)
+        values.index_add_(0, entries.clamp(min=0).flatten(), own.where(is_first, 0).flatten())
+
+
+class IdKernels(SparseIdKernels):
+    def gather_ids(self, logits: Tensor, ids: Tensor, targets: Targets, buffer: Tensor) -> None:
+        column, owned = self._columns(ids := _by_row(ids))
+        x = logits.gather(-1, _like_rows(column * owned, logits)) if self.plan.valid_width else None
+        self._fill_tails(x, ids, buffer)
 
     def merge_ids(
         self,
@@ -58,7 +109,7 @@ class IdKernels(Rows):
     ) -> tuple[Tensor, Tensor]:
         plan = self.plan
         buffer[FAULTS] += faults.count_faults(faults.id_findings(buffer, ids, plan))
-        v = faults.records(buffer, plan)[:, plan.tail + FINGERPRINT_SIZE :]
+        v = faults.records(buffer, plan)[:, plan.tail + FINGERPRINT_SIZE :][:, : ids.shape[-1]]
         logprob = self._logprobs(v, targets, outputs.saved).view(ids.shape)
         logprob = torch.where(ids == targets.target[..., None], outputs.value[..., None], logprob)
         logprob.masked_fill_(ids == plan.options.ignore_index, 0)

@@ -21,7 +21,7 @@ from shardloss._contract.fields import (
     SAVED,
     TOTALS,
 )
-from shardloss._contract.plan import Plan, Soft
+from shardloss._contract.plan import FORWARD_KL, JSD, REVERSE_KL, TOTAL_VARIATION, Plan, Soft
 from shardloss._contract.results import Distillation
 from shardloss._contract.tensors import ForwardOutputs, Outputs, Targets, Upstream
 
@@ -74,8 +74,16 @@ def _over_mixture(ratio: Tensor, soft: Soft) -> tuple[Tensor, Tensor]:
     return ratio.clamp(max=0) - from_larger, (-ratio).clamp(max=0) - from_larger
 
 
+def _class_terms(plan: Plan, q: Tensor, p: Tensor, ratio: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the divergence's slope in Q, but for a constant, and the terms of its other sum."""
+    if plan.divergence == TOTAL_VARIATION:
+        return (q - p).sign() / 2, (q - p).abs() / 2
+    of_q, of_p = _over_mixture(ratio, plan.soft)
+    return of_q, p * of_p
+
+
 def _terms(
-    plan: Plan, buffer: Tensor, targets: Targets, hard: ForwardOutputs, mixture: Tensor | None
+    plan: Plan, buffer: Tensor, targets: Targets, hard: ForwardOutputs, sums: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     at, soft, records = plan.fields.slot, plan.soft, faults.records(buffer, plan)
     slots = records[:, RECORD.slots : plan.tail].unflatten(1, (-1, at.size)).unbind(2)
@@ -88,10 +96,15 @@ def _terms(
     excess = (p.own - q.own) + (p.rest - q.rest)
     shift = (excess.abs() / torch.minimum(q.sum_exp, p.sum_exp)).log1p() * excess.sign()
     (q_own, q_rest), (p_own, p_rest) = ((d.own / d.sum_exp, d.rest / d.sum_exp) for d in (q, p))
+    # Q - P at the target. Near 1, the other classes have its digits.
+    lead = torch.where(torch.minimum(q_own, p_own) > 0.5, p_rest - q_rest, q_own - p_own)
+    others_q, others_p = (0, 0) if sums is None else sums
 
-    if 0 < soft.beta < 1:
+    if plan.divergence == TOTAL_VARIATION:
+        mean, divergence = others_q + q_own * lead.sign() / 2, others_p + lead.abs() / 2
+        at_target = q_own * (q_rest * lead.sign() / 2 - others_q)
+    elif plan.divergence == JSD:
         of_q, of_p = _over_mixture(_log_ratio(q.gap, p.gap, shift, soft), soft)
-        others_q, others_p = (0, 0) if mixture is None else mixture
         mean = others_q + q_own * of_q
         divergence = soft.beta * (others_p + p_own * of_p) + soft.one_minus_beta * mean
         at_target = soft.one_minus_beta * q_own * (q_rest * of_q - others_q)
@@ -106,8 +119,7 @@ def _terms(
         if soft.beta:
             divergence, at_target = mean, q_own * (q_rest * ratio - others)
         else:
-            both_sure = torch.minimum(q_own, p_own) > 0.5
-            divergence, at_target = 0 - mean, torch.where(both_sure, p_rest - q_rest, q_own - p_own)
+            divergence, at_target = 0 - mean, lead
 
     divergence, cross_entropy = divergence.clamp(min=0), hard.value.flatten().to(buffer.dtype)
     loss, at_target = soft.soft_weight * divergence, soft.soft_weight * soft.scale * at_target
@@ -142,11 +154,11 @@ def merge_pair(
     buffer: Tensor,
     targets: Targets,
     hard: ForwardOutputs,
-    mixture: Tensor | None,
+    sums: Tensor | None,
     reduction: str,
 ) -> Outputs:
     """It computes in the buffer's dtype. The results have that of `hard`."""
-    terms, saved = _terms(plan, buffer, targets, hard, mixture)
+    terms, saved = _terms(plan, buffer, targets, hard, sums)
     dtype, totals = hard.saved.dtype, terms.sum(1)
     values = {"none": terms, "sum": totals, "mean": totals / totals[PAIR_TOTALS.weight]}[reduction]
     shape = targets.target.shape if reduction == "none" else ()
@@ -218,10 +230,10 @@ class PairKernels(Rows):
         buffer: Tensor,
         targets: Targets,
         hard: ForwardOutputs,
-        mixture: Tensor | None,
+        sums: Tensor | None,
         reduction: str,
     ) -> Outputs:
-        return merge_pair(self.plan, buffer, targets, hard, mixture, reduction)
+        return merge_pair(self.plan, buffer, targets, hard, sums, reduction)
 
     def _classes(self, logits: Tensor, teacher: Tensor, saved: Tensor) -> Iterator[_Classes]:
         soft, at = self.plan.soft, PAIR_SAVED
@@ -232,14 +244,14 @@ class PairKernels(Rows):
             p = torch.exp(teacher_gap * soft.teacher_scale) * kept[at.teacher_share]
             yield _Classes(rows, v, q, p, _log_ratio(gap, teacher_gap, kept[at.shift], soft))
 
-    def mixture(self, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor) -> Tensor:
+    def pair_sums(self, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor) -> Tensor:
         sums, target = saved.new_zeros((2, len(saved))), targets.target.view(-1, 1)
         for rows, _, q, p, ratio in self._classes(logits, teacher, saved):
             others = ~self._is_target(target[rows]) & (
                 target[rows] != self.plan.options.ignore_index
             )
-            of_q, of_p = _over_mixture(ratio, self.plan.soft)
-            sums[:, rows] = torch.where(others, torch.stack([q * of_q, p * of_p]), 0).sum(2)
+            slope, other = _class_terms(self.plan, q, p, ratio)
+            sums[:, rows] = torch.where(others, torch.stack([q * slope, other]), 0).sum(2)
         return sums
 
     def pair_gradient(
@@ -261,12 +273,14 @@ class PairKernels(Rows):
         )
         for rows, v, q, p, ratio in self._classes(logits, teacher, saved):
             kept = saved[rows].split(1, dim=1)
-            if soft.beta == 0:
+            if plan.divergence == FORWARD_KL:
                 grad = q - p
-            elif soft.beta == 1:
+            elif plan.divergence == REVERSE_KL:
                 grad = q * (ratio - kept[at.mean])
             else:
-                grad = soft.one_minus_beta * q * (_over_mixture(ratio, soft)[0] - kept[at.mean])
+                grad = (
+                    soft.one_minus_beta * q * (_class_terms(plan, q, p, ratio)[0] - kept[at.mean])
+                )
             grad *= soft.soft_weight * soft.scale
             if soft.hard_weight:
                 hard = torch.exp((v - kept[at.max_logit]) * plan.scale) * kept[at.hard_share]

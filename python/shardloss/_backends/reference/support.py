@@ -39,14 +39,16 @@ class SupportChecks(Rows):
 
 
 class SupportKernels(SupportChecks):
-    def pattern_of(self, support: Support, targets: Targets) -> Pattern:
-        """Each row has its target and then its ids."""
+    def pattern_of(self, support: Support, targets: Targets, ids: Tensor | None = None) -> Pattern:
+        """Each row has its target or its several ids, and then its set."""
         plan, target = self.plan, targets.target.flatten()
-        starts = _safe_offsets(support) + torch.arange(len(target) + 1, device=target.device)
-        entry = torch.arange(len(target) and len(support.ids) + len(target), device=target.device)
+        leading, lead = (target, 1) if ids is None else (ids.flatten(), ids.shape[-1])
+        starts = _safe_offsets(support) + lead * torch.arange(len(target) + 1, device=target.device)
+        entry = torch.arange(len(target) and len(support.ids) + len(leading), device=target.device)
         rows = (torch.searchsorted(starts, entry, right=True) - 1).clamp(0, len(target) - 1)
-        ids = F.pad(support.ids, (1, 0))[(entry - rows).clamp(max=len(support.ids))]
-        ids = torch.where(entry == starts[rows], target[rows], ids)
+        of_set = F.pad(support.ids, (0, 1))[(entry - (rows + 1) * lead).clamp(0, len(support.ids))]
+        place = entry - starts[rows]
+        ids = torch.where(place < lead, leading[rows * lead + place.clamp(0, lead - 1)], of_set)
         counted = (ids != plan.options.ignore_index) & (target[rows] != plan.options.ignore_index)
         here = counted & (ids >= plan.start) & (ids < plan.start + plan.valid_width)
         columns = torch.where(here, ids - plan.start, NO_CLASS).int()
@@ -117,7 +119,7 @@ class SupportKernels(SupportChecks):
         own = RECORD.slots + plan.rank * plan.parts * slot.size
         records[:, own : own + slot.size] = fields
         records[:, RECORD.picked] = _by_row(torch.where(is_target, v, 0), starts)
-        records[:, plan.tail :] = self._tails(support, targets)
+        records[:, plan.support_tail :] = self._tails(support, targets)
         return buffer
 
     def support_gradient(

@@ -20,6 +20,7 @@ HEAD_PEERS = (UNFUSED, TORCH_HEAD, TRL, "liger fused linear", "liger tensor-para
 POLICY, STATS_POLICY = "shardloss linear_token_loss, policy", "shardloss linear_token_stats, policy"
 TRL_POLICY = "trl chunked head, policy"
 KL, REVERSE_KL, JSD = "shardloss, forward KL", "shardloss, reverse KL", "shardloss, JSD"
+TV, TV_HEAD = "shardloss, TV", "shardloss two heads, TV"
 KL_BY_HAND, IDS, TOP = "KL from DTensor log_softmax", "shardloss, 64 ids", "shardloss, top 64"
 KL_HEAD, JSD_HEAD = "shardloss two heads, KL", "shardloss two heads, JSD"
 TRL_KL, TRL_JSD = "trl chunked KL", "trl chunked JSD"
@@ -73,8 +74,8 @@ _GRAPH = (OURS, INPLACE, COPY, "flash-attn", "quack")  # the others may wait for
 _CPU = (OURS, INPLACE, CONTEXT, COPY, FLOOR, EAGER, COMPILED)
 _OPTIONS = (OURS, ALL_OPTIONS, ENTROPY, SOFTCAP, COPY, LIGER_SOFTCAP)
 _HEADS = (FUSED, FUSED_FLOAT32, PRODUCTS, *HEAD_PEERS, POLICY, STATS_POLICY, TRL_POLICY)
-_DISTIL = (OURS, KL, REVERSE_KL, JSD, IDS, TOP, COPY, KL_BY_HAND, "liger KL", "liger JSD")
-_TWO_HEADS = (KL_HEAD, TRL_KL, JSD_HEAD, TRL_JSD, "liger fused linear JSD")
+_DISTIL = (OURS, KL, REVERSE_KL, JSD, TV, IDS, TOP, COPY, KL_BY_HAND, "liger KL", "liger JSD")
+_TWO_HEADS = (KL_HEAD, TRL_KL, JSD_HEAD, TRL_JSD, "liger fused linear JSD", TV_HEAD)
 _LARGE = [(8192, 131072), (8192, 128256), (8192, 50257)]
 _SMALL = [(4096, 16032), (128, 262144)]
 
@@ -197,7 +198,7 @@ def least_traffic(case: Case, contender: str) -> float | None:
     """What a step must read and write, in shards. Heads are bound by their products instead."""
     if case.hidden:
         return None
-    reads = 4 if "KL" in contender else 6 if "JSD" in contender else 2
+    reads = 4 if "KL" in contender else 6 if "JSD" in contender or contender == TV else 2
     of_loss = 1 + reads * (0.5 if case.ignored else 1)
     return {COPY: 2, FLOOR: 3, TOP: 1, SUPPORT: 1}.get(contender, of_loss)
 

@@ -18,11 +18,9 @@ def _teacher(inputs: Inputs) -> Tensor:
     return inputs.original.flip(0)
 
 
-def _ours(beta: float, inputs: Inputs) -> Step:
-    teacher = _teacher(inputs)
-    return inputs.step(
-        lambda x, t: shardloss.distillation_loss(x, teacher, t, beta=beta, **inputs.placing).loss
-    )
+def _ours(beta: float | None, inputs: Inputs, **options: Any) -> Step:
+    teacher, options = _teacher(inputs), {"beta": beta, **options, **inputs.placing}
+    return inputs.step(lambda x, t: shardloss.distillation_loss(x, teacher, t, **options).loss)
 
 
 def _by_hand(inputs: Inputs) -> Step:
@@ -63,7 +61,7 @@ def _liger(name: str, inputs: Inputs) -> Step:
     )
 
 
-def two_heads(beta: float, inputs: Inputs, **options: Any) -> Step:
+def two_heads(beta: float | None, inputs: Inputs, **options: Any) -> Step:
     teacher = inputs.hidden.detach(), _teacher(inputs)
     loss: Any = partial(shardloss.linear_distillation_loss, beta=beta, **options, **inputs.placing)
     return inputs.step(lambda w, t: loss(inputs.hidden, w, *teacher, t).loss)
@@ -94,6 +92,8 @@ CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
     cases.KL: partial(_ours, 0.0),
     cases.REVERSE_KL: partial(_ours, 1.0),
     cases.JSD: partial(_ours, 0.5),
+    cases.TV: partial(_ours, None, divergence="tv"),
+    cases.TV_HEAD: partial(two_heads, None, divergence="tv"),
     cases.KL_BY_HAND: _by_hand,
     cases.IDS: _ids,
     cases.TOP: _top,

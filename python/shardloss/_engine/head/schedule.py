@@ -8,6 +8,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from shardloss._contract.fields import SAMPLES
+from shardloss._contract.options import SUPPORT_KINDS
 from shardloss._contract.plan import Plan
 
 _LONGEST = 16384  # tokens in a chunk without the allowance, which may double it
@@ -248,6 +249,6 @@ def first_message_size(tokens: int, plan: Plan) -> int:
     It ignores the shard and the targets, so that ranks which differ in those still meet.
     """
     options = plan.options
-    longest = tokens if options.kind == "support" else options.head.chunk_size or 2 * _LONGEST
+    longest = tokens if options.kind in SUPPORT_KINDS else options.head.chunk_size or 2 * _LONGEST
     record_size = plan.record_size - plan.world * (plan.parts - 1) * plan.fields.slot.size
     return plan.records + max(min(tokens, longest), 1024) * record_size + 4 * SAMPLES

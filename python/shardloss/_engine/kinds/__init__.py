@@ -2,7 +2,7 @@
 
 from shardloss._engine.kinds.cross_entropy import CrossEntropy
 from shardloss._engine.kinds.distillation import Distillation
-from shardloss._engine.kinds.support import OverSupport
+from shardloss._engine.kinds.support import IdsOverSupport, OverSupport
 from shardloss._engine.kinds.token_stats import SeveralIds, TokenStats
 from shardloss._engine.kinds.top_k import TopK
 
@@ -11,6 +11,7 @@ KINDS = {
     "token_stats": TokenStats(),
     "several_ids": SeveralIds(),
     "support": OverSupport(),
+    "ids_over_support": IdsOverSupport(),
     "top_k": TopK(),
     "distillation": Distillation(),
 }

@@ -30,13 +30,13 @@ class Distillation(CrossEntropy):
     def merge(
         self, call: Call, kernels: Kernels, logits: Tensor, buffer: Tensor, kept: Any
     ) -> Outputs:
-        hard, targets, mixture = self._merge_rows(call, kernels, buffer), call.targets, None
-        if 0 < call.options.distillation.beta < 1:
+        hard, targets, sums = self._merge_rows(call, kernels, buffer), call.targets, None
+        if kernels.plan.reads_twice:
             normalisers = kernels.pair_merge(buffer, targets, hard, None, "none").saved
-            mixture = kernels.mixture(logits, _teacher(call, logits), targets, normalisers)
+            sums = kernels.pair_sums(logits, _teacher(call, logits), targets, normalisers)
             if kernels.plan.world > 1:
-                dist.all_reduce(mixture, group=call.group)
-        return kernels.pair_merge(buffer, targets, hard, mixture, call.options.reduction)
+                dist.all_reduce(sums, group=call.group)
+        return kernels.pair_merge(buffer, targets, hard, sums, call.options.reduction)
 
     def upstream(self, grads: Sequence[Tensor | None], totals: Tensor | None) -> Upstream:
         loss, _, _ = grads

@@ -8,7 +8,7 @@ from shardloss._backends import Kernels
 from shardloss._contract import faults, support_faults
 from shardloss._contract.tensors import Outputs, Upstream
 from shardloss._engine.call import Call
-from shardloss._engine.kinds.token_stats import TokenStats
+from shardloss._engine.kinds.token_stats import SeveralIds, TokenStats
 from shardloss._engine.sparse import SparseMatrix, support_of
 
 
@@ -24,16 +24,19 @@ class OverSupport(TokenStats):
         buffer = kernels.support_statistics(
             kept.pattern, kept.values, support_of(call), call.targets
         )
+        if call.ids is not None:
+            ids = call.ids.contiguous()
+            kernels.gather_sparse_ids(kept.pattern, kept.values, ids, call.targets, buffer)
         return buffer, None
 
     def merge(
         self, call: Call, kernels: Kernels, logits: Tensor, buffer: Tensor, kept: Any
     ) -> Outputs:
-        rows = self._merge_rows(call, kernels, buffer)
+        outputs = super().merge(call, kernels, logits, buffer, kept)
         kernels.check_support(buffer, call.targets, call.reporting())
         if not kernels.asserts and faults.counted(buffer):
             support_faults.raise_fault(buffer, kernels.plan, call.first_token, call.positions)
-        return self._outputs(rows)
+        return outputs
 
     def gradient(
         self,
@@ -46,3 +49,9 @@ class OverSupport(TokenStats):
     ) -> None:
         grad = SparseMatrix.gathered(call, kernels, logits).differentiated(call, saved, upstream)
         kernels.scatter_values(grad.pattern, grad.values, out.zero_())
+
+
+class IdsOverSupport(OverSupport, SeveralIds):
+    """The softmax is over each token's set and all its ids."""
+
+    noted_gradient = TokenStats.noted_gradient  # type: ignore[assignment]

@@ -25,7 +25,7 @@ class TokenStats(CrossEntropy):
         return Outputs(stats, rows.saved, None)
 
 
-def _ids(call: Call) -> Tensor:
+def ids_of(call: Call) -> Tensor:
     assert call.ids is not None
     return call.ids.contiguous()
 
@@ -40,14 +40,14 @@ class SeveralIds(TokenStats):
 
     def statistics(self, call: Call, kernels: Kernels, logits: Tensor) -> tuple[Tensor, Any]:
         buffer = kernels.statistics(logits, call.targets)
-        kernels.gather_ids(logits, _ids(call), call.targets, buffer)
+        kernels.gather_ids(logits, ids_of(call), call.targets, buffer)
         return buffer, None
 
     def merge(
         self, call: Call, kernels: Kernels, logits: Tensor, buffer: Tensor, kept: Any
     ) -> Outputs:
         rows = self._merge_rows(call, kernels, buffer)
-        of_ids = kernels.merge_ids(buffer, _ids(call), call.targets, rows, call.reporting())
+        of_ids = kernels.merge_ids(buffer, ids_of(call), call.targets, rows, call.reporting())
         self.check(call, kernels, buffer)
         return _with_ids(self._outputs(rows), *of_ids)
 
@@ -56,8 +56,15 @@ class SeveralIds(TokenStats):
         logprob = None if logprob is None else logprob.reshape(-1, logprob.shape[-1])
         return Upstream(logprob, per_row(logsumexp), per_row(entropy))
 
-    def gradient(
+    def gradient(self, *arguments: Any) -> None:
+        self._differentiate(False, *arguments)
+
+    def noted_gradient(self, *arguments: Any) -> None:
+        self._differentiate(True, *arguments)
+
+    def _differentiate(
         self,
+        notes: bool,
         call: Call,
         kernels: Kernels,
         logits: Tensor,
@@ -65,18 +72,19 @@ class SeveralIds(TokenStats):
         saved: Tensor,
         upstream: Upstream,
     ) -> None:
-        ids, targets = _ids(call), call.targets
+        ids, targets = ids_of(call), call.targets
         if upstream.value is None:
-            kernels.gradient(logits, out, targets, saved[:, : SAVED.size].contiguous(), upstream)
+            of_rows = saved[:, : SAVED.size].contiguous()
+            kernels.gradient(logits, out, targets, of_rows, upstream, notes)
             return
         of_rows, rest = kernels.split_upstream(ids, targets, saved, upstream)
-        kernels.gradient(logits, out, targets, of_rows, rest)
+        kernels.gradient(logits, out, targets, of_rows, rest, notes)
         kernels.scatter_ids(out, ids, targets, saved, upstream.value, rest)
 
     def note(self, call: Call, kernels: Kernels, saved: Tensor, upstream: Upstream) -> None:
         if upstream.value is not None:
-            saved, upstream = kernels.split_upstream(_ids(call), call.targets, saved, upstream)
+            saved, upstream = kernels.split_upstream(ids_of(call), call.targets, saved, upstream)
         kernels.note_upstream(call.targets, saved, upstream)
 
     def fake(self, call: Call, like: Tensor) -> Outputs:
-        return _with_ids(super().fake(call, like), *new_id_results(like, _ids(call)))
+        return _with_ids(super().fake(call, like), *new_id_results(like, ids_of(call)))

@@ -29,6 +29,7 @@ def check_support(labels: Tensor, support: Any, offsets: Any) -> None:
         raise TypeError("support and support_offsets must be tensors")
     if support is None:
         return
+    labels = labels[..., 0] if labels.dim() > 2 else labels  # several ids share a token's set
     if offsets is None and support.shape[:-1] != labels.shape:
         raise ValueError(
             f"support must have the labels' shape {tuple(labels.shape)} and one more dimension for "
@@ -45,6 +46,7 @@ def shifted_support(
     ids: Tensor, offsets: Tensor | None, target: Tensor, ignore_index: int
 ) -> dict[str, Tensor]:
     """The target is longer than the caller's labels if PEFT has put a learned prompt in front."""
+    target = target[..., 0] if target.dim() > 2 else target
     if offsets is None:
         missing = target.shape[-1] - ids.shape[-2]
         return {"support": F.pad(ids, (0, 0, missing - 1, 1), value=ignore_index)}

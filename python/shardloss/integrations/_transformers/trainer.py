@@ -38,8 +38,6 @@ def _check_sharding(stock: Any, trainer: Any) -> None:
 
 def _smoothing_loss(trainer: Any, model: Any) -> Any:
     """Return the switched model's loss, if it can do the work of the trainer's smoother."""
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
-
     if trainer.label_smoother is None or trainer.compute_loss_func is not None:
         return None
     if (forward := switched(model)) is None:
@@ -47,9 +45,8 @@ def _smoothing_loss(trainer: Any, model: Any) -> Any:
     model = forward.model
     # The smoother drops a mixture of experts' auxiliary loss, which the model would add.
     adds_loss = getattr(model.config.get_text_config(), "output_router_logits", False)
-    # It shifts any causal LM's labels, which the loss in such a model's own code may not.
-    is_causal = any(kind.__name__ in CAUSAL.values() for kind in type(model).__mro__)
-    if adds_loss or (is_causal and not calls_loss_function(model)):
+    # A cross-entropy in the model's own code may shift and divide otherwise than the smoother.
+    if adds_loss or not calls_loss_function(model):
         return None
     return model.loss_function if isinstance(model.loss_function, CausalLMLoss) else None
 

@@ -1,4 +1,4 @@
-"""The JSD's second read, once both normalisers are known: KL(Q, M) and KL(P, M) of a shard."""
+"""The second read of the JSD and the total variation, once both normalisers are known."""
 
 import triton
 import triton.language as tl
@@ -24,16 +24,16 @@ def _absorb(
 ) -> tl.tuple:
     v, u = pairs.load_pair(pair, step, KIND, V)
     q, p, ratio = pairs.normalised(v, u, pair, row)
-    of_q, of_p = pairs.over_mixture(ratio, pair.soft)
+    slope, other = pairs.class_terms(q, p, ratio, pair.soft, V)
     others = step.exists & ~tiles.is_column(step, pair.target_column)
     return (
-        sums[0] + lane_sum(by_lane(masked(q * of_q, others, 0.0, KIND), V)),
-        sums[1] + lane_sum(by_lane(masked(p * of_p, others, 0.0, KIND), V)),
+        sums[0] + lane_sum(by_lane(masked(q * slope, others, 0.0, KIND), V)),
+        sums[1] + lane_sum(by_lane(masked(other, others, 0.0, KIND), V)),
     )
 
 
 @triton.jit
-def mixture_kernel(
+def pair_sums_kernel(
     logits: Rows,
     teacher: Rows,
     saved: tl.tensor,
@@ -67,12 +67,12 @@ def mixture_kernel(
     tl.store(out + batch.rows + row, row_sum(sums[1]), token.exists)
 
 
-def mixture(
+def pair_sums(
     call: Prepared, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor
 ) -> Tensor:
     plan, batch, both = call.plan, batch_of(targets, saved), (rows_of(logits), rows_of(teacher))
     launch, tile = call.once(
-        pair_launcher, mixture_kernel, teacher.dtype, line_up(*both, batch.rows)
+        pair_launcher, pair_sums_kernel, teacher.dtype, line_up(*both, batch.rows)
     )
     length, spans = split(plan.valid_width, tile, plan.parts)
     out = saved.new_empty(spans, 2, batch.rows)
