@@ -9,6 +9,7 @@ import checkout  # noqa: F401
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import loss_parallel
 
@@ -61,12 +62,48 @@ def _torch_kl(inputs: Inputs) -> Step:
     return inputs.step(loss)
 
 
+def _torchtitan(kind: str, inputs: Inputs) -> Step:
+    """Its loss interface with its own head, as under tensor parallelism. Llama 3 compiles it."""
+    from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
+    from torchtitan.distributed.local_compile import apply_local_compile
+    from torchtitan.distributed.spmd_types import set_current_spmd_mesh
+    from torchtitan.models.common.linear import Linear
+
+    from shardloss.integrations.torchtitan import FusedHeadLoss
+
+    size = {"global_vocab_size": inputs.case.classes}
+    chunked = ChunkedLossWrapper.Config(loss_fn=CrossEntropyLoss.Config(**size))
+    loss_fn = (FusedHeadLoss.Config(**size) if kind == "fused" else chunked).build()
+    apply_local_compile(["loss"] * (kind == "compiled"))
+    with torch.device("meta"):
+        head = Linear.Config(in_features=inputs.case.hidden, out_features=inputs.width).build()
+    head.weight = torch.nn.Parameter(inputs.shard)
+    head.weight.grad_dtype = torch.float32  # as FSDP sets it for torchtitan's float32 reduction
+    loss_fn.set_lm_head(head)
+    layout = torch.arange(inputs.mesh.size()).view(1, 1, -1)
+    mesh = DeviceMesh("cuda", layout, mesh_dim_names=("dp", "cp", "tp"))
+
+    def step() -> Tensor:
+        with set_current_spmd_mesh(mesh):
+            loss: Tensor = loss_fn(inputs.hidden, inputs.target)[0]
+            loss.backward()
+        head.weight.grad = inputs.hidden.grad = None
+        return loss
+
+    return step
+
+
 def _named(*names: str) -> dict[str, Contender]:
     return {name: CONTENDERS[name] for name in names}
 
 
 _TORCH_HEAD = {"linear + torch loss_parallel": _torch_head}
 _PER_TOKEN = _TORCH_HEAD | _named("liger tensor-parallel head", cases.TRL)
+_TORCHTITAN: dict[str, Contender] = {
+    "torchtitan, FusedHeadLoss": partial(_torchtitan, "fused"),
+    "torchtitan, chunked": partial(_torchtitan, "eager"),
+    "torchtitan, chunked and compiled": partial(_torchtitan, "compiled"),
+}
 _logprobs = head_contenders.logprobs
 
 CALLS = {
@@ -82,7 +119,7 @@ CALLS = {
         products=3,
         bytes_per_logit=6,
         ours=CONTENDERS[cases.FUSED],
-        peers=_TORCH_HEAD | _named(*cases.HEAD_PEERS),
+        peers=_TORCH_HEAD | _named(*cases.HEAD_PEERS) | _TORCHTITAN,
     ),
     "mean32": Call(
         "Mean, float32 logits",
