@@ -1,4 +1,4 @@
-"""Which tests a run takes, and on what device. docs/design.md, "Tests", describes the runs."""
+"""Which tests a run takes, and on what device. CONTRIBUTING.md describes the runs."""
 
 import gc
 import os

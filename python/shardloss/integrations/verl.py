@@ -1,5 +1,6 @@
 """verl: one call reroutes its functions on logits, and its fused head."""
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -8,9 +9,11 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from shardloss.integrations._overriding import arguments_of
+from torch import Tensor
+
+from shardloss.integrations._overriding import arguments_of, overridden
+from shardloss.integrations._verl import responses
 from shardloss.integrations._verl import twins as _twins
-from shardloss.integrations._verl.responses import with_responses
 
 __all__ = ["use_fused_loss"]
 
@@ -32,6 +35,7 @@ _FUNCTIONS = {
     ],
     "verl.trainer.distillation.megatron.losses": ["_VocabParallelKLDivergence"],
 }
+_MEGATRON_FORWARD = "verl.models.mcore.model_forward_fused"
 _ENGINES = {
     "verl.workers.engine.fsdp.transformer_impl": "FSDPEngineWithLMHead",
     "verl.workers.engine.megatron.transformer_impl": "MegatronEngineWithLMHead",
@@ -64,6 +68,50 @@ def _originals(version: str) -> list[tuple[Any, Any]]:
             if original is not twin:
                 pairs.append((original, twin))
     return pairs
+
+
+def _with_responses(forward_step: Any, is_megatron: bool) -> Any:
+    """Wrap an engine's method, so that the fused head learns which labels are responses.
+
+    verl 0.9's `forward_step` calls `self.prepare_model_inputs(...)` before the model. Megatron's
+    fused forward then packs the labels by `preprocess_thd_engine(labels, need_roll=True, ...)`.
+    """
+
+    @functools.wraps(forward_step)
+    def step(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        prepare, marks, expected = engine.prepare_model_inputs, None, list[Tensor]()
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            nonlocal marks
+            (batch,) = *args, *kwargs.values()
+            prepared = prepare(batch)
+            if is_megatron:
+                marks = responses.marked(batch) if engine.engine_config.use_fused_kernels else None
+            elif "shift_labels" in prepared[0] and (marks := responses.marked(batch)) is not None:
+                marked, _ = prepare(batch.exclude("multi_modal_inputs").set("input_ids", marks))
+                expected[:] = prepared[0]["shift_labels"], marked["shift_labels"]
+            return prepared
+
+        def packing(pack: Any, ids: Any, **options: Any) -> Any:
+            packed = pack(ids, **options)
+            if options.get("need_roll") and marks is not None:  # only the labels are rolled
+                expected[:] = packed[0], pack(marks, **options)[0]
+            return packed
+
+        changes = [(engine, "prepare_model_inputs", noting)]
+        forward: Any = importlib.import_module(_MEGATRON_FORWARD) if is_megatron else None
+        if hasattr(forward, "preprocess_thd_engine"):
+            pack = functools.partial(packing, forward.preprocess_thd_engine)
+            changes.append((forward, "preprocess_thd_engine", pack))
+        token = responses.expected_labels.set(expected)
+        try:
+            with overridden(changes):
+                return forward_step(engine, *args, **kwargs)
+        finally:
+            responses.expected_labels.reset(token)
+
+    vars(step)["skips_prompts"] = True
+    return step
 
 
 def use_fused_loss(*, skip_prompts: bool = True) -> None:
@@ -100,4 +148,6 @@ def use_fused_loss(*, skip_prompts: bool = True) -> None:
         if hasattr(engine, "prepare_model_inputs"):
             step = engine.forward_step
             step = step.__wrapped__ if hasattr(step, "skips_prompts") else step
-            engine.forward_step = with_responses(step, "megatron" in path) if skip_prompts else step
+            engine.forward_step = (
+                _with_responses(step, "megatron" in path) if skip_prompts else step
+            )

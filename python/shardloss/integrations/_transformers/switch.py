@@ -128,7 +128,7 @@ class FusedForward:
         differs = is_ours and (isinstance(loss, Request) or loss.label_smoothing or loss.z_loss)
         if not differs or calls_loss_function(model):
             return self._stock(model, args, kwargs)
-        with OnWholeLogits(loss, len(model.get_output_embeddings().weight)):
+        with OnWholeLogits(loss, model.get_output_embeddings().out_features):
             return self._stock(model, args, kwargs)
 
     def _warn_once(self, cause: str, effect: str = "runs without the fused head") -> None:
