@@ -15,7 +15,7 @@ from ranks import WORLD, on_ranks
 from shardloss._commands import check, check_cases, machine
 from shardloss._engine.head import products
 
-CASES = 25
+CASES = 27
 needs_cpu_kernels = pytest.mark.skipif(not backends.kernels, reason="the C++ kernels are not built")
 
 
