@@ -29,12 +29,12 @@ def _chunks(call, size=4):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @each_call()
-def test_on_one_rank(device, call, dtype):
+def test_on_one_rank(compiled_device, call, dtype):
     call = CALLS[call].in_dtype(dtype)
     whole = tensors_for(call, 3, 7, padding=2)
-    check_alone(call, whole, device, **_chunks(call, 8))
+    check_alone(call, whole, compiled_device, **_chunks(call, 8))
     if call.head:  # in one chunk, a reduction keeps the logits for the backward pass
-        check_alone(call, calls.unbiased(whole), device)
+        check_alone(call, calls.unbiased(whole), compiled_device)
 
 
 @each_call(HEADS, quick=["head, sum", "head, stats", "head, several ids", "head, JSD"])

@@ -18,13 +18,13 @@ from ranks import counted_collectives, on_ranks
 
 
 @on_ranks(4, slow=[2])
-def test_one_to_five_dimensions(ranks, device):
+def test_one_to_five_dimensions(ranks, compiled_device):
     for shape in [(9,), (8, 9), (2, 12, 3), (2, 12, 3, 5), (2, 9, 2, 1, 3)]:
         logits, target = classes_second(*shape)
         for reduction in ("mean", "none"):
             loss, collectives = check_in_context(
                 torch.nn.CrossEntropyLoss(reduction=reduction),
-                logits, ranks.mesh(device), Shard(min(1, len(shape) - 1)), target=target,
+                logits, ranks.mesh(compiled_device), Shard(min(1, len(shape) - 1)), target=target,
             )  # fmt: skip
             assert loss.placements == (Replicate(),)
             assert collectives == ["all_reduce"]
@@ -45,7 +45,7 @@ def test_weights_ignored_targets_and_smoothing(ranks, device):
 
 
 @on_ranks(4)
-def test_meshes_of_any_rank(ranks, device):
+def test_meshes_of_any_rank(ranks, compiled_device):
     for mesh_shape, shape, placements, tokens in [
         ((2, 2), (7, 9), (Shard(0), Shard(1)), (Shard(0), Replicate())),
         ((2, 2), (1, 9), (Shard(1), Shard(0)), (Replicate(), Shard(0))),  # a rank with no tokens
@@ -53,7 +53,7 @@ def test_meshes_of_any_rank(ranks, device):
         ((2, 2), (4, 9), (Replicate(), Shard(1)), (Replicate(), Replicate())),
         ((2, 2, 1), (3, 9, 5), (Shard(0), Shard(1), Shard(2)), (Shard(0), Replicate(), Shard(1))),
     ]:
-        mesh = ranks.mesh(device, mesh_shape)
+        mesh = ranks.mesh(compiled_device, mesh_shape)
         logits, target = classes_second(*shape, ignored=0.4)
         target = spread(target, mesh, *tokens)
         summed = tuple(Partial() if p.is_shard() else p for p in tokens)

@@ -134,16 +134,19 @@ def test_the_kernels_round_the_gradient_of_float32_logits(kernel_device, dtype, 
     assert torch.equal(narrow, given["logits"].grad.to(dtype))
 
 
-def test_the_other_functions(device):
+def test_the_other_functions(compiled_device):
     (tensors, target), (teacher, _) = sharp_head(12), sharp_head(12, torch.float16)
     (x, w, b), (teacher_x, teacher_w, teacher_b) = (
-        leaves_on(device, t) for t in (tensors, teacher)
+        leaves_on(compiled_device, t) for t in (tensors, teacher)
     )
     options, ids = {"linear_bias": b, "chunk_size": 5}, torch.randint(300, (12, 3))
-    teacher_logits, target = F.linear(*(each.double() for each in teacher)), target.to(device)
+    teacher_logits, target = (
+        F.linear(*(each.double() for each in teacher)),
+        target.to(compiled_device),
+    )
     found = [
         shardloss.linear_top_logprobs(x, w, 4, **options).logprobs,
-        shardloss.linear_token_stats(x, w, ids.to(device), **options).logprob,
+        shardloss.linear_token_stats(x, w, ids.to(compiled_device), **options).logprob,
         shardloss.linear_token_loss(x, w, target, lambda stats: -stats.logprob, **options)[0],
         shardloss.linear_distillation_loss(
             x, w, teacher_x, teacher_w, beta=0.3, teacher_bias=teacher_b, **options

@@ -154,8 +154,8 @@ def test_nan_and_infinity_show_in_their_row_alone(kernel_device, value):
 
 
 @on_ranks(3, slow=[2, 4])
-def test_ranks_agree_with_one_process(ranks, device):
-    logits, target = (each.to(device) for each in hard_rows(1201, torch.bfloat16))
+def test_ranks_agree_with_one_process(ranks, compiled_device):
+    logits, target = (each.to(compiled_device) for each in hard_rows(1201, torch.bfloat16))
     target[8] = -100
     shard, where = logits[:, ranks.span(1201)], {"group": ranks.group, "vocab_size": 1201}
     with counted_collectives() as collectives:
@@ -167,7 +167,7 @@ def test_ranks_agree_with_one_process(ranks, device):
     several = shardloss.token_stats(shard, ids, invariant=True, **where).logprob
     assert torch.equal(several, shardloss.token_stats(logits, ids, invariant=True).logprob)
 
-    options = {"invariant": True, "z_loss": 1e-3, "weight": torch.rand(1201).to(device)}
+    options = {"invariant": True, "z_loss": 1e-3, "weight": torch.rand(1201).to(compiled_device)}
     for reduction in ("none", "mean"):
         module = shardloss.CrossEntropyLoss(reduction=reduction, **options, **where)
         alone = shardloss.cross_entropy(logits[:9], target[:9], reduction=reduction, **options)

@@ -71,7 +71,7 @@ def test_random_cases(ranks, kernel_device, block):
     "offsets", [(900, 901, 902), pytest.param((903, 904, 905), marks=pytest.mark.slow)]
 )
 @on_ranks(3)
-def test_random_teachers_ids_and_top_k(ranks, device, offsets):
+def test_random_teachers_ids_and_top_k(ranks, compiled_device, offsets):
     def check(seed):
         _, logits, target, spans, options = random_case(seed, ranks.world)
         rng, span, classes = random.Random(seed), spans[ranks.rank], options["valid_vocab_size"]
@@ -84,10 +84,12 @@ def test_random_teachers_ids_and_top_k(ranks, device, offsets):
         soft |= {"beta": BETAS[seed % 3], "reduction": "none", "valid_vocab_size": classes}
         ids, k = random_ids(*target.shape, rng.randint(1, 9), classes=classes), rng.randint(1, 3)
         placing = {"group": ranks.group, "vocab_size": logits.shape[-1], "vocab_start": span.start}
-        check_distillation(logits, teacher, target, device, ranks, span, **soft)
-        check_sharded(ranks, "token_stats", logits, ids, device, span, valid_vocab_size=classes)
+        check_distillation(logits, teacher, target, compiled_device, ranks, span, **soft)
+        check_sharded(
+            ranks, "token_stats", logits, ids, compiled_device, span, valid_vocab_size=classes
+        )
         top = shardloss.top_logprobs(
-            logits.to(device)[..., span], k, valid_vocab_size=classes, **placing
+            logits.to(compiled_device)[..., span], k, valid_vocab_size=classes, **placing
         )
         right = oracle.top_logprobs(logits, k, valid_vocab_size=classes)
         assert torch.equal(top.ids.cpu(), right.ids)

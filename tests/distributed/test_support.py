@@ -239,12 +239,12 @@ def test_a_support_that_changes_before_backward_is_noticed():
 
 
 @on_ranks(4, slow=[2])
-def test_ragged_sets_on_shards(ranks, device):
+def test_ragged_sets_on_shards(ranks, compiled_device):
     """The last of four shards is empty, and the others but the first have no id of the sets."""
     tensors, target = head(10, classes=9)
     padded, span = sets_for(target, 3), ranks.span(9)
     expected = unfused("token_stats", target, tensors, support=padded, **ALL)
-    leaves = leaves_on(device, [tensors[0], tensors[1][span], tensors[2][span]])
+    leaves = leaves_on(compiled_device, [tensors[0], tensors[1][span], tensors[2][span]])
     where = {"group": ranks.group, "vocab_size": 9, "chunk_size": 2}
     stats = fused("token_stats", leaves, target, **ragged(padded), **where, **ALL)
     check_all(expected, stats, leaves[:1])

@@ -55,6 +55,7 @@ def test_later_calls_share_nothing_with_the_first_but_its_kernels(device):
         _check(device, by=1, dtype=dtype)
 
 
+@pytest.mark.gpu
 def test_class_weights_at_any_alignment_after_aligned_ones(device):
     logits, target = batch(4, 2048, dtype=torch.bfloat16)
     for of_logits, of_weight in [(0, 0), (0, 1), (3, 0), (2, 2), (4, 4), (0, 0)]:
@@ -63,6 +64,7 @@ def test_class_weights_at_any_alignment_after_aligned_ones(device):
         check("cross_entropy", shifted, target, device, weight=weight, label_smoothing=0.1)
 
 
+@pytest.mark.gpu
 def test_a_triton_that_is_not_understood_gets_its_own_dispatch(device):
     with mock.patch.object(launch, "_IS_KNOWN", False):
         _check(device)

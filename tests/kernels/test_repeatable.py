@@ -10,14 +10,12 @@ import backends
 import calls
 import oracle
 
-# A run on the CPU pays for compiling these few. A GPU's takes them all.
-_COMPILED = ("mean", "several ids")
-
 
 @pytest.mark.parametrize(
     "call",
     [
-        pytest.param(name, marks=[pytest.mark.compiled] * (name in _COMPILED))
+        # A run on the CPU pays for compiling one call. A GPU's takes them all.
+        pytest.param(name, marks=[pytest.mark.compiled] * (name == "mean"))
         for name in [*calls.LOGITS, "head, support"]
     ],
 )

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
 import backends
+import breadth
 import oracle
 import shardloss
 from oracle import ALL_LOSS_OPTIONS, batch
@@ -45,7 +46,7 @@ def test_six_bytes_per_bfloat16_logit(width, name, options):
     assert 5.99 <= per_logit <= 6.1
 
 
-@pytest.mark.parametrize("beta, most", [(0.0, 10.2), (1.0, 10.2), (None, 14.2), (0.5, 14.2)])
+@breadth.cases("beta, most", [(0.0, 10.2), (None, 14.2)], [(1.0, 10.2), (0.5, 14.2)])
 def test_bytes_per_pair_of_bfloat16_logits(beta, most):
     logits, teacher, target = pair(3, 128256, dtype=torch.bfloat16, ignored=0)
     target[1], options = -100, {"beta": beta, "temperature": 2.0, "hard_weight": 0.5}
