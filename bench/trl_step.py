@@ -24,6 +24,8 @@ from shardloss._commands.bench.memory import peak_bytes
 from shardloss.integrations.trl import use_fused_head
 
 BATCH = 4
+# PyTorch's counter leaves out the products that add in place, and both heads have them.
+IN_PLACE_PRODUCTS = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
 
 
 def make_trainer(args: argparse.Namespace, folder: str) -> Any:
@@ -86,7 +88,7 @@ def main() -> None:
             milliseconds = statistics.median(each.times[1:])
             with peak_bytes(device) as peak:
                 loss = each.step()
-            with FlopCounterMode(display=False) as counter:
+            with FlopCounterMode(display=False, custom_mapping=IN_PLACE_PRODUCTS) as counter:
                 each.step()
             figures = f"{milliseconds:8.0f} ms{peak.bytes >> 20:8} MiB"
             figures += f"{counter.get_total_flops() / 1e9:8.0f} GFLOP"

@@ -1,4 +1,8 @@
-"""The GPU back end. Each kernel sits beside its launcher; `shardloss._contract` binds them."""
+"""The GPU back end. Each kernel sits beside its launcher; `shardloss._contract` binds them.
+
+It is installed as `shardloss.triton_kernels`, because Triton has a top-level package of this name.
+The symlink in `python/shardloss/` serves mypy and uninstalled checkouts.
+"""
 
 from .arguments import Prepared
 from .cross_entropy import gradient, merge, statistics

@@ -1,4 +1,8 @@
-"""Sums that each thread keeps for itself, so that a main loop needs no shuffle or barrier."""
+"""Sums that each thread keeps for itself, so that a main loop needs no shuffle or barrier.
+
+A product is rounded before threads add it up. Fused into the sum, it would leave each thread with
+other last bits, and the result would depend on which of them stores last.
+"""
 
 import triton
 import triton.language as tl
