@@ -1,4 +1,5 @@
 // shardloss._cpu_kernels: takes addresses and sizes, which shardloss/_backends/cpu/ has checked.
+// It uses Python's stable ABI and no torch header, so one build serves every release of both.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 

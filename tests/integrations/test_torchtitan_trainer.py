@@ -55,9 +55,9 @@ def tiny_llama(parallelism, tied):
     model.layers = flavors._build_llama3_layers(
         n_layers=parallelism.pipeline_parallel_degree,
         dim=HIDDEN,
-        n_heads=2,
+        n_heads=4,
         hidden_dim=32,
-        rope=ComplexRoPE.Config(dim=HIDDEN // 2, max_context_length=TOKENS),
+        rope=ComplexRoPE.Config(dim=HIDDEN // 4, max_context_length=TOKENS),
         attn_backend="varlen",
         enable_sp=parallelism.enable_sequence_parallel,
     )
@@ -256,3 +256,18 @@ def test_what_the_fused_head_cannot_do_is_refused_by_name(ranks):
         loss.set_lm_head(HiMidLoLinear.Config(in_features=2, out_features=2).build())
     with pytest.raises(ValueError, match="several predictions"):
         loss((hidden, hidden), (hidden, hidden))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tensor_ranks", [1, 2])
+@on_ranks(4)
+def test_under_the_spmd_type_checker(ranks, tensor_ranks):
+    def checked(config):
+        config.debug.spmd_typechecking = config.training.disable_cuda_graphs = True
+        return config
+
+    with launched(ranks) as folder:
+        stock, *ours = (checked(job(folder, tensor_ranks, "float32")) for _ in range(3))
+        stock, runs = trained(stock), [*map(with_fused_head, ours, (False, True))]
+        runs = [trained_on_the_kernels(config) for config in runs]
+    torch.testing.assert_close(runs, [stock] * 2, rtol=1e-4, atol=1e-4)

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from commands import SHARDLOSS, run, run_here, torchrun
 
 import backends
-import breadth
 import shardloss
 from ranks import WORLD, on_ranks
 from shardloss._commands import check, check_cases, machine
@@ -27,7 +26,8 @@ def assert_passed(output, group, backend):
 
 
 @pytest.mark.gpu
-@breadth.cases("count", [3], [2])
+@pytest.mark.slow  # the test of the wheel runs it on two ranks
+@pytest.mark.parametrize("count", [2, 3])
 def test_it_passes_on_nccl(count):
     output = run(*torchrun(count), SHARDLOSS, "check")
     assert_passed(output, f"{count} nccl ranks", "triton, compiled")

@@ -21,7 +21,7 @@ def placing(group: ProcessGroup | None, vocab_size: int | None) -> dict[str, Any
     return {"group": group, "vocab_size": vocab_size, "ignore_index": titan.IGNORE_INDEX}
 
 
-def typed(result: Tensor, logits: Tensor, group: ProcessGroup | None) -> Tensor:
+def _typed(result: Tensor, logits: Tensor, group: ProcessGroup | None) -> Tensor:
     """Tells torchtitan's SPMD type checker that all ranks of the group hold the same result."""
     if spmd.is_type_checking():
         spmd.assert_local_type_like(result, logits, {} if group is None else {group: spmd.I})
@@ -54,7 +54,7 @@ class CrossEntropyLoss(titan.CrossEntropyLoss):
                 invariant=is_in_batch_invariant_mode(),
                 **placing(group, global_vocab_size),
             )
-        return typed(loss, pred, group)
+        return _typed(loss, pred, group)
 
 
 def logprobs(
@@ -79,5 +79,5 @@ def logprobs(
             logits, labels, entropy=entropy, invariant=invariant, **placing(group, vocab_size)
         )
         metric = None if stats.entropy is None else stats.entropy.detach()
-    logprob = typed(stats.logprob, logits, group)
-    return logprob if metric is None else (logprob, typed(metric, logits, group))
+    logprob = _typed(stats.logprob, logits, group)
+    return logprob if metric is None else (logprob, _typed(metric, logits, group))

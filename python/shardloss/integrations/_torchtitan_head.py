@@ -18,7 +18,7 @@ from torchtitan.training_engine import TrainingEngine
 import shardloss
 from shardloss.integrations._fsdp import in_dtype_of
 from shardloss.integrations._overriding import overridden
-from shardloss.integrations._torchtitan import placing, typed
+from shardloss.integrations._torchtitan import placing
 
 
 def _refusal(cause: str) -> ValueError:
@@ -65,8 +65,11 @@ class FusedHeadLoss(titan.ChunkedLossWrapper):
         with spmd.no_typecheck():
             summed = self._on_own_shard if self.data_parallel else self._inside_the_head
             loss = summed(pred, labels, group)
-        loss = typed(loss, pred, group)
-        return loss if global_loss_token_counts is None else loss / global_loss_token_counts, {}
+            if global_loss_token_counts is not None:
+                loss = loss / global_loss_token_counts
+        if spmd.is_type_checking():  # each batch has its part of the job's loss
+            spmd.assert_type(loss, {"dp": spmd.P, "cp": spmd.P, "tp": spmd.I})
+        return loss, {}
 
     def _inside_the_head(self, hidden: Tensor, labels: Tensor, group: Any) -> Tensor:
         """Call the head, so that FSDP gathers its weight and reduces its gradient."""
