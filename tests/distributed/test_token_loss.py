@@ -191,6 +191,34 @@ def test_a_loss_fn_that_ties_tokens_together(any_device, name, chunk_size):
         shardloss.linear_token_loss(*arguments, TIED[name], advantage, chunk_size=chunk_size)
 
 
+@pytest.mark.parametrize("mean", [0.0, 0.25])
+def test_a_tie_shows_whatever_the_first_values_are(mean):
+    """On policy every ratio is 1, and a shift of the advantages can cancel a change of scale."""
+    (x, w), target = head(8, bias=False)
+    target, advantage = target.abs() % 21, torch.linspace(-1, 1, 8) + mean
+    old = shardloss.linear_token_stats(x, w, target).logprob.detach()
+    for loss_fn in (
+        lambda s, old, a: (s.logprob - old).mean().exp() * a,
+        lambda s, old, a: s.logprob * (a - a.mean()),
+        lambda s, old, a: s.logprob * a / a.abs().max(),
+    ):
+        with pytest.raises(ValueError, match="loss_fn ties tokens together"):
+            shardloss.linear_token_loss(x, w, target, loss_fn, old, advantage)
+
+
+def test_made_up_tokens_hold_probabilities_where_the_real_ones_do():
+    """On a GPU, `binary_cross_entropy` would end the process otherwise."""
+    seen = []
+
+    def loss_fn(stats, label):
+        seen.extend([stats.logprob.detach().exp(), label])
+        return stats.logprob * label
+
+    logits, target = 30 * torch.eye(4), torch.tensor([0, 1, 0, 0])
+    shardloss.linear_token_loss(logits, torch.eye(4), target, loss_fn, torch.arange(4.0) % 2)
+    assert len(seen) > 2 and torch.cat(seen).min() >= 0 and torch.cat(seen).max() <= 1
+
+
 def test_a_loss_fn_is_examined_once_and_may_be_random():
     (x, w), target = head(8, bias=False)
     lengths, target = [], target.abs() % 21
@@ -204,4 +232,4 @@ def test_a_loss_fn_is_examined_once_and_may_be_random():
         total, stats = shardloss.linear_token_loss(x, w, target, loss_fn, chunk_size=4)
         torch.manual_seed(step)
         torch.testing.assert_close(total, stats.logprob @ torch.cat([torch.rand(4) for _ in "ab"]))
-    assert lengths == [4, 12, 4, 4, 4, 4, 4, 4]
+    assert lengths == [4, 12, 1, 1, 4, 4, 4, 4, 4, 4]

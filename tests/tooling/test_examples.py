@@ -57,7 +57,7 @@ def test_three_kinds_of_parallelism():
 def test_the_benchmark_of_a_step_in_trl():
     pytest.importorskip("trl")
     output = run("bench/trl_step.py", "--tokens=32", "--vocab=99", "--hidden=16", "--rounds=1")
-    ours, stock = map(float, re.findall(r"MiB, loss (\S+)", output))
+    ours, stock = map(float, re.findall(r"GFLOP, loss (\S+)", output))
     assert ours == pytest.approx(stock, abs=2e-4)
 
 

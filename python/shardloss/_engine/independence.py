@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from shardloss._contract.results import TokenStats
 
-_TRIALS = 8  # of a function whose losses are all 0, which shows nothing
+_TRIALS = 8  # on chunks of one token or with losses of 0, which show little
 _tried = Counter[Hashable]()
 
 
@@ -22,11 +23,44 @@ def _source(function: Any) -> Hashable:
     return source
 
 
-def _among_others(tensor: Any) -> Any:
-    """Return the tokens with as many made-up ones before and after."""
-    if tensor is None or not tensor.is_floating_point():
-        return tensor if tensor is None else torch.cat([tensor.flip(0), tensor, tensor.flip(0)])
-    return torch.cat([tensor * 0.5 - 0.25, tensor, tensor * 2 + 0.125])
+def _among_others(tensor: Tensor, position: int) -> Tensor:
+    """Return the tokens with as many made-up ones before and after.
+
+    Those lie between the real values and 0, since a kernel may assert that it gets a probability.
+    Each argument has its own factor, or equal old and new log-probabilities would stay equal.
+    """
+    others = tensor / (2 + position) if tensor.is_floating_point() else tensor.flip(0)
+    return torch.cat([others, tensor, others])
+
+
+def _alone(tensor: Tensor, position: int, token: int) -> Tensor:
+    return tensor[token : token + 1]
+
+
+def _in_other_chunks(
+    function: Callable[..., Any],
+    stats: TokenStats,
+    per_token: Sequence[Tensor],
+    losses: Tensor,
+    ignored: Tensor,
+) -> list[Tensor]:
+    """Return the losses from a longer chunk, and with the smallest and the largest taken alone."""
+
+    def call(change: Callable[[Tensor, int], Tensor]) -> Any:
+        given = enumerate([*stats, *per_token])
+        changed: list[Any] = [each if each is None else change(each, i) for i, each in given]
+        return function(TokenStats(*changed[: len(stats)]), *changed[len(stats) :])
+
+    count, found = len(losses), []
+    with suppress(Exception):  # it may refuse other chunks, which proves nothing
+        found.append(call(_among_others)[count : 2 * count].view(count))
+    sizes = losses.abs()
+    for ranking in (sizes.masked_fill(ignored, torch.inf), -sizes.masked_fill(ignored, 0)):
+        with suppress(Exception):
+            token, changed = int(ranking.argmin()), losses.clone()
+            changed[token] = call(partial(_alone, token=token)).view(())
+            found.append(changed)
+    return found
 
 
 def _differ(found: Tensor, losses: Tensor, counted: Tensor) -> bool:
@@ -51,13 +85,8 @@ def check_independent(
     if losses.is_cuda and torch.cuda.is_current_stream_capturing():
         return
     with torch.no_grad(), torch.random.fork_rng([device] * losses.is_cuda, device_type="cuda"):
-        try:
-            padded = function(
-                TokenStats(*map(_among_others, stats)), *map(_among_others, per_token)
-            )
-            differs = _differ(padded[count : 2 * count], losses, ~ignored)
-        except Exception:  # it may refuse made-up tokens, which proves nothing
-            differs = False
+        others = _in_other_chunks(function, stats, per_token, losses, ignored)
+        differs = any(_differ(each, losses, ~ignored) for each in others)
         # A function that draws random numbers differs from itself too.
         if differs and not _differ(function(stats, *per_token), losses, ~ignored):
             raise ValueError(
@@ -65,4 +94,4 @@ def check_independent(
                 "chunk, so the result would depend on chunk_size. Whiten or average per_token "
                 "tensors before the call. For a loss over whole sequences, use linear_token_stats"
             )
-        _tried[source] += _TRIALS if torch.where(ignored, 0, losses).any() else 1
+        _tried[source] += _TRIALS if count > 1 and torch.where(ignored, 0, losses).any() else 1
