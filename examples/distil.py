@@ -40,9 +40,11 @@ def fused_loss(student: Any, teacher: Any, ids: Tensor, divergence: str) -> Tens
     return result.loss.to_local()
 
 
-def plain_loss(student: Any, teacher: Any, ids: Tensor, divergence: str) -> Tensor:
+def plain_loss(
+    student: Any, teacher: Any, ids: Tensor, divergence: str, dtype: torch.dtype
+) -> Tensor:
     logits, theirs = (
-        model(input_ids=ids[:, :-1], use_cache=False).logits.flatten(0, 1)
+        model(input_ids=ids[:, :-1], use_cache=False).logits.flatten(0, 1).to(dtype)
         for model in (student, teacher)
     )
     if divergence == "tv":
@@ -64,7 +66,8 @@ def run(args: argparse.Namespace, mesh: DeviceMesh | None, batches: Tensor) -> l
     teacher.requires_grad_(False)
 
     name = "plain PyTorch" if mesh is None else "shardloss fused heads"
-    loss_of = partial(plain_loss if mesh is None else fused_loss, student, teacher)
+    plain = partial(plain_loss, dtype=torch.float64 if args.float64 else torch.float32)
+    loss_of = partial(plain if mesh is None else fused_loss, student, teacher)
 
     def loss_and_backward(ids: Tensor) -> Tensor:
         loss = loss_of(ids, args.divergence)
@@ -90,6 +93,7 @@ def main() -> None:
     parser.add_argument(
         "--divergence", choices=OPTIONS, default="kl", help="tv suits a draft model"
     )
+    parser.add_argument("--float64", action="store_true", help="for the plain run's loss")
     args, mesh, batches = pretrained.start(parser, "distil.png", TEST_BATCHES)
     runs = [run(args, each, batches) for each in (mesh, None)]
     name = f"{Path(args.teacher).name} into {Path(args.model).name}, {args.divergence.upper()}"
