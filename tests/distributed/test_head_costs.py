@@ -21,10 +21,6 @@ HIDDEN, CLASSES = 128, 4000
 SMALL_CHUNKS = schedule._Sizes(
     *(size // by for size, by in zip(schedule._ON_GPU[:4], (1024, 32, 16, 32), strict=True))
 )
-LOGITS_DTYPES = pytest.mark.parametrize(
-    "dtype",
-    [torch.bfloat16, pytest.param(torch.float32, marks=() if backends.GPU else pytest.mark.slow)],
-)
 
 
 @pytest.mark.parametrize(
@@ -39,60 +35,58 @@ def test_what_is_frozen_gets_no_product(reduction, trained, products):
     assert counter.get_total_flops() == products * 2 * (target != -100).sum() * 16 * 21
 
 
-def _step(kind, leaves, target, group, **options):
-    options["group"] = group
+def _step(kind, leaves, target, group):
     if kind == "unfused":
         loss = shardloss.cross_entropy(
             F.linear(*leaves), target, group=group, inplace_backward=True
         )
     elif kind == "token loss":
-        loss = shardloss.linear_token_loss(*leaves, target, lambda s: -s.logprob, **options)[0]
+        loss = shardloss.linear_token_loss(*leaves, target, lambda s: -s.logprob, group=group)[0]
     elif kind == "stats":
-        loss = fused("token_stats", leaves, target, **options).logprob
+        loss = fused("token_stats", leaves, target, group=group).logprob
     else:
-        loss = fused("cross_entropy", leaves, target, reduction=kind, **options)
+        loss = fused("cross_entropy", leaves, target, group=group, reduction=kind)
     return loss.sum()
 
 
-def _peak(kind, leaves, target, group, **options):
+def _peak(kind, leaves, target, group):
     wait_for_autograd(target.device.type)
     with peak_bytes(target.device.type, scratch=False) as peak:
-        torch.autograd.grad(_step(kind, leaves, target, group, **options), leaves)
+        torch.autograd.grad(_step(kind, leaves, target, group), leaves)
     return peak.bytes
 
 
-def _check_peaks(group, halves, dtype, device):
-    """The bounds of docs/head.md. Tokens count in halves of the hidden size."""
+def _check_peaks(group, halves, device="cpu"):
+    """Tokens count in halves of the hidden size. A GPU has the real shape."""
     hidden, classes, sizes, multiple = HIDDEN, CLASSES, SMALL_CHUNKS, schedule._MULTIPLE // 32
-    if device == "cuda":  # it has the real shape
+    if device == "cuda":
         hidden, classes, sizes, multiple = 4096, 128256, schedule._ON_GPU, schedule._MULTIPLE
     scaled = mock.patch.multiple(schedule, _ON_CPU=SMALL_CHUNKS, _MULTIPLE=multiple)
-    chunk = 2 * classes * sizes.usual
-    extra = 512 << 20 if device == "cuda" else chunk if dtype == torch.float32 else 0
     for count in (hidden * each // 2 for each in halves):
         with scaled, backends.without_arithmetic():
             like = {"dtype": torch.bfloat16, "device": device, "requires_grad": True}
             leaves = [torch.zeros(rows, hidden, **like) for rows in (count, classes)]
             target = torch.randint(classes, (count,)).to(device)
             peaks = {
-                kind: _peak(kind, leaves, target, group, logits_dtype=dtype)
+                kind: _peak(kind, leaves, target, group)
                 for kind in ("unfused", "mean", "token loss", "none", "stats")
             }
-        case = count, peaks
-        assert max(peaks.values()) <= 1.05 * peaks["unfused"] + extra, case
-        x, w = (leaf.nbytes for leaf in leaves)
+        allowance = 512 << 20 if device == "cuda" else 0
+        assert max(peaks.values()) <= 1.05 * peaks["unfused"] + allowance, (count, peaks)
+        (x, w), chunk = (leaf.nbytes for leaf in leaves), 2 * classes * sizes.usual
         if count >= 4 * hidden:
-            assert max(peaks["mean"], peaks["token loss"]) <= 2 * w + x + 2.5 * chunk + extra, case
-            assert max(peaks["none"], peaks["stats"]) <= w + 4 * x + 2.5 * chunk + extra, case
+            assert max(peaks["mean"], peaks["token loss"]) <= 2 * w + x + 2.5 * chunk + allowance, (
+                peaks
+            )
+            assert max(peaks["none"], peaks["stats"]) <= w + 4 * x + 2.5 * chunk + allowance, peaks
 
 
 @pytest.mark.parametrize(
     "halves",
     [(1, 3, 8) if backends.GPU else (3,), pytest.param((1, 2, 4, 8, 32), marks=pytest.mark.slow)],
 )
-@LOGITS_DTYPES
-def test_peak_memory(any_device, halves, dtype):
-    _check_peaks(None, halves, dtype, any_device)
+def test_peak_memory(any_device, halves):
+    _check_peaks(None, halves, any_device)
 
 
 @pytest.mark.slow
@@ -106,10 +100,9 @@ def test_peak_memory_of_a_head_that_is_nearly_square():
 @pytest.mark.parametrize(
     "halves", [(1, 5) if backends.GPU else (1,), pytest.param((3, 5, 16), marks=pytest.mark.slow)]
 )
-@LOGITS_DTYPES
 @on_ranks(2)
-def test_peak_memory_on_shards(ranks, any_device, halves, dtype):
-    _check_peaks(ranks.group, halves, dtype, any_device)
+def test_peak_memory_on_shards(ranks, any_device, halves):
+    _check_peaks(ranks.group, halves, any_device)
 
 
 def _bookkeeping(ranks, name, tokens, classes, ids=()):
