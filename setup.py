@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
@@ -72,7 +72,12 @@ class NinjaBuild(build_ext):
             raise CompileError(f"the CPU kernels did not build: {error}") from error
 
 
+# The link to the kernels under python/ serves a checkout alone: an sdist does not hold it.
+PACKAGES = find_packages("python", exclude=["shardloss.triton_kernels*"])
+KERNELS = [f"shardloss.{name}" for name in find_packages(include=["triton_kernels*"])]
+
 setup(
+    packages=PACKAGES + KERNELS,
     ext_modules=[
         Extension(
             "shardloss._cpu_kernels",
