@@ -23,7 +23,7 @@ CLASSES = [
 ]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_the_module_and_the_results_load_whole(version):
     with torch.serialization.safe_globals([*CLASSES, set]):
         stored = torch.load(STORED / f"{version}/loss.pt", weights_only=True)
@@ -52,10 +52,10 @@ def test_public_names_load_before_shardloss_is_imported():
 import sys, torch
 stored = [torch.load(path, weights_only=False) for path in sys.argv[1:]]
 import shardloss
-assert list(map(len, stored)) == [7, 14, 14]
+assert list(map(len, stored)) == [7, 14, 14, 16]
 assert all(each is getattr(shardloss, each.__name__) for names in stored for each in names)
 """
-    paths = [STORED / f"{version}/names.pt" for version in (1, 2, 3)]
+    paths = [STORED / f"{version}/names.pt" for version in (1, 2, 3, 4)]
     subprocess.run([sys.executable, "-c", script, *paths], check=True)
 
 
@@ -100,9 +100,12 @@ def test_format_2s_names_for_sharded_modules(ranks):
     models.check_same_step(loaded, stock, models.fused(2))
 
 
-def of_format_3(name):
+since_format_3 = pytest.mark.parametrize("version", [3, 4])
+
+
+def sample(version, name):
     """A Megatron model holds process groups, so it cannot be pickled and has no sample."""
-    return torch.load(STORED / f"3/{name}.pt", weights_only=False)
+    return torch.load(STORED / f"{version}/{name}.pt", weights_only=False)
 
 
 def check_stored_loss(stored, watch):
@@ -112,16 +115,18 @@ def check_stored_loss(stored, watch):
     torch.testing.assert_close(loss, stored["loss"])
 
 
-def test_the_adapters_functions_of_format_3():
-    stored = of_format_3("adapter_names")
+@since_format_3
+def test_the_adapters_functions(version):
+    stored = sample(version, "adapter_names")
     assert len(stored) == 11
     assert all(each is pkgutil.resolve_name(name) for name, each in stored.items())
 
 
 @pytest.mark.trainers
-def test_a_model_of_format_3_loads_with_all_its_options():
+@since_format_3
+def test_a_model_loads_with_all_its_options(version):
     pytest.importorskip("transformers")
-    stored = of_format_3("transformers")
+    stored = sample(version, "transformers")
     model, inputs = stored["model"], stored["inputs"]
     model.load_state_dict(stored["state"])
     assert model.forward.logits_dtype == torch.float32 and not model.forward.skip_ignored
@@ -133,20 +138,22 @@ def test_a_model_of_format_3_loads_with_all_its_options():
 
 
 @pytest.mark.trainers
-def test_a_model_of_format_3_with_lora_on_its_head():
+@since_format_3
+def test_a_model_with_lora_on_its_head(version):
     pytest.importorskip("peft")
-    stored = of_format_3("peft")
+    stored = sample(version, "peft")
     stored["model"].load_state_dict(stored["state"])
     check_stored_loss(stored, models.fused())
     assert stored["model"].get_output_embeddings().lora_B["default"].weight.grad.any()
 
 
 @pytest.mark.trainers
+@since_format_3
 @on_ranks(4)
-def test_sharded_models_of_format_3(ranks):
+def test_sharded_models(ranks, version):
     """A mesh is stored with its group's name, which here is that of the default group."""
     pytest.importorskip("peft")
-    stored = of_format_3(f"sharded-{ranks.rank}")
+    stored = sample(version, f"sharded-{ranks.rank}")
     check_stored_loss(stored["tensor parallel"], models.fused(4))  # tied, with trainable tokens
     check_stored_loss(stored["data parallel"], watching.quiet())
     for each, mode in zip(stored.values(), (None, "mean"), strict=True):
@@ -158,20 +165,42 @@ def test_sharded_models_of_format_3(ranks):
 
 
 @pytest.mark.trainers
-def test_a_trl_trainers_model_of_format_3():
+@since_format_3
+def test_a_trl_trainers_model(version):
     """TRL's own `forward` does not survive pickling, so the model comes back with its class's."""
     pytest.importorskip("trl")
-    check_stored_loss(of_format_3("trl"), watching.quiet())
+    check_stored_loss(sample(version, "trl"), watching.quiet())
 
 
 @pytest.mark.trainers
-def test_torchtitans_config_and_loss_of_format_3():
+@since_format_3
+def test_torchtitans_config_and_loss(version):
     pytest.importorskip("torchtitan")
     from shardloss.integrations.torchtitan import CrossEntropyLoss
 
-    stored = of_format_3("torchtitan")
+    stored = sample(version, "torchtitan")
     config = CrossEntropyLoss.Config(global_vocab_size=12, inplace_backward=True)
     assert stored["config"] == stored["chunked"].loss_fn == config
     for loss_fn in (stored["config"].build(), stored["built"]):
         assert type(loss_fn) is CrossEntropyLoss and loss_fn.inplace_backward
         torch.testing.assert_close(loss_fn(stored["logits"], stored["labels"])[0], stored["loss"])
+
+
+@pytest.mark.trainers
+def test_torchtitans_fused_head_of_format_4():
+    pytest.importorskip("torchtitan")
+    from shardloss.integrations.torchtitan import FusedHeadLoss
+
+    stored = sample(4, "torchtitan")
+    assert stored["head_config"] == FusedHeadLoss.Config(global_vocab_size=12, data_parallel=True)
+    for loss_fn in (stored["head_config"].build(), stored["head"]):
+        assert type(loss_fn) is FusedHeadLoss and loss_fn.data_parallel and loss_fn.vocab_size == 12
+
+
+@pytest.mark.trainers
+def test_an_encoder_decoder_a_masked_model_and_one_that_awaits_fsdp_of_format_4():
+    pytest.importorskip("transformers")
+    stored = sample(4, "other_models")
+    assert len(stored) == 3
+    for model in stored.values():
+        check_stored_loss(model, models.fused())
