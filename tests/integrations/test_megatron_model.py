@@ -22,12 +22,12 @@ from megatron_models import (
     parallel,
 )
 from ranks import on_ranks
-from shardloss.integrations._megatron.switch import FusedLoss
 from shardloss.integrations.megatron import (
     use_fused_head,
     use_fused_loss,
     vocab_parallel_cross_entropy,
 )
+from shardloss.integrations.megatron._switch import FusedLoss
 
 pytestmark = [
     pytest.mark.gpu,

@@ -459,7 +459,7 @@ for each in (vocab_parallel_entropy, logprobs_from_logits):
 
 
 def test_a_plugin_that_fails_stops_the_process():
-    plugin = "shardloss.integrations._verl.plugin"
+    plugin = "shardloss.integrations.verl._plugin"
     failing = mock.patch(
         "shardloss.integrations.verl.use_fused_loss", side_effect=RuntimeError("gone")
     )

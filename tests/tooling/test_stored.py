@@ -96,7 +96,7 @@ def test_format_2s_names_for_sharded_modules(ranks):
     model, stock = models.twins("gemma2")
     stored = pickle.dumps(models.switch(model, ranks.group), protocol=2)
     assert all(b"modules\n" + name in stored for name in (b"ShardedHead", b"_new_mixed"))
-    loaded = pickle.loads(stored.replace(b"_transformers.modules\n", b"_sharded_modules\n"))
+    loaded = pickle.loads(stored.replace(b"transformers._modules\n", b"_sharded_modules\n"))
     models.check_same_step(loaded, stock, models.fused(2))
 
 

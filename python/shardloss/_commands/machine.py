@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import shardloss
 from shardloss import _backends
 
-_PACKAGES = "triton liger-kernel flash-attn quack-kernels transformer-engine trl"
+_PACKAGES = "triton liger-kernel cut-cross-entropy flash-attn quack-kernels transformer-engine trl"
 
 
 class UsageError(Exception):

@@ -1,7 +1,7 @@
 """`data_parallel` on a weight as FSDP2 leaves it, beside plain inputs."""
 
 import math
-from typing import Any, cast
+from typing import cast
 
 import torch.distributed as dist
 from torch import Tensor
@@ -16,6 +16,7 @@ from shardloss._contract.tensors import Targets
 from shardloss._engine.call import Call
 from shardloss._engine.head.data_parallel import DataRanks
 from shardloss._placement.dtensor import OnMesh, axes_sharding
+from shardloss._placement.guard import admitted
 from shardloss._placement.plain import Group, is_dtensor
 from shardloss._placement.replicas import summed_over
 
@@ -90,9 +91,7 @@ class FsdpSharding(OnMesh):
         return tensor
 
     def local_parameter(self, name: str, parameter: Tensor) -> Tensor:
-        # The transformers adapter guards a head against other readers, by a hook of this name.
-        guard = cast(Any, parameter._backward_hooks or {}).get("shardloss")
-        used = parameter if guard is None else guard.admit(parameter)
+        used = admitted(parameter)
         if isinstance(parameter, DTensor) and self.ranks.replicas:
             shard = self._localize(name, used, self.placements)
             return summed_over(self.ranks.replicas, parameter, shard)

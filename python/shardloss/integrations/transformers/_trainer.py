@@ -8,12 +8,12 @@ import importlib.util
 from typing import Any
 
 from shardloss.integrations._overriding import overridden
-from shardloss.integrations._transformers import accelerate
-from shardloss.integrations._transformers.data_parallel import setting
-from shardloss.integrations._transformers.head import switched
-from shardloss.integrations._transformers.loss import CausalLMLoss, calls_loss_function
-from shardloss.integrations._transformers.modules import ShardedHead
-from shardloss.integrations._transformers.sharding import own_mesh
+from shardloss.integrations.transformers import _accelerate
+from shardloss.integrations.transformers._data_parallel import setting
+from shardloss.integrations.transformers._head import switched
+from shardloss.integrations.transformers._loss import CausalLMLoss, calls_loss_function
+from shardloss.integrations.transformers._modules import ShardedHead
+from shardloss.integrations.transformers._sharding import own_mesh
 
 
 def _check_sharding(stock: Any, trainer: Any) -> None:
@@ -88,4 +88,4 @@ def patch() -> None:
     _wrap(trainer.Trainer, "create_accelerator_and_postprocess", _check_sharding)
     _wrap(trainer.Trainer, "compute_loss", _compute_loss)
     _wrap(trainer, "load_fsdp_model", _load)
-    accelerate.patch()
+    _accelerate.patch()

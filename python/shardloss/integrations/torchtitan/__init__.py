@@ -5,17 +5,17 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-__all__ = ["CrossEntropyLoss", "FusedHeadLoss", "compute_logprobs"]  # noqa: F822
+__all__ = ["CrossEntropyLoss", "FusedHeadLoss", "compute_logprobs"]
 
 
 def __getattr__(name: str) -> Any:
     # The classes derive from torchtitan's, so they exist only once they are asked for.
     if name == "CrossEntropyLoss":
-        from shardloss.integrations._torchtitan import CrossEntropyLoss
+        from shardloss.integrations.torchtitan._loss import CrossEntropyLoss
 
         return CrossEntropyLoss
     if name == "FusedHeadLoss":
-        from shardloss.integrations._torchtitan_head import FusedHeadLoss
+        from shardloss.integrations.torchtitan._head import FusedHeadLoss
 
         return FusedHeadLoss
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -34,8 +34,6 @@ def compute_logprobs(
     As in torchtitan, the entropy is a metric without a gradient. Unlike there, it is 0 where the
     label is ignored.
     """
-    from shardloss.integrations import _torchtitan
+    from shardloss.integrations.torchtitan import _loss
 
-    return _torchtitan.logprobs(
-        logits, labels, vocab_parallel_group, return_entropy, global_vocab_size
-    )
+    return _loss.logprobs(logits, labels, vocab_parallel_group, return_entropy, global_vocab_size)

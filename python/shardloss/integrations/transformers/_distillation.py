@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 import shardloss
-from shardloss.integrations._transformers.head import is_fsdp_unit
-from shardloss.integrations._transformers.loss import Batch
-from shardloss.integrations._transformers.modules import plain
+from shardloss.integrations.transformers._head import is_fsdp_unit
+from shardloss.integrations.transformers._loss import Batch
+from shardloss.integrations.transformers._modules import plain
 
 _MOST_PADDING = 1024  # classes; a larger difference is more likely another tokenizer's
 

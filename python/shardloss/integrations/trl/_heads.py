@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import shardloss
+from shardloss._placement.guard import admitted
 from shardloss.integrations._fsdp import autocasts, for_own_tokens, in_dtype_of
-from shardloss.integrations._transformers.guard import admitted
-from shardloss.integrations._transformers.modules import plain
+from shardloss.integrations.transformers._modules import plain
 
 
 @torch.no_grad()

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import shardloss
+from shardloss._placement.guard import guard
 from shardloss.integrations._overriding import overridden
-from shardloss.integrations._transformers.guard import guard
 
 
 def _rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:

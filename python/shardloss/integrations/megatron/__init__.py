@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 import shardloss
-from shardloss.integrations._checks import check_options
-from shardloss.integrations._megatron import obstacles
-from shardloss.integrations._megatron.switch import FusedLoss, FusedPostprocess
+from shardloss.integrations._arguments import check_options
+from shardloss.integrations.megatron import _obstacles
+from shardloss.integrations.megatron._switch import FusedLoss, FusedPostprocess
 
 __all__ = ["use_fused_head", "use_fused_loss", "vocab_parallel_cross_entropy"]
 
@@ -23,9 +23,9 @@ def use_fused_loss(model: nn.Module | Sequence[nn.Module]) -> None:
     Raises:
         ValueError: naming what it cannot serve. Nothing is changed.
     """
-    models = obstacles.language_models("use_fused_loss", model)
+    models = _obstacles.language_models("use_fused_loss", model)
     for each in models:
-        obstacles.check_loss("use_fused_loss", each)
+        _obstacles.check_loss("use_fused_loss", each)
     for each in models:
         FusedLoss.install(each)
 
@@ -38,10 +38,10 @@ def use_fused_head(
     Without labels it returns its logits as before. `chunk_size` is `linear_cross_entropy`'s.
     """
     check_options(chunk_size=chunk_size)
-    models = obstacles.language_models("use_fused_head", model)
+    models = _obstacles.language_models("use_fused_head", model)
     for each in models:
-        obstacles.check_loss("use_fused_head", each)
-        obstacles.check_head(each)
+        _obstacles.check_loss("use_fused_head", each)
+        _obstacles.check_head(each)
     for each in models:
         FusedLoss.install(each)
         FusedPostprocess.install(each, chunk_size)
@@ -75,7 +75,7 @@ def vocab_parallel_cross_entropy(
         shardloss.cross_entropy, vocab_parallel_logits, target, group=tp_group, reduction="none"
     )
     if not label_smoothing:
-        return loss(invariant=obstacles.in_batch_invariant_mode())
+        return loss(invariant=_obstacles.in_batch_invariant_mode())
     # PyTorch's smoothing also goes to the target, so its equivalent is larger, and may pass 1.
     classes = vocab_parallel_logits.shape[-1] * tp_group.size()
     share = label_smoothing * classes / max(classes - 1, 1)

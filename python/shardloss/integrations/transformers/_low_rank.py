@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
+from shardloss._placement.guard import guard
 from shardloss.integrations._overriding import overridden
-from shardloss.integrations._transformers.guard import guard
-from shardloss.integrations._transformers.head import forward_name, linears
-from shardloss.integrations._transformers.modules import plain
+from shardloss.integrations.transformers._head import forward_name, linears
+from shardloss.integrations.transformers._modules import plain
 
 Term = tuple[Tensor, Tensor]  # [..., rank] and [classes, rank]
 

@@ -9,10 +9,10 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from shardloss.integrations._checks import Group
-from shardloss.integrations._transformers import sharding
-from shardloss.integrations._transformers.head import Obstacle, linears
-from shardloss.integrations._transformers.modules import ShardedEmbedding, ShardedHead
+from shardloss.integrations._arguments import Group
+from shardloss.integrations.transformers import _sharding
+from shardloss.integrations.transformers._head import Obstacle, linears
+from shardloss.integrations.transformers._modules import ShardedEmbedding, ShardedHead
 
 _KEY = "_shardloss_data_parallel"
 _NOT_SHARDED = "use_fused_head got no mesh, and accelerate's FSDP2 has not wrapped the model"
@@ -86,13 +86,13 @@ def shard_for_own_tokens(wrapped: nn.Module, model: Any, group: Group, mode: str
     head = model.get_output_embeddings()
     if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in wrapped.modules()):
         raise Obstacle("DDP holds its parameters already. Do this before DDP")
-    sharding.check_before_fsdp(model)
+    _sharding.check_before_fsdp(model)
     if any(isinstance(each, DTensor) for each in head.parameters()):
         raise Obstacle("tensor parallelism has sharded its head already. Leave data_parallel out")
     for linear in linears(head):
-        sharding.tied_modules(model, linear)
+        _sharding.tied_modules(model, linear)
     if group is not None:
-        sharding.shard_over(model, group, mode)
+        _sharding.shard_over(model, group, mode)
         _ignore_in_ddp(wrapped)
     vars(model)[_KEY] = DataParallel(model, mode, has_group=group is not None)
     if dist.is_initialized() and dist.get_world_size() > 1 and hasattr(model, "generate"):
@@ -102,14 +102,14 @@ def shard_for_own_tokens(wrapped: nn.Module, model: Any, group: Group, mode: str
 
 def shard_once(wrapped: nn.Module, model: Any, group: Group, mode: str | None) -> None:
     """Shard the head as asked. A later call may repeat that request, or leave it out."""
-    own, mesh = setting(model), sharding.own_mesh(model)
+    own, mesh = setting(model), _sharding.own_mesh(model)
     if own is None and mesh is None:
         if mode is None:
-            return sharding.shard_head(model, group)
+            return _sharding.shard_head(model, group)
         return shard_for_own_tokens(wrapped, model, group, mode)
     before = None if own is None else own.mode
     if (group is not None or mode is not None) and (
-        mode != before or (group is not None and not sharding.is_over(mesh, group))
+        mode != before or (group is not None and not _sharding.is_over(mesh, group))
     ):
         raise Obstacle(
             "an earlier call has sharded its head in another way. Repeat its group and "

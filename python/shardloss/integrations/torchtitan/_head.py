@@ -18,7 +18,7 @@ from torchtitan.training_engine import TrainingEngine
 import shardloss
 from shardloss.integrations._fsdp import in_dtype_of
 from shardloss.integrations._overriding import overridden
-from shardloss.integrations._torchtitan import placing
+from shardloss.integrations.torchtitan._loss import placing
 
 
 def _refusal(cause: str) -> ValueError:

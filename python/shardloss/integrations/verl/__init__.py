@@ -12,8 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from shardloss.integrations._overriding import arguments_of, overridden
-from shardloss.integrations._verl import responses
-from shardloss.integrations._verl import twins as _twins
+from shardloss.integrations.verl import _responses, _twins
 
 __all__ = ["use_fused_loss"]
 
@@ -86,8 +85,8 @@ def _with_responses(forward_step: Any, is_megatron: bool) -> Any:
             (batch,) = *args, *kwargs.values()
             prepared = prepare(batch)
             if is_megatron:
-                marks = responses.marked(batch) if engine.engine_config.use_fused_kernels else None
-            elif "shift_labels" in prepared[0] and (marks := responses.marked(batch)) is not None:
+                marks = _responses.marked(batch) if engine.engine_config.use_fused_kernels else None
+            elif "shift_labels" in prepared[0] and (marks := _responses.marked(batch)) is not None:
                 marked, _ = prepare(batch.exclude("multi_modal_inputs").set("input_ids", marks))
                 expected[:] = prepared[0]["shift_labels"], marked["shift_labels"]
             return prepared
@@ -103,12 +102,12 @@ def _with_responses(forward_step: Any, is_megatron: bool) -> Any:
         if hasattr(forward, "preprocess_thd_engine"):
             pack = functools.partial(packing, forward.preprocess_thd_engine)
             changes.append((forward, "preprocess_thd_engine", pack))
-        token = responses.expected_labels.set(expected)
+        token = _responses.expected_labels.set(expected)
         try:
             with overridden(changes):
                 return forward_step(engine, *args, **kwargs)
         finally:
-            responses.expected_labels.reset(token)
+            _responses.expected_labels.reset(token)
 
     vars(step)["skips_prompts"] = True
     return step

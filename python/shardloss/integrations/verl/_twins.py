@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 
 import shardloss
 from shardloss.integrations._fsdp import for_own_tokens, in_dtype_of
-from shardloss.integrations._megatron.obstacles import in_batch_invariant_mode
-from shardloss.integrations._verl import responses
+from shardloss.integrations.megatron._obstacles import in_batch_invariant_mode
+from shardloss.integrations.verl import _responses
 
 
 def _group() -> Any:
@@ -120,7 +120,7 @@ def _head(
     """Return log-probabilities and entropies, both with the tokens flattened."""
     labels, mode = labels.flatten(), None
     target = labels.clamp(min=0)  # a token without a label still has an entropy
-    wanted = responses.wanted(labels)
+    wanted = _responses.wanted(labels)
     if isinstance(weight, DTensor):  # FSDP2 gives an untied head a unit, which verl never calls
         weight, _, mode = for_own_tokens(hidden, weight, None)
     with nullcontext() if weight.dtype == hidden.dtype else in_dtype_of(hidden):

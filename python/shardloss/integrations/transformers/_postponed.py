@@ -15,9 +15,9 @@ from torch.distributed.tensor import DTensor
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
 from shardloss.integrations._fsdp import autocasts, in_dtype_of
 from shardloss.integrations._overriding import overridden
-from shardloss.integrations._transformers.head import forward_name, is_adapter, linears
-from shardloss.integrations._transformers.low_rank import with_adapters
-from shardloss.integrations._transformers.modules import plain
+from shardloss.integrations.transformers._head import forward_name, is_adapter, linears
+from shardloss.integrations.transformers._low_rank import with_adapters
+from shardloss.integrations.transformers._modules import plain
 
 
 def uncast(returned: Tensor, made: Tensor) -> Tensor:

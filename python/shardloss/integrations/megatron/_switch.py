@@ -8,8 +8,8 @@ from torch import Tensor
 
 import shardloss
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
-from shardloss.integrations._megatron import obstacles
 from shardloss.integrations._overriding import given, overridden, place_of
+from shardloss.integrations.megatron import _obstacles
 
 
 class _Projection(NamedTuple):
@@ -128,12 +128,12 @@ class FusedPostprocess:
         model = self.model
         ours = model.compute_language_model_loss is model._shardloss_loss
         unlabelled = not model.post_process or given("labels", self.labels_at, args, kwargs) is None
-        needs_logits = kwargs.get("output_processor") is not None or obstacles.observes_logits()
+        needs_logits = kwargs.get("output_processor") is not None or _obstacles.observes_logits()
         if unlabelled or not ours or needs_logits:
             return self.stock(*args, **kwargs)
-        obstacles.check_head(model)
+        _obstacles.check_head(model)
         try:
             with overridden([(model.output_layer, "forward", self._defer)]):
                 return self.stock(*args, **kwargs)
         except Unsupported as error:
-            raise obstacles.head_refusal(model, error) from error
+            raise _obstacles.head_refusal(model, error) from error

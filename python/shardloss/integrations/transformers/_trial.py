@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
-from shardloss.integrations._transformers.postponed import PostponedHead
+from shardloss.integrations.transformers._postponed import PostponedHead
 
 
 class _Anything:

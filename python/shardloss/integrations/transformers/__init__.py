@@ -9,16 +9,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardloss
-from shardloss.integrations._checks import Group, check_group, check_options
+from shardloss.integrations._arguments import Group, check_group, check_options
 from shardloss.integrations._deferred import Unsupported
-from shardloss.integrations._sharded_modules import LossOfFormat1
-from shardloss.integrations._transformers.data_parallel import shard_once
-from shardloss.integrations._transformers.distillation import Teacher
-from shardloss.integrations._transformers.head import Obstacle, switched
-from shardloss.integrations._transformers.labels import check_support, shifted_support
-from shardloss.integrations._transformers.loss import Batch, CausalLMLoss, shifts_labels
-from shardloss.integrations._transformers.modules import plain
-from shardloss.integrations._transformers.switch import (
+from shardloss.integrations.transformers._data_parallel import shard_once
+from shardloss.integrations.transformers._distillation import Teacher
+from shardloss.integrations.transformers._head import Obstacle, switched
+from shardloss.integrations.transformers._labels import check_support, shifted_support
+from shardloss.integrations.transformers._loss import Batch, CausalLMLoss, shifts_labels
+from shardloss.integrations.transformers._modules import plain
+from shardloss.integrations.transformers._switch import (
     FusedForward,
     check_switched,
     language_model,
@@ -26,7 +25,7 @@ from shardloss.integrations._transformers.switch import (
     refusal,
     results_of,
 )
-from shardloss.integrations._transformers.trial import try_model
+from shardloss.integrations.transformers._trial import try_model
 
 __all__ = [
     "causal_lm_loss",
@@ -35,8 +34,6 @@ __all__ = [
     "token_stats",
     "use_fused_head",
 ]
-
-_CausalLMLoss = LossOfFormat1  # pickles look for it here
 
 
 def causal_lm_loss(group: Group = None) -> Callable[..., Tensor]:

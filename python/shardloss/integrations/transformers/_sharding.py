@@ -9,15 +9,15 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from shardloss.integrations._checks import Group
-from shardloss.integrations._transformers.head import (
+from shardloss.integrations._arguments import Group
+from shardloss.integrations.transformers._head import (
     Obstacle,
     is_fsdp_unit,
     linears,
     tensor_parallel_hooks,
 )
-from shardloss.integrations._transformers.low_rank import ShardedTokens
-from shardloss.integrations._transformers.modules import (
+from shardloss.integrations.transformers._low_rank import ShardedTokens
+from shardloss.integrations.transformers._modules import (
     ShardedEmbedding,
     ShardedHead,
     mix_in,
@@ -145,9 +145,6 @@ class _Save:
                 "options=StateDictOptions(full_state_dict=True)), and pass that as state_dict"
             )
         return save(self.model, *args, **kwargs)
-
-
-_NoTrainer = bool  # pickles of format 3 hold one as a flag for `Trainer`, and it loads as False
 
 
 def own_mesh(model: Any) -> DeviceMesh | None:

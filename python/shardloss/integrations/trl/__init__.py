@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardloss.integrations._checks import check_options
+from shardloss.integrations._arguments import check_options
 from shardloss.integrations._overriding import arguments_of, overridden
-from shardloss.integrations._transformers import data_parallel as own_tokens
-from shardloss.integrations._transformers import trainer as patches
-from shardloss.integrations._transformers.head import Obstacle
-from shardloss.integrations._transformers.switch import language_model, refusal
-from shardloss.integrations._trl import Heads
+from shardloss.integrations.transformers import _data_parallel as own_tokens
+from shardloss.integrations.transformers import _trainer as patches
+from shardloss.integrations.transformers._head import Obstacle
+from shardloss.integrations.transformers._switch import language_model, refusal
+from shardloss.integrations.trl._heads import Heads
 
 __all__ = ["use_fused_head"]
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
 from shardloss.integrations._overriding import given, overridden, place_of
-from shardloss.integrations._transformers import data_parallel, trainer
-from shardloss.integrations._transformers.head import Obstacle, check_head, switched
-from shardloss.integrations._transformers.loss import (
+from shardloss.integrations.transformers import _data_parallel, _trainer
+from shardloss.integrations.transformers._head import Obstacle, check_head, switched
+from shardloss.integrations.transformers._loss import (
     Batch,
     CausalLMLoss,
     OnWholeLogits,
@@ -20,8 +20,8 @@ from shardloss.integrations._transformers.loss import (
     calls_loss_function,
     shifts_labels,
 )
-from shardloss.integrations._transformers.postponed import PostponedHead, uncast
-from shardloss.integrations._transformers.sharding import check_shards
+from shardloss.integrations.transformers._postponed import PostponedHead, uncast
+from shardloss.integrations.transformers._sharding import check_shards
 
 _NO_LABELS = (
     "it trains without labels, as under Trainer's compute_loss_func. Build your loss on "
@@ -100,7 +100,7 @@ class FusedForward:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        trainer.patch()
+        _trainer.patch()
 
     def install(self) -> "FusedForward":
         model = self.model
@@ -108,7 +108,7 @@ class FusedForward:
         vars(model)["_shardloss_forward"] = self  # wrappers may hide `forward`
         model.register_forward_pre_hook(self.before, with_kwargs=True)
         model.register_forward_hook(self.after, with_kwargs=True)
-        trainer.patch()
+        _trainer.patch()
         return self
 
     @property
@@ -155,7 +155,7 @@ class FusedForward:
         model.__dict__["_shardloss_entered"] = True
         if not torch.compiler.is_compiling():
             check_shards(model)
-        if (own := data_parallel.setting(model)) is not None and (cause := own.before_forward()):
+        if (own := _data_parallel.setting(model)) is not None and (cause := own.before_forward()):
             self._warn_once(cause, "holds its whole head despite data_parallel")
         if kwargs.get("inputs_embeds") is None or torch.compiler.is_compiling():
             return self._choose(model, shardloss_request, args, kwargs)

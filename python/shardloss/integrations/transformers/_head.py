@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from shardloss.integrations._transformers.modules import ShardedHead
+from shardloss.integrations.transformers._modules import ShardedHead
 
 # Their forward hooks manage memory, and take any tensors for the output.
 _PARAMETER_HOOKS = (

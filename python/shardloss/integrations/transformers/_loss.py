@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 import shardloss
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
-from shardloss.integrations._transformers.labels import target_for
-from shardloss.integrations._transformers.modules import plain
+from shardloss.integrations.transformers._labels import target_for
+from shardloss.integrations.transformers._modules import plain
 
 
 class Batch(NamedTuple):

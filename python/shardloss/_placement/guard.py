@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_KEY = "shardloss"  # among the tensor's hooks, where `FsdpSharding` looks for it
+_KEY = object()  # of the guard among a tensor's hooks
 _OTHER_READER = (
     "code outside shardloss has used the weight or the bias of a head that is sharded with "
     "data_parallel, so its gradient would miss the other ranks' batches. Under a TRL trainer, call "
@@ -52,7 +52,7 @@ class _Guard:
             alias.grad_fn.register_hook(self._note)
             self.alias = weakref.ref(alias)
         use: Any = _Alias.apply(alias)
-        use.grad_fn.metadata[_KEY] = alias
+        use.grad_fn.metadata[_KEY] = alias  # keeps it alive
         return use  # type: ignore[no-any-return]
 
     def _note(self, sent: Any, received: Any) -> None:
@@ -76,7 +76,7 @@ def guard(tensor: Any) -> None:
         tensor.grad_fn._register_hook_dict(tensor)
 
 
-def admitted(tensor: Any) -> Any:
-    """Return `tensor`, for an adapter that casts it on its way into a `data_parallel` call."""
-    own = (tensor._backward_hooks or {}).get(_KEY)
-    return tensor if own is None else own.admit(tensor)
+def admitted(tensor: Tensor) -> Tensor:
+    """Return `tensor`, marked for a use whose gradient its guard, if it has one, will accept."""
+    hooks: dict[Any, Any] = tensor._backward_hooks or {}
+    return hooks[_KEY].admit(tensor) if _KEY in hooks else tensor

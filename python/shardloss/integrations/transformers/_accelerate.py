@@ -18,9 +18,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardloss.integrations._overriding import overridden
-from shardloss.integrations._transformers import sharding
-from shardloss.integrations._transformers.data_parallel import setting
-from shardloss.integrations._transformers.head import is_fsdp_unit, linears
+from shardloss.integrations.transformers import _sharding
+from shardloss.integrations.transformers._data_parallel import setting
+from shardloss.integrations.transformers._head import is_fsdp_unit, linears
 
 
 def _fsdp_mesh(state: Any) -> DeviceMesh:
@@ -38,7 +38,7 @@ def _give_up_group(model: Any, own: Any, plugin: Any) -> None:
             "use_fused_head without a group, and accelerate's mesh will be used"
         )
     for head in linears(model.get_output_embeddings()):
-        sharding.gather_head(model, head)
+        _sharding.gather_head(model, head)
     del model.resize_token_embeddings, model.save_pretrained
     own.has_group = False
 
@@ -56,7 +56,7 @@ def _prepare(stock: Any, accelerator: Any, wrapped: nn.Module) -> Any:
     def with_heads(modules: Any, model: nn.Module, device: Any) -> Any:
         for own in settings:
             for head in linears(own.model.get_output_embeddings()):
-                sharding.shard(own.model, head, _fsdp_mesh(accelerator.state), own.mode)
+                _sharding.shard(own.model, head, _fsdp_mesh(accelerator.state), own.mode)
                 heads.append(head)
         return parameters_of(modules, model, device) | parameters_of(heads, model, device)
 

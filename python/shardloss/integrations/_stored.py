@@ -1,0 +1,42 @@
+"""The names under which pickles of formats 1 to 4 look for the adapters' classes."""
+
+import sys
+import warnings
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardloss.integrations import torchtitan, transformers
+from shardloss.integrations.transformers import _loss, _modules, _sharding
+
+
+class _LossOfFormat1(_loss.CausalLMLoss):
+    """It names the model's head, and the model has lost its fused `forward`."""
+
+    head: nn.Module | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.head is not None and self.head.training:
+            self.head = None
+            warnings.warn(
+                "shardloss: this pickle did not keep the fused head, so the model builds whole "
+                "logits. Call use_fused_head(model) again",
+                stacklevel=2,
+            )
+        return super().__call__(*args, **kwargs)
+
+
+vars(transformers)["_CausalLMLoss"] = _LossOfFormat1
+vars(_modules)["FusedHead"] = _modules.ShardedHead
+vars(_sharding)["_NoTrainer"] = bool  # a flag for `Trainer`, which loads as False
+
+_MOVED = {
+    "_sharded_modules": _modules,
+    "_torchtitan": torchtitan,
+    "_torchtitan_head": torchtitan,
+    "_transformers": transformers,
+}
+for name in ("data_parallel", "loss", "low_rank", "modules", "sharding", "switch"):
+    _MOVED[f"_transformers.{name}"] = getattr(transformers, f"_{name}")
+for name, module in _MOVED.items():
+    sys.modules[f"shardloss.integrations.{name}"] = module
