@@ -8,9 +8,12 @@ import triton.language as tl
 from shardloss._contract import faults, fields
 
 from .arguments import Batch, KernelParams, Strided
+from .launch import INTERPRETED
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
+SMALLEST_POWER = tl.constexpr(-200.0)  # exp2 of it is 0 in float32
 INFINITY = tl.constexpr(float("inf"))
 NO_CLASS = tl.constexpr(fields.NO_CLASS)
 LARGEST_SCALE = tl.constexpr(faults.LARGEST_SCALE)
@@ -35,6 +38,12 @@ class Token(NamedTuple):
     bad_target: tl.tensor
     bad_temperature: tl.tensor
     scale: tl.tensor
+
+
+@triton.jit
+def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Triton 3.6 takes no tuple of the variant's own numbers as a shape."""
+    return tl.zeros((ROWS, COLUMNS), DTYPE)
 
 
 @triton.jit
@@ -134,6 +143,34 @@ def log1p(x: tl.tensor) -> tl.tensor:
     """Dividing by what was really added to 1 cancels that sum's rounding."""
     whole = 1.0 + x
     return tl.where(whole == 1.0, x, tl.log(whole) * tl.div_rn(x, whole - 1.0))
+
+
+@triton.jit
+def _log2_in_hardware(x: tl.tensor) -> tl.tensor:
+    if tl.target_info.is_cuda():  # where `tl.log2` is a polynomial of some 20 instructions
+        power = tl.inline_asm_elementwise(
+            "lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
+    else:
+        power = tl.log2(x)
+    return power
+
+
+@triton.jit
+def _log2(x: tl.tensor) -> tl.tensor:
+    return tl.log2(x)
+
+
+# Only for x up to 0.5, where its error of 2^-22 is relative. Near 1, that error is absolute.
+log2_of_small = _log2 if INTERPRETED else _log2_in_hardware
+
+
+@triton.jit
+def log2_near_one(x: tl.tensor) -> tl.tensor:
+    """`log2(1 + x)` for x from -0.5 to 0, by a minimax polynomial with a relative error of 3e-8."""
+    tail = tl.fma(x, tl.fma(x, tl.fma(x, 2.0086675, 2.297931), 1.6855143), 0.23445523)
+    tail = tl.fma(x, tl.fma(x, tl.fma(x, tail, 0.37355405), -0.35255584), 0.48125437)
+    return x * tl.fma(x, tl.fma(x, tail, -0.72134304), LOG2_E)
 
 
 @triton.jit

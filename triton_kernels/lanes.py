@@ -48,6 +48,19 @@ def per_element(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def in_each_thread(x: tl.tensor, like: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """A row's finite value, tied to the thread's number so that it stays in the thread's registers.
+
+    ptxas keeps a scalar in a uniform register, and an instruction takes only one of those. It would
+    copy a second one anew for every element.
+    """
+    if V.tile.rows == 1:
+        thread = tl.arange(0, like.shape[1])[None, :] // V.tile.vector % 32
+        x = tl.fma(thread.to(tl.float32), x - x, x)
+    return x
+
+
+@triton.jit
 def masked(x: tl.tensor, exists: tl.tensor, other: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
     if KIND != WHOLE:
         x = tl.where(exists, x, other)

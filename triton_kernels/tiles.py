@@ -66,8 +66,17 @@ def program_rows(V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def row_at(rows: Rows, row: tl.tensor) -> Strided:
-    outer, inner = (row // rows.inner).to(tl.int64), (row % rows.inner).to(tl.int64)
+    row, count = row.to(tl.uint32), tl.cast(rows.inner, tl.uint32)  # which divides faster
+    outer, inner = (row // count).to(tl.int64), (row % count).to(tl.int64)
     return Strided(rows.pointer + outer * rows.outer_stride + inner * rows.row_stride, rows.stride)
+
+
+@triton.jit
+def row_beside(rows: Rows, leader: Rows, row: tl.tensor, V: tl.constexpr) -> Strided:
+    """Tensors that line up have the same outer and inner indices, so they share one division."""
+    if V.tile.vector > 1:
+        rows = Rows(rows.pointer, leader.inner, rows.outer_stride, rows.row_stride, rows.stride)
+    return row_at(rows, row)
 
 
 @triton.jit
@@ -89,7 +98,8 @@ def body_step(span: Span, index: tl.tensor, V: tl.constexpr) -> Step:
 def make_route(span: Span, target_column: tl.tensor, V: tl.constexpr) -> Route:
     if V.tile.rows == 1:
         steps, offset = span.length // V.tile.columns, target_column - span.body
-        target_step = tl.where(offset < 0, steps, tl.minimum(offset // V.tile.columns, steps))
+        # Without its sign, an offset before the body lies after it.
+        target_step = tl.minimum((offset.to(tl.uint32) // V.tile.columns).to(tl.int32), steps)
         aside = (target_step < steps).to(tl.int32)
         ragged = (span.length > steps * V.tile.columns).to(tl.int32)
         route = Route(steps - aside, aside + ragged, target_step, steps)
@@ -105,12 +115,14 @@ def whole_step(span: Span, route: Route, turn: tl.tensor, V: tl.constexpr) -> St
 
 @triton.jit
 def partial_step(span: Span, route: Route, turn: tl.tensor, V: tl.constexpr) -> Step:
-    return body_step(span, route.target_step + turn * (route.last_step - route.target_step), V)
+    # Were it linear in `turn`, LLVM would keep a counter for each of a thread's elements.
+    return body_step(span, tl.where(turn == 0, route.target_step, route.last_step), V)
 
 
 @triton.jit
 def is_column(step: Step, column: tl.tensor) -> tl.tensor:
-    return step.offsets == column - step.first
+    # A place within a vector is a constant, so each element costs one comparison.
+    return step.offsets & 7 == column - step.first - (step.offsets & ~7)
 
 
 @triton.jit
@@ -141,6 +153,10 @@ def pointers(row: Strided, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> t
 @triton.jit
 def load(source: tl.tensor, step: Step, KIND: tl.constexpr) -> tl.tensor:
     values = tl.load(source) if KIND == WHOLE else tl.load(source, step.exists, 0.0)
+    if values.dtype == tl.bfloat16:  # a conversion takes two instructions for a word's upper half
+        values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(
+            tl.float32, bitcast=True
+        )
     return values.to(tl.float32)
 
 

@@ -8,6 +8,8 @@ LONGEST_SHARED_ROW = 1024
 WIDE_ROW = 32768  # shorter rows get at most 4 warps
 INVARIANT_MERGE_TILE = 16, 16  # it sets the order of the sum over tokens, so it must not vary
 _LINE_BYTES = 128
+# Every warp repeats a row's prologue and reductions, some 400 instructions. This pays for them.
+_COLUMNS_PER_WARP = 2560
 _WANTED_PROGRAMS = 16384  # some 30 waves on an H100, which keeps the last, partial one short
 _MIN_STEPS = 2  # per program of a gradient, to pay for loading the row's coefficients
 
@@ -37,7 +39,7 @@ TUNINGS = {
     "gradient, heavy": Tuning(16, 8, 64),
     "pair_statistics": Tuning(16, 8, 64),
     "pair_statistics, heavy": Tuning(8, 8, 64),
-    "pair_sums": Tuning(16, 8, 64),
+    "pair_sums": Tuning(8, 8, 64),
     "pair_sums, heavy": Tuning(8, 8, 64),
     "pair_gradient": Tuning(16, 8, 64),
     "pair_gradient, heavy": Tuning(16, 8, 64),
@@ -56,7 +58,14 @@ class Tile(NamedTuple):
     warps: int
 
 
-def tile_for(width: int, element_size: int, contiguous: bool, tensors: int, tuning: Tuning) -> Tile:
+def tile_for(
+    width: int,
+    element_size: int,
+    contiguous: bool,
+    tensors: int,
+    tuning: Tuning,
+    fewest_warps: int = 1,
+) -> Tile:
     """Rows that fit in one step share a program; wider rows get one or more each.
 
     `tensors` counts the values that a thread holds for each column.
@@ -70,9 +79,22 @@ def tile_for(width: int, element_size: int, contiguous: bool, tensors: int, tuni
         return Tile(1, 128 * 8, 128, 1, 1, edge=128, warps=4)
     if width <= LONGEST_SHARED_ROW // tensors:
         return Tile(4, LONGEST_SHARED_ROW // tensors, 1, vector, vector, edge=32, warps=4)
-    warps = tuning.warps if width >= WIDE_ROW else min(tuning.warps, 4)
-    lanes, align = 32 * warps, _LINE_BYTES // element_size
+    warps = tuning.warps
+    if width < WIDE_ROW:
+        paid_for = max(
+            count for count in (1, 2, 4) if count == 1 or width >= count * _COLUMNS_PER_WARP
+        )
+        warps = min(warps, max(paid_for, fewest_warps))
+    lanes = 32 * warps
+    align = min(_LINE_BYTES // element_size, lanes // 2)  # both edges must fit in one step
     return Tile(1, lanes * tuning.elements, lanes, vector, align, edge=lanes, warps=warps)
+
+
+def registers_for(tile: Tile, tuning: Tuning) -> int | None:
+    """Left to itself, ptxas gives a program of few warps so many that few programs are resident."""
+    if tile.rows > 1:
+        return None
+    return tuning.registers or (64 if tile.warps < 4 else None)
 
 
 def split(columns: int, tile: Tile, most: int) -> tuple[int, int]:

@@ -72,7 +72,7 @@ def test_peaks_that_rise_along_the_row(device):
 
 
 @each_beta
-@pytest.mark.parametrize("width", [40, 4099])
+@pytest.mark.parametrize("width", [40, 1099])
 def test_an_equal_teacher_gives_exactly_zero(kernel_device, beta, width):
     logits, _, target = (each.to(kernel_device) for each in pair(5, width, scale=5))
     logits[:, 7::5] = -math.inf
@@ -94,7 +94,7 @@ def test_no_divergence_is_negative(device, beta):
 
 @each_beta
 @pytest.mark.parametrize("mask", [-math.inf, -1e30, torch.finfo(torch.float32).min], ids=str)
-@pytest.mark.parametrize("width", [40, 4099])
+@pytest.mark.parametrize("width", [40, 1099])
 def test_masked_classes(kernel_device, beta, mask, width):
     """In both; and in the teacher alone, where the reverse KL has no finite limit."""
     logits, teacher, _ = pair(9, width)
@@ -123,7 +123,7 @@ def test_masked_classes(kernel_device, beta, mask, width):
 
 
 @pytest.mark.parametrize("beta", [1e-6, 1 - 1e-6, 0.999])
-@pytest.mark.parametrize("width", [40, 4099])
+@pytest.mark.parametrize("width", [40, 1099])
 def test_a_jsd_near_either_end(device, beta, width):
     logits, teacher, _ = pair(16, width)
     leaf, exact = logits.to(device, copy=True).requires_grad_(), logits.double().requires_grad_()

@@ -176,10 +176,12 @@ def test_ignored_tokens_of_the_fused_head_cost_no_traffic():
 @on_ranks(2)
 def test_a_mean_takes_three_launches_and_one_collective(ranks):
     (logits, target), one = batch(4, 2000, dtype=torch.bfloat16), torch.ones(())
+    # A group's first call also zeros its ledger.
+    shardloss.cross_entropy(logits.clone().requires_grad_(), target, group=ranks.group).backward()
     with counted_collectives() as collectives, operations() as seen:
         shardloss.cross_entropy(logits.requires_grad_(), target, group=ranks.group).backward(one)
     assert seen.launches == ["statistics_kernel", "merge_kernel", "gradient_kernel"]
-    assert seen.names == []
+    assert seen.names == [], seen.names
     assert collectives == ["all_reduce"]
 
 

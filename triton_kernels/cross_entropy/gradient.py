@@ -29,14 +29,20 @@ from ..arguments import (
     line_up,
     rows_of,
 )
-from ..formulas import LOG2_E, Token, averaged, load_token, load_upstream, softcapped
+from ..formulas import (
+    LOG2_E,
+    SMALLEST_POWER,
+    Token,
+    averaged,
+    load_token,
+    load_upstream,
+    softcapped,
+)
 from ..launch import Launcher
 from ..ledger import add_note
 from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
 from ..tuning import Tile, split_gradient
 from .launchers import NO_WEIGHTS, Weights, class_weights, row_launcher
-
-SMALLEST_POWER = tl.constexpr(-200.0)  # exp2 of it is 0 in float32
 
 
 class Coefficients(NamedTuple):
@@ -158,7 +164,8 @@ def gradient_kernel(
     destination = tiles.row_at(out, nearest)
     saved += row.to(tl.int64) * V.fields.saved.size
     of_row = coefficients(saved, upstream, row, token, config, V)
-    work = Work(tiles.row_at(logits, nearest), destination, batch.weight + config.start, of_row)
+    source = tiles.row_beside(logits, out, nearest, V)
+    work = Work(source, destination, batch.weight + config.start, of_row)
 
     _write_span(work, tiles.gradient_span(destination, token, config, length, V), V)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..arguments import Prepared, Rows, Variant
 from ..launch import Launcher
-from ..tuning import TUNINGS, Tile, tile_for
+from ..tuning import TUNINGS, Tile, registers_for, tile_for
 
 
 class Weights(NamedTuple):
@@ -56,7 +56,9 @@ def row_launcher(
         tensors *= 2
     elif capped and entropy and argmax and call.dtype.itemsize == 4:
         tuning = tuning._replace(elements=tuning.elements // 2)
-    tile = tile_for(plan.width, (out or call.dtype).itemsize, contiguous, tensors, tuning)
+    fewest_warps = 4 if notes else 1  # the program that writes the notes walks all rows
+    element_size = (out or call.dtype).itemsize
+    tile = tile_for(plan.width, element_size, contiguous, tensors, tuning, fewest_warps)
     if block:  # which must start at the row's first column
         tile = tile._replace(align=tile.vector)
     variant = Variant(
@@ -73,5 +75,5 @@ def row_launcher(
         invariant=invariant,
         **call.own_tanh(),
     )
-    registers = tuning.registers if tile.rows == 1 else None
+    registers = registers_for(tile, tuning)
     return call.launcher(kernel, variant, registers, num_warps=tile.warps), tile

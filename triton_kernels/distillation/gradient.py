@@ -27,12 +27,12 @@ from ..arguments import (
     rows_of,
     strided,
 )
-from ..formulas import averaged, load_token, load_upstream
+from ..formulas import LN_2, averaged, load_token, load_upstream
 from ..tiles import EDGE, PARTIAL, WHOLE, Step
 from ..tuning import split_gradient
 from . import pairs
 from .launchers import pair_launcher
-from .pairs import Normalisers, Pair
+from .pairs import Normalisers, Pair, exp_of
 
 
 class Work(NamedTuple):
@@ -47,15 +47,25 @@ class Work(NamedTuple):
 
 @triton.jit
 def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> None:
-    pair = work.pair
+    pair, row = work.pair, work.row
     v, u = pairs.load_pair(pair, step, KIND, V)
-    q, p, ratio = pairs.normalised(v, u, pair, work.row)
-    if V.reads_twice:
-        ratio, _ = pairs.class_terms(q, p, ratio, pair.soft, V)
-    grad = work.on_soft * (q * (ratio - work.mean) if V.reads_twice or V.reverse else q - p)
+    gap, teacher_gap = v - row.max_logit, u - row.teacher_max
+    q = exp_of(gap, pair.soft.scale) * row.share
+    p = exp_of(teacher_gap, pair.soft.teacher_scale) * row.teacher_share
+    if V.variation:
+        grad = q * (pairs.half_sign(q - p) - work.mean)
+    elif V.reads_twice:
+        q_is_larger, of_larger, drop = pairs.mixture_of(gap, teacher_gap, row.shift, pair, V)
+        of_q = tl.where(q_is_larger, of_larger, of_larger + drop)
+        grad = q * tl.fma(of_q, LN_2, work.mean * -1.0)
+    elif V.reverse:
+        grad = q * (pairs.log_ratio(gap, teacher_gap, row.shift, pair) - work.mean)
+    else:
+        grad = q - p
+    grad *= work.on_soft
     if V.hard:
         scale = pair.hard_scale if V.second_scale else pair.soft.scale  # then it is Q's exponential
-        grad = tl.fma(work.on_hard, pairs.exp_of(v - work.row.max_logit, scale), grad)
+        grad = tl.fma(work.on_hard, exp_of(gap, scale), grad)
     if KIND != WHOLE:
         grad = tl.where(tiles.is_column(step, pair.target_column), work.at_target, grad)
     if V.softcap:
@@ -80,7 +90,8 @@ def pair_gradient_kernel(
     row = tiles.program_rows(V)
     token = load_token(batch, row, config)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
-    student, theirs = tiles.row_at(logits, nearest), tiles.row_at(teacher, nearest)
+    student = tiles.row_at(logits, nearest)
+    theirs = tiles.row_beside(teacher, logits, nearest, V)
     of_loss = averaged(load_upstream(upstream, row, token), totals, V)
     if V.softcap:
         of_loss *= config.tanh_scale
@@ -88,7 +99,7 @@ def pair_gradient_kernel(
     hard_share = tl.load(kept + V.fields.pair_saved.hard_share, token.counted, 0.0)
     work = Work(
         pair=pairs.make_pair(student, theirs, token, config, soft),
-        destination=tiles.row_at(out, nearest),
+        destination=tiles.row_beside(out, logits, nearest, V),
         row=pairs.load_normalisers(kept, token, V),
         mean=tl.load(kept + V.fields.pair_saved.mean, token.counted, 0.0),
         on_soft=of_loss

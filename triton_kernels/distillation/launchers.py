@@ -8,7 +8,7 @@ from shardloss._contract.plan import REVERSE_KL, TOTAL_VARIATION, Plan
 
 from ..arguments import Prepared, Variant
 from ..launch import Launcher
-from ..tuning import TUNINGS, Tile, tile_for
+from ..tuning import TUNINGS, Tile, registers_for, tile_for
 
 
 def variant_of(plan: Plan) -> Variant:
@@ -44,7 +44,7 @@ def pair_launcher(
         second_scale=second_scale,
         **call.tanh_switches(max(sizes), scale, capped),
     )
-    registers = tuning.registers if tile.rows == 1 else None
+    registers = registers_for(tile, tuning)
     # Unfused, equal rows get equal sums, and so a divergence and a gradient of exactly 0.
     options = {"num_warps": tile.warps, "enable_fp_fusion": False}
     return call.launcher(kernel, variant, registers, **options), tile

@@ -18,7 +18,7 @@ from ..launch import Launcher
 from ..tuning import merge_tile
 from . import pairs
 from .launchers import variant_of
-from .pairs import CROSS_SCALE, Pair, PairSums, exp_of
+from .pairs import CROSS_SCALE, SMALLEST_MIXTURE, Pair, PairSums, exp_of
 
 
 class Tensors(NamedTuple):
@@ -122,16 +122,14 @@ def _total_variation(q: Softmax, p: Softmax, others: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _jsd(q: Softmax, p: Softmax, others: tl.tuple, shift: tl.tensor, pair: Pair) -> tl.tuple:
-    beta, rest, ratio = (
-        pair.soft.beta,
-        pair.soft.one_minus_beta,
-        pairs.log_ratio(q.gap, p.gap, shift, pair),
-    )
-    shrink = tl.where(ratio >= 0, beta, rest) * _expm1(-tl.abs(ratio))
-    from_larger = log1p(shrink)
-    near_q, near_p = tl.minimum(ratio, 0.0) - from_larger, tl.minimum(-ratio, 0.0) - from_larger
-    far_q, far_p = pairs.over_mixture(ratio, pair.soft)
-    of_q, of_p = tl.where(shrink > -0.5, near_q, far_q), tl.where(shrink > -0.5, near_p, far_p)
+    beta, rest = pair.soft.beta, pair.soft.one_minus_beta
+    ratio = pairs.log_ratio(q.gap, p.gap, shift, pair)
+    of_smaller, of_larger = tl.where(ratio >= 0, beta, rest), tl.where(ratio >= 0, rest, beta)
+    shrink = of_smaller * _expm1(-tl.abs(ratio))
+    mixture = tl.maximum(tl.fma(of_smaller, tl.exp(-tl.abs(ratio)), of_larger), SMALLEST_MIXTURE)
+    # The first form is exact for equal rows, and the second keeps a small mixture's digits.
+    from_larger = tl.where(shrink > -0.5, log1p(shrink), tl.log(mixture))
+    of_q, of_p = tl.minimum(ratio, 0.0) - from_larger, tl.minimum(-ratio, 0.0) - from_larger
     q_own, q_rest = tl.div_rn(q.own, q.sum_exp), tl.div_rn(q.rest, q.sum_exp)
     mean = others[0] + q_own * of_q
     divergence = beta * (others[1] + tl.div_rn(p.own, p.sum_exp) * of_p) + rest * mean

@@ -13,11 +13,21 @@ from shardloss._contract.plan import Soft
 
 from .. import tiles
 from ..arguments import KernelParams, Strided
-from ..formulas import LOG2_E, LOWEST, Token, softcapped
+from ..formulas import (
+    LOG2_E,
+    LOWEST,
+    SMALLEST_POWER,
+    Token,
+    log2_near_one,
+    log2_of_small,
+    softcapped,
+)
+from ..lanes import in_each_thread
 from ..tiles import Step
 
 FARTHEST = tl.constexpr(fields.FARTHEST)
 CROSS_SCALE = tl.constexpr(fields.CROSS_SCALE)
+SMALLEST_MIXTURE = tl.constexpr(1e-30)
 
 
 class Pair(NamedTuple):
@@ -49,6 +59,14 @@ class Normalisers(NamedTuple):
     share: tl.tensor
     teacher_share: tl.tensor
     shift: tl.tensor
+
+
+class Mixture(NamedTuple):
+    """Where M lies between the larger and the smaller of Q and P. All is finite, and in bits."""
+
+    q_is_larger: tl.tensor
+    of_larger: tl.tensor  # log2(larger / M), which is exactly 0 for equal rows
+    drop: tl.tensor  # log2(smaller / larger)
 
 
 @triton.jit
@@ -140,43 +158,26 @@ def load_normalisers(saved: tl.tensor, token: Token, V: tl.constexpr) -> Normali
 
 
 @triton.jit
-def normalised(v: tl.tensor, u: tl.tensor, pair: Pair, row: Normalisers) -> tl.tuple:
-    """Q, P and log(Q / P)."""
-    gap, teacher_gap = v - row.max_logit, u - row.teacher_max
-    q = exp_of(gap, pair.soft.scale) * row.share
-    p = exp_of(teacher_gap, pair.soft.teacher_scale) * row.teacher_share
-    return q, p, log_ratio(gap, teacher_gap, row.shift, pair)
-
-
-@triton.jit
-def over_mixture(ratio: tl.tensor, soft: Soft) -> tl.tuple:
-    """From log(Q / P) to log(Q / M) and log(P / M)."""
-    smaller = tl.exp2(tl.abs(ratio) * -LOG2_E)  # of Q and P, over the larger
-    of_smaller = tl.where(ratio >= 0, soft.beta, soft.one_minus_beta)
-    of_larger = tl.where(ratio >= 0, soft.one_minus_beta, soft.beta)
-    # The first form is exact for equal rows, and the second keeps a small mixture's digits.
-    mixture = tl.where(
-        smaller > 0.5,
-        tl.fma(of_smaller, smaller - 1.0, 1.0),
-        tl.fma(of_smaller, smaller, of_larger),
-    )
-    from_larger = tl.log(tl.maximum(mixture, 1e-30))
-    return tl.minimum(ratio, 0.0) - from_larger, tl.minimum(-ratio, 0.0) - from_larger
+def mixture_of(
+    gap: tl.tensor, teacher_gap: tl.tensor, shift: tl.tensor, pair: Pair, V: tl.constexpr
+) -> Mixture:
+    beta, rest = in_each_thread(pair.soft.beta, gap, V), pair.soft.one_minus_beta
+    rate = in_each_thread(pair.soft.scale * LOG2_E, gap, V)
+    difference = tl.fma(teacher_gap, pair.relative * (-1 / CROSS_SCALE), gap)
+    ratio = tl.fma(difference, rate, shift * LOG2_E)  # log2(Q / P)
+    # Where both rows mask a class, it is NaN, which Triton 3.6's interpreter keeps in a maximum.
+    drop = tl.abs(ratio) * -1.0
+    drop = tl.where(drop > SMALLEST_POWER, drop, SMALLEST_POWER)
+    smaller = tl.exp2(drop)  # of Q and P, over the larger
+    weight = tl.where(ratio >= 0, beta, rest)  # of the smaller, in the mixture
+    shrink = tl.fma(weight, smaller, weight * -1.0)  # M over the larger, less 1
+    # M is under half of the larger only if the smaller has the greater weight.
+    lesser_weight = tl.maximum(tl.minimum(beta, rest), SMALLEST_MIXTURE)
+    far = log2_of_small(tl.fma(smaller, tl.maximum(beta, rest), lesser_weight))
+    of_larger = tl.where(shrink < -0.5, far, log2_near_one(shrink)) * -1.0
+    return Mixture(ratio >= 0, of_larger, drop)
 
 
 @triton.jit
 def half_sign(x: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, 0.5, tl.where(x < 0, -0.5, 0.0))
-
-
-@triton.jit
-def class_terms(
-    q: tl.tensor, p: tl.tensor, ratio: tl.tensor, soft: Soft, V: tl.constexpr
-) -> tl.tuple:
-    """Return the divergence's slope in Q, but for a constant, and the terms of its other sum."""
-    if V.variation:
-        slope, other = half_sign(q - p), 0.5 * tl.abs(q - p)
-    else:
-        slope, of_p = over_mixture(ratio, soft)
-        other = p * of_p
-    return slope, other

@@ -69,7 +69,8 @@ def pair_statistics_kernel(
     row, part = tiles.program_rows(V), tl.program_id(1)
     token = load_token(batch, row, config)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
-    student, theirs = tiles.row_at(logits, nearest), tiles.row_at(teacher, nearest)
+    student = tiles.row_at(logits, nearest)
+    theirs = tiles.row_beside(teacher, logits, nearest, V)
     pair = pairs.make_pair(student, theirs, token, config, soft)
     sums = _scan(pair, tiles.statistics_span(student, token, config, length, V), V)
 

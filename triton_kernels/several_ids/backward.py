@@ -25,10 +25,10 @@ from ..arguments import (
     rows_of,
     strided,
 )
-from ..cross_entropy.gradient import SMALLEST_POWER, coefficients
-from ..formulas import Token, block_of_rows, load_token, load_upstream
+from ..cross_entropy.gradient import coefficients
+from ..formulas import SMALLEST_POWER, Token, block_of_rows, load_token, load_upstream, zeros
 from ..launch import Int64, Launcher
-from .ids import Ids, copy_saved, ids_of, ids_variant, is_here, load_ids, saved_of, zeros
+from .ids import Ids, copy_saved, ids_of, ids_variant, is_here, load_ids, saved_of
 
 
 class IdGradient(NamedTuple):

@@ -11,7 +11,15 @@ from shardloss._contract.tensors import ForwardOutputs, Reporting, Targets, new_
 
 from .. import checks, tiles
 from ..arguments import Batch, KernelParams, Prepared, Report, Rows, batch_of, rows_of
-from ..formulas import NO_CLASS, block_of_rows, load_token, log_softmax, record_of, softcapped
+from ..formulas import (
+    NO_CLASS,
+    block_of_rows,
+    load_token,
+    log_softmax,
+    record_of,
+    softcapped,
+    zeros,
+)
 from ..launch import Launcher
 from ..reports import report_token
 from .ids import (
@@ -24,7 +32,6 @@ from .ids import (
     is_here,
     load_ids,
     saved_of,
-    zeros,
 )
 
 FINGERPRINT_SIZE = tl.constexpr(fields.FINGERPRINT_SIZE)

@@ -39,12 +39,6 @@ def ids_variant(call: Prepared) -> Variant:
 
 
 @triton.jit
-def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Triton 3.6 takes no tuple of the variant's own numbers as a shape."""
-    return tl.zeros((ROWS, COLUMNS), DTYPE)
-
-
-@triton.jit
 def load_ids(
     ids: Ids, row: tl.tensor, place: tl.tensor, row_exists: tl.tensor, config: KernelParams
 ) -> IdStep:

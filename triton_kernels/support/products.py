@@ -14,9 +14,8 @@ from torch import Tensor
 from shardloss._contract.tensors import Pattern, SparseRows
 
 from ..arguments import Prepared
-from ..formulas import NO_CLASS
+from ..formulas import NO_CLASS, zeros
 from ..launch import Int64, Launcher
-from ..several_ids.ids import zeros
 from ..tiles import narrowed
 from ..tuning import VECTOR_BYTES
 from .pattern import Entries, entries_of, program_entries

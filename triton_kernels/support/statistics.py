@@ -27,11 +27,12 @@ from ..formulas import (
     rebased,
     record_of,
     softcapped,
+    zeros,
 )
 from ..lanes import across_lanes
 from ..launch import Launcher
 from ..reports import report_token
-from ..several_ids.ids import IdStep, hashed, is_bad, zeros
+from ..several_ids.ids import IdStep, hashed, is_bad
 from .pattern import Entries, Sets, entries_of, sets_of
 
 BAD_OFFSETS = tl.constexpr(support_faults.BAD_OFFSETS)
