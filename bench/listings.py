@@ -1,48 +1,43 @@
-"""Reading a compiled kernel's listings, and estimating from them what bounds its main loop."""
+"""Reading a compiled kernel's listings, and estimating from them what bounds it."""
 
 import re
+import struct
 import subprocess
 import tempfile
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
 import triton
 
-# Results per clock of one multiprocessor.
-_ISSUED, _SPECIAL = 128, 16
-MOST_WARPS = 64
+import execution
+
+# An H100 SXM: 132 multiprocessors at 1.98 GHz, and 0.9 of its nominal 3.35 TB/s.
+_CLOCKS_PER_BYTE = 132 * 1.98e9 / (0.9 * 3.35e12)
+# A multiprocessor's units: their results per clock, and their instructions.
+_UNITS = {
+    "issue": (128, r".*"),
+    "logic": (64, r"[FI]SETP|F?SEL|.*MNMX|P?LOP3|PRMT|SHF|LEA|IADD3|IABS|F2FP|I2FP"),
+    "special": (16, r"MUFU|I2F|F2I|F2F|FRND"),
+}
+_FIRST_ARGUMENT = 0x210  # in the constant bank
 
 
-class Card(NamedTuple):
-    """SXM cards, at their highest clock."""
-
-    name: str
-    target: str
-    multiprocessors: int
-    gigahertz: float
-    terabytes_per_second: float
-
-
-CARDS = [
-    Card("H100", "sm_90", 132, 1.98, 3.35),
-    Card("H200", "sm_90", 132, 1.98, 4.8),
-    Card("B200", "sm_100", 148, 1.965, 8.0),
-]
-_REACHABLE = 0.9  # of the memory's nominal bandwidth
+def bound(counts: Counter[str], size: float) -> tuple[float, str]:
+    """Returns the busiest unit's time over the time for `size` bytes, and that unit's name."""
+    return max(
+        (
+            sum(counts[n] for n in counts if re.fullmatch(names, n))
+            / rate
+            / (size * _CLOCKS_PER_BYTE),
+            unit,
+        )
+        for unit, (rate, names) in _UNITS.items()
+    )
 
 
-def bound(row: dict[str, Any], card: Card) -> tuple[str, float]:
-    """The slowest of three units that each run at their peak, and its time over the memory's."""
-    clocks = card.multiprocessors * card.gigahertz * 1e9
-    times = {
-        "memory": row["bytes"] / (card.terabytes_per_second * 1e12 * _REACHABLE),
-        "issue": row["instructions"] / (_ISSUED * clocks),
-        "special": row["special"] / (_SPECIAL * clocks),
-    }
-    slowest = max(times, key=times.__getitem__)
-    return slowest, times[slowest] / times["memory"]
-
-
-def _cuobjdump(cubin: bytes, *flags: str) -> str:
+def cuobjdump(cubin: bytes, *flags: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
@@ -50,94 +45,37 @@ def _cuobjdump(cubin: bytes, *flags: str) -> str:
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def _main_loop(code: list[tuple[str, str]], exp: str, per_step: int) -> list[str]:
-    """From (place, instruction) pairs, the first loop that holds a whole step."""
-    texts = [text for _, text in code]
-    places = {place: index for index, (place, _) in enumerate(code)}
-    for end, text in enumerate(texts):
-        jump = re.search(r"\bbra\b.*?(?:0x0*|\$)(\w+)", text, re.IGNORECASE)
-        loop = texts[places.get(jump[1], end) : end + 1] if jump else []
-        if sum(exp in each for each in loop) >= per_step:
-            return loop
-    raise ValueError("the kernel has no main loop")
+@cache
+def sass(compiled: Any) -> list[tuple[str, str]]:
+    return re.findall(r"/\*0*([0-9a-f]+)\*/\s+(.*?);", cuobjdump(compiled.asm["cubin"], "-sass"))
 
 
-def _sass(compiled: Any) -> list[tuple[str, str]]:
-    return re.findall(r"/\*0*([0-9a-f]+)\*/\s+(.*?);", _cuobjdump(compiled.asm["cubin"], "-sass"))
+@cache
+def _decoded(compiled: Any) -> list[execution.Instruction]:
+    return [execution.decode(text) for _, text in sass(compiled)]
 
 
-def bytes_awaited(loop: list[str]) -> int:
-    """The most that a thread has asked for when it first needs some of it."""
-    pending: list[tuple[set[str], int]] = []
-    most = 0
-    for text in loop * 2:  # a load may be for the next step
-        registers = re.findall(r"\bR\d+", text)
-        # Loads return in order, so needing one means waiting for the earlier ones too.
-        used = [i for i, (loaded, _) in enumerate(pending) if loaded & set(registers[1:])]
-        pending = pending[max(used, default=-1) + 1 :]
-        if load := re.search(r"\bLDG\.E\.?(?:[US]?(\d+))?", text):
-            size, first = int(load[1] or 32) // 8, int(registers[0][1:])
-            pending.append(({f"R{first + i}" for i in range(-(-size // 4))}, size))
-            most = max(most, sum(size for _, size in pending))
-    return most
+def _flattened(arguments: tuple[Any, ...]) -> Iterator[float]:
+    for value in arguments:
+        if isinstance(value, tuple):
+            yield from _flattened(value)
+        else:
+            yield value.data_ptr() if hasattr(value, "data_ptr") else value
 
 
-def resident_warps(registers: int, warps: int) -> int:
-    """Of a multiprocessor's 64. Each quarter of it has 16384 registers, given out 256 at a time."""
-    by_registers = 4 * (16384 // (-(-registers // 8) * 256))
-    return min(by_registers // warps, MOST_WARPS // warps, 32) * warps
-
-
-def main_loop_facts(compiled: Any, per_step: int, exps: int, has_loop: bool) -> dict[str, float]:
-    """For a thread that takes `per_step` elements in a step, with `exps` exponentials each."""
-    code = _sass(compiled)
-    loop = [text for _, text in code if "NOP" not in text]
-    loop = _main_loop(code, "MUFU.EX2", per_step) if has_loop else loop
-    elements = sum("MUFU.EX2" in text for text in loop) // (per_step * exps) * per_step
-    return {
-        "instructions": len(loop) / elements,
-        "special": sum("MUFU" in text for text in loop) / elements,
-        "bytes_per_thread": bytes_awaited(loop),
-    }
-
-
-def shuffled_products(ptx: str) -> int:
-    """Products that go to another thread while their own may fuse them into a sum, unrounded."""
-    products = re.findall(r"\bmul\.f32\s+(%\w+)", ptx)
-    sent = re.findall(r"\bshfl\.sync\.bfly\.b32\s+%\w+, (%\w+)", ptx)
-    return len(set(products) & set(sent))
-
-
-def inspect(compiled: Any, tile: Any) -> dict[str, Any]:
-    """Accesses are read from the PTX, which is much quicker than disassembling."""
-    facts: dict[str, Any] = {"kernel": compiled.name.removesuffix("_kernel"), "hash": compiled.hash}
-    if "cubin" not in compiled.asm:
-        return facts
-    listing, ptx = _cuobjdump(compiled.asm["cubin"], "-res-usage"), compiled.asm["ptx"]
-    usage = {key: int(n) for key, n in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", listing)}
-    # A print keeps its arguments on the stack.
-    printed = sum(map(int, re.findall(r"\.local .*__local_depot\d+\[(\d+)\]", ptx)))
-    facts |= {
-        "registers": usage["REG"],
-        "resident_warps": resident_warps(usage["REG"], compiled.metadata.num_warps),
-        "spill_bytes": max(usage["STACK"] + usage["LOCAL"] - printed, 0),
-        "asserts": "__assertfail" in ptx,
-        "shuffled_products": shuffled_products(ptx),
-    }
-    if (
-        tile is not None and tile.rows == 1
-    ):  # rows that share a program have no loop, so all their code counts
-        per_step = tile.columns // tile.lanes
-        code = re.findall(r"^(?:\$(\w+):)?(.*)$", ptx, re.MULTILINE)
-        ptx = "\n".join(_main_loop(code, "ex2.approx", per_step))
-        loop = _main_loop(_sass(compiled), "MUFU.EX2", per_step) if facts["spill_bytes"] else []
-        facts["spills_in_loop"] = sum(bool(re.search(r"\b(LDL|STL)\b", text)) for text in loop)
-    patterns = {
-        "wide_loads": r"ld\.global\S*\.v4\.b32",
-        "narrow_loads": r"ld\.global(?!\S*\.v4\.b32)",
-        "wide_stores": r"st\.global\S*\.v4\.b32",
-        "narrow_stores": r"st\.global(?!\S*\.v4\.b32)",
-        "exchanges": r"\b(bar|shfl|redux)\.|\.shared",
-    }
-    counts = {name: len(re.findall(pattern, ptx)) for name, pattern in patterns.items()}
-    return facts | counts | ({} if tile is None else {"tile": tile._asdict()})
+def count_programs(
+    compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], index: int, target: int
+) -> Counter[str]:
+    """Returns the instructions of all threads of the programs `[index, :]` of a launch."""
+    types = re.findall(r"\.param \.(\w+) .*_kernel_param_", compiled.asm["ptx"])
+    layout = [{"64": "q", "32": "f" if kind == "f32" else "i"}[kind[1:]] for kind in types]
+    values = list(_flattened(arguments))
+    bank = struct.pack("3i3i", 0, 0, 0, *grid).ljust(_FIRST_ARGUMENT, b"\0")
+    bank += struct.pack("".join(layout[: len(values)]), *values)
+    given = {f"c[0x0][{4 * i:#x}]": word for i, word in enumerate(memoryview(bank).cast("I"))}
+    given |= {"SR_TID.X": 0, "SR_LANEID": 0, "SR_CTAID.X": index}
+    counts = Counter[str]()
+    for span in range(grid[1]):
+        counts += execution.executed(_decoded(compiled), given | {"SR_CTAID.Y": span}, target)
+    threads = 32 * compiled.metadata.num_warps  # a program's warps all take one path
+    return Counter({name: count * threads for name, count in counts.items()})

@@ -1,19 +1,17 @@
-"""Compiles the Triton kernels for a GPU that need not be there, and reads the machine code.
+"""Estimates from the machine code whether instructions or bytes bound each kernel. It needs no GPU.
 
-    python bench/machine_code.py                   # occupancy, instructions, and what bounds a loop
-    python bench/machine_code.py --all bfloat16    # every variant that the launchers can ask for
+    python bench/machine_code.py
+    python bench/machine_code.py --only "plain, one rank" entropy --widths 2004 4000
 
-Triton is given a stand-in driver, so the real launchers run on CPU tensors, and each launch
-compiles where it would have run.
+Triton is given a stand-in driver, so the real launchers run on tensors without data, and each
+launch compiles where it would have run.
 """
 
 import argparse
-import itertools
-import json
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -25,7 +23,6 @@ from triton.backends.compiler import GPUTarget
 
 import listings
 from shardloss import triton_kernels
-from shardloss._commands.bench import peers
 from shardloss._contract.fields import NOTES, HeadAgreed
 from shardloss._contract.ledger import Ledger
 from shardloss._contract.options import SUPPORT_KINDS, Options, make_options
@@ -33,17 +30,13 @@ from shardloss._contract.plan import make_plan, parts_for
 from shardloss._contract.tensors import AT_ONCE, SparseRows, Support, Targets, Upstream
 from shardloss._engine.head.products import Sum
 from shardloss.triton_kernels import launch
-from shardloss.triton_kernels.tuning import Tile
+from shardloss.triton_kernels.arguments import Rows
+from shardloss.triton_kernels.tuning import TUNINGS
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "sm_100": GPUTarget("cuda", 100, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
-COUNTED = {card.target for card in listings.CARDS}
-DTYPES = ("bfloat16", "float16", "float32")
-WIDTHS = (24, 200, 1000, 16032, 131072)  # between them, every tile, contiguous or not
+SM_90 = GPUTarget("cuda", 90, 32)
+KERNELS = sorted({entry.partition(",")[0] for entry in TUNINGS})
+WIDTHS = (500, 1000, 2000, 2153, 4000, 8001, 16032, 50257, 128256, 262144)
+TOKENS = 8192
 
 
 class Variant(NamedTuple):
@@ -55,14 +48,15 @@ class Variant(NamedTuple):
     head: bool = False
     rows: int = 2
     narrowed: bool = False  # float32 logits get a bfloat16 gradient, as in a head
+    world: int = 8
 
 
 _EVERYTHING = make_options(label_smoothing=0.1, z_loss=1e-4, logit_scale=0.5, softcap=30.0)
-_HARD: dict[str, Any] = {"temperature": 2.0, "hard_weight": 0.5, "cross_entropy": True}
+HARD: dict[str, Any] = {"temperature": 2.0, "hard_weight": 0.5, "cross_entropy": True}
+CAPS: dict[str, Any] = {"softcap": 30.0, "teacher_softcap": 30.0}
 MAIN = {
     "plain": Variant(Options()),
-    "plain, odd width": Variant(Options(), width=50257),
-    "plain, 16032 classes": Variant(Options(), width=16032),
+    "plain, one rank": Variant(Options(), world=1),
     "plain, float16": Variant(Options(), torch.float16),
     "plain, float32": Variant(Options(), torch.float32),
     "smoothing": Variant(make_options(label_smoothing=0.1)),
@@ -77,6 +71,7 @@ MAIN = {
     "entropy": Variant(make_options(kind="token_stats", entropy=True)),
     "entropy and argmax": Variant(make_options(kind="token_stats", entropy=True, argmax=True)),
     "invariant": Variant(make_options(kind="token_stats", invariant=True)),
+    "invariant, entropy": Variant(make_options(kind="token_stats", invariant=True, entropy=True)),
     "support": Variant(make_options(kind="support", entropy=True, argmax=True, softcap=30.0)),
     "ids over a support": Variant(make_options(kind="ids_over_support", ids=20)),
     "several ids": Variant(make_options(kind="several_ids", ids=128)),
@@ -86,68 +81,34 @@ MAIN = {
     "reverse KL": Variant(make_options(kind="distillation", beta=1.0)),
     "TV": Variant(make_options(kind="distillation", divergence="tv")),
     "JSD": Variant(make_options(kind="distillation", beta=0.5)),
-    "KL and cross-entropy": Variant(make_options(kind="distillation", beta=0.0, **_HARD)),
-    "KL with both soft caps": Variant(
-        make_options(kind="distillation", beta=0.0, softcap=30.0, teacher_softcap=30.0)
-    ),
+    "KL and cross-entropy": Variant(make_options(kind="distillation", beta=0.0, **HARD)),
+    "KL with both soft caps": Variant(make_options(kind="distillation", beta=0.0, **CAPS)),
+    "JSD with both soft caps": Variant(make_options(kind="distillation", beta=0.5, **CAPS)),
 }
 
 
-def all_variants(dtype: torch.dtype) -> Iterator[Variant]:
-    """Each combination of compile-time switches and tile."""
-    caps, flags = (None, 30.0, 1000.0), (False, True)
-    for width, stride, cap in itertools.product(WIDTHS, (1, 2), caps):
-        for smoothing, weighted, odd in itertools.product((0.0, 0.1), flags, flags):
-            options = make_options(label_smoothing=smoothing, softcap=cap)
-            yield Variant(options, dtype, width - odd, stride, weighted)
-        for entropy, argmax, invariant in itertools.product(flags, flags, flags):
-            extras = {"entropy": entropy, "argmax": argmax, "invariant": invariant}
-            options = make_options(kind="token_stats", softcap=cap, **extras)
-            yield Variant(options, dtype, width, stride)
-    for width, k in itertools.product(WIDTHS, (8, 200)):
-        yield Variant(make_options(kind="top_k", k=min(k, width), softcap=30.0), dtype, width)
-    for invariant in flags:
-        options = make_options(kind="support", entropy=True, softcap=30.0, invariant=invariant)
-        yield Variant(options, dtype)
-    for ids in (8, 64, 128):
-        yield Variant(make_options(kind="several_ids", ids=ids, entropy=True, softcap=30.0), dtype)
-    for width, cap in itertools.product(WIDTHS, caps if dtype == torch.float32 else ()):
-        for kind in (
-            {"label_smoothing": 0.1},
-            {"kind": "token_stats", "entropy": True},
-            {"kind": "distillation", **_HARD},
-        ):
-            yield Variant(make_options(softcap=cap, **kind), dtype, width, narrowed=True)
-    # With a teacher: each divergence on each tile, at its heaviest.
-    for width, beta in itertools.product(WIDTHS, (0.0, 0.5, 1.0)):
-        yield Variant(
-            make_options(
-                kind="distillation", beta=beta, softcap=30.0, teacher_softcap=30.0, **_HARD
-            ),
-            dtype,
-            width,
-        )
-
-
 class Launch(NamedTuple):
-    compiled: Any
-    tile: Tile | None
+    launcher: launch.Launcher
+    grid: launch.Grid
+    arguments: tuple[Any, ...]
+
+    def compiled(self) -> Any:
+        return self.launcher.compiled_for(self.arguments)
 
 
 @contextmanager
 def compiling_for(target: GPUTarget) -> Iterator[list[Launch]]:
     launches: list[Launch] = []
 
-    def compile_only(launcher: Any, grid: Any, *arguments: Any) -> None:
-        tile = getattr(launcher.variant, "tile", None)
-        launches.append(Launch(launcher.compiled_for(arguments), tile))
+    def record(launcher: launch.Launcher, grid: launch.Grid, *arguments: Any) -> None:
+        launches.append(Launch(launcher, grid, arguments))
 
     driver = mock.Mock()
     driver.get_current_target.return_value = target
     driver.get_current_device.return_value = str(target)  # Triton keeps a cache per device
     triton.runtime.driver.set_active(driver)
     launch.launcher.cache_clear()
-    with mock.patch.object(launch.Launcher, "_compile", compile_only):
+    with mock.patch.object(launch.Launcher, "_compile", record), torch.device("meta"):
         yield launches
 
 
@@ -172,11 +133,11 @@ def _run_over_a_support(kernels: Any, logits: torch.Tensor, tokens: Targets) -> 
 
 
 def run_launchers(variant: Variant) -> None:
-    options, dtype, width, stride, weighted, head, rows, narrowed = variant
+    options, dtype, width, stride, weighted, head, rows, narrowed, world = variant
     logits = torch.empty(rows, width * stride, dtype=dtype)[:, ::stride]
     out = logits.bfloat16() if narrowed else logits
     tokens = Targets(torch.empty(rows, dtype=torch.int64), torch.empty(width) if weighted else None)
-    plan = make_plan(options, width, parts_for(rows), rank=0, world=8)
+    plan = make_plan(options, width, parts_for(rows), rank=0, world=world)
     kernels = triton_kernels.Kernels(plan, dtype, logits.device)
     kernels.ledger = Ledger(torch.empty(NOTES.size))
     kernels.prints = kernels.is_nvidia  # as for tensors on a GPU
@@ -206,7 +167,7 @@ def run_launchers(variant: Variant) -> None:
         kernels.merge_top(kernels.select(logits, tokens, buffer), tokens, outputs.saved)
         return
     upstream = Upstream(*outputs[:3])
-    kernels.gradient(logits, out, tokens, outputs.saved, upstream, notes=not narrowed)
+    kernels.gradient(logits, out, tokens, outputs.saved, upstream, notes=world > 1 and not narrowed)
     if options.stats.ids:
         triton_kernels.first_ids(
             ids := torch.empty(rows, options.stats.ids, dtype=torch.int64), -100
@@ -217,110 +178,48 @@ def run_launchers(variant: Variant) -> None:
         kernels.scatter_ids(out, ids, tokens, saved, logprobs, upstream)
 
 
-def _exps(kernel: str, options: Options) -> int:
-    """A kernel's exponentials per element, which tell how far its loop was unrolled."""
-    count = 1 + bool(options.softcap) + bool(options.distillation.teacher_softcap)
-    if options.kind != "distillation":
-        return count + (options.invariant and kernel == "statistics")
-    if kernel == "pair_sums":
-        return count + 1 + (options.distillation.divergence is None)
-    without_teacher = kernel == "pair_gradient" and options.distillation.beta == 1
-    return count + (not without_teacher) + options.distillation.cross_entropy
+def _ratio(call: Launch, width: int) -> tuple[float, str]:
+    """Takes the worse of an unaligned and an aligned row, both with their target on this rank."""
+    compiled, tile = call.compiled(), call.launcher.variant.tile
+    logits = tile.rows * width
+    tensors = [rows.pointer for rows in call.arguments if isinstance(rows, Rows)]
+    size = logits * sum(tensor.element_size() for tensor in tensors)
+    rows = [listings.count_programs(compiled, call.grid, call.arguments, i, 70) for i in (1, 64)]
+    if min(counts["MUFU"] for counts in rows) < logits:
+        raise RuntimeError(f"the count of {compiled.name} missed some of its exponentials")
+    return max(listings.bound(counts, size) for counts in rows)
 
 
-def report(variants: dict[str, Variant], target: str, count: bool = True) -> list[dict[str, Any]]:
-    """With `count`, a row per variant and kernel. Without, a row per distinct kernel."""
-    rows, seen = [], set()
-    with compiling_for(TARGETS[target]) as launches:
-        for name, variant in variants.items():
+def count(
+    variant: Variant, widths: list[int], kernels: list[str]
+) -> dict[str, list[tuple[float, str]]]:
+    """Returns each kernel's ratio and busiest unit at each width."""
+    ratios = defaultdict(list)
+    with compiling_for(SM_90) as launches:
+        for width in widths:
             launches.clear()
-            run_launchers(variant)
-            for compiled, tile in launches:
-                if count or compiled.hash not in seen:
-                    seen.add(compiled.hash)
-                    rows.append({"variant": name, **listings.inspect(compiled, tile)})
-                if count and target in COUNTED and tile is not None and tile.rows == 1:
-                    kernel = rows[-1]["kernel"]
-                    tensors = 1 + (variant.options.kind == "distillation") + ("gradient" in kernel)
-                    per_step, exps = tile.columns // tile.lanes, _exps(kernel, variant.options)
-                    rows[-1] |= listings.main_loop_facts(compiled, per_step, exps, has_loop=True)
-                    rows[-1]["bytes"] = tensors * variant.dtype.itemsize
-                    rows[-1]["bytes"] -= 2 * (variant.narrowed and "gradient" in kernel)
-    return rows
-
-
-def flash_attn_rows(target: str) -> list[dict[str, Any]]:
-    """Its kernels as its own wrapper launches them, for the plain variant's logits."""
-    module, rows = peers.flash_attn_loss(), []
-    run = triton.JITFunction.run
-
-    def compile_only(kernel: Any, *arguments: Any, **options: Any) -> None:
-        compiled = run(kernel, *arguments, **options | {"warmup": True})
-        forward = "fwd" in compiled.name
-        per_thread = options["BLOCK_SIZE"] // (32 * options["num_warps"])
-        rows.append(
-            {"variant": "flash-attn, plain", **listings.inspect(compiled, None)}
-            | listings.main_loop_facts(compiled, per_thread, 1, has_loop=forward)
-            | {"kernel": "statistics" if forward else "gradient", "bytes": 2 if forward else 4}
-        )
-
-    logits = torch.empty(2, 131072, dtype=torch.bfloat16, requires_grad=True)
-    with (
-        compiling_for(TARGETS[target]),
-        mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(torch.cuda, "device", nullcontext),
-    ):
-        module.cross_entropy_loss(logits, torch.zeros(2, dtype=torch.int64))[0].sum().backward()
-    return rows
-
-
-def table(rows: list[dict[str, Any]], cards: list[listings.Card]) -> Iterator[str]:
-    yield (
-        f"Warps: resident, of a multiprocessor's {listings.MOST_WARPS}. In flight: the KiB that "
-        "they have asked for when each waits.\nAll and special: instructions per element or pair, "
-        "and special-function ones.\nFor each card, an ESTIMATE from its data sheet: what bounds "
-        "the main loop, and that time over the time for its bytes."
-    )
-    names = "".join(f"{card.name:>18}" for card in cards)
-    yield f"{'':42}{'registers':>10}{'warps':>6}{'in flight':>10}{'all':>6}{'special':>8}{names}"
-    for row in rows:
-        if "instructions" in row:
-            bounds = (listings.bound(row, card) for card in cards)
-            in_flight = row["resident_warps"] * 32 * row["bytes_per_thread"] / 1024
-            yield (
-                f"{row['variant']:26}{row['kernel']:16}{row['registers']:10}"
-                f"{row['resident_warps']:6}{in_flight:10.0f}"
-                f"{row['instructions']:6.1f}{row['special']:8.2f}"
-                + "".join(f"{name:>13} {ratio:.2f}" for name, ratio in bounds)
-            )
+            run_launchers(variant._replace(width=width, rows=TOKENS))
+            for call in launches:
+                if (kernel := call.launcher.kernel.__name__.removesuffix("_kernel")) in kernels:
+                    ratios[kernel].append(_ratio(call, width))
+    return ratios
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--target", choices=TARGETS, nargs="+", default=["sm_90", "sm_100"])
-    parser.add_argument("--all", choices=DTYPES, help="every variant for this dtype")
-    parser.add_argument("--only", nargs="+", choices=MAIN, help="some of the main variants")
-    parser.add_argument("--json", type=Path, help="also write the facts to this file")
+    parser.add_argument("--only", nargs="+", choices=MAIN, default=["plain", "JSD", "invariant"])
+    parser.add_argument("--widths", nargs="+", type=int, default=WIDTHS, help="of a shard")
+    parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=KERNELS)
     args = parser.parse_args()
     if launch.INTERPRETED:
         sys.exit("unset TRITON_INTERPRET: the interpreter compiles nothing")
-    variants = {name: MAIN[name] for name in args.only or MAIN}
-    if args.all:
-        variants = {str(each): each for each in all_variants(getattr(torch, args.all))}
-    facts = []
-    for target in args.target:
-        facts += (rows := report(variants, target, count=not args.all))
-        print(f"Triton {triton.__version__}, {target}: {len({r['hash'] for r in rows})} kernels")
-        if not args.all and target in COUNTED:
-            try:
-                rows += flash_attn_rows(target)
-            except ModuleNotFoundError:
-                print("flash-attn is not installed")
-            print(
-                "\n".join(table(rows, [card for card in listings.CARDS if card.target == target]))
-            )
-    if args.json:
-        args.json.write_text(json.dumps(facts))
+    print(f"Triton {triton.__version__}, {TOKENS} tokens. An ESTIMATE for an H100, by shard width:")
+    print("instructions' time over bytes' time, on the busiest unit (issue, logic or special).")
+    print(" " * 40 + "".join(f"{width:8}" for width in args.widths))
+    for name in args.only:
+        for kernel, ratios in count(MAIN[name], args.widths, args.kernels).items():
+            cells = "".join(f"{ratio:7.2f}{unit[0]}" for ratio, unit in ratios)
+            print(f"{name:25}{kernel:16}{cells}", flush=True)
 
 
 if __name__ == "__main__":

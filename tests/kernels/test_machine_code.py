@@ -10,15 +10,37 @@ import pytest
 
 from manual import ROOT
 
-listings = pytest.importorskip("listings", reason="Triton is not installed")
+pytest.importorskip("triton")
+
+import inspection
+
+import execution
+import listings
 
 
-def compile_kernels(folder, *arguments, target="sm_90"):
+def run_compiled(*arguments):
+    """In a process of its own, for this one may be interpreting its kernels."""
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, ROOT / "bench/machine_code.py", "--json", folder / "facts.json"]
-    command += ["--target", target]
-    subprocess.run([*command, *arguments], env=environment, check=True)
-    return json.loads((folder / "facts.json").read_text())
+    paths = [str(ROOT / "bench"), *filter(None, [environment.get("PYTHONPATH")])]
+    environment["PYTHONPATH"] = os.pathsep.join(paths)
+    return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
+
+
+def compile_kernels(*arguments, target="sm_90"):
+    lines = run_compiled(inspection.__file__, "--target", target, *arguments).splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def ratios(widths, *variants):
+    """For each (variant, kernel), the instructions' time over the bytes' time at each width."""
+    script = f"""
+import json
+from machine_code import MAIN, count
+for name, kernel in {variants}:
+    print(json.dumps([ratio for ratio, _ in count(MAIN[name], {widths}, [kernel])[kernel]]))
+"""
+    lines = run_compiled("-c", script).splitlines()
+    return dict(zip(variants, map(json.loads, lines), strict=True))
 
 
 def check_sm_90(kernels):
@@ -29,7 +51,7 @@ def check_sm_90(kernels):
         ), kernel
         tile = kernel.get("tile")
         if tile is not None and tile["rows"] == 1:
-            assert kernel["resident_warps"] >= listings.MOST_WARPS // 2, kernel
+            assert kernel["resident_warps"] >= inspection.MOST_WARPS // 2, kernel
             assert kernel["spills_in_loop"] == 0, kernel
         else:
             assert kernel["spill_bytes"] == 0, kernel
@@ -57,15 +79,15 @@ _EVERY_KERNEL = [
 ]
 
 
-def test_the_plain_loss_for_sm_90(tmp_path):
-    kernels = compile_kernels(tmp_path, "--only", "plain")
+def test_the_plain_loss_for_sm_90():
+    kernels = compile_kernels("--only", "plain")
     assert len(kernels) == 3
     check_sm_90(kernels)
 
 
 @pytest.mark.slow
-def test_every_kernel_for_sm_90(tmp_path):
-    kernels = compile_kernels(tmp_path, "--only", "plain", *_EVERY_KERNEL)
+def test_every_kernel_for_sm_90():
+    kernels = compile_kernels("--only", "plain", *_EVERY_KERNEL)
     check_sm_90(kernels)
     assert len({each["kernel"] for each in kernels}) == 29
     products = [each for each in kernels if each["kernel"] in ("project_values", "multiply_sparse")]
@@ -73,54 +95,96 @@ def test_every_kernel_for_sm_90(tmp_path):
 
 
 @pytest.mark.slow
-def test_main_variants_for_sm_90(tmp_path):
-    kernels = compile_kernels(tmp_path)
-    check_sm_90(kernels)
-    loops = [each for each in kernels if "instructions" in each]
-    alone = [each for each in loops if each["kernel"] in ("statistics", "gradient")]
-    assert (len(alone), len(loops)) == (33, 47) and max(each["special"] for each in alone) <= 2.5
-    either_kl = [each for each in loops if each["variant"].endswith(" KL")]
-    bounds = [(x["variant"], *listings.bound(x, listings.CARDS[0])) for x in alone + either_kl]
-    # The invariant sum must cost less than the second read that it saves.
-    assert all(ratio == 1 or (name == "invariant" and ratio < 1.5) for name, _, ratio in bounds)
+def test_main_variants_for_sm_90():
+    check_sm_90(compile_kernels())
 
-    def counts(variant):
-        return [
-            each["instructions"]
-            for each in kernels
-            if each["variant"] == variant and "tile" in each
-        ]
 
-    assert len(counts("plain")) == 2 and max(counts("plain")) < 8  # no trace of the options
-    assert counts("plain, odd width") == counts("plain")
+_PLAIN = [("plain", "statistics"), ("plain", "gradient"), ("JSD", "pair_sums")]
+
+
+def test_bytes_bound_the_plain_kernels():
+    # The worst widths are the shortest that need one more step, or one more warp.
+    found = ratios([2000, 2056, 2153, 128256], *_PLAIN)
+    assert max(map(max, found.values())) < 1, found
+
+
+@pytest.mark.slow
+def test_bytes_bound_the_plain_kernels_at_every_width():
+    steps = [*range(2048, 13000, 256), *range(32768, 37000, 2048)]
+    widths = [step + past for step in steps for past in (0, 8, 33, 104, 200, 392, 776)]
+    one_rank = [("plain, one rank", kernel) for kernel in ("statistics", "gradient")]
+    found = ratios([2000, 2001, *widths, 50257, 262144], *_PLAIN, *one_rank)
+    assert max(map(max, found.values())) < 1, {key: max(found[key]) for key in found}
+
+
+@pytest.mark.slow
+def test_bytes_bound_wide_rows_with_options():
+    options = ["smoothing", "soft cap", "entropy", "entropy and argmax", "invariant"]
+    alone = [(name, kernel) for name in options for kernel in ("statistics", "gradient")]
+    pairs = ["forward KL", "reverse KL", "TV", "JSD"]
+    paired = [(name, kernel) for name in pairs for kernel in ("pair_statistics", "pair_gradient")]
+    found = ratios([128256], *alone, *paired, ("TV", "pair_sums"))
+    assert max(map(max, found.values())) < 1, found
+
+
+# It takes a trip for every 4 columns, skips a rare path, and stores if the row holds the target.
+_LISTING = """
+    ULDC UR4, c[0x0][0x210]
+    LDG.E.64 R2, desc[UR8][R6.64]
+    USHF.R.U32.HI UR5, URZ, 0x2, UR4
+    MOV R0, RZ
+    MUFU.EX2 R4, R4
+    IADD3 R0, R0, 0x1, RZ
+    ISETP.LT.AND P0, PT, R0, UR5, PT
+    @P0 BRA 0x40
+    FCHK P1, R4, R5
+    @!P1 BRA 0xb0
+    CALL.REL.NOINC 0xf0
+    ISETP.GE.AND P0, PT, R2, UR4, PT
+    @P0 EXIT
+    STG.E desc[UR8][R6.64], R4
+    EXIT
+"""
+
+
+@pytest.mark.parametrize("columns, target, trips, total", [(4, 9, 1, 12), (43, 9, 10, 50)])
+def test_a_program_that_can_be_counted_by_eye(columns, target, trips, total):
+    code = [execution.decode(line.strip()) for line in _LISTING.strip().splitlines()]
+    counts = execution.executed(code, {"c[0x0][0x210]": columns}, target)
+    assert (counts["MUFU"], counts["CALL"], counts.total()) == (trips, 0, total)
 
 
 @pytest.mark.parametrize(
-    "instructions, special, unit", [(7, 1, "memory"), (30, 1, "issue"), (12, 3, "special")]
+    "counts, clocks, unit",
+    [
+        ({"FADD": 31, "MUFU": 1}, 32 / 128, "issue"),
+        ({"FADD": 4, "FSEL": 8}, 8 / 64, "logic"),
+        ({"FADD": 9, "MUFU": 3}, 3 / 16, "special"),
+    ],
 )
-def test_the_estimate_names_the_slowest_unit(instructions, special, unit):
-    row = {"bytes": 2, "instructions": instructions, "special": special}
-    assert listings.bound(row, listings.CARDS[1])[0] == unit
+def test_the_estimate_names_the_busiest_unit(counts, clocks, unit):
+    seconds = clocks / (132 * 1.98e9)
+    assert listings.bound(counts, 2) == (pytest.approx(seconds / (2 / 3.015e12)), unit)
 
 
 @pytest.mark.parametrize(
     "registers, warps, resident", [(32, 8, 64), (48, 8, 40), (64, 8, 32), (65, 8, 24), (101, 8, 16)]
 )
 def test_resident_warps(registers, warps, resident):
-    assert listings.resident_warps(registers, warps) == resident
+    assert inspection.resident_warps(registers, warps) == resident
 
 
 def test_bytes_in_flight_end_at_the_first_use():
     loads = ["LDG.E.128 R4, desc[UR4][R2.64]", "LDG.E.128 R8, desc[UR4][R2.64+0x10]"]
     uses = ["FMUL R20, R5, R21", "FMUL R20, R11, R21"]
-    assert listings.bytes_awaited([*loads, *uses]) == 32
-    assert listings.bytes_awaited([loads[0], uses[0], loads[1], uses[1]]) == 16
+    assert inspection.bytes_awaited([*loads, *uses]) == 32
+    assert inspection.bytes_awaited([loads[0], uses[0], loads[1], uses[1]]) == 16
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_every_variant_for_sm_90(tmp_path, dtype):
-    kernels = compile_kernels(tmp_path, "--all", dtype)
+def test_every_variant_for_sm_90(dtype):
+    kernels = compile_kernels("--all", dtype)
     assert len({json.dumps(each["tile"]) for each in kernels if "tile" in each}) >= 10
     check_sm_90(kernels)
 
@@ -133,8 +197,8 @@ def test_every_variant_for_sm_90(tmp_path, dtype):
 @pytest.mark.parametrize(
     "target", ["gfx942", *(pytest.param(n, marks=pytest.mark.slow) for n in ("sm_80", "sm_100"))]
 )
-def test_other_gpus(tmp_path, target, variants):
-    kernels = compile_kernels(tmp_path, "--only", *variants, target=target)
+def test_other_gpus(target, variants):
+    kernels = compile_kernels("--only", *variants, target=target)
     assert {each["variant"] for each in kernels} == set(variants)
     assert not any(each.get("shuffled_products") for each in kernels)
 
@@ -143,11 +207,14 @@ def test_other_gpus(tmp_path, target, variants):
 def test_no_recompile_for_other_sizes():
     script = """
 from machine_code import *
-with compiling_for(TARGETS["sm_90"]) as launches:
+with compiling_for(SM_90) as launches:
     for rows, width in zip([1, 2, 16, 17, 1000, 2048], [32768, 40001, 50257] * 2):
         run_launchers(Variant(Options(), width=width, rows=rows))
-# The merge has two shapes, for few rows and for many.
-assert len(launches) == 18 and len({id(each.compiled) for each in launches}) == 4
+    # The merge has two shapes, for few rows and for many.
+    assert len(launches) == 18 and len({id(call.compiled()) for call in launches}) == 4
+    launches.clear()
+    for rows in (1, 17, 1000, 8192):
+        run_launchers(Variant(Options(), width=2004, rows=rows))
+    assert len({id(call.compiled()) for call in launches}) == 4
 """
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT / "bench", env=environment, check=True)
+    run_compiled("-c", script)
