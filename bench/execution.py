@@ -37,7 +37,7 @@ def decode(text: str) -> Instruction:
     guard, _, text = text[1:].partition(" ") if text[0] == "@" else ("PT", "", text)
     opcode, *operands = text.replace(".reuse", "").replace(",", " ").split()
     name, *flags = opcode.removeprefix("U").split(".")
-    if _NO_RESULT.match(opcode):
+    if _NO_RESULT.match(opcode) or not operands:
         return Instruction(guard, name, flags, [], operands, True)
     name = name.replace("2UR", "2R").replace("2UP", "2P")
     if name in ("P2R", "R2P"):  # predicates that wait in a register

@@ -39,6 +39,7 @@ _ALONE = {
     "medium": make_options(softcap=30.0),
     "heavy": make_options(softcap=30.0, label_smoothing=0.1),
     "invariant": make_options(invariant=True),
+    "invariant, medium": make_options(kind="token_stats", invariant=True, entropy=True),
     "invariant, heavy": make_options(invariant=True, softcap=30.0),
 }
 Step = Callable[[], Tensor]

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from .formulas import NO_CLASS, Sums, rebased
+from .launch import INTERPRETED
 from .tiles import WHOLE
 
 
@@ -38,6 +39,25 @@ def lane_sum(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def lane_max(x: tl.tensor) -> tl.tensor:
     return tl.max(tl.max(x, 3), 1)
+
+
+@triton.jit
+def _max_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _lane_max_or_nan(x: tl.tensor) -> tl.tensor:
+    return tl.reduce(tl.reduce(x, 3, _max_or_nan), 1, _max_or_nan)
+
+
+@triton.jit
+def _lane_max_or_nan_by_hand(x: tl.tensor) -> tl.tensor:
+    return lane_max(x) + lane_sum(tl.where(x == x, 0.0, x))
+
+
+# The interpreter would make a Python call for each element.
+lane_max_or_nan = _lane_max_or_nan_by_hand if INTERPRETED else _lane_max_or_nan
 
 
 @triton.jit

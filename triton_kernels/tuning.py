@@ -27,12 +27,13 @@ class Tuning(NamedTuple):
 # `bench/tune.py` times the alternatives on a card, and prints this table with its picks.
 # Medium: a soft cap, or any of float32, smoothing, the entropy and top-k. Heavy: a cap with one of
 # those, argmax or class weights; with a teacher, a cap or a cross-entropy at another temperature;
-# with an invariant sum, a cap, the entropy or argmax.
+# with an invariant sum, a cap or argmax.
 TUNINGS = {
     "statistics": Tuning(32, 8, None),
     "statistics, medium": Tuning(32, 8, 64),
     "statistics, heavy": Tuning(16, 8, 64),
-    "statistics, invariant": Tuning(16, 8, 64),
+    "statistics, invariant": Tuning(32, 4, 64),
+    "statistics, invariant, medium": Tuning(16, 4, 64),
     "statistics, invariant, heavy": Tuning(8, 8, 64),
     "gradient": Tuning(32, 8, None),
     "gradient, medium": Tuning(32, 8, 64),

@@ -62,19 +62,22 @@ def _lowered(bins: Bins, drop: tl.tensor) -> Bins:
 
 
 @triton.jit
-def _digit(x: tl.tensor, PLACE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """`x` rounded to a whole number of that place's units, and what is left."""
+def _digit(x: tl.tensor, power: tl.tensor, PLACE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """`x * power` rounded to a whole number of that place's units, and what is left.
+
+    `power` is a power of two, so the product is exact, fused or not.
+    """
     rounder = tl.full((), ROUNDER / BASE**PLACE, tl.float32)
-    shifted = x + rounder
+    shifted = tl.fma(x, power, rounder)
     digit = shifted.to(tl.int32, bitcast=True) - rounder.to(tl.int32, bitcast=True)
-    return digit, x - (shifted - rounder)
+    return digit, tl.fma(x, power, rounder - shifted)
 
 
 @triton.jit
-def _digits(term: tl.tensor) -> Bins:
-    high, rest = _digit(term, 0)
-    middle, rest = _digit(rest, 1)
-    low, _ = _digit(rest, 2)
+def _digits(x: tl.tensor, power: tl.tensor) -> Bins:
+    high, rest = _digit(x, power, 0)
+    middle, rest = _digit(rest, 1.0, 1)
+    low, _ = _digit(rest, 1.0, 2)
     return Bins(high, middle, low)
 
 
@@ -118,7 +121,7 @@ def absorb(
     origin = per_element(anchor + ROUNDER)
     shifted = tl.maximum(fused(v, per_element(rate), ROUNDER), origin + DEEPEST)
     fraction = fused(v, per_element(rate), tl.full((), ROUNDER, tl.float32) - shifted)
-    high, middle, low = _digits(tl.exp2(fraction) * _two_to(shifted, origin))
+    high, middle, low = _digits(tl.exp2(fraction), _two_to(shifted, origin))
     more = Bins(_lane_sum(high), _lane_sum(middle), _lane_sum(low))
     return added(_lowered(bins, anchor - _anchor(old_max, rate)), more)
 
@@ -166,7 +169,7 @@ def _any_term(v: tl.tensor, max_logit: tl.tensor, scale: tl.tensor) -> tl.tensor
 
 @triton.jit
 def of_any_logits(v: tl.tensor, max_logit: tl.tensor, scale: tl.tensor) -> Bins:
-    return _digits(_any_term(v, max_logit, scale))
+    return _digits(_any_term(v, max_logit, scale), 1.0)
 
 
 @triton.jit

@@ -45,7 +45,7 @@ def row_launcher(
     name = kernel.__name__.removesuffix("_kernel")
     extra = smoothing or entropy or block or call.dtype.itemsize == 4
     if invariant:
-        name += ", invariant" + ", heavy" * (capped or argmax or entropy)
+        name += ", invariant" + (", heavy" if capped or argmax else ", medium" if extra else "")
     elif tensors > 1 or (capped and extra):
         name += ", heavy"
     elif capped or extra:

@@ -24,7 +24,7 @@ from ..formulas import (
     record_of,
     softcapped,
 )
-from ..lanes import across_lanes, by_lane, lane_max, lane_sum, masked, per_element
+from ..lanes import across_lanes, by_lane, lane_max, lane_max_or_nan, lane_sum, masked, per_element
 from ..launch import Launcher
 from ..tiles import EDGE, PARTIAL, WHOLE, Step
 from ..tuning import VECTOR_BYTES, split
@@ -63,8 +63,10 @@ def _absorb(
     x, exists = by_lane(x, V), by_lane(step.exists, V)
     others = by_lane(step.exists & ~tiles.is_column(step, source.target_column), V)
     v = masked(softcapped(x, source.tanh_scale, V.softcap, V), others, -INFINITY, KIND)
-    max_logit = tl.maximum(sums.max_logit, lane_max(v))
-    gap = v - per_element(max_logit)
+    top = lane_max_or_nan(v) if V.invariant else lane_max(v)
+    max_logit = tl.maximum(sums.max_logit, top)
+    # Beside the bins, the ordinary sum only tells whether it is 0 or NaN, as its largest term does.
+    gap = (per_element(top) if V.invariant and not V.entropy else v) - per_element(max_logit)
     exp = tl.exp2(gap * per_element(source.scale * LOG2_E))
     _, _, sum_logits, sum_weights, moment, best, first = sums
     if V.smoothing:
@@ -126,6 +128,10 @@ def _scan(source: Source, span: tiles.Span, V: tl.constexpr) -> tuple[Sums, Bins
         bins = binned.across_lanes(bins, sums.max_logit, total.max_logit, source.scale)
         if tiles.most(binned.is_too_large(total, source.scale).to(tl.int32)) != 0:
             bins = _rescan(source, span, total.max_logit, V)
+        if not V.entropy:  # the same for every tile
+            sum_exp = tl.where(total.sum_exp > 0, 1.0, total.sum_exp)
+            max_logit, _, sum_logits, sum_weights, moment, best, first = total
+            total = Sums(max_logit, sum_exp, sum_logits, sum_weights, moment, best, first)
     return total, bins
 
 
