@@ -154,9 +154,8 @@ def pointers(row: Strided, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> t
 def load(source: tl.tensor, step: Step, KIND: tl.constexpr) -> tl.tensor:
     values = tl.load(source) if KIND == WHOLE else tl.load(source, step.exists, 0.0)
     if values.dtype == tl.bfloat16:  # a conversion takes two instructions for a word's upper half
-        values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(
-            tl.float32, bitcast=True
-        )
+        bits = values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        values = bits.to(tl.float32, bitcast=True)
     return values.to(tl.float32)
 
 

@@ -82,10 +82,8 @@ def tile_for(
         return Tile(4, LONGEST_SHARED_ROW // tensors, 1, vector, vector, edge=32, warps=4)
     warps = tuning.warps
     if width < WIDE_ROW:
-        paid_for = max(
-            count for count in (1, 2, 4) if count == 1 or width >= count * _COLUMNS_PER_WARP
-        )
-        warps = min(warps, max(paid_for, fewest_warps))
+        paid_for = 2 ** max((width // _COLUMNS_PER_WARP).bit_length() - 1, 0)
+        warps = min(warps, 4, max(paid_for, fewest_warps))
     lanes = 32 * warps
     align = min(_LINE_BYTES // element_size, lanes // 2)  # both edges must fit in one step
     return Tile(1, lanes * tuning.elements, lanes, vector, align, edge=lanes, warps=warps)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import backends
 import oracle
 import shardloss
 from teachers import ALL_OPTIONS, BETAS, check_distillation, pair
@@ -134,6 +135,27 @@ def test_a_jsd_near_either_end(device, beta, width):
     torch.autograd.backward([ours.sum(), theirs.sum(), stock.sum()])
     for found, right, pytorchs in [(ours, theirs, stock), (leaf.grad, exact.grad, logits.grad)]:
         assert oracle.error(found, right) <= 2 * oracle.error(pytorchs, right) + oracle.FLOOR
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("device", [backends.case("triton")], indirect=True)
+@pytest.mark.parametrize("beta", [0.5, 1 - 2**-10, 2**-10])
+def test_a_jsd_keeps_its_digits_where_the_mixture_is_near_one_side(device, beta):
+    """A logarithm with an absolute error of 2^-22 near 1 would fail this."""
+    logits, teacher = torch.randn(4, 1099) * 2, torch.randn(4, 1099) * 8
+    options = {"beta": beta, "reduction": "none"}
+    ours = shardloss.distillation_loss(logits.to(device), teacher.to(device), **options).loss
+    assert (
+        oracle.error(ours, oracle.distillation_loss(logits.double(), teacher, **options)[0]) < 1e-6
+    )
+
+
+@pytest.mark.parametrize("beta", ["tv", 0.3])
+def test_targets_in_a_short_last_step(device, beta):
+    """The second read takes a few columns past its last whole step as part of the row's edge."""
+    target = torch.tensor([0, 3, 511, 512, 543, 544, 590, 602])
+    logits, teacher, _ = pair(len(target), 603)
+    check_distillation(logits, teacher, target, device, **picked(beta), reduction="none")
 
 
 @each_beta
