@@ -56,8 +56,8 @@ def row_launcher(
         tensors *= 2
     elif capped and entropy and argmax and call.dtype.itemsize == 4:
         tuning = tuning._replace(elements=tuning.elements // 2)
-    fewest_warps = 4 if notes else 1  # the program that writes the notes walks all rows
     element_size = (out or call.dtype).itemsize
+    fewest_warps = 4 if notes else 1  # the program that writes the notes walks all rows
     tile = tile_for(plan.width, element_size, contiguous, tensors, tuning, fewest_warps)
     if block:  # which must start at the row's first column
         tile = tile._replace(align=tile.vector)

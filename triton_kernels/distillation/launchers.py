@@ -36,7 +36,11 @@ def pair_launcher(
         plan.scale != plan.soft.scale,
     )
     tuning = TUNINGS[kernel.__name__.removesuffix("_kernel") + ", heavy" * (capped or second_scale)]
-    tile = tile_for(plan.width, min(*sizes, (out or call.dtype).itemsize), lined_up, 2, tuning)
+    all_sizes = {*sizes, (out or call.dtype).itemsize}
+    # Among tensors of two sizes, one thread may overwrite what another has read. Only several warps
+    # pass such values through a barrier.
+    fewest_warps = 4 if len(all_sizes) > 1 else 1
+    tile = tile_for(plan.width, min(all_sizes), lined_up, 2, tuning, fewest_warps)
     variant = variant_of(plan)._replace(
         tile=tile,
         dtypes=f"{teacher} {out}",
