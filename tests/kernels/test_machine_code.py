@@ -111,7 +111,7 @@ def test_bytes_bound_the_plain_kernels():
 @pytest.mark.slow
 def test_bytes_bound_the_plain_kernels_at_every_width():
     steps = [*range(2048, 13000, 256), *range(32768, 37000, 2048)]
-    widths = [step + past for step in steps for past in (0, 8, 33, 104, 200, 392, 776)]
+    widths = [step + past for step in steps for past in (0, 8, 33, 105, 201, 393, 777)]
     one_rank = [("plain, one rank", kernel) for kernel in ("statistics", "gradient")]
     found = ratios([2000, 2001, *widths, 50257, 262144], *_PLAIN, *one_rank)
     assert max(map(max, found.values())) < 1, {key: max(found[key]) for key in found}
