@@ -3,7 +3,6 @@
 from functools import cached_property
 
 import torch
-import torch.distributed as dist
 
 import shardloss
 from shardloss._commands.formulas import (  # noqa: F401
@@ -122,22 +121,7 @@ def _like(tensor, output):
 
 
 def whole(tensor):
-    if not hasattr(tensor, "device_mesh"):
-        return tensor
-    if tensor.is_cuda and dist.get_backend() == "gloo":
-        return _gathered_on_the_host(tensor)
-    return tensor.full_tensor()
-
-
-def _gathered_on_the_host(tensor):
-    """gloo has no kernel for DTensor's gather of CUDA tensors."""
-    mesh, part = tensor.device_mesh, tensor.detach().to_local().cpu()
-    for axis, placement in reversed(list(enumerate(tensor.placements))):
-        if not placement.is_replicate():
-            parts = [None] * mesh.size(axis)
-            dist.all_gather_object(parts, part, group=mesh.get_group(axis))
-            part = sum(parts) if placement.is_partial() else torch.cat(parts, placement.dim)
-    return part
+    return tensor.full_tensor() if hasattr(tensor, "device_mesh") else tensor
 
 
 class Expected:

@@ -1,5 +1,6 @@
 """Shows that a trainer's step went through shardloss, and whether it built whole logits."""
 
+import importlib
 import warnings
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -12,18 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import backends
 import oracle
 import shardloss
-from shardloss._backends import cpu
 
 CHUNK = 4  # the `chunk_size` that the watched heads get
 
 
 def _kernels():
     """Those that the run's device takes by default."""
-    if not backends.GPU:
-        return cpu.Kernels
-    from shardloss import triton_kernels
-
-    return triton_kernels.Kernels
+    backend = "shardloss.triton_kernels" if backends.GPU else "shardloss._backends.cpu"
+    return importlib.import_module(backend).Kernels
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import os
 import cudarun
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import triton
 import triton.language as tl
 from torch import nn
@@ -87,6 +88,13 @@ waits = [
     lambda: x.sort()[0] + 1,
 ]
 assert list(map(syncs, waits)) == [1, 1, 1, 1, 1, 0]
+
+# gloo copies a tensor to the host for most collectives, but not for DTensor's all-gather.
+gloo = dist.new_group(backend="gloo")
+dist.all_gather_into_tensor(both := x.new_empty(2), x[:1], group=gloo)
+assert both.tolist() == [0, 1]
+raises("device pointer", lambda: funcol.all_gather_tensor(x, 0, gloo).tolist())
+raises("device pointer", lambda: dist.send(x, 1 - rank, group=gloo))
 
 # A graph replays ATen's kernels, Triton's and NCCL's, and refuses a wait.
 double[(1,)](x, out := torch.empty_like(x), 16)

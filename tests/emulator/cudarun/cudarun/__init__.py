@@ -103,9 +103,8 @@ def runtime() -> ctypes.CDLL:
     if os.path.exists("/dev/nvidiactl"):
         raise RuntimeError("there is a real GPU: run without cudarun")
     ptxrun._machine()
-    return ctypes.CDLL(
-        str(_build("runtime.so", ["runtime.cpp", "nccl.cpp"], "-O2")), ctypes.RTLD_GLOBAL
-    )
+    library = _build("runtime.so", ["runtime.cpp", "nccl.cpp", "gloo.cpp"], "-O2")
+    return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
 def counts() -> Counts:

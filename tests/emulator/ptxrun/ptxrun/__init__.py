@@ -105,9 +105,9 @@ def run_kernels_here() -> None:
     from triton.runtime.jit import JITFunction
 
     machine, kernels = _machine(), []
-    ctypes.c_int.in_dll(machine, "allow_shared_races").value = (
-        os.environ.get("PTXRUN_SHARED_RACES") == "allow"
-    )
+    for memory in ("shared", "global"):
+        is_allowed = os.environ.get(f"PTXRUN_{memory.upper()}_RACES") == "allow"
+        ctypes.c_int.in_dll(machine, f"allow_{memory}_races").value = is_allowed
     load, launch = CompiledKernel._init_handles, CudaLauncher.__call__
 
     compile = JITFunction._do_compile

@@ -20,6 +20,7 @@ typedef struct {
   Shadow* shadow;
 } Region;
 enum { SEVERAL_THREADS = 2047, MOST_REGIONS = 64, MOST_SHADOWED = 1 << 27, LOCAL_BYTES = 4096 };
+int allow_global_races;
 #define SEVERAL_BLOCKS 0xffffffffu
 
 u64 counts[4]; /* launches, blocks, bytes loaded, bytes stored */
@@ -74,7 +75,7 @@ void add_region(u64 low, u64 high) {
   if (region_count == MOST_REGIONS) abort();
   Region* region = &regions[region_count++];
   *region = (Region){low, high, NULL};
-  if (high - low <= MOST_SHADOWED)
+  if (high - low <= MOST_SHADOWED && !allow_global_races)
     region->shadow = mmap(NULL, ((high - low) / 2 + 1) * sizeof(Shadow), PROT_READ | PROT_WRITE,
                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 }
