@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import checkout  # noqa: F401
 
@@ -58,7 +59,7 @@ def _loss(results: _Results) -> Iterator[Target]:
         yield f"{name}: speed-up over {peer}", results.ratio(name, peer, OURS), ">=", 3
     for case in cases.SUITES["loss"]:
         if not case.beside_previous:
-            yield from results.lead(case.name, cases.PEERS, OURS)
+            yield from results.lead(case.name, (cases.TORCH, *cases.PEERS), OURS)
     odd = results.get(names[2], OURS) / results.get(names[3], OURS)
     yield "odd width over aligned", odd * 50304 / 50257, "<=", 1.05
     yield (
@@ -79,7 +80,7 @@ def _options(results: _Results) -> Iterator[Target]:
 
 def _compiled(results: _Results) -> Iterator[Target]:
     for case in cases.SUITES["compiled"]:
-        yield from results.lead(case.name, (COMPILED,), OURS)
+        yield from results.lead(case.name, (cases.TORCH_COMPILED, COMPILED), OURS)
 
 
 def _head(suite: str, results: _Results) -> Iterator[Target]:
@@ -213,9 +214,8 @@ def verdicts(suite: str, rows: list[Row]) -> list[str]:
     return [verdict(*target) for target in _TARGETS[suite](_Results(rows))]
 
 
-def judge(path: Path) -> list[str]:
+def judge(results: dict[str, Any]) -> list[str]:
     """The verdicts on a JSON file of `bench`. There are none unless it has a suite's own shapes."""
-    results = json.loads(path.read_text())
     as_defined = results["suite"] in _TARGETS and not results["changes"]
     return verdicts(results["suite"], results["rows"]) if as_defined else []
 
@@ -226,7 +226,7 @@ def main() -> int:
     missed = False
     for path in parser.parse_args().files:
         try:
-            lines = judge(path)
+            lines = judge(json.loads(path.read_text()))
         except (OSError, ValueError, KeyError) as error:
             parser.error(f"{path} is no JSON file from `bench`: {error!r}")
         print(path, *lines or ["No marks: they are for a suite at its own shapes."], sep="\n")

@@ -14,14 +14,15 @@ import backends
 import breadth
 from manual import ROOT
 from ranks import TORCHRUN
-from shardloss._commands.bench import cases
-from shardloss._commands.bench import run as bench
+from shardloss._commands.bench import cases, trial
 from shardloss._commands.bench.contenders import CONTENDERS
 from shardloss._commands.bench.memory import wait_for_autograd
-from shardloss._commands.bench.trial import Pace
+from shardloss._commands.bench.trial import PACES, Pace
 
 CPU_SUITES = [suite for suite in cases.SUITES if suite.startswith("cpu")]
 GPU_SUITES = [suite for suite in cases.SUITES if suite not in CPU_SUITES]
+COMPILED = [name for name in CONTENDERS if name.endswith("compiled")]
+UNCOMPILED = [f"--without={name}" for name in COMPILED]
 
 
 def read_rows(folder, stem):
@@ -35,15 +36,21 @@ def by_contender(rows):
     return {row["contender"]: row for row in reversed(rows)}
 
 
-def assert_complete(folder, suite, ranks):
-    """Every contender ran or says why not, and ours ran."""
+def assert_complete(folder, suite, ranks, without=()):
+    """Every contender ran or says why not, ours ran, and all have about the right gradients."""
     stem = f"{suite}-{ranks}-small"
     rows = read_rows(folder, stem)
-    expected = [(case.name, name) for case in cases.SUITES[suite] for name in case.contenders]
+    small = cases.reshaped(cases.SUITES[suite], {}, small=True)
+    expected = [
+        (case.name, name) for case in small for name in case.contenders if name not in without
+    ]
     assert [(row["case"], row["contender"]) for row in rows] == expected
     for row in rows:
         is_ours = "shardloss" in row["contender"] and row["contender"] != cases.FUSED_FLOAT32
         assert "peak_bytes" in row or ("skipped" in row and not is_ours), row
+        assert row["case"].startswith(f"{row['tokens']} tokens")
+        if cases.loss_of(row["contender"]) and "loss" in row and "sent_bytes" not in row:
+            assert row["gradient_error"] < 0.02, row
     assert (folder / f"{stem}.png").stat().st_size > 1000
 
 
@@ -56,13 +63,12 @@ def no_matplotlib(monkeypatch):
 def test_every_suite_runs_to_the_end_on_nccl(tmp_path):
     """The loss comes last, for its graphs hold all-reduces when the group is about to end."""
     suites = sorted(set(GPU_SUITES) - {"compiled"}, key=lambda suite: (suite == "loss", suite))
-    output = run(*torchrun(2), SHARDLOSS, "bench", *suites, "--small", "--out", tmp_path)
+    arguments = *suites, *UNCOMPILED, "--small", "--out", tmp_path
+    output = run(*torchrun(2), SHARDLOSS, "bench", *arguments)
     assert "2 nccl ranks" in output and "outside PyTorch's allocator" in output.splitlines()[-1]
     for suite in suites:
-        assert_complete(tmp_path, suite, "2ranks")
-    rows = [
-        row for row in read_rows(tmp_path, "loss-2ranks-small") if "8192 x 50257" in row["case"]
-    ]
+        assert_complete(tmp_path, suite, "2ranks", without=COMPILED)
+    rows = [row for row in read_rows(tmp_path, "loss-2ranks-small") if row["vocab"] % 2]
     losses = [row["loss"] for row in rows if "loss" in row]
     assert len(losses) >= 4 and max(losses) - min(losses) < 0.05  # some are rounded to bfloat16
 
@@ -70,7 +76,8 @@ def test_every_suite_runs_to_the_end_on_nccl(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_the_compiled_suite_on_nccl(tmp_path):
-    run(*torchrun(2), SHARDLOSS, "bench", "compiled", "--small", "--out", tmp_path)
+    run(*torchrun(2), SHARDLOSS, "bench", "compiled", "head", "--small", "--out", tmp_path)
+    assert_complete(tmp_path, "head", "2ranks")
     assert_complete(tmp_path, "compiled", "2ranks")
     rows = by_contender(read_rows(tmp_path, "compiled-2ranks-small"))
     assert rows[cases.COMPILED]["loss"] == pytest.approx(rows[cases.OURS]["loss"], abs=0.05)
@@ -80,7 +87,7 @@ def test_the_compiled_suite_on_nccl(tmp_path):
 @pytest.mark.slow
 def test_every_suite_on_one_gpu(tmp_path):
     suites = [suite for suite in GPU_SUITES if suite != "fsdp"]
-    peers = {"PTXRUN_SHARED_RACES": "allow"}
+    peers = {"PTXRUN_SHARED_RACES": "allow", "PTXRUN_GLOBAL_RACES": "allow"}
     run(SHARDLOSS, "bench", *suites, "--small", "--out", tmp_path, **peers)
     for suite in suites:
         assert_complete(tmp_path, suite, "1rank")
@@ -161,8 +168,8 @@ def test_the_bytes_sent_beside_fsdp(tmp_path):
 def test_the_users_own_shape(tmp_path, no_matplotlib):
     shape = ["--tokens", "6", "--vocab", "300", "--hidden", "8", "--dtype", "float32"]
     stem = "bench-1rank-tokens6-vocab300-hidden8-float32"
-    with mock.patch.dict(bench._PACES, cpu=Pace(1, 0)):
-        assert run_here("bench", *shape, "--out", tmp_path)[0] == 0
+    with mock.patch.dict(PACES, cpu=Pace(1, 0)):
+        assert run_here("bench", *shape, *UNCOMPILED, "--out", tmp_path)[0] == 0
     results = by_contender(read_rows(tmp_path, stem))
     with (tmp_path / f"{stem}.csv").open() as file:
         rows = by_contender(list(csv.DictReader(file)))
@@ -177,13 +184,72 @@ def test_the_users_own_shape(tmp_path, no_matplotlib):
     assert f"| {cases.OURS} | {float(ours['ms']):.3f} |" in report
 
 
+def test_without_arguments_it_times_the_head_too_with_speed_ups(tmp_path, no_matplotlib):
+    status, output = run_here("bench", "--small", *UNCOMPILED, "--out", tmp_path)
+    rows = by_contender(read_rows(tmp_path, "bench-1rank-small"))
+    for ours, stock in [(cases.OURS, cases.TORCH), (cases.FUSED, cases.LINEAR)]:
+        assert rows[ours]["speed_up"] == rows[stock]["ms"] / rows[ours]["ms"]
+        assert rows[stock]["speed_up"] == 1
+    assert "speed_up" not in rows[cases.COPY] and 1e-3 < rows[cases.OURS]["gradient_error"] < 3e-3
+    assert status == 0 and "Speed-up" in output and "32768" not in output
+
+
+def _only(tmp_path, contender, name):
+    suite = [cases.Case("", 8, 64, (name,), torch.float32, hidden=4)]
+    with mock.patch.dict(CONTENDERS, {name: contender}), mock.patch.dict(cases.SUITES, cpu=suite):
+        status, output = run_here("bench", "cpu", "--small", "--out", tmp_path)
+    (row,) = json.loads((tmp_path / "cpu-1rank-small.json").read_text())["rows"]
+    return status, output, row
+
+
+@pytest.mark.parametrize("leaf", [0, 1])
+def test_the_error_is_that_of_the_worse_gradient(tmp_path, no_matplotlib, leaf):
+    right = CONTENDERS[cases.LINEAR]
+
+    def wrong(inputs):
+        inputs.leaves[leaf].register_hook(lambda grad: grad * 1.25)
+        return right(inputs)
+
+    assert _only(tmp_path, wrong, cases.LINEAR)[2]["gradient_error"] == pytest.approx(0.25, 1e-4)
+
+
+@pytest.mark.parametrize("name, is_ours", [(cases.TRL, False), (cases.FUSED, True)])
+def test_only_our_own_failure_prints_a_traceback(tmp_path, no_matplotlib, capsys, name, is_ours):
+    status, output, row = _only(tmp_path, lambda inputs: 1 / 0, name)
+    assert "FAILED: ZeroDivisionError" in output and "1 / 0" in row["traceback"]
+    assert status == ("Traceback" in capsys.readouterr().err) == is_ours
+
+
+@pytest.mark.gpu
+def test_a_gpus_turn_counts_its_second_half_and_notes_the_clock(tmp_path, no_matplotlib):
+    steps = []
+
+    def timed(step, inputs, repeats, pace):
+        steps.append(repeats)
+        _, state = on_gpu(step, inputs, repeats, pace)
+        return [100.0] if repeats == 1 else [1.0] * 4 + [2.0] * 4, state
+
+    on_gpu, suite = trial._on_gpu, [cases.Case("copy", 8, 64, (cases.COPY,))]
+    with (
+        mock.patch.dict(cases.SUITES, options=suite),
+        mock.patch.dict(PACES, cuda=PACES["cuda"]._replace(seconds=0.4, flushed_bytes=0)),
+        mock.patch.object(trial, "_on_gpu", timed),
+        mock.patch.object(torch.cuda, "clock_rate", return_value=1755),
+        mock.patch.object(torch.cuda, "power_draw", return_value=690000),
+    ):
+        run_here("bench", "options", "--out", tmp_path)
+    (row,) = read_rows(tmp_path, "options-1rank")
+    assert steps == [1, 8] * 3
+    assert [row[field] for field in ("ms", "repeats", "mhz", "watts")] == [2, 12, 1755, 690]
+
+
 @pytest.fixture
 def whole_suite(tmp_path, no_matplotlib):
     """The output of a suite at its own shapes, in a folder that has an earlier run's plot."""
     (tmp_path / "cpu-alone-1rank.png").touch()
     with (
         mock.patch.dict(cases.SUITES, {"cpu-alone": cases.SUITES["cpu-alone"][-1:]}),
-        mock.patch.dict(bench._PACES, cpu=Pace(1, 0)),
+        mock.patch.dict(PACES, cpu=Pace(1, 0)),
     ):
         return run_here("bench", "cpu-alone", "--out", tmp_path)[1]
 

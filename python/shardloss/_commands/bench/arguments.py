@@ -24,11 +24,11 @@ def _suite(name: str) -> str:
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    suites = f"default: one shape. {', '.join(cases.SUITES)}"
+    suites = f"default: the loss and the head at one shape. {', '.join(cases.SUITES)}"
     add("suites", nargs="*", type=_suite, metavar="SUITE", help=suites)
     add("--tokens", type=int, metavar="N", help="in a call")
     add("--vocab", type=int, metavar="V", help="classes of the whole vocabulary")
-    add("--hidden", type=int, metavar="H", help="the head's; without a suite, it adds the heads")
+    add("--hidden", type=int, metavar="H", help="the head's hidden size")
     add("--dtype", choices=["bfloat16", "float16", "float32"])
     add("--out", type=Path, default=Path("results"), metavar="FOLDER", help="default: results")
     add("--small", action="store_true", help="tiny shapes, to test this command")
@@ -58,13 +58,17 @@ def chosen(args: argparse.Namespace, device: str) -> dict[str, list[cases.Case]]
             raise UsageError(f"--{name} must be at least {least}, got {value}")
     if (args.vocab or 0) > MAX_VOCAB_SIZE:
         raise UsageError(f"--vocab must be at most {MAX_VOCAB_SIZE}, got {args.vocab}")
-    shape = args.tokens, args.vocab, args.hidden, args.dtype and getattr(torch, args.dtype)
-    if not args.suites:
-        return {"bench": cases.reshaped(cases.one_shape(device, bool(args.hidden)), *shape)}
     for suite in args.suites:
         _check_suite(suite, args, device)
-    suites = {suite: cases.SUITES[suite] for suite in args.suites}
-    return {s: cases.reshaped(each, *shape) if any(shape) else each for s, each in suites.items()}
+    suites = {name: cases.SUITES[name] for name in args.suites} or {
+        "bench": cases.one_shape(device)
+    }
+    if not changes(args):
+        return suites
+    dtype = args.dtype and getattr(torch, args.dtype)
+    sizes = {"tokens": args.tokens, "classes": args.vocab, "hidden": args.hidden, "dtype": dtype}
+    given = {name: size for name, size in sizes.items() if size}
+    return {name: cases.reshaped(suite, given, args.small) for name, suite in suites.items()}
 
 
 def _check_suite(suite: str, args: argparse.Namespace, device: str) -> None:

@@ -1,7 +1,8 @@
-"""One forward and backward pass of each loss on logits, on the same inputs."""
+"""One forward and backward pass of each loss on logits, and of PyTorch's after `F.linear`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,14 @@ from shardloss._commands.bench import (
     head_contenders,
     peers,
 )
-from shardloss._commands.bench.inputs import PADDING, Inputs, Step, differentiated
+from shardloss._commands.bench.inputs import (
+    PADDING,
+    Contender,
+    Inputs,
+    Outcome,
+    Step,
+    differentiated,
+)
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -46,26 +54,34 @@ def _over_a_support(inputs: Inputs) -> Step:
 
 
 def _in_context(inputs: Inputs, context: Context, compile: bool = False) -> Step:
-    leaves = [inputs.dtensor()]
+    """The DTensor of a head's logits is made in each step, and any other once."""
+    leaf = None if inputs.case.hidden else inputs.dtensor(inputs.shard.detach()).requires_grad_()
 
-    def loss(target: Tensor, shard: Tensor) -> Tensor:
-        return F.cross_entropy(shard, target)
+    def loss(logits: Tensor, target: Tensor) -> Tensor:
+        return F.cross_entropy(logits, target)
 
-    if compile:
-        torch.compiler.reset()
     function = torch.compile(loss, fullgraph=True, dynamic=False) if compile else loss
 
-    def step() -> Any:
+    def step() -> Outcome:
         with context():
-            return differentiated(function(inputs.target, *leaves), leaves)
+            if leaf is not None:
+                return differentiated(function(leaf, inputs.target), [leaf])
+            mean = function(inputs.dtensor(inputs.logits(inputs.shard)), inputs.target)
+            return differentiated(mean, inputs.leaves)
 
     return step
 
 
-def _torch(inputs: Inputs) -> Step:
-    """In float32, as trainers call it."""
+def _torch(inputs: Inputs, in_float32: bool = False, compile: bool = False) -> Step:
+    """Trainers convert the logits to float32, or the loss would be rounded to their dtype."""
     inputs.need_one_rank()
-    return inputs.step(lambda x, t: F.cross_entropy(x.float(), t))
+
+    def loss(shard: Tensor, target: Tensor) -> Tensor:
+        if in_float32:
+            return F.cross_entropy(inputs.logits(shard).float(), target)
+        return F.cross_entropy(inputs.logits(shard), target)
+
+    return inputs.step(torch.compile(loss, dynamic=False) if compile else loss)
 
 
 def _copy(inputs: Inputs) -> Step:
@@ -130,13 +146,19 @@ def _transformer_engine(inputs: Inputs) -> Step:
     )
 
 
-CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
+_PYTORCH: dict[str, Contender] = {
+    cases.TORCH: _torch,
+    cases.TORCH_FLOAT: partial(_torch, in_float32=True),
+    cases.TORCH_COMPILED: partial(_torch, in_float32=True, compile=True),
+    cases.EAGER: partial(_in_context, context=loss_parallel),
+    cases.COMPILED: partial(_in_context, context=loss_parallel, compile=True),
+}
+CONTENDERS: dict[str, Contender] = {
     cases.OURS: _ours,
     cases.INPLACE: lambda inputs: _ours(inputs, inplace_backward=True),
     cases.CONTEXT: lambda inputs: _in_context(inputs, shardloss.loss_parallel),
-    cases.EAGER: lambda inputs: _in_context(inputs, loss_parallel),
-    cases.COMPILED: lambda inputs: _in_context(inputs, loss_parallel, compile=True),
-    cases.TORCH: _torch,
+    **_PYTORCH,
+    **{f"F.linear + {name}": contender for name, contender in _PYTORCH.items()},
     cases.COPY: _copy,
     cases.FLOOR: _floor,
     "liger": _liger,

@@ -1,39 +1,35 @@
 """One forward and backward pass of each distillation loss, on the same inputs."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 import shardloss
 from shardloss._commands.bench import cases
-from shardloss._commands.bench.inputs import PADDING, Inputs, Step, differentiated
-
-
-def _teacher(inputs: Inputs) -> Tensor:
-    """Logits, or the weight of a head."""
-    return inputs.original.flip(0)
+from shardloss._commands.bench.inputs import PADDING, Contender, Inputs, Step
 
 
 def _ours(beta: float | None, inputs: Inputs, **options: Any) -> Step:
-    teacher, options = _teacher(inputs), {"beta": beta, **options, **inputs.placing}
+    teacher, options = inputs.teacher(), {"beta": beta, **options, **inputs.placing}
     return inputs.step(lambda x, t: shardloss.distillation_loss(x, teacher, t, **options).loss)
 
 
-def _by_hand(inputs: Inputs) -> Step:
-    """DTensor gathers the classes for `log_softmax`."""
-    leaf: Any = inputs.dtensor()
-    layout = {"shape": leaf.shape, "stride": leaf.stride()}
-    teacher = DTensor.from_local(_teacher(inputs), inputs.mesh, leaf.placements, **layout)
+def _by_hand(inputs: Inputs, compile: bool = False) -> Step:
+    """On several ranks, DTensor gathers the classes for `log_softmax`."""
+    teacher = inputs.teacher()
 
-    def step() -> Tensor:
-        p, q = (each.log_softmax(-1, dtype=torch.float32) for each in (teacher, leaf))
-        return differentiated((p.exp() * (p - q)).sum(-1).mean(), [leaf])
+    def log_softmax(logits: Tensor) -> Tensor:
+        whole = inputs.dtensor(logits) if inputs.mesh.size() > 1 else logits
+        return whole.log_softmax(-1, dtype=torch.float32)
 
-    return step
+    def loss(shard: Tensor, _: Tensor) -> Tensor:
+        with torch.no_grad():
+            p = log_softmax(inputs.logits(teacher))
+        return (p.exp() * (p - log_softmax(inputs.logits(shard)))).sum(-1).mean()
+
+    return inputs.step(torch.compile(loss, dynamic=False) if compile else loss)
 
 
 def _ids(inputs: Inputs) -> Step:
@@ -53,7 +49,7 @@ def _liger(name: str, inputs: Inputs) -> Step:
 
     inputs.need_gpu()
     inputs.need_one_rank()
-    loss, teacher = functional.liger_jsd, _teacher(inputs)
+    loss, teacher = functional.liger_jsd, inputs.teacher()
     if name == "KL":
         loss = partial(functional.liger_kl_div, reduction="batchmean", log_target=True)
     return inputs.step(
@@ -61,9 +57,10 @@ def _liger(name: str, inputs: Inputs) -> Step:
     )
 
 
-def two_heads(beta: float | None, inputs: Inputs, **options: Any) -> Step:
-    teacher = inputs.hidden.detach(), _teacher(inputs)
-    loss: Any = partial(shardloss.linear_distillation_loss, beta=beta, **options, **inputs.placing)
+def _two_heads(beta: float | None, inputs: Inputs, **options: Any) -> Step:
+    teacher = inputs.hidden.detach(), inputs.teacher()
+    options |= inputs.head_options
+    loss: Any = partial(shardloss.linear_distillation_loss, beta=beta, **options)
     return inputs.step(lambda w, t: loss(inputs.hidden, w, *teacher, t).loss)
 
 
@@ -71,37 +68,38 @@ def _trl(beta: float, inputs: Inputs) -> Step:
     from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
     inputs.need_one_rank()
-    teacher, loss = (inputs.hidden.detach(), _teacher(inputs)), ChunkedDivergenceFunction.apply
+    teacher, loss = (inputs.hidden.detach(), inputs.teacher()), ChunkedDivergenceFunction.apply
     return inputs.step(lambda w, _: loss(inputs.hidden, w, None, *teacher, None, beta)[0].mean())
 
 
-def liger_heads(beta: float, inputs: Inputs) -> Step:
+def _liger_heads(beta: float, inputs: Inputs) -> Step:
     from liger_kernel.transformers.functional import liger_fused_linear_jsd
 
     inputs.need_gpu()
     inputs.need_one_rank()
-    teacher = inputs.hidden.detach(), _teacher(inputs)
+    teacher = inputs.hidden.detach(), inputs.teacher()
     return inputs.step(
-        lambda w, t: liger_fused_linear_jsd(
-            inputs.hidden, w, *teacher, t, jsd_beta=beta, accum_dtype=torch.float32
-        )
+        lambda w, t: liger_fused_linear_jsd(inputs.hidden, w, *teacher, t, jsd_beta=beta)
     )
 
 
-CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
+CONTENDERS: dict[str, Contender] = {
     cases.KL: partial(_ours, 0.0),
     cases.REVERSE_KL: partial(_ours, 1.0),
     cases.JSD: partial(_ours, 0.5),
     cases.TV: partial(_ours, None, divergence="tv"),
-    cases.TV_HEAD: partial(two_heads, None, divergence="tv"),
+    cases.TV_HEAD: partial(_two_heads, None, divergence="tv"),
     cases.KL_BY_HAND: _by_hand,
+    cases.LINEAR_KL: _by_hand,
+    cases.LINEAR_KL_COMPILED: partial(_by_hand, compile=True),
+    cases.LIGER_KL: partial(_liger_heads, 0.0),
     cases.IDS: _ids,
     cases.TOP: _top,
     "liger KL": partial(_liger, "KL"),
     "liger JSD": partial(_liger, "JSD"),
-    cases.KL_HEAD: partial(two_heads, 0.0),
-    cases.JSD_HEAD: partial(two_heads, 0.5),
+    cases.KL_HEAD: partial(_two_heads, 0.0),
+    cases.JSD_HEAD: partial(_two_heads, 0.5),
     cases.TRL_KL: partial(_trl, 0.0),
     cases.TRL_JSD: partial(_trl, 0.5),
-    "liger fused linear JSD": partial(liger_heads, 0.5),
+    "liger fused linear JSD": partial(_liger_heads, 0.5),
 }

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 
 import shardloss
 from shardloss._commands.bench import cases
-from shardloss._commands.bench.inputs import Inputs, Step
+from shardloss._commands.bench.inputs import UPSTREAM, Contender, Inputs, Outcome, Step
 
 HeadLoss = Callable[[Tensor, Tensor, Tensor], Tensor]  # of hidden states, weight and target
 
@@ -31,11 +31,11 @@ def _gathered(inputs: Inputs, loss: HeadLoss) -> Step:
     head.to_empty(device=inputs.original.device)
     head.weight.detach().to_local().copy_(inputs.original)
 
-    def step() -> Tensor:
+    def step() -> Outcome:
         loss: Tensor = head(inputs.hidden, inputs.target)
-        loss.backward(torch.full_like(loss, 0.5))
+        loss.backward(torch.full_like(loss, UPSTREAM))
         head.weight.grad = inputs.hidden.grad = None
-        return loss
+        return Outcome(loss)
 
     return step
 
@@ -49,7 +49,7 @@ def _sharded(inputs: Inputs) -> Step:
     return inputs.step(lambda w, t: shardloss.linear_cross_entropy(inputs.hidden, w, t, **options))
 
 
-CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
+CONTENDERS: dict[str, Contender] = {
     cases.OWN_TOKENS: _sharded,
     cases.GATHERED: lambda inputs: _gathered(inputs, shardloss.linear_cross_entropy),
     cases.FSDP_STOCK: lambda inputs: _gathered(inputs, _stock),

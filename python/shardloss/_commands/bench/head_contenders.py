@@ -1,6 +1,7 @@
 """One forward and backward pass of each head, on the same inputs."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 import shardloss
 from shardloss._commands.bench import cases
-from shardloss._commands.bench.inputs import Inputs, Skipped, Step
+from shardloss._commands.bench.inputs import Contender, Inputs, Skipped, Step
 from shardloss._engine.head.schedule import Shape, make_schedule
 
 _TRL_CHUNK = 32768  # classes, as its trainers ask for
@@ -24,7 +25,7 @@ def chunk_length(inputs: Inputs) -> int:
 
 
 def _fused(inputs: Inputs, **options: Any) -> Step:
-    options |= {"skip_ignored": inputs.case.ignored, **inputs.placing}
+    options |= {"skip_ignored": inputs.case.ignored, **inputs.head_options}
     return inputs.step(
         lambda w, t: shardloss.linear_cross_entropy(inputs.hidden, w, t, **options).mean()
     )
@@ -39,7 +40,7 @@ def _float32_logits(inputs: Inputs) -> Step:
 def _unfused_head(inputs: Inputs) -> Step:
     return inputs.step(
         lambda w, t: shardloss.cross_entropy(
-            F.linear(inputs.hidden, w), t, inplace_backward=True, **inputs.placing
+            inputs.logits(w), t, inplace_backward=True, **inputs.placing
         )
     )
 
@@ -58,38 +59,47 @@ def _products(inputs: Inputs) -> Step:
     return step
 
 
-def _torch_head(inputs: Inputs) -> Step:
+def _torch_head(inputs: Inputs, **settings: Any) -> Step:
+    """Without options it builds the whole logits."""
     if not hasattr(F, "linear_cross_entropy"):
         raise Skipped(f"not in torch {torch.__version__}")
     inputs.need_one_rank()
-    options = torch.nn.LinearCrossEntropyOptions()
+    settings = settings and {"chunking_method": None} | settings
+    options = torch.nn.LinearCrossEntropyOptions(**settings) if settings else None
     return inputs.step(lambda w, t: F.linear_cross_entropy(inputs.hidden, w, t, options=options))
 
 
-def _liger(inputs: Inputs) -> Step:
-    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+def liger_head(inputs: Inputs, **settings: Any) -> Step:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as head
 
     inputs.need_gpu()
     inputs.need_one_rank()
-    # Its chunks hold about `tokens * chunk_mem_const * hidden / classes` tokens.
-    case = inputs.case
-    like_ours = max(1, round(chunk_length(inputs) * case.classes / (case.tokens * case.hidden)))
-    options = {"accum_dtype": torch.float32, "chunk_mem_const": like_ours}
-    return inputs.step(
-        lambda w, t: liger_fused_linear_cross_entropy(inputs.hidden, w, t, **options)
-    )
+    return inputs.step(lambda w, t: head(inputs.hidden, w, t, **settings).mean())
 
 
-def _liger_parallel(inputs: Inputs) -> Step:
+def _liger_parallel(inputs: Inputs, **settings: Any) -> Step:
     """It takes no chunk size."""
     from liger_kernel.ops import fused_linear_scaled_cross_entropy as liger
 
     inputs.need_gpu()
     inputs.need_equal_shards()
     head = liger.LigerFusedLinearScaledCrossEntropyTPFunction.apply
-    return inputs.step(
-        lambda w, t: head(inputs.hidden, w, t, inputs.group, accum_dtype=torch.float32).mean()
-    )
+    return inputs.step(lambda w, t: head(inputs.hidden, w, t, inputs.group, **settings).mean())
+
+
+def _cut(inputs: Inputs, **settings: Any) -> Step:
+    """As it comes, it drops the blocks of the logits' gradient whose entries are all small."""
+    from cut_cross_entropy import linear_cross_entropy  # type: ignore[import-not-found]
+
+    inputs.need_gpu()
+    inputs.need_one_rank()
+    if inputs.case.dtype == torch.float32:
+        raise Skipped("needs a 16-bit dtype")
+    return inputs.step(lambda w, t: linear_cross_entropy(inputs.hidden, w, t, **settings))
+
+
+def _variants(head: Callable[..., Step], settings: cases.Settings) -> dict[str, Contender]:
+    return {name: partial(head, **keywords) for name, keywords in settings.items()}
 
 
 def _ppo(logprob: Tensor, entropy: Tensor | None, old: Tensor, advantage: Tensor) -> Tensor:
@@ -111,7 +121,7 @@ def _policy(inputs: Inputs) -> Step:
 
     def loss(weight: Tensor, target: Tensor) -> Tensor:
         total, _ = shardloss.linear_token_loss(
-            inputs.hidden, weight, target, loss_fn, *rollout, entropy=True, **inputs.placing
+            inputs.hidden, weight, target, loss_fn, *rollout, entropy=True, **inputs.head_options
         )
         return total / len(target)
 
@@ -123,15 +133,15 @@ def _stats_policy(inputs: Inputs) -> Step:
 
     def loss(weight: Tensor, target: Tensor) -> Tensor:
         stats = shardloss.linear_token_stats(
-            inputs.hidden, weight, target, entropy=True, **inputs.placing
+            inputs.hidden, weight, target, entropy=True, **inputs.head_options
         )
         return _ppo(stats.logprob, stats.entropy, *rollout).mean()
 
     return inputs.step(loss)
 
 
-def logprobs(inputs: Inputs, **options: Any) -> Step:
-    options |= inputs.placing
+def _logprobs(inputs: Inputs, **options: Any) -> Step:
+    options |= inputs.head_options
     return inputs.step(
         lambda w, t: -shardloss.linear_token_stats(inputs.hidden, w, t, **options).logprob.mean()
     )
@@ -153,20 +163,21 @@ def _trl(inputs: Inputs, policy: bool = False, support: Tensor | None = None) ->
     return inputs.step(loss)
 
 
-CONTENDERS: dict[str, Callable[[Inputs], Step]] = {
+CONTENDERS: dict[str, Contender] = {
     cases.FUSED: _fused,
     cases.FUSED_NONE: lambda inputs: _fused(inputs, reduction="none"),
     cases.FUSED_FLOAT32: _float32_logits,
     cases.PRODUCTS: _products,
     cases.UNFUSED: _unfused_head,
-    cases.TORCH_HEAD: _torch_head,
+    **_variants(_torch_head, cases.TORCH_HEADS),
     cases.TRL: _trl,
-    "liger fused linear": _liger,
-    "liger tensor-parallel head": _liger_parallel,
+    **_variants(liger_head, cases.LIGER_HEADS | cases.LIGER_PER_TOKEN),
+    **_variants(_liger_parallel, cases.LIGER_SHARDED_HEADS),
+    **_variants(_cut, cases.CUT_HEADS),
     cases.POLICY: _policy,
     cases.STATS_POLICY: _stats_policy,
     cases.TRL_POLICY: lambda inputs: _trl(inputs, policy=True),
-    cases.DENSE_HEAD: logprobs,
-    cases.SUPPORT_HEAD: lambda inputs: logprobs(inputs, support=inputs.support()),
+    cases.DENSE_HEAD: _logprobs,
+    cases.SUPPORT_HEAD: lambda inputs: _logprobs(inputs, support=inputs.support()),
     cases.TRL_SUPPORT: lambda inputs: _trl(inputs, support=inputs.support()),
 }

@@ -29,7 +29,7 @@ class Results:
         self.has_plot = False
 
     def save(self) -> None:
-        tables.add_shares(self.rows)
+        tables.add_ratios(self.rows)
         facts = {"suite": self.suite, "changes": self.changes, "rows": self.rows}
         self.path.with_suffix(".json").write_text(
             json.dumps(self.machine._asdict() | facts, indent=1) + "\n"

@@ -6,24 +6,23 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardloss._commands import machine
+from shardloss._commands import machine, shared_gpu
 from shardloss._commands.bench import arguments, cases, memory, tables
 from shardloss._commands.bench.inputs import Inputs
 from shardloss._commands.bench.results import Results
-from shardloss._commands.bench.trial import Pace, Trial
+from shardloss._commands.bench.trial import ONCE, PACES, Trial, is_our_failure
 
-SUMMARY = "time forward plus backward beside PyTorch and the installed peers, with peak memory"
-_PACES = {"cpu": Pace(5, 0.6), "cuda": Pace(3, 0.05, flushed_bytes=256 << 20)}
-_ONCE = Pace(1, 0)
+SUMMARY = "time forward plus backward beside PyTorch and the installed peers, with memory and error"
 
 
 def _run_batch(
     batch: list[cases.Case], results: Results, args: argparse.Namespace, mesh: DeviceMesh
 ) -> None:
     """Only rows outlive this call: NCCL cannot end a group while a graph holds its collective."""
-    pace, trials = _ONCE if args.small else _PACES[mesh.device_type], []
+    pace, trials = ONCE if args.small else PACES[mesh.device_type], []
+    torch.compiler.reset()  # or after a few shapes it would stop compiling
     for case in batch:
-        inputs = Inputs(case.shrunk() if args.small else case, mesh)
+        inputs = Inputs(case, mesh)
         trials += [Trial(name, inputs) for name in case.contenders if name not in args.without]
     results.rows += [trial.row for trial in trials]
     for trial in trials * pace.rounds:
@@ -35,7 +34,7 @@ def _run_batch(
 
 
 def _run_suite(results: Results, args: argparse.Namespace, mesh: DeviceMesh) -> None:
-    machine.say(tables.heading(results.suite))
+    machine.say(f"[{results.suite}]")
     batches = cases.batches(results.cases)
     for batch in batches:
         _run_batch(batch, results, args, mesh)
@@ -56,6 +55,8 @@ def main(args: argparse.Namespace) -> int:
     with machine.ranks_on(device) as mesh, memory.old_objects_frozen():
         # Or a rank may load another's compiled loss_parallel from the disk, and compute nonsense.
         torch.compiler.config.cache_key_tag = f"rank {dist.get_rank()}"
+        if device == "cuda" and not machine.has_own_gpu():
+            shared_gpu.stage_gathers_on_the_host()
         described = machine.describe(device)
         machine.say("\n".join(described.lines()))
         for suite, chosen in suites.items():
@@ -65,4 +66,4 @@ def main(args: argparse.Namespace) -> int:
         if machine.has_own_gpu():
             (outside,) = machine.largest([memory.outside_allocator()], device)
             machine.say(f"In use outside PyTorch's allocator at the end: {outside / 2**20:.0f} MiB")
-    return int(any("error" in row and "shardloss" in row["contender"] for row in rows))
+    return int(any(map(is_our_failure, rows)))
