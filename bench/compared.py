@@ -1,24 +1,28 @@
-"""The calls that `roofline.py` estimates: each one's floor, and who contends in it."""
+"""The calls that `roofline.py` estimates and `table.py` times, and the README's table of them."""
 
-from collections.abc import Callable
+import json
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import checkout  # noqa: F401
+from checkout import ROOT
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
-from torch.distributed.tensor.parallel import loss_parallel
 
-from shardloss._commands.bench import cases, distil_contenders, head_contenders
-from shardloss._commands.bench.contenders import CONTENDERS
+from other_ranks import one_of
+from recorded import LIGER_FLOAT32_SUM
+from shardloss._commands.bench import cases, contenders
+from shardloss._commands.bench.cases import Case
+from shardloss._commands.bench.head_contenders import liger_head
 from shardloss._commands.bench.inputs import Inputs, Step
+from shardloss._commands.bench.tables import Row, markdown_table
+from shardloss._commands.bench.trial import ONCE, Trial
 
-OURS = "shardloss"
-Contender = Callable[[Inputs], Step]
+# `roofline.py --table` writes it. The emulator does not run beside a GPU, which reads it instead.
+ESTIMATES = ROOT / "bench/estimates.json"
+TOKENS, HIDDEN, VOCAB = 8192, 4096, 128256  # a Llama 3 8B's head
 
 
 class Call(NamedTuple):
@@ -27,39 +31,17 @@ class Call(NamedTuple):
     title: str
     products: int  # of tokens x hidden x classes; a call without any takes logits
     bytes_per_logit: int  # or per pair of them, with a teacher
-    ours: Contender
-    peers: dict[str, Contender]
+    ours: str
+    alone: tuple[str, ...] = ()  # the other contenders on one rank
+    sharded: tuple[str, ...] = ()
     frozen: bool = False
 
+    def contenders(self, ranks: int) -> tuple[str, ...]:
+        return self.ours, *(self.alone if ranks == 1 else self.sharded)
 
-def _float32_logits(inputs: Inputs, hidden: Tensor, weight: Tensor) -> Tensor:
-    """A sharded head's logits, rounded and then widened as in a stock model."""
-    shape = torch.Size((inputs.case.tokens, inputs.case.classes))
-    local = F.linear(hidden, weight).float()
-    return DTensor.from_local(local, inputs.mesh, [Shard(1)], shape=shape, stride=(shape[1], 1))
-
-
-def _torch_head(inputs: Inputs) -> Step:
-    step = inputs.step(lambda w, t: F.cross_entropy(_float32_logits(inputs, inputs.hidden, w), t))
-
-    def in_context() -> Tensor:
-        with loss_parallel():
-            loss: Tensor = step()
-        return loss
-
-    return in_context
-
-
-def _torch_kl(inputs: Inputs) -> Step:
-    """DTensor gathers the classes for `log_softmax`."""
-    teacher = inputs.hidden.detach(), inputs.original
-
-    def loss(weight: Tensor, _: Tensor) -> Tensor:
-        heads = teacher, (inputs.hidden, weight)
-        p, q = (_float32_logits(inputs, *head).log_softmax(-1) for head in heads)
-        return (p.exp() * (p - q)).sum(-1).mean()
-
-    return inputs.step(loss)
+    def case(self, tokens: int = TOKENS, hidden: int = HIDDEN, vocab: int = VOCAB) -> Case:
+        hidden = hidden if self.products else 0
+        return Case(self.title, tokens, vocab, (), hidden=hidden, frozen=self.frozen)
 
 
 def _torchtitan(kind: str, inputs: Inputs) -> Step:
@@ -93,61 +75,131 @@ def _torchtitan(kind: str, inputs: Inputs) -> Step:
     return step
 
 
-def _named(*names: str) -> dict[str, Contender]:
-    return {name: CONTENDERS[name] for name in names}
-
-
-_TORCH_HEAD = {"linear + torch loss_parallel": _torch_head}
-_PER_TOKEN = _TORCH_HEAD | _named("liger tensor-parallel head", cases.TRL)
-_TORCHTITAN: dict[str, Contender] = {
-    "torchtitan, FusedHeadLoss": partial(_torchtitan, "fused"),
+TORCHTITAN = {
+    "shardloss FusedHeadLoss, in torchtitan": partial(_torchtitan, "fused"),
     "torchtitan, chunked": partial(_torchtitan, "eager"),
     "torchtitan, chunked and compiled": partial(_torchtitan, "compiled"),
 }
-_logprobs = head_contenders.logprobs
+CONTENDERS = contenders.CONTENDERS | TORCHTITAN
+CONTENDERS[LIGER_FLOAT32_SUM] = partial(liger_head, accum_dtype=torch.float32)
 
+_LINEAR = cases.LINEAR, cases.LINEAR_FLOAT, cases.LINEAR_COMPILED
+_MEAN = (*_LINEAR, *cases.TORCH_HEADS, *cases.LIGER_HEADS, *cases.CUT_HEADS, cases.TRL)
+_PER_TOKEN = (*_LINEAR, *cases.LIGER_PER_TOKEN, cases.TRL)
+_SHARDED = cases.LINEAR_PARALLEL, cases.LINEAR_PARALLEL_COMPILED, *cases.LIGER_SHARDED_HEADS
 CALLS = {
     "loss": Call(
-        "Plain loss",
+        "Loss of logits",
         products=0,
         bytes_per_logit=6,
-        ours=CONTENDERS[cases.OURS],
-        peers=_named(cases.TORCH, cases.EAGER, "liger", "liger vocab-parallel"),
+        ours=cases.OURS,
+        alone=(cases.INPLACE, cases.TORCH, cases.TORCH_FLOAT, cases.TORCH_COMPILED, "liger"),
+        sharded=(cases.INPLACE, cases.EAGER, cases.COMPILED, "liger vocab-parallel"),
     ),
     "mean": Call(
-        "Mean",
+        "Head, mean loss",
         products=3,
         bytes_per_logit=6,
-        ours=CONTENDERS[cases.FUSED],
-        peers=_TORCH_HEAD | _named(*cases.HEAD_PEERS) | _TORCHTITAN,
+        ours=cases.FUSED,
+        alone=(cases.UNFUSED, *_MEAN, *TORCHTITAN),
+        sharded=(cases.UNFUSED, *_SHARDED, *TORCHTITAN),
     ),
     "mean32": Call(
-        "Mean, float32 logits",
-        products=3,
-        bytes_per_logit=10,
-        ours=CONTENDERS[cases.FUSED_FLOAT32],
-        peers={},
+        "Head, float32 logits", products=3, bytes_per_logit=10, ours=cases.FUSED_FLOAT32
+    ),
+    "frozen-mean": Call(
+        "Frozen head, mean loss",
+        products=2,
+        bytes_per_logit=6,
+        ours=cases.FUSED,
+        alone=_MEAN,
+        sharded=_SHARDED,
+        frozen=True,
     ),
     "stats": Call(
-        "Statistics, float32", products=4, bytes_per_logit=10, ours=_logprobs, peers=_PER_TOKEN
+        "Head, log-probabilities",
+        products=4,
+        bytes_per_logit=10,
+        ours=cases.DENSE_HEAD,
+        alone=_PER_TOKEN,
+        sharded=_SHARDED,
     ),
     "frozen": Call(
-        "Frozen head's statistics, float32",
+        "Frozen head, log-probabilities",
         products=2,
         bytes_per_logit=10,
-        ours=_logprobs,
-        peers=_PER_TOKEN,
+        ours=cases.DENSE_HEAD,
+        alone=_PER_TOKEN,
+        sharded=_SHARDED,
         frozen=True,
     ),
     "kl": Call(
-        "KL, float32",
+        "Two heads, KL",
         products=4,
         bytes_per_logit=18,
-        ours=partial(distil_contenders.two_heads, 0.0),
-        peers={
-            "linear + DTensor log_softmax": _torch_kl,
-            "liger fused linear JSD, beta 0": partial(distil_contenders.liger_heads, 0.0),
-            **_named(cases.TRL_KL),
-        },
+        ours=cases.KL_HEAD,
+        alone=(cases.LINEAR_KL, cases.LINEAR_KL_COMPILED, cases.LIGER_KL, cases.TRL_KL),
+        sharded=(cases.LINEAR_KL,),
     ),
 }
+_LIGER = list(cases.LIGER_HEADS)[:2]
+# The README's rows beside ours, by the call and its ranks.
+HEADLINE = {
+    ("mean", 1): (
+        *(cases.LINEAR, cases.LINEAR_COMPILED, *list(cases.TORCH_HEADS)[1:]),
+        *(*_LIGER, *cases.CUT_HEADS, cases.TRL),
+    ),
+    ("loss", 8): (cases.EAGER, cases.COMPILED, "liger vocab-parallel"),
+    ("mean", 8): _SHARDED[:3],
+    ("frozen-mean", 1): (cases.LINEAR_COMPILED, *_LIGER),
+    ("frozen", 1): (cases.LINEAR_COMPILED, *list(cases.LIGER_PER_TOKEN)[:2], cases.TRL),
+    ("kl", 1): CALLS["kl"].alone[1:],
+}
+
+
+def gradient_error(contender: str, case: Case) -> Row:
+    """Take one step in a group of one, since a fake group of more would sum nothing."""
+    if not cases.loss_of(contender):
+        return {}
+    torch.compiler.reset()
+    with one_of(1) as mesh:
+        trial = Trial(contender, Inputs(replace(case, timed=False), mesh))
+        trial.run_round(ONCE)
+    return {key: trial.row[key] for key in ("gradient_error", "error") if key in trial.row}
+
+
+def by_place(rows: list[Row]) -> dict[tuple[str, int, str], Row]:
+    return {(row["call"], row["ranks"], row["contender"]): row for row in rows if "ms" in row}
+
+
+def _figure(row: Row, field: str) -> str:
+    if field not in row:
+        return ""
+    if field == "ms":
+        return f"{row[field]:.{2 if row[field] < 10 else 1}f}"
+    return f"{row[field] / 2**20:.0f}" if field == "peak_bytes" else f"{row[field]:.2%}"
+
+
+def table(measured: list[Row] | None = None, is_whole: bool = False) -> str:
+    """Return the README's rows, or all, as Markdown. Measured times stand beside the estimates."""
+    estimated = by_place(json.loads(ESTIMATES.read_text())["rows"])
+    timed = by_place(measured or [])
+    whole = {
+        (name, ranks): call.contenders(ranks)[1:]
+        for name, call in CALLS.items()
+        for ranks in (1, 8)
+    }
+    times = ["Estimated ms"] if measured is None else ["Measured ms", "Estimated ms"]
+    lines = [["Call", "Contender", *times, "Peak MiB", "Gradient error"]]
+    for (name, ranks), others in (whole if is_whole else HEADLINE).items():
+        call = CALLS[name]
+        for contender in (call.ours, *others):
+            estimate = estimated.get(place := (name, ranks, contender), {})
+            row = estimate if measured is None else timed.get(place, {})
+            if row or estimate:
+                title = f"{call.title}, {ranks} GPU{'s' * (ranks > 1)}"
+                labels = [title, f"**{contender}**"] if contender == call.ours else ["", contender]
+                beside = [] if measured is None else [_figure(estimate, "ms")]
+                rest = _figure(row, "peak_bytes"), _figure(row, "gradient_error")
+                lines.append([*labels, _figure(row, "ms"), *beside, *rest])
+    return markdown_table(lines, text_columns=2)

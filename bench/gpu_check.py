@@ -1,205 +1,174 @@
-"""Everything that needs a GPU, in one command that installs nothing and ends within 10 minutes.
+"""Everything that needs a GPU, in commands that install nothing and end within 10 minutes each.
 
-    python bench/gpu_check.py              # tests, then benchmarks, judged by bench/marks.py
-    python bench/gpu_check.py --breadth    # the slow tests in their place
-    python bench/gpu_check.py --small      # tests this command, also under the emulator
+    python bench/gpu_check.py --stages tests
+    python bench/gpu_check.py --stages benchmarks    # judged by bench/marks.py
 
 Each part is a process with a time limit of its own, so one that fails or hangs does not stop the
-rest. The folder gets summary.json and log.txt as parts end, each benchmark's tables and plot, and
-all of those together as gpu-check.zip.
+rest. `gpu_report.py` keeps the results in a few files, which are current whenever the run ends.
 """
 
 import argparse
-import json
 import os
+import resource
+import signal
 import sys
 import tempfile
 import threading
 import time
-import zipfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from checkout import ROOT
 
 import torch
 
-import marks
 import processes
-from shardloss._commands.bench.results import file_stem
+from gpu_report import Report
 
-TOTAL_SECONDS = 570
-MOST_KERNEL_PARTS = 12  # each takes memory on the card
-POOL = 4  # ranks that a part of the distributed tests starts
-
-
-class Part(NamedTuple):
-    name: str
-    arguments: list[str]  # Python's
-    stem: str | None = None  # of the files that it writes
+RANKS_PER_WORKER = 4  # of the distributed tests
+MOST_WORKERS = 12  # each takes memory on the GPU
+PUBLISH_SECONDS = 2
+# Within a group, what matters most comes first.
+GROUPS = {
+    "tests": ["heads", "kernels", "distributed"],
+    "benchmarks": ["table", "loss", "sharded", "head", "options", "host"],
+    "more-benchmarks": ["distil", "sampler", "compiled", "sweep"],
+    "breadth": ["slow-kernels", "slow-distributed"],
+}
 
 
 class Stage(NamedTuple):
-    """Parts that start together. Tests mostly compile, so they share the cards."""
+    """Parts that start together. Tests mostly compile, so they share the GPUs."""
 
     weight: float  # its claim on the time that is left, beside those of the later stages
-    parts: list[Part]
+    parts: dict[str, list[str]]  # Python's arguments, by the part's name
 
 
-def _torchrun(ranks: int) -> list[str]:
+def _shardloss(ranks: int, *arguments: str) -> list[str]:
     flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    return ["-m", "torch.distributed.run", *flags] if ranks > 1 else []
+    torchrun = ["-m", "torch.distributed.run", *flags] if ranks > 1 else []
+    return [*torchrun, "-m", "shardloss", *arguments]
 
 
-def _tests(folder: str, count: int, marker: str, *flags: str) -> list[Part]:
-    pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marker, *flags]
-    shares = [f"{index}/{count}" for index in range(1, count + 1)]
-    return [Part(f"{folder} {s}", [*pytest, f"tests/{folder}", f"--part={s}"]) for s in shares]
+def all_stages(gpus: int, cores: int, report: Report, small: bool) -> dict[str, Stage]:
+    def tests(path: str, marker: str, workers: int) -> list[str]:
+        """With `-v`, the log names the test that was running when the time ran out."""
+        options = ["-v", "--tb=short", "-p", "no:cacheprovider", f"--failures={report.failures}"]
+        return ["-m", "pytest", *options, f"-n={workers}", "--dist=worksteal", "-m", marker, path]
 
-
-def _check(ranks: int) -> Part:
-    name = f"check on {ranks} ranks" if ranks > 1 else "check"
-    return Part(name, [*_torchrun(ranks), "-m", "shardloss", "check"])
-
-
-def _bench(suite: str, ranks: int, out: Path, small: bool = False) -> Part:
-    stem = file_stem(suite, ranks, ["small"] * small)
-    command = ["-m", "shardloss", "bench", suite, f"--out={out}", *["--small"] * small]
-    return Part(stem, [*_torchrun(ranks), *command], stem)
-
-
-def _host_time(out: Path, *flags: str) -> Part:
-    return Part("host", ["bench/host_time.py", f"--out={out}", *flags], "host")
-
-
-def _kernel_parts(cores: int) -> int:
-    return max(1, min(cores - 1, MOST_KERNEL_PARTS))
-
-
-def full_stages(cards: int, cores: int, out: Path) -> list[Stage]:
-    """What matters most comes first: the core kernels' tests, and later the loss's times."""
-    marker, rank_parts = "gpu and not slow", max(1, cores // POOL - 1)
-    tests = [
-        Stage(12, [*_tests("kernels", _kernel_parts(cores), marker), _check(1)]),
-        Stage(12, [*_tests("distributed", rank_parts, marker), _check(max(cards, 2))]),
-    ]
-    benchmarks = [(6, _bench("loss", 1, out)), (4, _bench("head", 1, out))]
-    if cards > 1:
-        benchmarks += [(4, _bench(suite, cards, out)) for suite in ("loss", "head", "fsdp")]
-    benchmarks += [(2, _bench("options", 1, out)), (2, _host_time(out))]
-    benchmarks += [(3, _bench(suite, 1, out)) for suite in ("distil", "sampler", "sweep")]
-    benchmarks += [(4, _bench("compiled", 1, out))]
-    return tests + [Stage(weight, [part]) for weight, part in benchmarks]
-
-
-def breadth_stages(cores: int) -> list[Stage]:
-    counts = {"kernels": _kernel_parts(cores), "distributed": max(1, cores // POOL)}
-    return [Stage(1, _tests(folder, count, "gpu and slow")) for folder, count in counts.items()]
-
-
-def small_stages(cards: int, out: Path) -> list[Stage]:
-    """One part of each kind. The tests are only collected, which fails if there are none."""
-    listed = "gpu and not slow", "--collect-only"
-    parts = [*_tests("kernels", 1, *listed), *_tests("distributed", 1, *listed)]
-    parts += [_bench("options", min(cards, 2), out, small=True), _host_time(out, "--rounds=1")]
-    return [Stage(1, [part]) for part in parts]
+    flags = [f"--out={report.scratch}", *["--small"] * small]
+    workers = min(cores, MOST_WORKERS)
+    # Two jobs' NCCL collectives on the same GPU can block each other.
+    pools = 1 if gpus > 1 else max(1, workers // RANKS_PER_WORKER)
+    stages = {
+        "heads": Stage(
+            3,
+            {
+                "heads": tests("tests/test_real_shapes.py", "gpu", min(2, pools)),  # 20 GB each
+                "check": _shardloss(1, "check"),
+            },
+        ),
+        "kernels": Stage(
+            3,
+            {
+                "kernels": tests("tests/kernels", "gpu and not slow", workers),
+                "check-sharded": _shardloss(max(gpus, 2), "check"),
+            },
+        ),
+        "table": Stage(12, {"table": ["bench/table.py", *flags]}),
+        "host": Stage(1, {"host": ["bench/host_time.py", *flags]}),
+        "sharded": Stage(0, {}),
+    }
+    if gpus > 1:
+        command = _shardloss(gpus, "bench", "loss", "head", "fsdp", *flags)
+        stages["sharded"] = Stage(10, {"sharded": command})
+    for name, marker, weight, count in [
+        ("distributed", "gpu and not slow", 6, pools),
+        ("slow-kernels", "gpu and slow", 1, workers),
+        ("slow-distributed", "gpu and slow", 1, pools),
+    ]:
+        folder = f"tests/{name.removeprefix('slow-')}"
+        stages[name] = Stage(weight, {name: tests(folder, marker, count)})
+    suites = {
+        "loss": 6,
+        "head": 4,
+        "options": 1,
+        "distil": 3,
+        "sampler": 2,
+        "compiled": 4,
+        "sweep": 6,
+    }
+    for suite, weight in suites.items():
+        stages[suite] = Stage(weight, {suite: _shardloss(1, "bench", suite, *flags)})
+    return stages
 
 
 class Check:
-    def __init__(self, out: Path) -> None:
-        self.out, self.lock = out, threading.Lock()
-        self.summary: dict[str, Any] = {}
-        self.stems = {"summary", "log"}
+    def __init__(self, report: Report) -> None:
+        self.report, self.stopped = report, threading.Event()
         paths = [*filter(None, [os.environ.get("PYTHONPATH")]), str(ROOT / "python")]
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(paths),
             "PYTHONUNBUFFERED": "1",
+            "PYTHONFAULTHANDLER": "1",
             "SHARDLOSS_BACKEND": "triton",
         }
-        out.mkdir(parents=True, exist_ok=True)
-        (out / "log.txt").write_text("")
 
-    def _archive(self) -> None:
-        """After every part, so that a run that is cut short leaves one too."""
-        with zipfile.ZipFile(self.out / "gpu-check.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-            for path in sorted(self.out.iterdir()):
-                if path.stem in self.stems:
-                    archive.write(path, path.name)
+    def _run_part(self, name: str, arguments: list[str], seconds: float) -> None:
+        begun, command = time.monotonic(), [sys.executable, *arguments]
 
-    def _verdicts(self, part: Part) -> list[str]:
-        path = self.out / f"{part.stem}.json"
-        try:
-            return (
-                json.loads(path.read_text())["marks"] if part.stem == "host" else marks.judge(path)
-            )
-        except (FileNotFoundError, json.JSONDecodeError):  # it was ended before, or as, it wrote
-            return []
+        def is_over() -> bool:
+            return self.stopped.is_set() or time.monotonic() > begun + seconds
 
-    def _record(self, part: Part, status: str, output: str, seconds: float) -> None:
-        last, verdicts = (
-            output.strip().rpartition("\n")[2],
-            self._verdicts(part) if part.stem else [],
-        )
-        entry = {"status": status, "seconds": round(seconds), "last": last, "marks": verdicts}
-        self.summary[part.name] = entry
-        (self.out / "summary.json").write_text(json.dumps(self.summary, indent=1) + "\n")
-        with (self.out / "log.txt").open("a") as log:
-            log.write(f"===== {part.name}: {status}\n{output}\n")
-        self._archive()
-        shown = output if part.stem else last if status == "passed" else output[-3000:]
-        print(f"===== {part.name}: {status}\n{shown}", flush=True)
-
-    def run_part(self, part: Part, seconds: float) -> None:
-        begun, command = time.monotonic(), [sys.executable, *part.arguments]
-        if part.stem:
-            self.stems.add(part.stem)
-            for path in self.out.glob(f"{part.stem}.*"):  # an earlier run's must not be judged
-                path.unlink()
-        with tempfile.TemporaryFile("w+", errors="replace") as log:
-            code = processes.run(command, seconds, ROOT, self.environment, log)
-            log.seek(0)
-            status = "timed out" if code is None else "failed" if code else "passed"
-            with self.lock:
-                self._record(part, status, log.read(), time.monotonic() - begun)
+        with self.report.start(name).open("w") as log:
+            code = processes.run(command, is_over, ROOT, self.environment, log)
+        status = "timed out" if code is None else "failed" if code else "passed"
+        self.report.finish(name, status, time.monotonic() - begun)
 
     def run(self, stages: list[Stage], seconds: float) -> None:
         """A stage that hangs takes its own share alone, and one that ends early leaves the rest."""
-        end = time.monotonic() + seconds
-        for index, (weight, parts) in enumerate(stages):
-            limit = (end - time.monotonic()) * weight / sum(each.weight for each in stages[index:])
-            with ThreadPoolExecutor(len(parts)) as pool:
-                for future in [pool.submit(self.run_part, part, limit) for part in parts]:
-                    future.result()
-
-    def report(self) -> int:
-        """Prints the verdicts, and returns the exit status. A missed mark is no failure."""
-        for name, part in self.summary.items():
-            if part["marks"]:
-                print(f"===== marks of {name}", *part["marks"], sep="\n")
-        failed = [name for name, part in self.summary.items() if part["status"] != "passed"]
-        print(f"failed: {', '.join(failed)}" if failed else "no part failed")
-        return int(bool(failed))
+        end, stages = time.monotonic() + seconds, [stage for stage in stages if stage.parts]
+        self.report.expect(name for stage in stages for name in stage.parts)
+        try:
+            with ThreadPoolExecutor(max((len(s.parts) for s in stages), default=1)) as pool:
+                try:
+                    for index, (weight, parts) in enumerate(stages):
+                        share = weight / sum(stage.weight for stage in stages[index:])
+                        limit = share * (end - time.monotonic())
+                        running = [pool.submit(self._run_part, *p, limit) for p in parts.items()]
+                        while wait(running, PUBLISH_SECONDS).not_done:
+                            self.report.publish()
+                        for part in running:
+                            part.result()
+                finally:
+                    self.stopped.set()
+        finally:
+            self.report.publish()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument("--breadth", action="store_true", help="the slow tests, and nothing else")
-    form.add_argument("--small", action="store_true", help="one small part of each kind")
+    groups = "; ".join(f"{group} ({', '.join(names)})" for group, names in GROUPS.items())
+    choices = [*GROUPS, *(name for names in GROUPS.values() for name in names)]
+    add = parser.add_argument
+    add("--stages", nargs="+", default=["tests"], choices=choices, metavar="NAME", help=groups)
+    add("--seconds", type=float, default=540, help="for all of them together; default: 540")
+    add("--small", action="store_true", help="tiny shapes in the benchmarks, for a rehearsal")
+    add("--out", type=Path, default=Path("results/gpu-check"), help="default: results/gpu-check")
     args = parser.parse_args()
-    if not (cards := torch.cuda.device_count()):
-        parser.error("no GPU was found; try --small under tests/emulator/cudarun/run")
+    if not (gpus := torch.cuda.device_count()):
+        parser.error("no GPU was found. .ci/rehearse runs this in the emulator")
 
-    out, cores = args.out.resolve(), len(os.sched_getaffinity(0))
-    if args.small:
-        stages = small_stages(cards, out)
-    else:
-        stages = breadth_stages(cores) if args.breadth else full_stages(cards, cores, out)
-    check = Check(out)
-    check.run(stages, TOTAL_SECONDS)
-    return check.report()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it ends its parts
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a part that hangs is aborted
+    names = dict.fromkeys(name for given in args.stages for name in GROUPS.get(given, [given]))
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Report(args.out.resolve(), Path(scratch))
+        stages = all_stages(gpus, len(os.sched_getaffinity(0)), report, args.small)
+        Check(report).run([stages[name] for name in names], args.seconds)
+        print(report.summary())
+    return int(any(part["status"] != "passed" for part in report.parts.values()))
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ from shardloss._commands.bench import peers
 from shardloss.triton_kernels.cross_entropy import merge
 
 ROWS, WIDTH = 16, 16032
+ROUNDS = 200  # of 20 steps each
 OURS, MEAN, FLASH, LIGER = "shardloss", "shardloss, mean", "flash-attn", "liger vocab-parallel"
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -116,15 +117,13 @@ def verdicts(alone: dict[str, float], sharded: dict[str, float]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    parser.add_argument("--rounds", type=int, default=200, help="turns of 20 steps each")
+    parser.add_argument("--small", action="store_true", help="one turn, to test this command")
     args = parser.parse_args()
     os.environ["SHARDLOSS_BACKEND"] = "triton"
     torch.set_num_threads(1)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and "ptxrun" not in sys.modules:
         parser.error("it needs a GPU, or tests/emulator/ptxrun/run")
-    if args.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {args.rounds}")
     with ExitStack() as stack:
         # A fake group sums nothing, so the kernel's asserts would find the other ranks absent.
         stack.enter_context(mock.patch.object(merge.merge_kernel, "debug", False))
@@ -133,7 +132,7 @@ def main() -> None:
         if device == "cpu":
             # flash-attn selects its tensors' GPU.
             stack.enter_context(mock.patch.object(torch.cuda, "device", nullcontext))
-        alone, sharded = (measure(world, device, args.rounds) for world in (1, 8))
+        alone, sharded = (measure(world, device, 1 if args.small else ROUNDS) for world in (1, 8))
     where = torch.cuda.get_device_name() if device == "cuda" else "ptxrun"
     print(f"{where}, torch {torch.__version__}, Triton {triton.__version__}")
     print(f"{'µs':30}{'1 rank':>10}{'8 ranks':>10}")

@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -36,28 +36,40 @@ def _family(root: int, known: set[_Process]) -> set[_Process]:
         family |= children
 
 
+def _send(number: int, processes: set[_Process]) -> None:
+    for process in processes:
+        with suppress(ProcessLookupError):
+            os.kill(process.id, number)
+
+
 def run(
-    command: list[str], seconds: float, folder: Path, environment: Mapping[str, str], log: IO[str]
+    command: list[str],
+    is_over: Callable[[], bool],
+    folder: Path,
+    environment: Mapping[str, str],
+    log: IO[str],
 ) -> int | None:
-    """Returns the exit status, or None if the time ran out.
+    """Return the exit status, or None if `is_over` came true first.
 
     torchrun gives each rank a session of its own, which no signal to a process group reaches. So
     the descendants are noted while their parents live, and are ended by their ids.
     """
-    deadline, family = time.monotonic() + seconds, set[_Process]()
+    family = set[_Process]()
     process = subprocess.Popen(
         command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
     )
     try:
-        while process.returncode is None and time.monotonic() < deadline:
+        while process.returncode is None and not is_over():
             family = _family(process.pid, family)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_POLL_SECONDS)
+        if process.returncode is None:
+            # With PYTHONFAULTHANDLER set, each Python process prints where it was.
+            _send(signal.SIGABRT, family := _family(process.pid, family))
+            time.sleep(2 * _POLL_SECONDS)
         return process.returncode
     finally:
-        for each in _family(process.pid if process.returncode is None else -1, family):
-            with suppress(ProcessLookupError):
-                os.kill(each.id, signal.SIGKILL)
+        _send(signal.SIGKILL, _family(process.pid if process.returncode is None else -1, family))
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # orphans too young to have been noted
         process.wait()

@@ -3,6 +3,7 @@
 import gc
 import os
 from collections import Counter
+from pathlib import Path
 
 # PyTorch's own error is the tests' yardstick, and a BLAS rounds in another order on each processor.
 # These settings, which must precede the import of torch, give all processors the same code.
@@ -26,12 +27,28 @@ from ranks import Pool  # noqa: E402
 
 
 def pytest_addoption(parser):
-    parser.addoption("--part", default="1/1", help="run the i-th of n parts of the tests: i/n")
+    parser.addoption("--failures", type=Path, help="a file that gets each failure at once")
     parser.addoption("--seed", type=int, default=0, help="of every test's random numbers")
+
+
+class FailureLog:
+    """pytest reports failures at its end, which a run that is cut short never reaches."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            with self.path.open("a") as file:
+                file.write(f"===== {report.nodeid}\n{report.longreprtext}\n\n")
+
+    pytest_collectreport = pytest_runtest_logreport
 
 
 def pytest_configure(config):
     seeds.choose(config.getoption("--seed"))
+    if (path := config.getoption("--failures")) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(FailureLog(path))
 
 
 def _parameters(item):
@@ -70,8 +87,8 @@ def _keep_one_case(items):
                 item.add_marker("slow")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(config, items):
+@pytest.hookimpl(tryfirst=True)  # -m and -k choose among what this leaves
+def pytest_collection_modifyitems(items):
     on_triton = [
         item
         for item in items
@@ -81,9 +98,16 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker("gpu")
     _keep_one_case(item for item in on_triton if not item.get_closest_marker("compiled"))
     items[:] = filter(_belongs_to_this_run, items)
-    yield  # -m and -k choose among those
-    index, count = map(int, config.getoption("--part").split("/"))
-    items[:] = items[(index - 1) * len(items) // count : index * len(items) // count]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logfinish():
+    """A GPU's error stays with its process. pytest-xdist replaces a worker that ends."""
+    if "PYTEST_XDIST_WORKER" in os.environ and backends.CARD and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
 
 
 def pytest_collection_finish():

@@ -1,16 +1,27 @@
-"""`bench/gpu_check.py`: what it runs and when, and how it ends what hangs."""
+"""`bench/gpu_check.py`: what it runs and when, what it leaves, and how it ends what hangs.
+
+.ci/rehearse runs the command itself.
+"""
 
 import json
+import subprocess
 import sys
 import time
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from commands import run
+import torch
+import torch.nn.functional as F
 
+import compared
 import gpu_check
-from gpu_check import Check, Part, Stage
+from gpu_check import Check, Stage
+from gpu_report import Report
+from manual import ROOT
+from other_ranks import one_of, with_true_sums
+from shardloss._commands.bench.inputs import Inputs
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the GPU check reads /proc")
 SLEEP = "import time; time.sleep(60)"
@@ -22,12 +33,18 @@ time.sleep(float(sys.argv[1]))
 """
 
 
-def python(name, code, *arguments, stem=None):
-    return Part(name, ["-c", code, *arguments], stem)
+FILES = {"summary.md", "failures.txt", "results.json", "log.txt", "details.zip"}
 
 
-def summary(folder):
-    return json.loads((folder / "summary.json").read_text())
+@pytest.fixture
+def report(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    return Report(tmp_path / "out", tmp_path / "scratch")
+
+
+def statuses(folder):
+    parts = json.loads((folder / "results.json").read_text())["parts"]
+    return {name: part["status"] for name, part in parts.items()}
 
 
 def ends_soon(pid):
@@ -41,61 +58,120 @@ def ends_soon(pid):
     return False
 
 
-@pytest.mark.gpu
-def test_the_small_form(tmp_path):
-    assert "no part failed" in run("bench/gpu_check.py", "--small", "--out", tmp_path)
-    parts = summary(tmp_path)
-    assert len(parts) == 4 and len(parts["host"]["marks"]) == 4
-    assert json.loads((tmp_path / "host.json").read_text())["8 ranks"]["shardloss"] > 0
-    with zipfile.ZipFile(tmp_path / "gpu-check.zip") as archive:
-        assert {*archive.namelist(), "gpu-check.zip"} == {path.name for path in tmp_path.iterdir()}
-        assert any(name.startswith("options-") for name in archive.namelist())
-
-
 @on_linux
-def test_a_part_that_fails_or_hangs_leaves_the_later_ones_their_time(tmp_path):
-    first = [python("hangs", SLEEP), python("fails", "raise SystemExit('broken')")]
-    check = Check(tmp_path)
-    check.run([Stage(1, first), Stage(29, [python("passes", "")])], seconds=60)
-    statuses = {name: part["status"] for name, part in summary(tmp_path).items()}
-    assert statuses == {"hangs": "timed out", "fails": "failed", "passes": "passed"}
-    assert "broken" in (tmp_path / "log.txt").read_text() and check.report() == 1
+def test_a_part_that_fails_or_hangs_leaves_the_later_ones_their_time(report):
+    first = {"hangs": ["-c", SLEEP], "fails": ["-c", "raise SystemExit('broken')"]}
+    Check(report).run([Stage(1, first), Stage(29, {"passes": ["-c", ""]})], seconds=60)
+    assert statuses(report.out) == {"hangs": "timed out", "fails": "failed", "passes": "passed"}
+    failures = report.failures.read_text()
+    assert "broken" in failures and 'File "<string>", line 1' in failures  # where it hung
+    assert {path.name for path in report.out.iterdir()} == FILES
 
 
 @on_linux
 @pytest.mark.parametrize("launcher_lives, status", [(60, "timed out"), (1, "passed")])
-def test_no_rank_outlives_its_part(tmp_path, launcher_lives, status):
-    part = python("ranks", LAUNCH, str(launcher_lives))
-    Check(tmp_path).run_part(part, seconds=2 if status == "timed out" else 60)
-    entry = summary(tmp_path)["ranks"]
-    assert entry["status"] == status and ends_soon(int(entry["last"]))
+def test_no_rank_outlives_its_part(report, launcher_lives, status):
+    stage = Stage(1, {"ranks": ["-c", LAUNCH, str(launcher_lives)]})
+    Check(report).run([stage], seconds=2 if status == "timed out" else 60)
+    assert statuses(report.out) == {"ranks": status}
+    assert ends_soon(int((report.out / "log.txt").read_text().splitlines()[1]))
 
 
 @on_linux
-def test_a_benchmark_is_judged_by_what_it_wrote(tmp_path, capsys):
+def test_a_run_that_is_killed_leaves_its_failures_and_results(tmp_path):
+    (tmp_path / "test_two.py").write_text(
+        "import pathlib, time\n"
+        "def test_fails(): assert 1 + 1 == 3\n"
+        "def test_hangs():\n"
+        f"    pathlib.Path('{tmp_path}/scratch/own.csv').write_text('so far')\n"
+        f"    while not pathlib.Path('{tmp_path}/end').exists(): time.sleep(0.1)\n"
+    )
+    script = f"""
+from dataclasses import replace
+from pathlib import Path
+from gpu_check import Check, Report, Stage
+report = Report(Path("{tmp_path}/out"), Path("{tmp_path}/scratch"))
+tests = ["-m", "pytest", "-v", "-p", "tests.conftest", "-o", "pythonpath={ROOT}/tests/support"]
+tests += [f"--failures={{report.failures}}", "{tmp_path}/test_two.py"]
+Check(report).run([Stage(1, {{"tests": tests}}), Stage(1, {{"later": ["-c", ""]}})], 600)"""
+    (tmp_path / "scratch").mkdir()
+    details = tmp_path / "out/details.zip"
+    with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT / "bench") as process:
+        try:
+            while not (details.exists() and zipfile.ZipFile(details).namelist()):
+                assert process.poll() is None
+                time.sleep(0.1)
+        finally:
+            process.kill()
+            (tmp_path / "end").touch()
+    out = tmp_path / "out"
+    assert statuses(out) == {"tests": "cut short", "later": "not started"}
+    assert "::test_fails" in (out / "failures.txt").read_text()
+    assert "assert (1 + 1) == 3" in (out / "failures.txt").read_text()
+    assert "::test_hangs" in (out / "log.txt").read_text()
+    assert zipfile.ZipFile(details).read("own.csv") == b"so far"
+    assert FILES <= {path.name for path in out.iterdir()} <= FILES | {"draft"}
+
+
+def test_a_benchmark_is_judged_by_what_it_wrote(report):
     times = {"shardloss": 2, "shardloss, all options": 2.2, "shardloss token_stats, entropy": 3}
     rows = [{"case": "8192 x 128256", "contender": name, "ms": ms} for name, ms in times.items()]
+    rows.append({"case": "8192 x 128256", "contender": "liger, soft cap", "error": "its cause"})
     text = json.dumps({"suite": "options", "changes": [], "rows": rows})
-    code, check = "import sys; open(sys.argv[1], 'w').write(sys.argv[2])", Check(tmp_path)
-    check.run_part(python("writes", code, str(tmp_path / "own.json"), text, stem="own"), 60)
-    check.run_part(python("writes nothing", "", stem="own"), 60)
-    first, second = ([v.split()[0] for v in part["marks"]] for part in summary(tmp_path).values())
-    assert first == ["met", "MISSED", "unmeasured"] and second == []
-    assert check.report() == 0 and "MISSED         1.50 <= 1.15" in capsys.readouterr().out
+    for written in (text, text[:20]):  # the second is caught as it is being rewritten
+        (report.scratch / "options.json").write_text(written)
+        report.publish()
+        lines = (report.out / "summary.md").read_text().partition("```\n")[2].splitlines()
+        assert [line.split()[0] for line in lines[:4]] == ["FAILED:", "met", "MISSED", "unmeasured"]
+        assert json.loads((report.out / "results.json").read_text())["benchmarks"]["options"]
 
 
-@pytest.mark.parametrize("cores", [2, 16, 128])
-def test_the_core_kernels_come_first_and_cover_all_their_tests(cores):
-    first, second, *_ = gpu_check.full_stages(1, cores, Path("out"))
-    for stage, folder in [(first, "tests/kernels"), (second, "tests/distributed")]:
-        shares = [part.arguments[-1] for part in stage.parts if folder in part.arguments]
-        assert shares == [f"--part={n + 1}/{len(shares)}" for n in range(len(shares))] != []
-        assert len(stage.parts) <= cores
+def test_the_readmes_table_has_each_measurement_beside_its_estimate(report):
+    place = {"call": "mean", "ranks": 1, "contender": "shardloss fused head"}
+    row = place | {"ms": 12.34, "peak_bytes": 5 << 20, "gradient_error": 0.0025, "mhz": 1755}
+    results = {"suite": "table", "changes": [], "rows": [row], "device": "H100", "versions": {}}
+    (report.scratch / "table.json").write_text(json.dumps(results))
+    report.publish()
+    rows = json.loads(compared.ESTIMATES.read_text())["rows"]
+    (estimate,) = (row["ms"] for row in rows if place.items() <= row.items())
+    summary = (report.out / "summary.md").read_text()
+    assert f"**shardloss fused head** | 12.3 | {estimate:.1f} | 5 | 0.25% |" in summary
+    assert "Measured on one H100 at 1755 to 1755 MHz" in summary
 
 
-def test_several_cards_run_benchmarks_together():
-    def on_ranks(cards):
-        parts = [part for stage in gpu_check.full_stages(cards, 16, Path()) for part in stage.parts]
-        return {p.name for p in parts if p.stem and f"--nproc-per-node={cards}" in p.arguments}
+@pytest.mark.parametrize("page, is_whole", [("README.md", False), ("docs/benchmarks.md", True)])
+def test_the_manual_shows_the_stored_estimates(page, is_whole):
+    """A page with measured times has them in the GPU check's own table."""
+    text = (ROOT / page).read_text()
+    assert "| Measured ms |" in text or compared.table(is_whole=is_whole) in text
 
-    assert on_ranks(1) == set() and on_ranks(8) == {"loss-8ranks", "head-8ranks", "fsdp-8ranks"}
+
+@pytest.mark.gpu
+def test_one_rank_of_several_gets_the_whole_groups_loss():
+    """Its kernels would stop at a sum without the other ranks, and give another loss."""
+    case = compared.CALLS["mean"].case(24, 16, 3 * 4099)
+    contender = compared.CONTENDERS["shardloss fused head"]
+    shards = []
+    for rank in range(3):
+        with one_of(3, rank) as mesh:
+            shards.append(Inputs(case, mesh).original)
+    with_sums = with_true_sums(contender, replace(case, chunk_size=8), 3)
+    with one_of(3) as mesh:
+        inputs = Inputs(replace(case, chunk_size=8), mesh)
+        step = with_sums(inputs)
+        losses = [step().loss.detach() for _ in range(3)]
+    logits = F.linear(inputs.hidden.detach(), torch.cat(shards))
+    torch.testing.assert_close(losses, [F.cross_entropy(logits.float(), inputs.target)] * 3)
+
+
+@pytest.mark.parametrize("gpus, cores", [(1, 2), (1, 16), (8, 128)])
+def test_every_stage_is_in_one_group_and_names_what_exists(report, gpus, cores):
+    stages = gpu_check.all_stages(gpus, cores, report, small=False)
+    assert sorted(stages) == sorted(name for names in gpu_check.GROUPS.values() for name in names)
+    commands = [arguments for stage in stages.values() for arguments in stage.parts.values()]
+    paths = {
+        word for command in commands for word in command if word.startswith(("tests", "bench/"))
+    }
+    assert len(paths) == 5 and all((ROOT / path).exists() for path in paths)
+    on_all_gpus = [c for c in commands if "bench" in c and f"--nproc-per-node={gpus}" in c]
+    assert len(on_all_gpus) == (gpus > 1)

@@ -55,7 +55,7 @@ def test_the_command_judges_benchs_files(
 def test_the_hosts_time_under_ptxrun_alone(tmp_path):
     """The GPU check's test runs it on cuda tensors."""
     launcher = ["env", "-u", "PYTHONPATH", "-u", "CUDARUN", ROOT / "tests/emulator/ptxrun/run"]
-    run("bench/host_time.py", "--rounds", "2", "--out", tmp_path, launcher=launcher)
+    run("bench/host_time.py", "--small", "--out", tmp_path, launcher=launcher)
     results = json.loads((tmp_path / "host.json").read_text())
     assert results["device"] == "ptxrun"
     assert results["8 ranks"]["shardloss"] > 0 and len(results["marks"]) == 4
