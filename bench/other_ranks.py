@@ -1,6 +1,6 @@
 """One process as a rank of a larger group, whose other ranks do not exist."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,7 +33,7 @@ class _NoSumYet(BaseException):
 def _given(sums: list[Tensor], step: Step) -> Step:
     """The step's all-reduces get these sums in turn. That of the input's gradient is left out."""
     kind: Any = dist.ProcessGroup
-    fake: Callable[..., Any] = kind.allreduce
+    fake, method = kind.allreduce, vars(kind)["allreduce"]  # only the second binds its group
 
     def replaying() -> Any:
         pending = iter(sums)
@@ -50,7 +50,7 @@ def _given(sums: list[Tensor], step: Step) -> Step:
         try:
             return step()
         finally:
-            kind.allreduce = fake
+            kind.allreduce = method
 
     return replaying
 
