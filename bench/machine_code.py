@@ -23,8 +23,8 @@ from triton.backends.compiler import GPUTarget
 
 import listings
 from shardloss import triton_kernels
-from shardloss._contract.fields import NOTES, HeadAgreed
-from shardloss._contract.ledger import Ledger
+from shardloss._checks.ledger import Ledger
+from shardloss._contract.fields import ENTRY, NOTES, OF_LOSSES, SECTIONS
 from shardloss._contract.options import SUPPORT_KINDS, Options, make_options
 from shardloss._contract.plan import make_plan, parts_for
 from shardloss._contract.tensors import AT_ONCE, SparseRows, Support, Targets, Upstream
@@ -139,15 +139,13 @@ def run_launchers(variant: Variant) -> None:
     tokens = Targets(torch.empty(rows, dtype=torch.int64), torch.empty(width) if weighted else None)
     plan = make_plan(options, width, parts_for(rows), rank=0, world=world)
     kernels = triton_kernels.Kernels(plan, dtype, logits.device)
-    kernels.ledger = Ledger(torch.empty(NOTES.size))
+    kernels.ledger = Ledger(torch.empty(SECTIONS, NOTES.size))
     kernels.prints = kernels.is_nvidia  # as for tensors on a GPU
     if head:
         message, sums = torch.empty(1), torch.empty(rows, 64, dtype=dtype)
-        kernels.write_head_checks(
-            message, HeadAgreed._make(0 for _ in HeadAgreed._fields), [logits], tokens.target
-        )
+        kernels.write_head_checks(message, plan.entry[ENTRY.facts :], [logits], tokens.target)
         kernels.compare_inputs(message)
-        kernels.note_upstream(tokens, torch.empty(rows, 6), Upstream(message))
+        kernels.note_upstream(tokens, torch.empty(rows, 6), Upstream(message), OF_LOSSES)
         Sum(sums, wide=True).finish(kernels, message)
         return
     if options.kind in SUPPORT_KINDS:
@@ -167,7 +165,7 @@ def run_launchers(variant: Variant) -> None:
         kernels.merge_top(kernels.select(logits, tokens, buffer), tokens, outputs.saved)
         return
     upstream = Upstream(*outputs[:3])
-    kernels.gradient(logits, out, tokens, outputs.saved, upstream, notes=world > 1 and not narrowed)
+    kernels.gradient(logits, out, tokens, outputs.saved, upstream)
     if options.stats.ids:
         triton_kernels.first_ids(
             ids := torch.empty(rows, options.stats.ids, dtype=torch.int64), -100

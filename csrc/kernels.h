@@ -143,9 +143,9 @@ extern const SupportKernels support_kernels_portable, support_kernels_avx2, supp
 void write_header(const Plan& plan, float* buffer);
 void merge(const MergeCall& call);
 
-// shardloss/_contract/ledger.py describes the notes. `saved_size` is the stride of `call.saved`.
+// shardloss/_checks/ledger.py describes the notes. `saved_size` is the stride of `call.saved`.
 void note_upstream(const GradientCall& call, int64_t saved_size, float* notes, uint32_t turn);
-void send_notes(const Plan& plan, float* notes, float* buffer);
+void send_notes(const Plan& plan, float* notes, uint32_t scope, float* buffer);
 bool notes_differ(const float* header, const Plan& plan);
 
 // These touch a few numbers per row, so they are scalar, and compiled once like the merge.
@@ -159,7 +159,7 @@ void merge_top(int64_t begin, int64_t end, void* call);
 // Each translation unit has its own compiler flags, so none may lend its copy to another.
 namespace {
 
-constexpr float kLargestScale = 0x1p123f;  // LARGEST_SCALE in shardloss/_contract/faults.py
+constexpr float kLargestScale = 0x1p123f;  // LARGEST_SCALE in shardloss/_checks/faults.py
 
 struct Token {
   int64_t target;
@@ -187,7 +187,7 @@ inline bool is_here(int64_t id, const Plan& plan) {
   return id != plan.ignore_index && id >= plan.start && id < plan.start + plan.valid_width;
 }
 
-// `hashed` in shardloss/_contract/faults.py.
+// `hashed` of `id_codes` in shardloss/_checks/buffer.py.
 inline uint32_t hashed(int64_t id, int64_t place, const Plan& plan) {
   const auto [of_id, of_place, mixing] = plan.digest_factors;
   const int64_t code = is_bad(id, plan) ? plan.no_class : id == plan.ignore_index ? 0 : id + 1;

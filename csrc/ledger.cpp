@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <utility>
 
 #include "kernels.h"
 
@@ -15,7 +14,8 @@ void note_upstream(const GradientCall& call, int64_t saved_size, float* notes, u
   const int projections = at.size - at.projections;
   const float divisor = call.totals ? call.totals[plan.totals.weight] : 1.0f;
   double sums[kMostEntryFields] = {};
-  uint32_t calls = uint32_t(notes[at.calls]);
+  uint32_t calls[2];
+  std::memcpy(calls, notes + at.calls, sizeof calls);
   for (int64_t row = 0; row < call.targets.rows; ++row) {
     const Token token = token_at(call.targets, plan, row);
     if (!token.counted) continue;
@@ -25,7 +25,8 @@ void note_upstream(const GradientCall& call, int64_t saved_size, float* notes, u
     mixed = uint32_t(token.target) * of_id + uint32_t(row) * of_place + mixed * mixing + turn * plan.turn_factor;
     mixed = (mixed ^ mixed >> 15) * mixing;
     mixed ^= mixed >> 13;
-    calls += mixed;
+    calls[0] += mixed;
+    calls[1] += mixed >> plan.calls_shift;
     int bit = 16;
     for (const Strided& of : {call.of_value, call.of_logsumexp, call.of_entropy}) {
       const float grad = of.data ? of.data[row * of.stride] * (token.scale / divisor) : 0.0f;
@@ -34,39 +35,47 @@ void note_upstream(const GradientCall& call, int64_t saved_size, float* notes, u
     }
   }
   notes[at.passes] += 1;
-  notes[at.calls] = float(calls & plan.calls_mask);
+  std::memcpy(notes + at.calls, calls, sizeof calls);
   for (int field = at.squares; field < at.size; ++field) notes[field] += float(sums[field]);
 }
 
-void send_notes(const Plan& plan, float* notes, float* buffer) {
+void send_notes(const Plan& plan, float* notes, uint32_t scope, float* buffer) {
   const auto& at = plan.notes;
-  if (!std::isfinite(notes[at.squares])) std::fill(notes + at.squares, notes + at.size, -1.0f);
-  std::copy_n(notes, at.size, buffer + plan.header + plan.rank * plan.entry.size + plan.entry.notes);
-  std::fill_n(notes, at.size, 0.0f);
+  const int size = plan.entry.size - plan.entry.notes;
+  for (float* section = notes; section != notes + size; section += at.size) {
+    uint32_t calls[2];
+    std::memcpy(calls, section + at.calls, sizeof calls);
+    for (int i = 0; i < 2; ++i) section[at.calls + i] = float(calls[i] & plan.calls_mask);
+    if (section[at.passes] > 0) section[at.passes] += float(scope);
+    if (!std::isfinite(section[at.squares])) std::fill(section + at.squares, section + at.size, -1.0f);
+  }
+  std::copy_n(notes, size, buffer + plan.header + plan.rank * plan.entry.size + plan.entry.notes);
+  std::fill_n(notes, size, 0.0f);
+}
+
+static bool pair_differs(const float* a, const float* b, const Plan& plan) {
+  const auto& at = plan.notes;
+  if (a[at.passes] == 0 || b[at.passes] == 0) return false;
+  if (!std::equal(a + at.calls, a + at.squares, b + at.calls)) return a[at.passes] == b[at.passes];
+  const auto [least_squares, most_squares] = std::minmax(a[at.squares], b[at.squares]);
+  if (least_squares < 0) return false;
+  const float norm = std::sqrt(most_squares);
+  bool differ = norm - std::sqrt(least_squares) > plan.upstream_spread * norm;
+  for (int field = at.projections; field < at.size; ++field) {
+    const float size = std::max({norm, std::abs(a[field]), std::abs(b[field])});
+    differ |= std::abs(a[field] - b[field]) > plan.upstream_spread * size;
+  }
+  return differ && norm > plan.smallest_norm;
 }
 
 bool notes_differ(const float* header, const Plan& plan) {
-  const auto& at = plan.notes;
-  const auto of_rank = [&](int64_t rank) { return header + rank * plan.entry.size + plan.entry.notes; };
-  float passes = 0;
-  for (int64_t rank = 0; rank < plan.world; ++rank) passes = std::max(passes, of_rank(rank)[at.passes]);
-  const auto range = [&](int field) {
-    float least = INFINITY, most = -INFINITY;
-    for (int64_t rank = 0; rank < plan.world; ++rank)
-      if (const float* notes = of_rank(rank); notes[at.passes] == passes)
-        least = std::min(least, notes[field]), most = std::max(most, notes[field]);
-    return std::pair(least, most);
-  };
-  if (const auto [least, most] = range(at.calls); least != most) return true;
-  const auto [least_squares, most_squares] = range(at.squares);
-  const float norm = std::sqrt(std::max(most_squares, 0.0f));
-  if (least_squares < 0 || !(norm > plan.smallest_norm)) return false;
-  bool differ = norm - std::sqrt(least_squares) > plan.upstream_spread * norm;
-  for (int field = at.projections; field < at.size; ++field) {
-    const auto [least, most] = range(field);
-    differ |= most - least > plan.upstream_spread * std::max({norm, most, -least});
-  }
-  return differ;
+  const auto& at = plan.entry;
+  const float* const end = header + plan.world * at.size;
+  for (const float* a = header; a != end; a += at.size)
+    for (const float* b = header; b != a; b += at.size)
+      for (int section = at.notes; section < at.size; section += plan.notes.size)
+        if (pair_differs(a + section, b + section, plan)) return true;
+  return false;
 }
 
 }  // namespace shardloss

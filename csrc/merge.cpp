@@ -73,7 +73,7 @@ bool bad_shards(const float* header, const Plan& plan) {
 }
 
 bool ranks_disagree(const float* header, const Plan& plan) {
-  for (int field = plan.entry.agreed; field < plan.entry.notes; ++field) {
+  for (int field = plan.entry.facts; field < plan.entry.notes; ++field) {
     float most = 0, least = std::numeric_limits<float>::infinity();
     for (int64_t rank = 0; rank < plan.world; ++rank) {
       const float value = header[rank * plan.entry.size + field];

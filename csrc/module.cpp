@@ -157,10 +157,11 @@ PyObject* ledger_note(PyObject*, PyObject* arguments) {
 PyObject* ledger_send(PyObject*, PyObject* arguments) {
   Plan plan{};
   float *notes = nullptr, *buffer = nullptr;
+  uint32_t scope = 0;
   Reader read(arguments);
-  read(plan, notes, buffer);
+  read(plan, notes, scope, buffer);
   if (!read.complete()) return nullptr;
-  send_notes(plan, notes, buffer);
+  send_notes(plan, notes, scope, buffer);
   Py_RETURN_NONE;
 }
 

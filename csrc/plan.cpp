@@ -1,4 +1,4 @@
-// `describe(plan, faults, dtype)`: a Python plan as the bytes of a `Plan`.
+// `describe(plan, fields, faults, ledger, dtype)`: a Python plan as the bytes of a `Plan`.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -60,7 +60,7 @@ void read_fields(const Object& fields, Plan& p) {
   fields["farthest"].into(p.farthest);
   fields["cross_scale"].into(p.cross_scale);
   OFFSET(entry, start), OFFSET(entry, width), OFFSET(entry, vocab_size);
-  OFFSET(entry, agreed), OFFSET(entry, rounded), OFFSET(entry, notes), OFFSET(entry, size);
+  OFFSET(entry, facts), OFFSET(entry, rounded), OFFSET(entry, notes), OFFSET(entry, size);
   OFFSET(notes, passes), OFFSET(notes, calls), OFFSET(notes, squares), OFFSET(notes, projections);
   OFFSET(notes, size);
   OFFSET(record, picked), OFFSET(record, digits);
@@ -84,9 +84,10 @@ void read_fields(const Object& fields, Plan& p) {
 
 PyObject* describe(PyObject*, PyObject* arguments) {
   Plan p{};
-  PyObject *given, *module;
-  if (!PyArg_ParseTuple(arguments, "OOi", &given, &module, &p.dtype)) return nullptr;
-  const Object plan(Py_NewRef(given)), faults(Py_NewRef(module));
+  PyObject* given[4];
+  if (!PyArg_ParseTuple(arguments, "OOOOi", given, given + 1, given + 2, given + 3, &p.dtype)) return nullptr;
+  const Object plan(Py_NewRef(given[0])), fields(Py_NewRef(given[1]));
+  const Object faults(Py_NewRef(given[2])), ledger(Py_NewRef(given[3]));
 #define NUMBER(name) plan[#name].into(p.name)
   NUMBER(rank), NUMBER(world), NUMBER(classes), NUMBER(start), NUMBER(width), NUMBER(valid_width);
   NUMBER(parts), NUMBER(records), NUMBER(record_size), NUMBER(scale), NUMBER(tanh_scale);
@@ -98,16 +99,17 @@ PyObject* describe(PyObject*, PyObject* arguments) {
 #undef SOFT
   read_options(plan["options"], p);
   read_fields(plan["fields"], p);
-  faults["NO_CLASS"].into(p.no_class);
-  faults["FINGERPRINT_SIZE"].into(p.fingerprint_size);
+  fields["NO_CLASS"].into(p.no_class);
+  fields["FINGERPRINT_SIZE"].into(p.fingerprint_size);
   for (int i = 0; i < 3; ++i) faults["DIGEST_FACTORS"].item(i).into(p.digest_factors[i]);
   faults["ROUNDING"].into(p.rounding);
   faults["FACTOR_SPREAD"].into(p.factor_spread);
   faults["SMALLEST_FACTOR"].into(p.smallest_factor);
-  faults["ledger"]["CALLS_MASK"].into(p.calls_mask);
-  faults["ledger"]["TURN_FACTOR"].into(p.turn_factor);
-  faults["ledger"]["SPREAD"].into(p.upstream_spread);
-  faults["ledger"]["SMALLEST_NORM"].into(p.smallest_norm);
+  ledger["CALLS_MASK"].into(p.calls_mask);
+  ledger["CALLS_SHIFT"].into(p.calls_shift);
+  ledger["TURN_FACTOR"].into(p.turn_factor);
+  faults["UPSTREAM_SPREAD"].into(p.upstream_spread);
+  faults["SMALLEST_NORM"].into(p.smallest_norm);
   if (p.entry.notes > kMostEntryFields) return PyErr_Format(PyExc_ValueError, "too long an entry");
   for (int i = 0; i < p.entry.notes; ++i) plan["entry"].item(i).into(p.own_entry[i]);
   if (PyErr_Occurred()) return nullptr;

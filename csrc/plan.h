@@ -7,7 +7,7 @@ namespace shardloss {
 
 enum Dtype : int { kFloat32, kBFloat16, kFloat16 };
 enum Divergence : int { kForwardKl, kJsd, kReverseKl, kTotalVariation };
-constexpr int kMostEntryFields = 40;
+constexpr int kMostEntryFields = 48;
 
 struct Plan {
   int dtype, divergence;
@@ -21,12 +21,12 @@ struct Plan {
   int64_t no_class, fingerprint_size;
   uint32_t digest_factors[3];
   double rounding, factor_spread, smallest_factor, farthest, cross_scale;
-  uint32_t calls_mask, turn_factor;
+  uint32_t calls_mask, calls_shift, turn_factor;
   double upstream_spread, smallest_norm;
   float own_entry[kMostEntryFields];
 
   int faults, header;
-  struct { int start, width, vocab_size, agreed, rounded, notes, size; } entry;
+  struct { int start, width, vocab_size, facts, rounded, notes, size; } entry;
   struct { int passes, calls, squares, projections, size; } notes;
   struct { int picked, digits, factor, factor_squared, slots; } record;
   struct {

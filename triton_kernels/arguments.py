@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardloss._checks.ledger import Ledger
 from shardloss._contract.fields import Fields
-from shardloss._contract.ledger import Ledger
-from shardloss._contract.options import MAX_VOCAB_SIZE
+from shardloss._contract.options import MAX_VOCAB_SIZE, SUPPORT_KINDS
 from shardloss._contract.plan import Plan
 from shardloss._contract.tensors import MAX_ROWS, Reporting, Targets, Upstream, make, row_strides
 
@@ -45,7 +45,6 @@ class Variant(NamedTuple):
     hard: bool = False  # a cross-entropy beside the divergence
     second_scale: bool = False  # at another temperature
     invariant: bool = False
-    notes: bool = False  # the gradient kernel adds its pass to the ledger
     sorted_ids: bool = False  # a row has more of them than one step takes
     sparse: bool = False  # the ids' logits are entries of a pattern
 
@@ -107,10 +106,10 @@ class Gradients(NamedTuple):
 
 
 class Notes(NamedTuple):
-    """A `Ledger`. Any other float32 tensor, with a turn of -1, stands in for an absent one."""
+    """A `Ledger`. Any other float32 tensor, with the number -1, stands in for an absent one."""
 
     pointer: Any
-    turn: int
+    number: int  # a pass's turn, or the scope with which the notes are sent
 
 
 class Report(NamedTuple):
@@ -213,7 +212,8 @@ class Prepared:
 
     def notes(self, stand_in: Tensor) -> Notes:
         """Return the notes for a statistics kernel to send."""
-        return make(Notes, (stand_in, -1) if self.ledger is None else (self.ledger.take(), 0))
+        ledger = self.ledger
+        return make(Notes, (stand_in, -1) if ledger is None else (ledger.notes, ledger.scope))
 
     def report(self, reporting: Reporting) -> Report:
         """Where nothing is printed, a deferred fault would lose its cause."""
@@ -225,7 +225,7 @@ class Prepared:
         short = long_rows and scale <= _LARGEST_CAP_FOR_SHORT_TANH
         # Invariance forbids depending on the width, a support reads few logits, and the gradients
         # of several ids can cancel until the tanh's error is most of what is left.
-        if self.plan.options.invariant or self.plan.options.kind in ("support", "several_ids"):
+        if self.plan.options.invariant or self.plan.options.kind in (*SUPPORT_KINDS, "several_ids"):
             short = False
         return {"softcap": self.plan.tanh_scale > 0, "exact_tanh": capped and not short}
 

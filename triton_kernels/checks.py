@@ -1,36 +1,36 @@
-"""Writing and judging the checks that ride in the buffer; see `shardloss._contract.faults`."""
+"""Writing and judging the checks that ride in the buffer; see `shardloss._checks`."""
 
 import triton
 import triton.language as tl
 
-from shardloss._contract import faults, fields, ledger, plan
+from shardloss._checks import faults
+from shardloss._contract import fields, plan
 
 from .arguments import Batch, KernelParams, Notes, Report
 from .formulas import INFINITY, NO_CLASS, Token, load_token, record_of, target_weight
-from .ledger import judge_notes, send_notes
+from .ledger import compare_notes, send_notes
 from .reports import fail_if, is_first_to_report, report_token
 
 RANKS = tl.constexpr(plan.MAX_WORLD_SIZE)
 FIXED_FIELDS = tl.constexpr(fields.ENTRY.notes)  # of an entry
-REFUSED_HEAD = tl.constexpr(plan.REFUSED_HEAD)
-REFUSED_TEACHER = tl.constexpr(plan.REFUSED_TEACHER)
+FACT_LANES = tl.constexpr(triton.next_power_of_2(len(faults.DISAGREEMENTS)))
+REFUSED_FIT = tl.constexpr(plan.REFUSED_FIT)
 ROUNDING = tl.constexpr(faults.ROUNDING)
 FACTOR_SPREAD = tl.constexpr(faults.FACTOR_SPREAD)
 SMALLEST_FACTOR = tl.constexpr(faults.SMALLEST_FACTOR)
 _HEADER_FAULTS = (
-    faults.BAD_HEAD,
-    faults.BAD_TEACHER,
+    faults.MISFIT,
     faults.BAD_SHARDS,
     *faults.DISAGREEMENTS,
-    ledger.OTHER_CALLS,
-    ledger.OTHER_UPSTREAM,
+    faults.OTHER_CALLS,
+    faults.OTHER_UPSTREAM,
 )
-HEADER_FAULTS = tl.constexpr(_HEADER_FAULTS)
+HEADER_FAULTS = tl.constexpr(tuple(fault.text for fault in _HEADER_FAULTS))
 NO_FAULT = tl.constexpr(len(_HEADER_FAULTS))
-BAD_TARGET = tl.constexpr(faults.BAD_TARGET)
-BAD_TEMPERATURE = tl.constexpr(faults.BAD_TEMPERATURE)
-TARGETS_DIFFER = tl.constexpr(faults.TARGETS_DIFFER)
-FACTORS_DIFFER = tl.constexpr(faults.FACTORS_DIFFER)
+BAD_TARGET = tl.constexpr(faults.BAD_TARGET.text)
+BAD_TEMPERATURE = tl.constexpr(faults.BAD_TEMPERATURE.text)
+TARGETS_DIFFER = tl.constexpr(faults.TARGETS_DIFFER.text)
+FACTORS_DIFFER = tl.constexpr(faults.FACTORS_DIFFER.text)
 
 
 @triton.jit
@@ -109,22 +109,26 @@ def _header_fault(header: tl.tensor, world: tl.tensor, V: tl.constexpr) -> tl.te
     start = tl.load(entries + V.fields.entry.start, exists, 0.0).to(tl.int64)
     width = tl.load(entries + V.fields.entry.width, exists, 0.0).to(tl.int64)
     vocab_size = tl.load(entries + V.fields.entry.vocab_size, exists, 0.0).to(tl.int64)
-    shared = tl.zeros_like(width)
+    shared, cause = tl.zeros_like(width), tl.full((RANKS,), NO_FAULT, tl.int32)
     for other in range(world):
         entry = header + other * V.fields.entry.size
         low = tl.load(entry + V.fields.entry.start).to(tl.int64)
         high = low + tl.load(entry + V.fields.entry.width).to(tl.int64)
         shared += tl.maximum(tl.minimum(start + width, high) - tl.maximum(start, low), 0)
+        for section in range(V.fields.entry.notes, V.fields.entry.size, V.fields.notes.size):
+            if tl.load(entry + section + V.fields.notes.passes) > 0:
+                calls, upstream = compare_notes(entries + section, exists, entry + section, V)
+                cause = tl.where(upstream, tl.minimum(cause, NO_FAULT - 1), cause)
+                cause = tl.where(calls, NO_FAULT - 2, cause)
     # Each shard meets itself in `width` classes, and must meet no other.
-    cause = tl.where(exists & ((shared != width) | (vocab_size != tl.sum(width))), 2, NO_FAULT)
-    cause = tl.where(
-        vocab_size == REFUSED_HEAD, 0, tl.where(vocab_size == REFUSED_TEACHER, 1, cause)
-    )
+    cause = tl.where(exists & ((shared != width) | (vocab_size != tl.sum(width))), 1, cause)
+    cause = tl.where(vocab_size == REFUSED_FIT, 0, cause)
 
-    # All agreed values at once, as `[ranks, fields]`: one reduction serves them.
-    field = V.fields.entry.agreed + tl.arange(0, 32)
-    tl.static_assert(V.fields.entry.notes <= V.fields.entry.agreed + 32)
-    most, least = tl.full((8, 32), -INFINITY, tl.float32), tl.full((8, 32), INFINITY, tl.float32)
+    # All facts at once, as `[ranks, facts]`: one reduction serves them.
+    fact = tl.arange(0, FACT_LANES)
+    field = V.fields.entry.facts + fact
+    most = tl.full((8, FACT_LANES), -INFINITY, tl.float32)
+    least = tl.full((8, FACT_LANES), INFINITY, tl.float32)
     for block in range(0, world, 8):
         some = block + tl.arange(0, 8)[:, None]
         mask = (some < world) & (field[None, :] < V.fields.entry.notes)
@@ -134,11 +138,7 @@ def _header_fault(header: tl.tensor, world: tl.tensor, V: tl.constexpr) -> tl.te
     highest = tl.max(most, 0)
     slack = tl.where(field < V.fields.entry.rounded, 0.0, highest * ROUNDING)
     differs = highest - tl.min(least, 0) > slack
-    other_calls, other_upstream = judge_notes(header, world, V)
-    otherwise = tl.where(
-        other_calls, NO_FAULT - 2, tl.where(other_upstream, NO_FAULT - 1, NO_FAULT)
-    )
-    return tl.minimum(tl.min(cause), tl.min(tl.where(differs, 3 + tl.arange(0, 32), otherwise)))
+    return tl.minimum(tl.min(cause), tl.min(tl.where(differs, 2 + fact, NO_FAULT)))
 
 
 @triton.jit

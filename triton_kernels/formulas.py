@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from shardloss._contract import faults, fields
+from shardloss._checks import faults
+from shardloss._contract import fields
 
 from .arguments import Batch, KernelParams, Strided
 from .launch import INTERPRETED

@@ -1,10 +1,11 @@
-"""Writing, sending and judging the notes of backward passes; see `shardloss._contract.ledger`."""
+"""Writing, sending and judging the notes of backward passes; see `shardloss._checks.ledger`."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract import faults, fields, ledger, plan
+from shardloss._checks import faults, ledger
+from shardloss._contract import fields
 from shardloss._contract.tensors import Targets, Upstream
 
 from .arguments import (
@@ -18,15 +19,20 @@ from .arguments import (
     batch_of,
     gradients_of,
 )
-from .formulas import INFINITY, averaged, load_token, load_upstream
+from .formulas import INFINITY, averaged, block_of_rows, load_token, load_upstream
 from .launch import Launcher
 
-RANKS = tl.constexpr(plan.MAX_WORLD_SIZE)
 PROJECTIONS = tl.constexpr(fields.PROJECTIONS)
 CALLS_MASK, TURN_FACTOR = tl.constexpr(ledger.CALLS_MASK), tl.constexpr(ledger.TURN_FACTOR)
-SPREAD, SMALLEST_NORM = tl.constexpr(ledger.SPREAD), tl.constexpr(ledger.SMALLEST_NORM)
+CALLS_SHIFT = tl.constexpr(ledger.CALLS_SHIFT)
+SPREAD, SMALLEST_NORM = tl.constexpr(faults.UPSTREAM_SPREAD), tl.constexpr(faults.SMALLEST_NORM)
 OF_ID, OF_PLACE, MIXING = map(tl.constexpr, faults.DIGEST_FACTORS)
-STEP = tl.constexpr(256)  # rows
+ROWS = 256  # of a program
+
+
+@triton.jit
+def _is_digest(field: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return (field >= V.fields.notes.calls) & (field < V.fields.notes.squares)
 
 
 @triton.jit
@@ -34,43 +40,9 @@ def _terms(grad: tl.tensor, mixed: tl.tensor, RESULT: tl.constexpr, V: tl.conste
     """Return what the rows' gradients of one result add to each note, as `[rows, 8]`."""
     field = tl.arange(0, 8)[None, :]
     bit = tl.maximum(field - V.fields.notes.projections, 0) + (16 + RESULT * PROJECTIONS)
+    grad = tl.where(grad == grad, grad, INFINITY)  # a NaN's sign would depend on the sum's order
     signed = tl.where((mixed >> bit.to(tl.uint32)) & 1 != 0, -grad, grad)
     return tl.where(field == V.fields.notes.squares, grad * grad, signed)
-
-
-@triton.jit
-def add_note(
-    notes: Notes,
-    saved: Strided,
-    upstream: Gradients,
-    batch: Batch,
-    config: KernelParams,
-    V: tl.constexpr,
-) -> None:
-    """One program walks all rows, a few bytes each."""
-    sums, calls = tl.zeros((STEP, 8), tl.float32), tl.zeros((STEP, 1), tl.uint32)
-    for block in range(0, batch.rows, STEP):
-        row = block + tl.arange(0, STEP)[:, None]
-        token = load_token(batch, row, config)
-        top = tl.load(saved.pointer + row.to(tl.int64) * saved.stride, token.counted, 0.0)
-        top = tl.where(top == 0, 0.0, top).to(tl.uint32, bitcast=True)
-        mixed = token.target.to(tl.uint32) * OF_ID + row.to(tl.uint32) * OF_PLACE + top * MIXING
-        mixed += (tl.zeros_like(row) + notes.turn).to(tl.uint32) * TURN_FACTOR
-        mixed = (mixed ^ mixed >> 15) * MIXING
-        mixed = tl.where(token.counted, mixed ^ mixed >> 13, 0)
-        scale = tl.where(token.counted, averaged(token.scale, upstream.totals, V), 0.0)
-        calls += mixed
-        sums += _terms(load_upstream(upstream.value, row, token) * scale, mixed, 0, V)
-        sums += _terms(load_upstream(upstream.logsumexp, row, token) * scale, mixed, 1, V)
-        sums += _terms(load_upstream(upstream.entropy, row, token) * scale, mixed, 2, V)
-    field = tl.arange(0, 8)
-    before = tl.load(notes.pointer + field, field < V.fields.notes.size, 0.0)
-    after = before + tl.where(field == V.fields.notes.passes, 1.0, tl.sum(sums, 0))
-    is_digest = field == V.fields.notes.calls
-    digest = (tl.where(is_digest, before, 0.0).to(tl.uint32) + tl.sum(calls)) & CALLS_MASK
-    tl.debug_barrier()  # every thread has read them
-    after = tl.where(is_digest, digest.to(tl.float32), after)
-    tl.store(notes.pointer + field, after, field < V.fields.notes.size)
 
 
 @triton.jit
@@ -82,53 +54,88 @@ def note_upstream_kernel(
     config: KernelParams,
     V: tl.constexpr,
 ) -> None:
-    add_note(notes, saved, upstream, batch, config, V)
+    """Each program adds its own rows. The order of those sums matters far less than `SPREAD`."""
+    row = block_of_rows(V)
+    token = load_token(batch, row, config)
+    top = tl.load(saved.pointer + row.to(tl.int64) * saved.stride, token.counted, 0.0)
+    top = tl.where(top == 0, 0.0, top).to(tl.uint32, bitcast=True)
+    mixed = token.target.to(tl.uint32) * OF_ID + row.to(tl.uint32) * OF_PLACE + top * MIXING
+    mixed += (tl.zeros_like(row) + notes.number).to(tl.uint32) * TURN_FACTOR
+    mixed = (mixed ^ mixed >> 15) * MIXING
+    mixed = tl.where(token.counted, mixed ^ mixed >> 13, 0)
+    scale = tl.where(token.counted, averaged(token.scale, upstream.totals, V), 0.0)
+    terms = _terms(load_upstream(upstream.value, row, token) * scale, mixed, 0, V)
+    terms += _terms(load_upstream(upstream.logsumexp, row, token) * scale, mixed, 1, V)
+    terms += _terms(load_upstream(upstream.entropy, row, token) * scale, mixed, 2, V)
+
+    field = tl.arange(0, 8)
+    is_first = (tl.program_id(0) == 0).to(tl.float32)
+    sums = tl.where(field == V.fields.notes.passes, is_first, tl.sum(terms, 0))
+    tl.atomic_add(notes.pointer + field, sums, ~_is_digest(field, V), sem="relaxed")
+    digests = (notes.pointer + V.fields.notes.calls).to(tl.pointer_type(tl.uint32))
+    tl.atomic_add(digests, tl.sum(mixed), sem="relaxed")
+    tl.atomic_add(digests + 1, tl.sum(mixed >> CALLS_SHIFT), sem="relaxed")
 
 
 @triton.jit
 def send_notes(notes: Notes, place: tl.tensor, V: tl.constexpr) -> None:
     """Move them to their `place` in this rank's entry."""
-    field = tl.arange(0, 8)
-    present = field < tl.where(notes.turn >= 0, V.fields.notes.size, 0)
-    values = tl.load(notes.pointer + field, present, 0.0)
-    squares = tl.load(notes.pointer + V.fields.notes.squares, notes.turn >= 0, 0.0)
-    usable = tl.where(squares < INFINITY, V.fields.notes.size, V.fields.notes.squares)
-    values = tl.where(field < usable, values, -1.0)
+    size: tl.constexpr = V.fields.entry.size - V.fields.entry.notes
+    tl.static_assert(V.fields.notes.size == 8 and size <= 32)
+    lane = tl.arange(0, 32)
+    field, present = lane % 8, lane < tl.where(notes.number >= 0, size, 0)
+    values = tl.load(notes.pointer + lane, present, 0.0)
+    digests = values.to(tl.int32, bitcast=True) & CALLS_MASK
+    values = tl.where(_is_digest(field, V), digests.to(tl.float32), values)
+    values += tl.where((field == V.fields.notes.passes) & (values > 0), notes.number, 0)
+    squares = tl.load(notes.pointer + lane - field + V.fields.notes.squares, present, 0.0)
+    values = tl.where((field < V.fields.notes.squares) | (squares < INFINITY), values, -1.0)
     tl.debug_barrier()  # every thread has read them
-    tl.store(place + field, values, field < V.fields.notes.size)
-    tl.store(notes.pointer + field, 0.0, present)
+    tl.store(place + lane, values, lane < size)
+    tl.store(notes.pointer + lane, 0.0, present)
 
 
 @triton.jit
-def _range(place: tl.tensor, among: tl.tensor) -> tl.tuple:
-    return tl.min(tl.load(place, among, INFINITY)), tl.max(tl.load(place, among, -INFINITY))
+def _pair(notes: tl.tensor, exists: tl.tensor, other: tl.tensor, field: tl.constexpr) -> tl.tuple:
+    return tl.load(notes + field, exists, 0.0), tl.where(exists, tl.load(other + field), 0.0)
 
 
 @triton.jit
-def judge_notes(header: tl.tensor, world: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """Return whether the ranks' calls differ, and whether their upstream gradients do."""
-    rank = tl.arange(0, RANKS)
-    notes = header + rank * V.fields.entry.size + V.fields.entry.notes
-    passes = tl.load(notes + V.fields.notes.passes, rank < world, -1.0)
-    among = passes == tl.max(passes)
-    least_calls, most_calls = _range(notes + V.fields.notes.calls, among)
-    least_squares, most_squares = _range(notes + V.fields.notes.squares, among)
-    norm = tl.sqrt(tl.maximum(most_squares, 0.0))
-    differ = norm - tl.sqrt(tl.maximum(least_squares, 0.0)) > SPREAD * norm
-    for index in tl.static_range(PROJECTIONS):
-        least, most = _range(notes + V.fields.notes.projections + index, among)
-        differ |= most - least > SPREAD * tl.maximum(norm, tl.maximum(most, -least))
-    return least_calls != most_calls, differ & (least_squares >= 0) & (norm > SMALLEST_NORM)
+def compare_notes(
+    notes: tl.tensor, exists: tl.tensor, other: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    """Return which ranks differ from an `other` that has notes: in calls, and in gradients."""
+    passes, other_passes = _pair(notes, exists, other, V.fields.notes.passes)
+    same_calls = passes > 0
+    for field in tl.static_range(V.fields.notes.calls, V.fields.notes.squares):
+        digest, other_digest = _pair(notes, exists, other, field)
+        same_calls &= digest == other_digest
+    squares, other_squares = _pair(notes, exists, other, V.fields.notes.squares)
+    least = tl.minimum(squares, other_squares)
+    norm = tl.sqrt(tl.maximum(squares, other_squares))
+    differ = norm - tl.sqrt(least) > SPREAD * norm
+    for field in tl.static_range(V.fields.notes.projections, V.fields.notes.size):
+        a, b = _pair(notes, exists, other, field)
+        differ |= tl.abs(a - b) > SPREAD * tl.maximum(norm, tl.maximum(tl.abs(a), tl.abs(b)))
+    usable = same_calls & (least >= 0) & (norm > SMALLEST_NORM)
+    return exists & (passes == other_passes) & ~same_calls, usable & differ
 
 
 def _launcher(call: Prepared) -> Launcher:
-    return call.launcher(
-        note_upstream_kernel, Variant(call.plan.fields), num_warps=8, sanitize_overflow=False
-    )
+    variant = Variant(call.plan.fields, rows=ROWS)
+    # With fused multiply-adds, the threads of a sum of squares would round differently.
+    options = {"sanitize_overflow": False, "enable_fp_fusion": False}
+    return call.launcher(note_upstream_kernel, variant, **options)
 
 
-def note_upstream(call: Prepared, targets: Targets, saved: Tensor, upstream: Upstream) -> None:
+def note_upstream(
+    call: Prepared, targets: Targets, saved: Tensor, upstream: Upstream, section: int
+) -> None:
     assert call.ledger is not None
-    notes, batch = Notes(call.ledger.notes, call.ledger.turn()), batch_of(targets, saved)
+    notes, batch = (
+        Notes(call.ledger.sections[section], call.ledger.turn()),
+        batch_of(targets, saved),
+    )
     given = Strided(saved, saved.stride(0)), gradients_of(upstream, saved)
-    call.once(_launcher).run((1, 1, 1), notes, *given, batch, call.params)
+    launch = call.once(_launcher)
+    launch.run(launch.grid(batch.rows), notes, *given, batch, call.params)

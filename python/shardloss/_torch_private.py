@@ -1,8 +1,10 @@
 """PyTorch's private API, where more than one layer needs it or a release may move it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,6 +15,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 # These only look on, and should see the real products and collectives.
 _OBSERVERS = ("_FlopCounterMode", "CommDebugMode", "MemTracker", "Traffic")
 _SELECTIVE = ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode")
+# These run a model on uninitialised memory, and throw the results away.
+_REHEARSALS = {
+    "make_graphed_callables",
+    "_forward_metadata_inference",
+    "_backward_metadata_inference",
+}
 
 is_alias_of: Callable[[Tensor, Tensor], bool] = vars(torch._C)["_is_alias_of"]
 mode_count = torch._C._len_torch_dispatch_stack
@@ -66,6 +74,43 @@ def flattened(mesh: Any) -> Any:
 
 def saved_tensor_hooks_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Set the caller's hooks aside. Any hooks turn off autograd's check of versions."""
+    autograd: Any = torch._C._autograd
+    removed = []
+    while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        removed.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(removed):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def in_rehearsal() -> bool:
+    """Return whether PyTorch is warming up a graph or inferring a pipeline's shapes.
+
+    It sets no flag for either, so only the stack shows them.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name not in _REHEARSALS:
+        frame = frame.f_back
+    return frame is not None
+
+
+def mend_flop_counters() -> None:
+    """Let the active counters take `addmm` with `out_dtype`, on which torch 2.11's raise."""
+    for mode in map(torch._C._get_dispatch_stack_at, range(mode_count())):
+        if type(mode).__name__ == "_FlopCounterMode":
+            from torch.utils.flop_counter import flop_registry
+
+            addmm, formulas = torch.ops.aten.addmm, mode.counter.flop_registry
+            if formulas[addmm] is flop_registry[addmm]:
+                formulas[addmm] = lambda _, a, b, *rest, **more: 2 * a.numel() * b.shape[1]
 
 
 def in_checkpoint() -> bool:

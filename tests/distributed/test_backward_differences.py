@@ -15,7 +15,8 @@ import oracle
 import seeds
 import shardloss
 from calls import CALLS, each_call
-from ranks import Ranks, counted_collectives, on_ranks
+from faults import forget
+from ranks import NCCL, Ranks, counted_collectives, on_ranks
 
 UPSTREAM, ORDER = "sent different gradients", "backward passes of different calls"
 
@@ -57,6 +58,7 @@ def test_gradients_per_token_that_differ(ranks, host_device, call):
 @each_call(["mean", "several ids", "head, mean", "head, stats"], quick=["mean", "head, mean"])
 @on_ranks(2)
 def test_other_passes_or_another_order(ranks, host_device, call):
+    forget(ranks.group)
     for count in (1, 2):
         losses = [_first_result(ranks, CALLS[call], host_device).sum() for _ in "ab"]
         for loss in (losses[::-1] if ranks.rank else losses)[:count]:
@@ -70,18 +72,18 @@ def test_passes_that_would_send_different_sizes(ranks, any_device, data_parallel
     own = Ranks(dist.new_subgroups(2)[0], ranks.host_group)
     call, options = CALLS["head, stats"], {"data_parallel": data_parallel}
     results = [_first_result(own, call, any_device, tokens, **options) for tokens in (5, 7)]
-    with pytest.raises(ValueError, match=r"backward pass's tokens is .*in the same order"):
+    text = "different calls" if data_parallel else "for 5 tokens, .* for 7 tokens"
+    with pytest.raises(ValueError, match=f"{text}.*in the same order"):
         results[own.rank].sum().backward()
     dist.destroy_process_group(own.group)
 
 
 @on_ranks(2)
-def test_another_pass_with_data_parallel(ranks, host_device):
+def test_another_pass_with_data_parallel(ranks, any_device):
     call = CALLS["head, mean"]
-    losses = [_first_result(ranks, call, host_device, data_parallel="mean") for _ in "ab"]
-    losses[ranks.rank].backward()
-    with faults.raises(ValueError, ORDER):
-        _first_result(ranks, call, host_device, data_parallel="mean")
+    losses = [_first_result(ranks, call, any_device, data_parallel="mean") for _ in "ab"]
+    with pytest.raises(ValueError, match=ORDER):
+        losses[ranks.rank].backward()
 
 
 @pytest.mark.skipif(backends.CARD, reason=faults.ENDS_PROCESS)
@@ -161,7 +163,44 @@ def test_no_false_alarm(ranks, any_device):
     assert sum(seeds.run_each(range(20 if backends.GPU else 60), check)) >= 10
 
 
+@each_call(["mean", "head, mean"])
+@on_ranks(2)
+def test_complementary_frozen_shards(ranks, device, call):
+    """Both ranks run one pass in each step, but never that of the same call."""
+    for _ in range(3):
+        losses = []
+        for index in range(2):
+            given = calls.placed(calls.tensors_for(CALLS[call], 12), device, ranks.span(21))
+            shard = "logits" if call == "mean" else "w"
+            for name, tensor in given.items():
+                tensor.requires_grad_(name == shard and index == ranks.rank)
+            losses.append(CALLS[call](given, group=ranks.group, vocab_size=21))
+        (losses[0] + 3 * losses[1]).backward()
+    _next_call(ranks, device)
+
+
+@on_ranks(3)
+def test_two_ranks_that_differ_beside_a_frozen_one(ranks, host_device):
+    logits, target = (each.to(host_device) for each in oracle.batch(6, 4, ignored=0))
+    loss = shardloss.cross_entropy(logits.requires_grad_(ranks.rank > 0), target, group=ranks.group)
+    if ranks.rank:
+        (loss * ranks.rank).backward()
+    _next_call(ranks, host_device, UPSTREAM)
+
+
+@on_ranks(2)
+def test_one_row_of_many_programs(ranks, host_device):
+    logits, target = (each.to(host_device) for each in oracle.batch(1100, 2, ignored=0))
+    for text, last in [(None, 1.0), (UPSTREAM, 1.0 + 5 * ranks.rank)]:
+        losses = shardloss.cross_entropy(
+            logits.requires_grad_(), target, group=ranks.group, reduction="none"
+        )
+        (losses[:-1].sum() + last * losses[-1]).backward()
+        _next_call(ranks, host_device, text)
+
+
 @pytest.mark.gpu
+@pytest.mark.skipif(backends.GPU and not NCCL, reason="needs 2 GPUs")
 @pytest.mark.skipif(backends.CARD, reason=faults.ENDS_PROCESS)
 @on_ranks(2)
 def test_a_graphs_replays_are_compared(ranks):

@@ -329,7 +329,7 @@ def test_tokens_travel_while_the_previous_chunk_multiplies(ranks, any_device, re
         "mean": "gather gather states states logits sum gather scatter "
         "states logits sum logits sum scatter scatter gather",
         "none": "gather gather states states logits sum states logits sum logits sum "
-        "gather states states logits scatter states logits scatter logits scatter",
+        "gather gather states states logits scatter states logits scatter logits scatter",
     }
     assert " ".join(names) == expected[reduction]
 
@@ -337,16 +337,15 @@ def test_tokens_travel_while_the_previous_chunk_multiplies(ranks, any_device, re
 @pytest.mark.gpu
 @each_call(HEADS, when=lambda call: call.has_gradient)
 @on_ranks(2)
-def test_the_host_waits_twice_at_most(ranks, call):
+def test_the_host_waits_once_in_each_pass(ranks, call):
     call = HEADS[call]
     given = calls.placed(batches_for(call, [(9,), (14,)])[ranks.rank], "cuda", ranks.span(21))
     where = {"group": ranks.group, "vocab_size": 21, "data_parallel": "mean", "chunk_size": 4}
-    call(given, **where)  # a loss_fn is examined once
     for frozen in ({}, {name: given[name].detach() for name in "wb"}):
         with _events(), backends.counted_waits() as waits:
             results = oracle.listed(call(given | frozen, **where))
             results[0].sum().backward()
-        assert 1 <= len(waits) <= 2
+        assert len(waits) == 2 + ("support" in given)  # whose sizes take another
 
 
 @on_ranks(4)

@@ -12,9 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import backends
 import faults
+import oracle
 import shardloss
 from dtensors import spread
 from ranks import on_ranks
+from shardloss import _torch_private
+from shardloss._checks import history
 from shardloss._placement import data_parallel
 
 
@@ -178,6 +181,57 @@ def test_weights_that_are_no_shards(ranks, any_device):
     for size in (None, 20):
         with pytest.raises(ValueError, match="DistributedDataParallel holds linear_weight"):
             shardloss.linear_cross_entropy(**given, vocab_size=size)
+
+
+@on_ranks(2)
+def test_ddp_that_wraps_a_shard_after_an_evaluation(ranks, any_device):
+    linear = torch.nn.Linear(16, 10, device=any_device)
+    given = _arguments("linear_cross_entropy", any_device, linear.weight, None)
+    given |= {"group": ranks.group, "vocab_size": 20}
+    with torch.no_grad():
+        shardloss.linear_cross_entropy(**given)
+    wrapped = DistributedDataParallel(linear, process_group=ranks.group)
+    with pytest.raises(ValueError, match="DistributedDataParallel holds linear_weight"):
+        shardloss.linear_cross_entropy(**given)
+    del wrapped
+
+
+@pytest.mark.gpu_each("name")
+@pytest.mark.parametrize(
+    "name", ["linear_cross_entropy", "linear_token_stats", "embedding", "linear"]
+)
+@on_ranks(4)
+def test_one_rank_of_one_replica_skips_a_backward_pass(ranks, any_device, name):
+    head = _fsdp_linear(torch.randn(20, 16), torch.randn(20), ranks.mesh(shape=(2, 2)))
+    function, given = getattr(shardloss, name), _arguments(name, any_device, *head)
+    with mock.patch.object(history.History, "compare_sizes"):  # as after a group's first calls
+        loss = oracle.listed(function(**given))[0].sum()
+        with pytest.raises(ValueError, match=r"skipped a call or a backward\(\)"):
+            function(**given) if ranks.rank == 3 else loss.backward()
+        oracle.listed(function(**given))[0].sum().backward()
+
+
+class _Viewed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, factor):
+        ctx.factor = factor
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.factor, None
+
+
+@on_ranks(4)
+def test_a_view_of_a_replicated_weight_at_a_reused_address(ranks, any_device):
+    (weight,) = _fsdp_linear(torch.randn(20, 16), None, ranks.mesh(shape=(2, 2)))
+    given, losses, grads = _arguments("linear_cross_entropy", any_device, None, None), [], []
+    with mock.patch.object(_torch_private, "identity", return_value=0):
+        for factor in (1, 2, 4):
+            given["linear_weight"] = _Viewed.apply(weight, factor)
+            losses.append(shardloss.linear_cross_entropy(**given))  # which keeps its graph
+            grads.append(torch.autograd.grad(losses[-1], weight)[0].to_local() / factor)
+    torch.testing.assert_close(grads, grads[:1] * 3)
 
 
 @on_ranks(2)

@@ -1,10 +1,7 @@
 """Ranks that make different calls: an error on all where it matters, and none where it does not."""
 
-from unittest import mock
-
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
@@ -15,7 +12,6 @@ from dtensors import spread
 from heads import fused, head, leaves_on
 from oracle import batch
 from ranks import counted_collectives, on_ranks
-from shardloss._engine import history
 
 _WEIGHTS = torch.linspace(0.5, 2, 12)
 _TEMPERATURES = torch.linspace(0.5, 2, 5)
@@ -193,33 +189,3 @@ def test_one_rank_may_freeze_its_rows_of_the_head(ranks):
             loss = fused("cross_entropy", leaves, target, group=ranks.group, chunk_size=chunk_size)
             grads += torch.autograd.grad(loss, x)
     torch.testing.assert_close(grads, [grads[0]] * 4)
-
-
-@on_ranks(4)
-def test_ranks_that_would_send_different_sizes(ranks, any_device):
-    group, _ = dist.new_subgroups(2)
-    members = history._digest(str(dist.get_process_group_ranks(group)))
-    for rank in range(2):  # as an earlier job may have left them
-        group.get_group_store().set(f"shardloss/{members}/{rank}", "old stale")
-    ranks.gather(None)
-    logits, target = (each.to(any_device) for each in batch(2000, 6))
-    x, w = torch.ones(2000, 8, device=any_device), torch.ones(6, 8, device=any_device)
-    stats = {"logits": logits, "target": target}
-    of_head = {"input": x, "linear_weight": w, "target": target}
-    for function, given, change, text in [
-        ("token_stats", stats, {"entropy": True}, "entropy is False on rank 0 and True on rank 1"),
-        ("token_stats", stats, {"logits": logits[:1500], "target": target[:1500]}, "is 2000 on"),
-        ("token_stats", stats, {"target": target[:, None].repeat(1, 3)}, "ids per token is 0"),
-        ("token_stats", stats, {"support": target[:, None]}, "support on rank 1"),
-        ("token_stats", stats, {"logits": logits.double()}, "float64"),
-        ("cross_entropy", stats, {"label_smoothing": 0.1}, "label_smoothing"),
-        ("linear_cross_entropy", of_head, {"chunk_size": 1100}, "chunk_size is None"),
-        ("linear_cross_entropy", of_head, {"data_parallel": "sum"}, "data_parallel is not given"),
-    ]:
-        with pytest.raises(ValueError, match=f"different sizes: .*{text}"):
-            getattr(shardloss, function)(**given | (change if group.rank() else {}), group=group)
-    with mock.patch.object(history.json, "dumps", wraps=history.json.dumps) as sent:
-        for _ in range(history.COMPARED_CALLS):
-            assert shardloss.cross_entropy(logits[:3], target[:3].abs() % 6, group=group).isfinite()
-    assert sent.call_count == history.COMPARED_CALLS - 8  # later calls leave the store alone
-    dist.destroy_process_group(group)

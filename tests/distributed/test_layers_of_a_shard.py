@@ -1,13 +1,16 @@
 """`embedding` and `linear` on a weight that stays sharded, against PyTorch's on the whole."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from test_data_parallel import _events, _fsdp_linear
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Shard
+from torch.utils.checkpoint import checkpoint
 
 import backends
 import faults
@@ -17,7 +20,7 @@ from dtensors import spread
 from heads import leaves_on
 from launching import shared_folder
 from manual import recipe
-from ranks import on_ranks
+from ranks import NCCL, on_ranks
 from shardloss._engine import layers
 
 HIDDEN, CLASSES = 16, 9  # of four ranks, the last has no class
@@ -95,7 +98,7 @@ def test_tokens_that_do_not_fit(ranks, any_device):
     ids = torch.arange(3, device=any_device)
     for text, function, given, more in [
         ("different ids.*data_parallel", shardloss.embedding, ids + ranks.rank, {}),
-        ("different ids", shardloss.embedding, ids[ranks.rank :] * 0, {}),
+        ("number of tokens", shardloss.embedding, ids[ranks.rank :] * 0, {}),
         ("from 0 to 7", shardloss.embedding, ids + 6, {}),
         ("different hidden states", shardloss.linear, weight.roll(ranks.rank, 0), {}),
         (
@@ -107,6 +110,133 @@ def test_tokens_that_do_not_fit(ranks, any_device):
     ]:
         with pytest.raises((ValueError, IndexError, RuntimeError), match=text):
             function(given, weight, vocab_size=8, **where, **more)
+
+
+def _fails(text):
+    """A GPU asserts."""
+    return pytest.raises((ValueError, IndexError, RuntimeError), match=text)
+
+
+@pytest.mark.skipif(backends.CARD, reason=faults.ENDS_PROCESS)
+@pytest.mark.gpu_each("data_parallel")
+@pytest.mark.parametrize("data_parallel", [None, "sum"])
+@on_ranks(2)
+def test_calls_that_differ(ranks, any_device, data_parallel):
+    ids, x = torch.arange(100, device=any_device), torch.randn(3, HIDDEN, device=any_device)
+    weight, bias = torch.randn(50, HIDDEN, device=any_device), torch.ones(50, device=any_device)
+    where = {"group": ranks.group, "data_parallel": data_parallel}
+    embed = partial(shardloss.embedding, ids=ids, weight=weight, **where)
+    project = partial(shardloss.linear, input=x, weight=weight, bias=bias, **where)
+    longer = torch.randn(51, HIDDEN, device=any_device)
+    for text, usual, other in [
+        ("do not tile", embed, partial(embed, weight=longer)),
+        ("do not tile", project, partial(project, weight=longer, bias=longer[:, 0])),
+        ("vocab_size", embed, partial(embed, vocab_size=102)),
+        ("padding_idx|does not fit", embed, partial(embed, padding_idx=100)),
+        ("hidden size", embed, partial(embed, weight=weight[:, 1:])),
+        ("dtype", embed, partial(embed, weight=weight.bfloat16())),
+        ("dtype", project, partial(project, input=x.bfloat16())),
+        ("bias", project, partial(project, bias=bias[1:])),
+        ("weight", project, partial(project, weight=weight[:, 1:])),
+        ("requires grad", project, partial(project, input=x.clone().requires_grad_())),
+        ("kind of call", project, embed),
+        ("checkpointing", project, partial(checkpoint, project, use_reentrant=False)),
+    ]:
+        with _fails(text):
+            (usual if ranks.rank else other)()
+    assert torch.equal(embed()[ranks.span(100)], weight)
+
+
+@pytest.mark.skipif(backends.CARD, reason=faults.ENDS_PROCESS)
+@on_ranks(2)
+def test_every_id_is_compared(ranks, any_device):
+    weight, ids = torch.randn(4, 2, device=any_device), torch.arange(1000, device=any_device) % 8
+    for place in (1, 500, 998):
+        own = ids.clone()
+        own[place], own[place + 1] = ids[place + ranks.rank], ids[place + 1 - ranks.rank]
+        with _fails("different ids"):
+            shardloss.embedding(own, weight, group=ranks.group)
+
+
+def _tied(ids, weight, **where):
+    hidden = shardloss.embedding(ids, weight, padding_idx=4, **where)
+    return hidden, shardloss.linear(hidden.sin(), weight, **where)
+
+
+@pytest.mark.skipif(backends.CARD, reason=faults.ENDS_PROCESS)
+@on_ranks(2)
+def test_upstream_gradients(ranks, any_device):
+    weight = torch.randn(10, HIDDEN, device=any_device)[ranks.span(10)].requires_grad_()
+    ids = torch.randint(10, (2, 3), device=any_device)
+    for index in range(2):
+        grad = torch.randn_like(_tied(ids, weight, group=ranks.group)[index])
+        grad -= grad.mean(-1, keepdim=True)  # as a softmax's
+        _tied(ids, weight, group=ranks.group)[index].backward(
+            grad.bfloat16().float() if ranks.rank else grad
+        )
+        for other in (grad * 1.1, -grad, grad.roll(1, -1), grad.flip(0)):
+            _tied(ids, weight, group=ranks.group)[index].backward(other if ranks.rank else grad)
+            with _fails("sent different gradients"):
+                _tied(ids, weight, group=ranks.group)
+
+
+@pytest.mark.skipif(backends.CARD, reason=faults.ENDS_PROCESS)
+@on_ranks(2)
+def test_a_large_gradient_in_the_embedding_hides_none_in_the_loss(ranks, any_device):
+    weight, where = torch.randn(5, HIDDEN, device=any_device), {"group": ranks.group}
+    ids = torch.arange(10, device=any_device)
+    hidden = shardloss.embedding(ids, weight.requires_grad_(), **where)
+    loss = shardloss.cross_entropy(torch.ones_like(ids)[:, None] * weight[:, 0], ids, **where)
+    (1e4 * hidden.sum() + loss / (20 + ranks.rank)).backward()
+    with _fails("sent different gradients"):
+        shardloss.embedding(ids, weight, **where)
+
+
+@pytest.mark.parametrize("data_parallel", [None, "sum"])
+@on_ranks(2)
+def test_double_backward_is_refused(ranks, any_device, data_parallel):
+    weight = torch.randn(5, HIDDEN, device=any_device, requires_grad=True)
+    ids = torch.arange(10, device=any_device)
+    for result in _tied(ids, weight, group=ranks.group, data_parallel=data_parallel):
+        with pytest.raises(RuntimeError, match="double backward"):
+            torch.autograd.grad(result.square().sum(), weight, create_graph=True)
+
+
+@backends.each_compiler
+@pytest.mark.gpu_each("layout", "compiler")
+@pytest.mark.parametrize("layout", ["plain", "DTensor"])
+@on_ranks(2)
+def test_one_graph(ranks, any_device, layout, compiler):
+    whole = torch.randn(CLASSES, HIDDEN) / 4
+    (weight,), where, _, _ = _placed(ranks, layout, [whole], any_device)
+    torch._dynamo.reset()
+    step = torch.compile(partial(_tied, **where), backend=compiler, fullgraph=True)
+    for length in (3, 5, 6):  # the second makes the length dynamic
+        ids, exact = torch.randint(CLASSES, (2, length)), whole.double().requires_grad_()
+        expected = F.linear(F.embedding(ids, exact, 4).sin(), exact)
+        expected.sin().sum().backward()
+        with (
+            torch.compiler.set_stance("fail_on_recompile" if length == 6 else "default"),
+            torch._inductor.config.patch(inplace_buffers=not backends.EMULATED),
+        ):
+            logits = step(ids.to(any_device), weight)[1]
+            (grad,) = torch.autograd.grad(logits.sin().sum(), weight)
+        torch.testing.assert_close(logits.cpu(), expected.float())
+        if layout == "plain":
+            grad = oracle.joined(ranks, grad, ranks.span(CLASSES), exact.shape, 0)
+        assert oracle.error(oracle.whole(grad), exact.grad) < 1e-5
+    if not backends.CARD:
+        with _fails("different ids"):
+            step((ids.to(any_device) + ranks.rank) % CLASSES, weight)
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_no_wait_for_the_device(ranks):
+    weight, ids = torch.randn(5, HIDDEN).cuda().requires_grad_(), torch.arange(10).cuda()
+    with backends.counted_waits() as waits:
+        _tied(ids, weight, group=ranks.group)[1].sum().backward()
+    assert not (waits and NCCL)
 
 
 @pytest.mark.gpu

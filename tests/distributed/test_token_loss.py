@@ -147,7 +147,7 @@ def test_a_loss_fn_that_raises_on_one_rank_leaves_none_waiting(ranks):
     leaves, calls = leaves_on("cpu", tensors), []
 
     def loss_fn(stats):
-        calls.extend([None] * (len(stats.logprob) == 3))  # a chunk, and not the one trial
+        calls.append(None)
         return stats.logprob * (1 / (len(calls) - 2 * ranks.rank))
 
     failing = pytest.raises(ZeroDivisionError) if ranks.rank else nullcontext()
@@ -168,68 +168,3 @@ def test_the_manuals_policy_loss():
     found = recipe("fused policy", **names)
     expected = expected_of(tensors, target, [old, advantages], loss_fn=found["ppo"])
     check_all(expected, (found["total"], *found["stats"]), leaves)
-
-
-TIED = {
-    "whitened": lambda s, a: s.logprob * (a - a.mean()) / a.std(),
-    "a sequence's ratio": lambda s, a: (s.logprob - s.logprob.detach() + a).mean().exp() * a,
-    "over the length": lambda s, a: s.logprob / len(a),
-    "returns to go": lambda s, a: s.logprob * a.flip(0).cumsum(0).flip(0),
-    "less the largest": lambda s, a: s.logprob - s.logprob.max(),
-}
-
-
-@pytest.mark.parametrize("chunk_size", [None, 1])
-@pytest.mark.parametrize("name", TIED)
-def test_a_loss_fn_that_ties_tokens_together(any_device, name, chunk_size):
-    if (name, chunk_size) == ("whitened", 1):
-        chunk_size = 2  # one token's deviation is NaN, which the caller sees
-    tensors, target = head(9, bias=False)
-    arguments = *leaves_on(any_device, tensors), (target.abs() % 21).to(any_device)
-    advantage = torch.randn(9, device=any_device)
-    with pytest.raises(ValueError, match="loss_fn ties tokens together"):
-        shardloss.linear_token_loss(*arguments, TIED[name], advantage, chunk_size=chunk_size)
-
-
-@pytest.mark.parametrize("mean", [0.0, 0.25])
-def test_a_tie_shows_whatever_the_first_values_are(mean):
-    """On policy every ratio is 1, and a shift of the advantages can cancel a change of scale."""
-    (x, w), target = head(8, bias=False)
-    target, advantage = target.abs() % 21, torch.linspace(-1, 1, 8) + mean
-    old = shardloss.linear_token_stats(x, w, target).logprob.detach()
-    for loss_fn in (
-        lambda s, old, a: (s.logprob - old).mean().exp() * a,
-        lambda s, old, a: s.logprob * (a - a.mean()),
-        lambda s, old, a: s.logprob * a / a.abs().max(),
-    ):
-        with pytest.raises(ValueError, match="loss_fn ties tokens together"):
-            shardloss.linear_token_loss(x, w, target, loss_fn, old, advantage)
-
-
-def test_made_up_tokens_hold_probabilities_where_the_real_ones_do():
-    """On a GPU, `binary_cross_entropy` would end the process otherwise."""
-    seen = []
-
-    def loss_fn(stats, label):
-        seen.extend([stats.logprob.detach().exp(), label])
-        return stats.logprob * label
-
-    logits, target = 30 * torch.eye(4), torch.tensor([0, 1, 0, 0])
-    shardloss.linear_token_loss(logits, torch.eye(4), target, loss_fn, torch.arange(4.0) % 2)
-    assert len(seen) > 2 and torch.cat(seen).min() >= 0 and torch.cat(seen).max() <= 1
-
-
-def test_a_loss_fn_is_examined_once_and_may_be_random():
-    (x, w), target = head(8, bias=False)
-    lengths, target = [], target.abs() % 21
-    for step in range(3):
-
-        def loss_fn(stats):
-            lengths.append(len(stats.logprob))
-            return stats.logprob * torch.rand(len(stats.logprob))
-
-        torch.manual_seed(step)
-        total, stats = shardloss.linear_token_loss(x, w, target, loss_fn, chunk_size=4)
-        torch.manual_seed(step)
-        torch.testing.assert_close(total, stats.logprob @ torch.cat([torch.rand(4) for _ in "ab"]))
-    assert lengths == [4, 12, 1, 1, 4, 4, 4, 4, 4, 4]

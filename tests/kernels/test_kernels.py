@@ -261,12 +261,14 @@ def test_each_small_gradient_is_the_right_one_rounded(kernel_device, dtype):
     [(torch.float32, (), 0), (torch.bfloat16, (), 1.5e-7), (torch.bfloat16, (2,), 0)],
     ids=["float32", "bfloat16", "bfloat16, several ids"],
 )
-def test_the_soft_caps_tanh(compiled_device, dtype, ids, slack):
+@pytest.mark.parametrize("over_a_support", [False, True])
+def test_the_soft_caps_tanh(compiled_device, dtype, ids, slack, over_a_support):
     """With one valid class, the log-sum-exp is that class's capped logit."""
     x = torch.cat([torch.linspace(-12, 12, 301), torch.logspace(-8, 0, 60)]).to(dtype)
     logits = x[:, None].repeat(1, 1030).to(compiled_device)
     target = torch.zeros(len(x), *ids, dtype=torch.long, device=compiled_device)
-    stats = shardloss.token_stats(logits, target, softcap=1.0, valid_vocab_size=1)
-    exact = x.double().tanh()
+    support = target.new_zeros(len(x), 1) if over_a_support else None
+    stats = shardloss.token_stats(logits, target, softcap=1.0, valid_vocab_size=1, support=support)
+    exact, slack = x.double().tanh(), 0 if over_a_support else slack
     assert ((stats.logsumexp.cpu() - exact).abs() <= (3e-7 * exact.abs()).clamp(min=slack)).all()
     assert not stats.logprob.any()  # each kernel finds the same value for the target

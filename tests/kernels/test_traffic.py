@@ -127,7 +127,7 @@ def test_64_ids_cost_little_more_than_one(world):
 
 @pytest.mark.parametrize("world, width", [(1, 16032), (8, 16032), (1, 128256)])
 def test_the_top_64_read_little_more_than_the_shard(world, width):
-    shards = torch.randn(world, 4, width).bfloat16()
+    shards = torch.randn(world, 8, width).bfloat16()  # of fewer rows, the header is a large part
     moved = _bytes_of_rank_0(
         lambda rank, group: shardloss.top_logprobs(shards[rank], 64, group=group), world
     )
@@ -174,13 +174,18 @@ def test_ignored_tokens_of_the_fused_head_cost_no_traffic():
 
 
 @on_ranks(2)
-def test_a_mean_takes_three_launches_and_one_collective(ranks):
+def test_a_mean_takes_four_launches_and_one_collective(ranks):
     (logits, target), one = batch(4, 2000, dtype=torch.bfloat16), torch.ones(())
     # A group's first call also zeros its ledger.
     shardloss.cross_entropy(logits.clone().requires_grad_(), target, group=ranks.group).backward()
     with counted_collectives() as collectives, operations() as seen:
         shardloss.cross_entropy(logits.requires_grad_(), target, group=ranks.group).backward(one)
-    assert seen.launches == ["statistics_kernel", "merge_kernel", "gradient_kernel"]
+    assert seen.launches == [
+        "statistics_kernel",
+        "merge_kernel",
+        "note_upstream_kernel",
+        "gradient_kernel",
+    ]
     assert seen.names == [], seen.names
     assert collectives == ["all_reduce"]
 

@@ -5,8 +5,14 @@ from contextlib import contextmanager
 import pytest
 
 import backends
+from shardloss._checks import history
 
 ENDS_PROCESS = "on a card, a fault ends the process"
+
+
+def forget(group):
+    """Make a shared group like a new one, whatever earlier tests have frozen on some ranks."""
+    vars(history.history_of(group)).update(_ledgers={}, _spare={})
 
 
 @contextmanager

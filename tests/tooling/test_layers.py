@@ -16,7 +16,7 @@ LAYERS = [
     {"_engine"},
     {"_backends"},
     {"triton_kernels", "_cpu_kernels"},
-    {"_contract"},
+    {"_contract", "_checks"},
     {"_torch_private"},
 ]
 

@@ -13,14 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.tensors import Targets, Upstream, make
+from shardloss._contract.tensors import Targets, Upstream
 
 from .. import tiles
 from ..arguments import (
     Batch,
     Gradients,
     KernelParams,
-    Notes,
     Prepared,
     Rows,
     Strided,
@@ -39,7 +38,6 @@ from ..formulas import (
     softcapped,
 )
 from ..launch import Launcher
-from ..ledger import add_note
 from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
 from ..tuning import Tile, split_gradient
 from .launchers import NO_WEIGHTS, Weights, class_weights, row_launcher
@@ -152,12 +150,8 @@ def gradient_kernel(
     batch: Batch,
     config: KernelParams,
     length: tl.tensor,  # columns per program
-    notes: Notes,
     V: tl.constexpr,
 ) -> None:
-    if V.notes:  # noqa: SIM102
-        if (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
-            add_note(notes, Strided(saved, V.fields.saved.size), upstream, batch, config, V)
     row = tiles.program_rows(V)
     token = load_token(batch, row, config)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
@@ -171,9 +165,9 @@ def gradient_kernel(
 
 
 def _launcher(
-    call: Prepared, lined_up: bool, weights: Weights, entropy: bool, out: torch.dtype, notes: bool
+    call: Prepared, lined_up: bool, weights: Weights, entropy: bool, out: torch.dtype
 ) -> tuple[Launcher, Tile]:
-    return row_launcher(call, gradient_kernel, lined_up, weights, entropy, out=out, notes=notes)
+    return row_launcher(call, gradient_kernel, lined_up, weights, entropy, out=out)
 
 
 def gradient(
@@ -183,7 +177,6 @@ def gradient(
     targets: Targets,
     saved: Tensor,
     upstream: Upstream,
-    notes: bool = False,
 ) -> None:
     batch, width = batch_of(targets, saved), call.plan.width
     if batch.rows == 0 or width == 0:
@@ -191,12 +184,7 @@ def gradient(
     source, destination = rows_of(logits), rows_of(out)
     lined_up = line_up(destination, source, batch.rows)
     weights = NO_WEIGHTS if targets.weight is None else class_weights(call, source, targets.weight)
-    launch, tile = call.once(
-        _launcher, lined_up, weights, upstream.entropy is not None, out.dtype, notes
-    )
+    launch, tile = call.once(_launcher, lined_up, weights, upstream.entropy is not None, out.dtype)
     length, spans = split_gradient(width, batch.rows, tile)
     grads, grid = gradients_of(upstream, saved), (-(-batch.rows // tile.rows), spans, 1)
-    own = (call.ledger.notes, call.ledger.turn()) if notes and call.ledger else (saved, -1)
-    launch.run(
-        grid, source, destination, saved, grads, batch, call.params, length, make(Notes, own)
-    )
+    launch.run(grid, source, destination, saved, grads, batch, call.params, length)

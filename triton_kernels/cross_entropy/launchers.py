@@ -36,7 +36,6 @@ def row_launcher(
     block: int = 0,
     invariant: bool = False,
     out: torch.dtype | None = None,
-    notes: bool = False,
 ) -> tuple[Launcher, Tile]:
     plan, (weighted, aligned) = call.plan, weights
     smoothing, capped = plan.options.loss.label_smoothing > 0, plan.tanh_scale > 0
@@ -57,8 +56,7 @@ def row_launcher(
     elif capped and entropy and argmax and call.dtype.itemsize == 4:
         tuning = tuning._replace(elements=tuning.elements // 2)
     element_size = (out or call.dtype).itemsize
-    fewest_warps = 4 if notes else 1  # the program that writes the notes walks all rows
-    tile = tile_for(plan.width, element_size, contiguous, tensors, tuning, fewest_warps)
+    tile = tile_for(plan.width, element_size, contiguous, tensors, tuning)
     if block:  # which must start at the row's first column
         tile = tile._replace(align=tile.vector)
     variant = Variant(
@@ -71,7 +69,6 @@ def row_launcher(
         weights_aligned=aligned and tile.vector > 1 and tile.rows == 1,
         block=block,
         dtypes=str(out),
-        notes=notes,
         invariant=invariant,
         **call.own_tanh(),
     )

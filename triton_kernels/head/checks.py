@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract import faults, fields
+from shardloss._checks import faults
+from shardloss._contract import fields
 
 from ..arguments import KernelParams, Prepared, Variant
 from ..formulas import INFINITY
@@ -16,13 +17,12 @@ from ..reports import fail_if, is_first_to_report
 
 SAMPLES = tl.constexpr(fields.SAMPLES)
 SAMPLE_STEP = tl.constexpr(fields.SAMPLE_STEP)
-AGREED = tl.constexpr(len(fields.HeadAgreed._fields))
 SAMPLE_VARIANCE = tl.constexpr(faults.SAMPLE_VARIANCE)
-INPUTS_DIFFER = tl.constexpr(faults.INPUTS_DIFFER)
+INPUTS_DIFFER = tl.constexpr(faults.INPUTS_DIFFER.text)
 
 
 class States(NamedTuple):
-    """`[tokens, hidden]`. A hidden size of 0 marks an absent teacher."""
+    """`[tokens, hidden]`. A hidden size of 0 marks absent states."""
 
     pointer: Tensor
     hidden: Int64
@@ -61,14 +61,14 @@ def _store_sample(sample: tl.tensor, states: States, token: tl.tensor, count: tl
     channel = (lane * SAMPLE_STEP % 65536).to(tl.int64) * states.hidden >> 16
     source = states.pointer + token * states.row_stride + channel * states.stride
     values = tl.load(source, (token < count) & (channel < states.hidden), 0.0).to(tl.float32)
-    tl.store(sample + lane, values)
-    tl.store(sample + SAMPLES + lane, values * values)
+    tl.store(sample + lane, values, channel < states.hidden)
+    tl.store(sample + SAMPLES + lane, values * values, channel < states.hidden)
 
 
 @triton.jit
 def write_head_checks_kernel(
     message: Message,
-    agreed: tl.tuple,
+    facts: tl.tuple,
     student: States,
     teacher: States,
     tokens: Tokens,
@@ -76,8 +76,8 @@ def write_head_checks_kernel(
     V: tl.constexpr,
 ) -> None:
     entry = message.pointer + V.fields.header + config.rank * V.fields.entry.size
-    for index in tl.static_range(AGREED):
-        tl.store(entry + V.fields.entry.agreed + index, agreed[index])
+    for index in tl.static_range(V.fields.entry.notes - V.fields.entry.facts):
+        tl.store(entry + V.fields.entry.facts + index, facts[index])
     token, samples = _sampled_tokens(tokens, config.ignore_index), message.pointer + message.samples
     _store_sample(samples, student, token, tokens.size)
     _store_sample(samples + 2 * SAMPLES, teacher, token, tokens.size)
@@ -112,16 +112,16 @@ def _message(message: Tensor) -> Message:
 def write_head_checks(
     call: Prepared,
     message: Tensor,
-    agreed: fields.HeadAgreed,
+    facts: tuple[float, ...],
     inputs: Sequence[Tensor],
     target: Tensor,
 ) -> None:
     states = [States(each, each.shape[1], *each.stride()) for each in inputs]
-    student, teacher, *_ = *states, States(message, 0, 0, 0)
+    student, teacher, *_ = *states, *[States(message, 0, 0, 0)] * 2
     variant = Variant(call.plan.fields, dtypes=f"{student.pointer.dtype} {teacher.pointer.dtype}")
-    tokens, numbers = Tokens(target, target.numel()), tuple(map(float, agreed))
+    tokens = Tokens(target, target.numel())
     launch = call.launcher(write_head_checks_kernel, variant)
-    launch.run((1, 1, 1), _message(message), numbers, student, teacher, tokens, call.params)
+    launch.run((1, 1, 1), _message(message), facts, student, teacher, tokens, call.params)
 
 
 def compare_inputs(call: Prepared, message: Tensor) -> None:

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract import faults, fields
+from shardloss._checks import faults
+from shardloss._contract import fields
 from shardloss._contract.tensors import ForwardOutputs, Reporting, Targets, new_id_results
 
 from .. import checks, tiles
@@ -35,8 +36,8 @@ from .ids import (
 )
 
 FINGERPRINT_SIZE = tl.constexpr(fields.FINGERPRINT_SIZE)
-BAD_ID = tl.constexpr(faults.BAD_ID)
-IDS_DIFFER = tl.constexpr(faults.IDS_DIFFER)
+BAD_ID = tl.constexpr(faults.BAD_ID.text)
+IDS_DIFFER = tl.constexpr(faults.IDS_DIFFER.text)
 
 
 class Tensors(NamedTuple):

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.faults import DIGEST_FACTORS
+from shardloss._checks.faults import DIGEST_FACTORS
 from shardloss._contract.fields import SAVED
 from shardloss._contract.tensors import make
 
@@ -59,7 +59,7 @@ def is_here(step: IdStep, config: KernelParams) -> tl.tensor:
 
 @triton.jit
 def hashed(step: IdStep, config: KernelParams) -> tl.tensor:
-    """As `shardloss._contract.faults.hashed`."""
+    """As `hashed` of `id_codes` in `shardloss._checks.buffer`."""
     code = tl.where(is_bad(step, config), NO_CLASS, tl.where(step.counted, step.id + 1, 0))
     mixed = code.to(tl.uint32) * OF_ID + step.place.to(tl.uint32) * OF_PLACE
     mixed = (mixed ^ mixed >> 15) * MIXING

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract import support_faults
+from shardloss._checks import faults
 from shardloss._contract.tensors import Pattern, Reporting, Support, Targets
 
 from .. import checks
@@ -35,10 +35,10 @@ from ..reports import report_token
 from ..several_ids.ids import IdStep, hashed, is_bad
 from .pattern import Entries, Sets, entries_of, sets_of
 
-BAD_OFFSETS = tl.constexpr(support_faults.BAD_OFFSETS)
-BAD_ID = tl.constexpr(support_faults.BAD_ID)
-EMPTY = tl.constexpr(support_faults.EMPTY)
-SETS_DIFFER = tl.constexpr(support_faults.SETS_DIFFER)
+BAD_OFFSETS = tl.constexpr(faults.BAD_OFFSETS.text)
+BAD_ID = tl.constexpr(faults.BAD_SUPPORT.text)
+EMPTY = tl.constexpr(faults.EMPTY_SUPPORT.text)
+SETS_DIFFER = tl.constexpr(faults.SUPPORTS_DIFFER.text)
 LONG_STEP = tl.constexpr(512)  # entries of a set that has more, so that one set delays no batch
 
 

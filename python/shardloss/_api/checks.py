@@ -217,5 +217,6 @@ def local_per_token(sharding: Placed, input: Tensor, tensors: Sequence[Tensor]) 
                 f"the shape of {name} must start with the tokens', {tuple(shape)}, in which any "
                 f"size may be 1, got {tuple(tensor.shape)}"
             )
-        rows.append(_local_broadcast(sharding, name, tensor, shape)[None].flatten(0, len(shape)))
+        local = _local_broadcast(sharding, name, tensor, shape)[None].flatten(0, len(shape))
+        rows.append(local.contiguous() if 0 in local.stride() else local)  # `loss_fn` may write
     return rows

@@ -1,74 +1,63 @@
 """`F.embedding` and `F.linear` for a weight that stays sharded by rows."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from shardloss import _torch_private
 from shardloss._api import checks
 from shardloss._contract.options import make_options
-from shardloss._contract.plan import chunk_span, locate
+from shardloss._contract.plan import locate
+from shardloss._contract.tensors import Targets
 from shardloss._engine import layers
-from shardloss._engine.head.data_parallel import DataRanks
+from shardloss._engine.head.products import Head
 from shardloss._placement.data_parallel import agreement_for, data_ranks
-from shardloss._placement.plain import PLAIN, Group, is_dtensor, process_group
-
-
-class _Shard(NamedTuple):
-    parameters: list[Tensor]  # this rank's rows of the weight, and of any bias
-    start: int
-    size: int  # of the whole vocabulary
-    group: ProcessGroup | None
-    ranks: DataRanks | None  # if their tokens differ
+from shardloss._placement.plain import PLAIN, Group, is_dtensor
 
 
 def _shard(
-    tokens: Tensor, given: dict[str, Any], group: Group, vocab_size: int | None, mode: str | None
-) -> _Shard:
-    """Check the `given` parameters, and take this rank's rows."""
+    target: Tensor, given: dict[str, Any], group: Group, vocab_size: int | None, mode: str | None
+) -> tuple[layers.Shard, str | None]:
+    """Take this rank's rows of the `given` parameters, and say what is wrong with their number."""
     options, weight = make_options(vocab_size=vocab_size, data_parallel=mode), given["weight"]
-    if weight.dim() != 2 or any(
-        each.shape != weight.shape[:1] for each in list(given.values())[1:]
-    ):
-        shapes = " and ".join(str(tuple(each.shape)) for each in given.values())
-        raise ValueError(f"weight must be (classes, hidden) and any bias (classes,), got {shapes}")
-    PLAIN.whole("the input", tokens)
+    if weight.dim() != 2:
+        raise ValueError(f"weight must be (classes, hidden), got {tuple(weight.shape)}")
     sharding: Any
     sharding, ranks = (PLAIN, None) if mode is None else data_ranks("weight", weight, group, mode)
-    if is_dtensor(weight):
+    if is_dtensor(weight) and mode is None:
         from shardloss._placement.dtensor import RowSharding  # importing DTensor takes a second
 
-        sharding = RowSharding(weight) if mode is None else sharding
-        own = sharding.call(options, None, group).group
-        local = [sharding.local_parameter(*each) for each in given.items()]
-        return _Shard(local, sharding.start, len(weight), own, ranks)
-    own, local = process_group(group), [PLAIN.whole(*each) for each in given.items()]
-    place = (0, 1) if own is None else (own.rank(), own.size())
-    start, size, refusal = locate(options, len(weight), *place)
-    if refusal:
-        raise ValueError(refusal)
-    return _Shard(local, start, size, own, ranks)
+        sharding = RowSharding(weight)
+    call = sharding.call(options, Targets(target), group)
+    local = [sharding.local_parameter(name, parameter) for name, parameter in given.items()]
+    rank = 0 if call.group is None else call.group.rank()
+    start, size, refusal = locate(call.options, len(local[0]), rank, call.world())
+    return layers.Shard(call, local, start, size, None if target.is_meta else ranks), refusal
 
 
 def _embedding(
     ids: Tensor, weight: Tensor, padding: int | None, *where: Any, agreement: Any = None
 ) -> Tensor:
-    checks.check_floats("weight", weight)
+    checks.check_rows("weight", weight)
     checks.check_integers("ids", ids, weight)
-    (rows,), start, size, group, ranks = _shard(ids, {"weight": weight}, *where)
+    ids = PLAIN.whole("ids", ids).long()
+    shard, refusal = _shard(ids, {"weight": weight}, *where)
+    misfit = None
     if padding is not None:
+        size = shard.size
         if isinstance(padding, bool) or not (isinstance(padding, int) and -size <= padding < size):
-            raise ValueError(f"padding_idx must be one of the {size} classes, got {padding!r}")
-        padding %= size
-    if ranks is not None and not ids.is_meta:
-        return layers.embed_own(ids, rows, start, size, padding, ranks, agreement)
-    if group is None or group.size() == 1:
-        return F.embedding(ids.long(), rows, padding)
-    return layers.embed(ids.long(), rows, start, size, padding, group)
+            misfit = f"padding_idx must be one of the {size} classes, got {padding!r}"
+        padding = None if misfit else padding % size
+    if shard.ranks is None and shard.call.world() > 1:
+        return layers.embed(shard, padding, misfit)
+    if misfit or refusal:
+        raise ValueError(misfit or refusal)
+    if shard.ranks is None:
+        return F.embedding(ids, shard.parameters[0], padding)
+    return layers.embed_own(shard, padding, shard.ranks, agreement)
 
 
 def _linear(
@@ -76,20 +65,21 @@ def _linear(
 ) -> Tensor:
     given = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
     checks.check_rows("input", input)
-    for name, each in given.items():
-        checks.check_floats(name, each, input)
-    head, _, size, group, ranks = _shard(input, given, *where)
-    if weight.shape[1] != input.shape[-1]:
-        raise ValueError(f"weight must be (classes, {input.shape[-1]}), got {tuple(weight.shape)}")
+    for name, parameter in given.items():
+        checks.check_floats(name, parameter, input)
+    target = PLAIN.whole("input", input).new_zeros(input.shape[:-1], dtype=torch.int64)
+    shard, refusal = _shard(target, given, *where)
+    misfit = Head(input, *shard.parameters).shape_error(("input", "weight", "bias"))
     if checks.autocasts(input) and input.dtype != torch.float64:  # before anything is sent
         input = input.to(torch.get_autocast_dtype(input.device.type))
-    head = [each.to(input.dtype) for each in head]
-    if ranks is not None and not input.is_meta:
-        return layers.project_own(input, head, size, ranks, agreement)
-    if group is None or group.size() == 1:
-        return F.linear(input, *head)
-    widths = [len(chunk_span(size, rank, group.size())) for rank in range(group.size())]
-    return layers.project(input, head, widths, group)
+    shard = shard._replace(parameters=[rows.to(input.dtype) for rows in shard.parameters])
+    if shard.ranks is None and shard.call.world() > 1:
+        return layers.project(shard, input, misfit)
+    if misfit or refusal:
+        raise ValueError(misfit or refusal)
+    if shard.ranks is None:
+        return F.linear(input, *shard.parameters)
+    return layers.project_own(shard, input, shard.ranks, agreement)
 
 
 def _agreeing(layer: Callable[..., Tensor], parameters: list[Any], *arguments: Any) -> Tensor:

@@ -14,9 +14,9 @@ from torch import Tensor
 from shardloss import _torch_private
 from shardloss._api import checks
 from shardloss._backends.reference.ids import first_ids as traceable_first_ids
+from shardloss._checks.agreement import Agreement
 from shardloss._contract.options import Options, make_options
 from shardloss._contract.tensors import Support, Targets, make
-from shardloss._engine.agreement import Agreement
 from shardloss._engine.call import Call, backend_for
 from shardloss._engine.head.function import data_parallel_head_loss, head_loss
 from shardloss._engine.head.objectives import TokenLoss

@@ -10,8 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from shardloss._contract.fields import HeadAgreed
-from shardloss._contract.ledger import Ledger
+from shardloss._checks.ledger import Ledger
 from shardloss._contract.plan import Plan
 from shardloss._contract.tensors import (
     ForwardOutputs,
@@ -44,6 +43,7 @@ class Kernels(Protocol):
 
     name: str  # as SHARDLOSS_BACKEND has it
     plan: Plan
+    dtype: torch.dtype  # that of the logits, or in the reference at least float32
     asserts: bool  # on the device; otherwise the host must read the buffer's count of faults
     ledger: Ledger | None  # of a group; each kind's statistics move its notes into the buffer
 
@@ -60,12 +60,13 @@ class Kernels(Protocol):
         targets: Targets,
         saved: Tensor,
         upstream: Upstream,
-        notes: bool = False,
     ) -> None:
-        """Fill `out`, which may be `logits`. With `notes`, also do `note_upstream`'s work."""
+        """Fill `out`, which may be `logits`."""
 
-    def note_upstream(self, targets: Targets, saved: Tensor, upstream: Upstream) -> None:
-        """Add a backward pass to the ledger. Each row of `saved` starts with its largest logit."""
+    def note_upstream(
+        self, targets: Targets, saved: Tensor, upstream: Upstream, section: int
+    ) -> None:
+        """Add a pass to a `section` of the ledger. All ranks have `saved`'s first column."""
 
     # For several ids per token, contiguous `[..., K]`. The target is the first that is not ignored.
 
@@ -170,9 +171,9 @@ class Kernels(Protocol):
     # For a head. Its first message is the buffer, padded with zeros.
 
     def write_head_checks(
-        self, message: Tensor, agreed: HeadAgreed, inputs: Sequence[Tensor], target: Tensor
+        self, message: Tensor, facts: tuple[float, ...], inputs: Sequence[Tensor], target: Tensor
     ) -> None:
-        """`inputs` are the `[tokens, hidden]` states of the head and of any teacher."""
+        """Write the encoded facts, and samples of any `inputs`, which are `[tokens, hidden]`."""
 
     def compare_inputs(self, message: Tensor) -> None:
         """Counts a fault if the summed samples show different states. NaN and overflow pass."""

@@ -14,6 +14,8 @@ The tuples below hold offsets; -1 marks a field that is off.
 
 from typing import NamedTuple
 
+from shardloss._checks.facts import FIRST_ROUNDED, Facts
+
 NO_CLASS = 2**24 - 1  # in a fingerprint, marks a bad target or temperature
 FARTHEST = -1e20  # below a maximum: its exponential is 0, and its differences are finite
 # Differences between a student and a teacher are scaled by it. Even where every class is masked
@@ -22,65 +24,28 @@ CROSS_SCALE = 2.0**-26
 SAMPLES = 128  # elements of a head's hidden states that the ranks compare
 SAMPLE_STEP = 40503  # between their channels, in 65536ths of the hidden size: the golden ratio
 PROJECTIONS = 4
+# Of a ledger. In one sum, the largest of these gradients would hide a difference in the others.
+OF_LOSSES, OF_EMBEDDING, OF_LINEAR, SECTIONS = range(4)
 FINGERPRINT_SIZE = 4  # three centred bytes, and the sum of their squares
 # An invariant sum is exact integer arithmetic in bins; see `_backends.reference.bins`.
 BINS, BIN_BITS = 3, 23
-ANY = -1.0  # agrees with every value. A NaN would trip the process group's NaN check.
-
-
-class HeadAgreed(NamedTuple):
-    """What decides a head's collectives, or the scale of its summed gradient. Set per call."""
-
-    hidden_size: float
-    input_dtype: float
-    logits_dtype: float
-    head_tokens: float
-    skipped_low: float  # two halves of a digest of the skipped tokens' places
-    skipped_high: float
-    chunk: float
-    objective: float
-    checkpoint: float
-    input_grad: float
-
-
-class Agreed(NamedTuple):
-    """The other values that all ranks must share. None is negative, except `ANY`."""
-
-    parts: float
-    extra_sums: float
-    classes: float
-    ids: float
-    k: float
-    divergence: float  # which one: some have a second all-reduce
-    # From here on they may differ by rounding.
-    tanh_scale: float
-    scale: float
-    scale_per_token: float  # before a temperature per token
-    label_smoothing: float
-    z_loss: float
-    soft_scale: float
-    teacher_scale: float
-    teacher_tanh_scale: float
-    beta: float
-    soft_weight: float
-    hard_weight: float
 
 
 class Entry(NamedTuple):
     start: int  # the shard's first class
     width: int
     vocab_size: int  # negative if the rank refuses its arguments
-    agreed: int  # a `HeadAgreed`, which is zeros without a head, and then an `Agreed`
-    rounded: int  # the first agreed value that may differ by rounding
-    notes: int  # the rank's `Notes`
+    facts: int  # a float for each of the `Facts`
+    rounded: int  # the first fact that may differ by rounding
+    notes: int  # the rank's `Notes`, for each of the `SECTIONS`
     size: int
 
 
 class Notes(NamedTuple):
-    """What a rank's backward passes leave for the group's next call; see `ledger`."""
+    """What a rank's backward passes leave for the group's next call; see `_checks.ledger`."""
 
-    passes: int
-    calls: int  # a 23-bit digest of which calls they belong to
+    passes: int  # their number. In an entry, the ledger's scope is added to any but 0.
+    calls: int  # two digests of which calls they belong to: int32 in a ledger, 23 bits in an entry
     squares: int  # the sum of their upstream gradients' squares; in an entry, -1 if not finite
     projections: int  # `PROJECTIONS` sums of those gradients, each with its own random signs
     size: int
@@ -104,7 +69,7 @@ class Slot(NamedTuple):
     """
 
     max_logit: int  # max v
-    sum_exp: int  # sum exp(z - max z)
+    sum_exp: int  # sum exp(z - max z). With `invariant` and no entropy, only 0 and NaN matter.
     sum_logits: int  # sum w * (v - max v), with label smoothing
     sum_weights: int  # sum w, with label smoothing
     moment: int  # sum exp(z - max z) * (v - max v), with entropy
@@ -191,12 +156,9 @@ class Fields(NamedTuple):
 
 
 TICKET, FAULTS, HEADER = range(3)
-AGREED_NAMES = (*HeadAgreed._fields, *Agreed._fields)
-NOTES = Notes(0, 1, 2, 3, 3 + PROJECTIONS)
-_NOTES_START = 3 + len(AGREED_NAMES)
-ENTRY = Entry(
-    0, 1, 2, 3, 3 + AGREED_NAMES.index("tanh_scale"), _NOTES_START, _NOTES_START + NOTES.size
-)
+NOTES = Notes(0, 1, 3, 4, 4 + PROJECTIONS)
+_NOTES_START = 3 + len(Facts._fields)
+ENTRY = Entry(0, 1, 2, 3, 3 + FIRST_ROUNDED, _NOTES_START, _NOTES_START + SECTIONS * NOTES.size)
 RECORD = Record(0, 1, 4, 5, 6, 7)
 SUPPORT_TAIL = SupportTail(*range(FINGERPRINT_SIZE, FINGERPRINT_SIZE + 4))
 SAVED = Saved(*range(6))

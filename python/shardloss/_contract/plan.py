@@ -3,21 +3,20 @@
 import ctypes
 from typing import NamedTuple
 
-from shardloss._contract.fields import (
-    ANY,
-    FINGERPRINT_SIZE,
-    SUPPORT_TAIL,
-    Agreed,
-    Fields,
-    HeadAgreed,
-    make_fields,
-)
-from shardloss._contract.options import MAX_VOCAB_SIZE, Options
+from shardloss._checks.facts import ANY, Facts, encode
+from shardloss._contract.fields import FINGERPRINT_SIZE, SUPPORT_TAIL, Fields, make_fields
+from shardloss._contract.options import MAX_VOCAB_SIZE, Options, as_keywords
 
 MAX_WORLD_SIZE = 256  # up to here, summed fingerprints are exact in float32
-REFUSED_SHARD, REFUSED_HEAD, REFUSED_TEACHER = -1, -2, -3  # in place of the vocabulary's size
+REFUSED_SHARD, REFUSED_FIT = -1, -2  # in place of the vocabulary's size
 FORWARD_KL, JSD, REVERSE_KL, TOTAL_VARIATION = range(4)  # as in csrc/plan.h
 LARGEST_K_FOR_KERNELS = 1024  # they rank by counting, which a sort beats from here on
+_FUNCTIONS = {  # of the kinds that are not just "a loss" to the other ranks
+    "support": "support",
+    "ids_over_support": "support",
+    "top_k": "top_k",
+    "distillation": "distillation",
+}
 
 # Few rows are split into parts, so that about this many programs share the work.
 _WANTED_PROGRAMS = 1024
@@ -52,6 +51,7 @@ class Plan(NamedTuple):
     divergence: int
     block: int  # columns that share a maximum, on the way to the most probable classes
     blocks: int  # whose maxima follow the buffer, as `[rows, blocks]`, and stay on this rank
+    facts: Facts  # those that the options give. A head adds its own in each call.
     entry: tuple[float, ...]  # this rank's, in the buffer's header
     records: int  # where the first record lies
     tail: int  # where a record's slots end
@@ -169,11 +169,13 @@ def make_plan(
     weight_size: int | None = None,
     has_temperature: bool = False,
     teacher_width: int | None = None,
-    head_refusal: str | None = None,
+    misfit: str | None = None,
+    exact: bool = False,
 ) -> Plan:
     """A rank that raised over its own shard would leave the others waiting in the all-reduce.
 
-    So it gets a plan that reads nothing, and whose entry fails on every rank.
+    So it gets a plan that reads nothing, and whose entry fails on every rank. A `misfit` is what
+    the caller has found wrong with this rank's tensors.
     """
     if world > MAX_WORLD_SIZE:
         raise ValueError(f"group may hold at most {MAX_WORLD_SIZE} ranks, got {world}")
@@ -181,10 +183,10 @@ def make_plan(
     start, vocab_size, refusal = locate(options, width, rank, world)
     classes = options.valid_vocab_size or vocab_size
     refusal, code = refusal or _size_refusal(vocab_size, classes, weight_size), REFUSED_SHARD
-    if head_refusal:
-        refusal, code = head_refusal, REFUSED_HEAD
+    if misfit:
+        refusal, code = misfit, REFUSED_FIT
     if not refusal and teacher_width is not None:
-        refusal, code = _teacher_refusal(options, start, width, teacher_width), REFUSED_TEACHER
+        refusal, code = _teacher_refusal(options, start, width, teacher_width), REFUSED_FIT
     if not refusal and k > classes:
         refusal, code = f"k={k} exceeds the {classes} valid classes", REFUSED_SHARD
     if refusal:
@@ -200,26 +202,15 @@ def make_plan(
             scale = options.softcap or options.logit_scale
         options = options._replace(reduction="none")  # of the cross-entropy beside the divergence
     smoothing = options.loss.label_smoothing > 0
-    agreed = Agreed(
+    given = {name: value for name, value in as_keywords(options).items() if name in Facts._fields}
+    facts = Facts(**given)._replace(
+        exact=exact,
+        function=_FUNCTIONS.get(options.kind, "a loss"),
         parts=parts,
-        extra_sums=smoothing + 2 * entropy + 4 * argmax + 8 * options.invariant,
         classes=classes,
-        ids=ids,
-        k=min(k, MAX_VOCAB_SIZE),
-        divergence=divergence_of(options),
-        tanh_scale=tanh_scale,
-        scale=ANY if has_temperature else scale,
-        scale_per_token=scale if has_temperature else ANY,
-        label_smoothing=options.loss.label_smoothing,
-        z_loss=options.loss.z_loss,
-        soft_scale=soft.scale,
-        teacher_scale=soft.teacher_scale,
-        teacher_tanh_scale=soft.teacher_tanh_scale,
-        beta=soft.beta,
-        soft_weight=soft.soft_weight,
-        hard_weight=soft.hard_weight,
+        formula=divergence_of(options),
+        temperature=ANY if has_temperature else options.temperature,  # the records compare a tensor
     )
-    of_head = [0] * len(HeadAgreed._fields)
     fields = make_fields(smoothing, entropy, argmax, has_teacher, options.invariant)
     valid_width = max(0, min(width, classes - start))
     tail = fields.record.slots + world * parts * fields.slot.size
@@ -242,7 +233,8 @@ def make_plan(
         divergence=divergence_of(options),
         block=block,
         blocks=block and -(-valid_width // block),
-        entry=tuple(map(float, (start, width, vocab_size, *of_head, *agreed))),
+        facts=facts,
+        entry=(float(start), float(width), float(vocab_size), *encode(facts)),
         records=fields.header + world * fields.entry.size,
         tail=tail,
         record_size=tail + tails.get(options.kind, 0),

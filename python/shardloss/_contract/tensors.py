@@ -1,7 +1,9 @@
 """The tensors that kernels take and give."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from shardloss._contract.fields import PAIR_SAVED, PAIR_TOTALS, SAVED, TOTALS
@@ -119,6 +121,15 @@ def new_id_results(like: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 def new_top(like: Tensor, target: Tensor, k: int) -> TopLogprobs:
     return TopLogprobs(like.new_empty((*target.shape, k)), target.new_empty((*target.shape, k)))
+
+
+def to_device(
+    numbers: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64
+) -> Tensor:
+    """Return the numbers as a tensor, without waiting for the device."""
+    on_host = torch.tensor(numbers, dtype=dtype, device="cpu")
+    pinned = on_host.pin_memory() if device.type == "cuda" else on_host
+    return pinned.to(device, non_blocking=True)
 
 
 def row_strides(logits: Tensor) -> tuple[int, ...]:

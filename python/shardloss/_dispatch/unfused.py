@@ -10,13 +10,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardloss._api import checks
-from shardloss._contract import faults
+from shardloss._checks import judge
+from shardloss._checks.buffer import new_buffer, records_of
 from shardloss._contract.fields import RECORD, SAVED, TOTALS
 from shardloss._contract.options import Options
 from shardloss._contract.tensors import Targets
 from shardloss._engine.autograd import OnceDifferentiable, check_backward, saved_tensors
 from shardloss._engine.batch import fail, global_totals
-from shardloss._engine.call import Call, compare_sizes, kernels_for
+from shardloss._engine.call import Call, kernels_for, open_call
 from shardloss._engine.logits import traced_forward
 from shardloss._engine.ops import Op
 from shardloss._placement.dtensor import LogitsSharding
@@ -40,17 +41,22 @@ def _pick(call: Call, values: Tensor) -> tuple[Tensor, Tensor]:
 
     The buffer is the loss's without slots, so wrong shards and targets fail in the same way.
     """
-    plan = kernels_for(call, values.dtype, values.shape[1]).plan._replace(record_size=RECORD.slots)
-    buffer = faults.new_buffer(call.targets, plan, torch.promote_types(values.dtype, torch.float32))
-    picked, target = faults.records(buffer, plan)[:, RECORD.picked], call.targets.target.flatten()
+    kernels, target = (
+        kernels_for(call, values.dtype, values.shape[1]),
+        call.targets.target.flatten(),
+    )
+    plan = kernels.plan._replace(record_size=RECORD.slots)
+    if plan.world > 1:
+        open_call(call, kernels, plan.buffer_size(len(target)), trains=False)
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    buffer = new_buffer(call.targets, plan, dtype, kernels.ledger)
+    picked = records_of(buffer, plan)[:, RECORD.picked]
     column = torch.where(target == call.options.ignore_index, -1, target - plan.start)
     if plan.valid_width:
         safe = column.clamp(0, plan.valid_width - 1)
         picked.copy_(torch.where(column == safe, values.gather(1, safe[:, None])[:, 0], 0))
-    if plan.world > 1:
-        compare_sizes(call, buffer)
     dist.all_reduce(buffer, group=call.group)
-    found = faults.count_faults(faults.findings(buffer, call.targets, plan))
+    found = judge.count_faults(judge.findings(buffer, call.targets, plan))
     if plan.refusal or (found.is_cpu and found):
         fail(buffer, plan, call)
     return picked.clone(memory_format=torch.contiguous_format), column
@@ -118,7 +124,7 @@ class _LogSoftmax(OnceDifferentiable):
     def forward(ctx: Any, logits: Tensor, dtype: torch.dtype, sharding: LogitsSharding) -> Tensor:
         local = sharding.local(logits)
         local = local.double() if dtype == torch.float64 else local
-        saved = traced_forward(_any_class(local, sharding), local).saved
+        saved = traced_forward(_any_class(local, sharding), local, trains=False).saved
         max_logit, sum_exp = (
             saved[:, at].reshape(*local.shape[:-1], 1) for at in (SAVED.max_logit, SAVED.sum_exp)
         )

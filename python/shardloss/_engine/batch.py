@@ -5,7 +5,7 @@ from typing import NoReturn
 import torch.distributed as dist
 from torch import Tensor
 
-from shardloss._contract import faults
+from shardloss._checks import judge
 from shardloss._contract.fields import TOTALS
 from shardloss._contract.plan import Plan
 from shardloss._engine.call import Call
@@ -21,7 +21,7 @@ def global_totals(totals: Tensor, call: Call) -> None:
     if call.batch_groups:
         _sum_over_batch(totals, call)
         text = "the ranks that hold this or another part of the batch made a mistake, and name it"
-        faults.require(totals[TOTALS.faults] == 0, text)
+        judge.require(totals[TOTALS.faults] == 0, text)
 
 
 def fail(buffer: Tensor, plan: Plan, call: Call, totals_size: int = TOTALS.size) -> NoReturn:
@@ -29,4 +29,4 @@ def fail(buffer: Tensor, plan: Plan, call: Call, totals_size: int = TOTALS.size)
     totals = buffer.new_zeros(totals_size)
     totals[TOTALS.faults].fill_(1)
     _sum_over_batch(totals, call)
-    faults.raise_fault(buffer, call.targets, call.ids, plan, call.first_token, call.positions)
+    judge.raise_fault(buffer, plan, call.targets, call.ids, call.first_token, call.positions)

@@ -16,21 +16,6 @@ from torch.distributed import ProcessGroup
 _MOST_ROUNDED_RANKS = 8  # a ring rounds its sum at every rank, so more add up in float32
 
 
-def refuse_capture(device: torch.device, cause: str, advice: str) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            f"{cause} waits for the count of tokens, which a CUDA graph cannot capture. {advice}"
-        )
-
-
-def to_device(numbers: Sequence[Any], device: torch.device) -> Tensor:
-    """Return the integers as a tensor, without waiting for the device."""
-    on_host = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-    return (on_host.pin_memory() if device.type == "cuda" else on_host).to(
-        device, non_blocking=True
-    )
-
-
 def padded_rows(tensor: Tensor, rows: int, filler: int = 0) -> Tensor:
     if len(tensor) == rows:
         return tensor.contiguous()

@@ -28,10 +28,12 @@ def _backward(call: Call, logits: Tensor, saved: Tensor, *upstream: Tensor | Non
 
 _forward_op = ops.Op(
     "logits_forward",
-    "Tensor logits",
+    "Tensor logits, bool trains",
     ops.OUTPUTS,
-    lambda call, logits: ops.flatten(rows.forward(call, _kernels(call, logits), logits)),
-    lambda call, logits: ops.flatten(ops.fake_outputs(call, logits.dtype)),
+    lambda call, logits, trains: ops.flatten(
+        rows.forward(call, _kernels(call, logits), logits, trains)
+    ),
+    lambda call, logits, trains: ops.flatten(ops.fake_outputs(call, logits.dtype)),
 )
 _backward_op = ops.Op(
     "logits_backward",
@@ -43,8 +45,8 @@ _backward_op = ops.Op(
 )
 
 
-def traced_forward(call: Call, logits: Tensor) -> Outputs:
-    return ops.unflatten(call, _forward_op(call, logits))
+def traced_forward(call: Call, logits: Tensor, trains: bool) -> Outputs:
+    return ops.unflatten(call, _forward_op(call, logits, trains))
 
 
 class LogitsLoss(OnceDifferentiable):
@@ -55,11 +57,12 @@ class LogitsLoss(OnceDifferentiable):
         ctx: Any, logits: Tensor, call: Call, sharding: Sharding, traced: bool
     ) -> tuple[Tensor | None, ...]:
         local = logits if sharding.is_local else sharding.local(logits)
+        trains = bool(ctx.next_functions)
         if traced:
-            outputs, ctx.kernels = traced_forward(call, local), None
+            outputs, ctx.kernels = traced_forward(call, local, trains), None
         else:
             ctx.kernels = kernels = _kernels(call, local)
-            outputs = rows.forward(call, kernels, local)
+            outputs = rows.forward(call, kernels, local, trains)
             if call.options.inplace_backward:
                 ctx.claim = inplace.claim(ctx, logits, call.teacher)
         save(ctx, call, sharding, outputs, logits)

@@ -180,6 +180,7 @@ class Op:
             overload = getattr(torch.ops.shardloss, name).default
             return torch.fx.node.has_side_effect(overload) if communicates else overload
 
+        self.body = body
         self.capturable = define(name)
         # A CUDA graph would freeze what this one reads on the host.
         self.uncaptured = define(f"{name}_uncaptured", torch.Tag.cudagraph_unsafe)
@@ -191,6 +192,12 @@ class Op:
         # never takes two results of `torch.empty` for equal.
         distinct = torch.empty(0, device=call.targets.target.device)
         return op(distinct, *arguments, *_flatten_call(call))
+
+    def run(self, call: Call, *arguments: Any) -> Any:
+        """Return the only result, without going through the op if no tracer is at work."""
+        if is_traced(*(argument for argument in arguments if isinstance(argument, Tensor))):
+            return self(call, *arguments)
+        return self.body(call, *arguments)[0]
 
 
 class Differentiable:
@@ -210,9 +217,14 @@ class Differentiable:
         schema, tags = _schema(arguments, _RESULTS), (torch.Tag.pt2_compliant_tag,)
         torch.library.define(f"shardloss::{name}", schema, tags=tags)
         torch.library.impl(f"shardloss::{name}", "CompositeImplicitAutograd", run)
+        self.body = body
         self.op = torch.fx.node.has_side_effect(getattr(torch.ops.shardloss, name).default)
 
     def __call__(self, call: Call, *arguments: Any) -> Sequence[Tensor | None]:
         if torch.compiler.is_dynamo_compiling():
             call = _with_schedule(call)
         return _unpadded(call, self.op(*arguments, *_flatten_call(call)))
+
+    def run(self, call: Call, *arguments: Any) -> Tensor:
+        """Return the only result, without going through the op if no tracer would record it."""
+        return (self if records_autograd() else self.body)(call, *arguments)[0]  # type: ignore[return-value]

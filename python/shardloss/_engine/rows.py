@@ -10,7 +10,7 @@ from torch import Tensor
 from shardloss._backends import Kernels
 from shardloss._contract.tensors import Outputs, Upstream
 from shardloss._engine import strides
-from shardloss._engine.call import Call, compare_sizes
+from shardloss._engine.call import Call, open_call
 from shardloss._engine.kinds import KINDS
 from shardloss._torch_private import is_profiling, profiler_range
 
@@ -25,15 +25,19 @@ def _profiled(run: Callable[..., Any], call: Call, kernels: Kernels, *rest: Any)
         return run(call, kernels, *rest, is_named=True)
 
 
-def forward(call: Call, kernels: Kernels, logits: Tensor, *, is_named: bool = False) -> Outputs:
+def forward(
+    call: Call, kernels: Kernels, logits: Tensor, trains: bool, *, is_named: bool = False
+) -> Outputs:
+    """Return the outputs. `trains` says whether a backward pass may follow on this rank."""
     if is_profiling() and not is_named:
-        return cast(Outputs, _profiled(forward, call, kernels, logits))
+        return cast(Outputs, _profiled(forward, call, kernels, logits, trains))
     rows = logits if logits.dim() == 2 else strides.as_rows(logits)
     rows = logits.flatten(0, -2) if rows is None else rows
     group, kind = call.group, KINDS[call.options.kind]
+    if is_sharded := kernels.plan.world > 1:
+        open_call(call, kernels, kernels.plan.buffer_size(call.targets.target.numel()), trains)
     buffer, kept = kind.statistics(call, kernels, rows)
-    if group is not None and kernels.plan.world > 1:
-        compare_sizes(call, buffer)
+    if group is not None and is_sharded:
         work = group.allreduce([buffer], _BLOCKING_SUM)
         if work is not None:
             work.wait()
@@ -58,13 +62,13 @@ def backward(
         return cast(Tensor, _profiled(backward, call, kernels, logits, saved, upstream, out))
     rows = logits if logits.dim() == 2 else strides.as_rows(logits)
     kind = KINDS[call.options.kind]
-    gradient = kind.gradient if kernels.ledger is None else kind.noted_gradient
+    kind.note(call, kernels, saved, upstream)
     if out is None:
         out = strides.new_gradient(logits, rows)
     out_rows = out if rows is logits else strides.view_like(out, rows)
     if rows is not None and out_rows is not None:
-        gradient(call, kernels, rows, out_rows, saved, upstream)
+        kind.gradient(call, kernels, rows, out_rows, saved, upstream)
         return out
     rows = logits.clone(memory_format=torch.contiguous_format).flatten(0, -2)
-    gradient(call, kernels, rows, rows, saved, upstream)
+    kind.gradient(call, kernels, rows, rows, saved, upstream)
     return out.copy_(rows.view(out.shape))

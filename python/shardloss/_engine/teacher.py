@@ -12,11 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardloss._contract import faults
-from shardloss._contract.fields import ENTRY
-from shardloss._contract.plan import REFUSED_TEACHER, Plan, chunk_span
+from shardloss._contract.plan import Plan, chunk_span
 from shardloss._engine import ops
-from shardloss._engine.call import Call, compare_sizes, kernels_for
+from shardloss._engine.call import Call, compare_calls, header_kernels, kernels_for
 from shardloss._engine.head.schedule import first_message_size
 
 
@@ -44,26 +42,6 @@ def _refusal(plan: Plan, size: int, teacher_size: int, widths: list[int]) -> str
             "in padding: pass a valid_vocab_size that both reach"
         )
     return None
-
-
-def _agree(
-    call: Call, plan: Plan, message: Tensor, facts: tuple[object, ...], refusal: str | None
-) -> None:
-    """The message is as large as the loss's own, so it also meets a rank that aligns nothing."""
-    if plan.world > 1:
-        own, digest = faults.entries(message, plan)[plan.rank], zlib.crc32(repr(facts).encode())
-        own[ENTRY.vocab_size].fill_(REFUSED_TEACHER)
-        own[ENTRY.start].fill_(digest % 2**16)
-        own[ENTRY.width].fill_(-1 if refusal else digest >> 16)
-        dist.all_reduce(message, group=call.group)
-    if refusal:
-        raise ValueError(refusal)
-    entries = faults.entries(message, plan)
-    faults.require(
-        (entries == entries[plan.rank]).all(),
-        "the ranks differ in teacher_vocab_size, vocab_size, valid_vocab_size or the teacher's "
-        "shapes and dtypes, or a rank's shard does not fit them",
-    )
 
 
 def _exchange(
@@ -112,13 +90,17 @@ def _align(call: Call, dim: int, width: int, dtype: torch.dtype, *given: Any) ->
         call.options.vocab_size or plan.world * width,
         [x for x in given if x is not None],
     )
-    length = plan.buffer_size(tokens) if dim else first_message_size(tokens, plan)
-    message = tensors[0].new_zeros(length, dtype=torch.promote_types(dtype, torch.float32))
-    others = [(x.dtype, tuple(x.movedim(dim, 0).shape[1:])) for x in tensors]
-    refusal = plan.refusal or _refusal(plan, size, teacher_size, [x.shape[dim] for x in tensors])
+    refusal = _refusal(plan, size, teacher_size, [x.shape[dim] for x in tensors])
     if plan.world > 1:
-        compare_sizes(call, message, is_head=not dim)
-    _agree(call, plan, message, (size, teacher_size, plan.classes, others), refusal)
+        shapes = [(x.dtype, tuple(x.movedim(dim, 0).shape[1:])) for x in tensors]
+        digest = zlib.crc32(repr((size, teacher_size, shapes)).encode())
+        # The message is as large as the loss's own, so it also meets a rank that aligns nothing.
+        length = plan.buffer_size(tokens) if dim else first_message_size(tokens, plan)
+        kernels = header_kernels(call, dtype, width, None if plan.refusal else refusal)
+        facts = kernels.plan.facts._replace(teacher=digest, tokens=tokens)
+        compare_calls(call, kernels, facts, size=length)
+    elif plan.refusal or refusal:
+        raise ValueError(plan.refusal or refusal)
     return [x if x is None else _exchange(call, plan, x, dim, size, teacher_size) for x in given]
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from shardloss._engine.agreement import Agreement
+from shardloss._checks.agreement import Agreement
 from shardloss._engine.head.data_parallel import DataRanks
 from shardloss._placement.plain import PLAIN, Group, Placed, is_dtensor, process_group
 
@@ -20,10 +22,22 @@ _no_ddp = weakref.WeakSet[torch.UntypedStorage]()
 _seen: list[list[weakref.ref[ProcessGroup]]] = []  # the groups of this process's calls
 
 
+@cache
+def _watch_for_ddp() -> None:
+    """Forget the verdicts whenever a DDP wraps a module, which may be after a first call."""
+
+    def forget(module: torch.nn.Module, *_: object) -> None:
+        if isinstance(module, DistributedDataParallel):
+            _no_ddp.clear()
+
+    register_module_module_registration_hook(forget)
+
+
 def _refuse_ddp(name: str, weight: Tensor, group: ProcessGroup) -> None:
     """A parameter does not show its DDP, so this searches all objects, once."""
     if not isinstance(weight, torch.nn.Parameter) or weight.untyped_storage() in _no_ddp:
         return
+    _watch_for_ddp()
     own, active = set(dist.get_process_group_ranks(group)), vars(DistributedDataParallel)
     for each in (active["_active_ddp_module"], *gc.get_objects()):
         if (

@@ -15,7 +15,6 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from shardloss import _torch_private
 from shardloss._contract.options import Options
-from shardloss._contract.plan import chunk_span
 from shardloss._contract.tensors import Targets
 from shardloss._engine.call import Call
 from shardloss._engine.ops import is_traced
@@ -137,8 +136,6 @@ class RowSharding(OnMesh):
                 f"{self.placements}"
             )
         super().__init__(mesh, axis, len(weight))
-        place = (0, 1) if axis is None else (mesh.get_local_rank(axis), mesh.size(axis))
-        self.start = chunk_span(len(weight), *place).start
 
     def call(self, options: Options, targets: Targets, group: Group = None) -> Call:
         own = None if self.class_axis is None else self.mesh.get_group(self.class_axis)

@@ -5,7 +5,7 @@ every use of the parameter has contributed. The second waits for it, after all o
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup
 from shardloss import _torch_private
 
 # Each parameter's shard behind those nodes, for as long as some graph uses it.
-_in_use = weakref.WeakValueDictionary[int, Tensor]()
+_in_use = weakref.WeakValueDictionary[Hashable, Tensor]()
 
 
 class _Wait(torch.autograd.Function):
@@ -53,7 +53,8 @@ def summed_over(replicas: Sequence[ProcessGroup], parameter: Tensor, shard: Tens
     """Return `parameter`'s local `shard`, with a gradient that is summed over the replicas."""
     if not (torch.is_grad_enabled() and shard.requires_grad):
         return shard
-    key = _torch_private.identity(parameter)
+    # A graph keeps a leaf alive, but any other tensor's address may be reused before it ends.
+    key = parameter.grad_fn or _torch_private.identity(parameter), parameter.output_nr
     if (shared := _in_use.get(key)) is None or not shared.is_set_to(shard):
         waiting = _Wait.apply(shard, works := list[Any]())
         _torch_private.set_priority(waiting.grad_fn, None)

@@ -90,11 +90,8 @@ class Kernels(SupportKernels, HeadKernels):
         targets: Targets,
         saved: Tensor,
         upstream: Upstream,
-        notes: bool = False,
     ) -> None:
         rows = targets.target.numel()
-        if notes:
-            self.note_upstream(targets, saved, upstream)
         arguments = (
             *self._call(targets, rows),
             *self._rows("logits", logits, rows),
@@ -106,7 +103,9 @@ class Kernels(SupportKernels, HeadKernels):
         if prepare_pages(out, logits):
             compiled.gradient(*arguments)
 
-    def note_upstream(self, targets: Targets, saved: Tensor, upstream: Upstream) -> None:
+    def note_upstream(
+        self, targets: Targets, saved: Tensor, upstream: Upstream, section: int
+    ) -> None:
         assert self.ledger is not None
         rows, totals = targets.target.numel(), upstream.totals
         compiled.note_upstream(
@@ -117,7 +116,7 @@ class Kernels(SupportKernels, HeadKernels):
             0
             if totals is None
             else address_of("the totals", totals[: TOTALS.size], torch.float32, TOTALS.size),
-            self.ledger.notes.data_ptr(),
+            self.ledger.sections[section].data_ptr(),
             self.ledger.turn(),
         )
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 import shardloss._cpu_kernels as compiled
-from shardloss._contract import faults
-from shardloss._contract.ledger import Ledger
+from shardloss._checks import faults, ledger
+from shardloss._checks.ledger import Ledger
+from shardloss._contract import fields
 from shardloss._contract.plan import Plan
 from shardloss._contract.tensors import Targets, Upstream, row_strides
 
@@ -61,11 +62,12 @@ class Prepared:
 
     def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
         self.plan, self.dtype = plan, dtype
-        self.described = compiled.describe(plan, faults, DTYPES.index(dtype))
+        self.described = compiled.describe(plan, fields, faults, ledger, DTYPES.index(dtype))
 
     def _with_notes(self, buffer: Tensor) -> Tensor:
         if self.ledger is not None:
-            compiled.send_notes(self.described, self.ledger.take().data_ptr(), buffer.data_ptr())
+            notes = self.ledger.notes.data_ptr()
+            compiled.send_notes(self.described, notes, self.ledger.scope, buffer.data_ptr())
         return buffer
 
     def _call(self, targets: Targets, rows: int) -> tuple[bytes | int, ...]:

@@ -12,7 +12,8 @@ from shardloss._backends.reference.pairs import PairKernels
 from shardloss._backends.reference.rows import packed, pieces
 from shardloss._backends.reference.support import SupportKernels
 from shardloss._backends.reference.top import TopKernels
-from shardloss._contract import faults
+from shardloss._checks import judge
+from shardloss._checks.buffer import new_buffer, records_of, scales, target_weights
 from shardloss._contract.fields import FAULTS, RECORD, SAVED, TOTALS
 from shardloss._contract.tensors import ForwardOutputs, Reporting, Targets, Upstream
 
@@ -28,13 +29,13 @@ class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
 
     def statistics(self, logits: Tensor, targets: Targets) -> Tensor:
         plan, options, slot = self.plan, self.plan.options, self.plan.fields.slot
-        buffer = faults.new_buffer(targets, plan, self.dtype, self.ledger)
+        buffer = new_buffer(targets, plan, self.dtype, self.ledger)
         if plan.valid_width == 0:
             return buffer
-        records = faults.records(buffer, plan)
+        records = records_of(buffer, plan)
         own = RECORD.slots + plan.rank * plan.parts * slot.size
         scale, target = (
-            faults.scales(targets, plan, self.dtype)[:, None],
+            scales(targets, plan, self.dtype)[:, None],
             targets.target.view(-1, 1),
         )
         for rows, block in pieces(logits):
@@ -64,10 +65,10 @@ class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
 
     def merge(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> ForwardOutputs:
         plan, options, at = self.plan, self.plan.options, self.plan.fields.slot
-        records = faults.records(buffer, plan)
+        records = records_of(buffer, plan)
         slots = records[:, RECORD.slots : plan.tail].unflatten(1, (-1, at.size)).unbind(2)
         counted = targets.target.flatten() != options.ignore_index
-        scale = faults.scales(targets, plan, self.dtype)
+        scale = scales(targets, plan, self.dtype)
 
         maxima = torch.where(slots[at.sum_exp] == 0, self.lowest, slots[at.max_logit])
         picked = records[:, RECORD.picked]
@@ -82,7 +83,7 @@ class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
         log_sum = torch.where(gap == 0, rest.log1p(), sum_exp.log())
         logsumexp = scale * max_logit + log_sum
 
-        weight = faults.target_weights(targets, plan, self.dtype)
+        weight = target_weights(targets, plan, self.dtype)
         # A log-probability is the loss of a class that weighs -1.
         on_target = -weight if options.token_stats else weight * (1 - options.loss.label_smoothing)
         value, on_all = on_target * (log_sum - scale * gap), torch.zeros_like(max_logit)
@@ -110,7 +111,7 @@ class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
             shape = targets.target.shape
             return torch.where(counted.view(shape), values.view(shape), ignored)
 
-        buffer[FAULTS] = faults.count_faults(faults.findings(buffer, targets, plan))
+        buffer[FAULTS] = judge.count_faults(judge.findings(buffer, targets, plan))
         value = per_token(value)
         loss, weight = value.sum(), per_token(weight).sum()
         coefficients = {
@@ -135,11 +136,8 @@ class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
         targets: Targets,
         saved: Tensor,
         upstream: Upstream,
-        notes: bool = False,
     ) -> None:
         plan = self.plan
-        if notes:
-            self.note_upstream(targets, saved, upstream)
         out[..., plan.valid_width :].zero_()
         if plan.valid_width == 0:
             return

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from shardloss._backends.reference.rows import Rows
-from shardloss._contract import faults
-from shardloss._contract.fields import ENTRY, FAULTS, SAMPLE_STEP, SAMPLES, HeadAgreed
+from shardloss._checks import faults, judge
+from shardloss._checks.buffer import entries_of, fill
+from shardloss._contract.fields import ENTRY, FAULTS, SAMPLE_STEP, SAMPLES
 
 
 def _samples(message: Tensor) -> Tensor:
@@ -27,12 +28,10 @@ def _sampled_tokens(counted: Tensor) -> Tensor:
 
 class HeadKernels(Rows):
     def write_head_checks(
-        self, message: Tensor, agreed: HeadAgreed, inputs: Sequence[Tensor], target: Tensor
+        self, message: Tensor, facts: tuple[float, ...], inputs: Sequence[Tensor], target: Tensor
     ) -> None:
-        entry = faults.entries(message, self.plan)[self.plan.rank, ENTRY.agreed :]
-        for place, number in zip(entry, agreed, strict=False):
-            place.fill_(number)  # a copy from the host would wait for the device
-        if not target.numel():
+        fill(entries_of(message, self.plan)[self.plan.rank, ENTRY.facts :], facts)
+        if not (inputs and target.numel()):
             return
         counted = target.flatten() != self.plan.options.ignore_index
         tokens = _sampled_tokens(counted)
@@ -48,7 +47,7 @@ class HeadKernels(Rows):
         typical = square.masked_fill(~usable, torch.nan).nanmedian(1, keepdim=True).values
         variance = (square - mean.square()) / (square + typical + 1e-30)
         differ = torch.where(usable, variance, 0).sum(1) > usable.sum(1) * faults.SAMPLE_VARIANCE
-        message[FAULTS] += faults.count_faults(iter([(faults.INPUTS_DIFFER, differ)]))
+        message[FAULTS] += judge.count_faults([(faults.INPUTS_DIFFER, differ)])
 
     def round_sum(self, out: Tensor, pieces: Sequence[Tensor], factor: Tensor | None) -> None:
         if len(pieces) == 1 and out.is_cpu and (factor is None or factor.dim() == 0):

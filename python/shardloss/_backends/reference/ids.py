@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from shardloss._backends.reference.rows import Rows
-from shardloss._contract import faults
+from shardloss._checks import judge
+from shardloss._checks.buffer import digest, fingerprint, id_codes, records_of, scales
 from shardloss._contract.fields import FAULTS, FINGERPRINT_SIZE, NO_CLASS, SAVED
 from shardloss._contract.tensors import ForwardOutputs, Pattern, Reporting, Targets, Upstream
 
@@ -41,8 +42,8 @@ class _Ids(Rows):
     def _fill_tails(self, x: Tensor | None, ids: Tensor, buffer: Tensor) -> None:
         """`x` has a logit for each id, unless this shard has no classes."""
         plan = self.plan
-        tail = faults.records(buffer, plan)[:, plan.tail :][:, : FINGERPRINT_SIZE + ids.shape[1]]
-        tail[:, :FINGERPRINT_SIZE] = faults.fingerprint(faults.digest(ids, plan))
+        tail = records_of(buffer, plan)[:, plan.tail :][:, : FINGERPRINT_SIZE + ids.shape[1]]
+        tail[:, :FINGERPRINT_SIZE] = fingerprint(digest(id_codes(ids, plan)))
         tail[:, FINGERPRINT_SIZE:] = 0
         if x is not None:
             x = x.view(ids.shape).to(tail.dtype)
@@ -82,7 +83,7 @@ class SparseIdKernels(_Ids):
         if not len(values):
             return
         plan, ids, v = self.plan, _by_row(ids), saved[:, SAVED.size :]
-        slope = faults.scales(targets, plan, saved.dtype)[:, None]
+        slope = scales(targets, plan, saved.dtype)[:, None]
         slope = slope * plan.tanh_scale * (1 - v * v) if plan.tanh_scale else slope
         further = self._columns(ids)[1] & (ids != targets.target.view(-1, 1))
         entries, _, own = _summed_by_column(
@@ -108,8 +109,8 @@ class IdKernels(SparseIdKernels):
         reporting: Reporting,
     ) -> tuple[Tensor, Tensor]:
         plan = self.plan
-        buffer[FAULTS] += faults.count_faults(faults.id_findings(buffer, ids, plan))
-        v = faults.records(buffer, plan)[:, plan.tail + FINGERPRINT_SIZE :][:, : ids.shape[-1]]
+        buffer[FAULTS] += judge.count_faults(judge.id_findings(buffer, ids, plan))
+        v = records_of(buffer, plan)[:, plan.tail + FINGERPRINT_SIZE :][:, : ids.shape[-1]]
         logprob = self._logprobs(v, targets, outputs.saved).view(ids.shape)
         logprob = torch.where(ids == targets.target[..., None], outputs.value[..., None], logprob)
         logprob.masked_fill_(ids == plan.options.ignore_index, 0)
@@ -145,7 +146,7 @@ class IdKernels(SparseIdKernels):
             column.masked_fill(~further, -1), grad.masked_fill(~further, 0)
         )
         v, kept = saved[:, SAVED.size :].gather(1, order), saved[:, : SAVED.size].split(1, dim=1)
-        scale = faults.scales(targets, plan, saved.dtype)[:, None]
+        scale = scales(targets, plan, saved.dtype)[:, None]
         shifted, factor = (
             scale * (v - kept[SAVED.max_logit]),
             (rest.logsumexp - rest.value)[:, None],

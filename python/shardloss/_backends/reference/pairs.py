@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardloss._backends.reference.rows import Rows, packed, pieces
-from shardloss._contract import faults
+from shardloss._checks.buffer import new_buffer, records_of
 from shardloss._contract.fields import (
     CROSS_SCALE,
     FARTHEST,
@@ -85,7 +85,7 @@ def _class_terms(plan: Plan, q: Tensor, p: Tensor, ratio: Tensor) -> tuple[Tenso
 def _terms(
     plan: Plan, buffer: Tensor, targets: Targets, hard: ForwardOutputs, sums: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    at, soft, records = plan.fields.slot, plan.soft, faults.records(buffer, plan)
+    at, soft, records = plan.fields.slot, plan.soft, records_of(buffer, plan)
     slots = records[:, RECORD.slots : plan.tail].unflatten(1, (-1, at.size)).unbind(2)
     q = _distribution(
         slots[at.max_logit], slots[at.soft_sum_exp], records[:, RECORD.picked], soft.scale
@@ -194,8 +194,8 @@ class PairKernels(Rows):
 
     def pair_statistics(self, logits: Tensor, teacher: Tensor, targets: Targets) -> Tensor:
         plan, soft, slot = self.plan, self.plan.soft, self.plan.fields.slot
-        buffer = faults.new_buffer(targets, plan, self.dtype, self.ledger)
-        records, target = faults.records(buffer, plan), targets.target.view(-1, 1)
+        buffer = new_buffer(targets, plan, self.dtype, self.ledger)
+        records, target = records_of(buffer, plan), targets.target.view(-1, 1)
         own = RECORD.slots + plan.rank * plan.parts * slot.size
         for rows, *both in self._pairs(logits, teacher) if plan.valid_width else ():
             is_target, counted = (

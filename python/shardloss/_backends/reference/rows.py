@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from shardloss._contract import faults, ledger
+from shardloss._checks import faults, ledger
+from shardloss._checks.buffer import hashed, scales
+from shardloss._checks.ledger import Ledger
 from shardloss._contract.fields import NOTES, PROJECTIONS, SAVED, TOTALS
-from shardloss._contract.ledger import Ledger
 from shardloss._contract.plan import Plan
 from shardloss._contract.tensors import Targets, Upstream
 
@@ -38,26 +39,23 @@ class Rows:
         self.logits_dtype, self.dtype = dtype, torch.promote_types(dtype, torch.float32)
         self.lowest = torch.finfo(self.dtype).min
 
-    def note_upstream(self, targets: Targets, saved: Tensor, upstream: Upstream) -> None:
+    def note_upstream(
+        self, targets: Targets, saved: Tensor, upstream: Upstream, section: int
+    ) -> None:
         assert self.ledger is not None
-        plan, notes, target = self.plan, self.ledger.notes, targets.target.flatten()
-        counted, (of_id, of_place, mixing) = (
-            target != plan.options.ignore_index,
-            faults.DIGEST_FACTORS,
-        )
+        plan, notes, target = self.plan, self.ledger.sections[section], targets.target.flatten()
+        counted = target != plan.options.ignore_index
         # Every back end finds the same largest logit, which tells this call from others.
         top = (saved[:, SAVED.max_logit].float() + 0.0).view(torch.int32).long()
         row = torch.arange(len(target), device=target.device)
-        mixed = (
-            target * of_id + row * of_place + top * mixing + self.ledger.turn() * ledger.TURN_FACTOR
-        )
-        mixed = mixed & 2**32 - 1
-        mixed = (mixed ^ mixed >> 15) * mixing & 2**32 - 1
-        mixed = torch.where(counted, mixed ^ mixed >> 13, 0)
+        salt = top * faults.DIGEST_FACTORS[2] + self.ledger.turn() * ledger.TURN_FACTOR
+        mixed = torch.where(counted, hashed(target, row, salt), 0)
         notes[NOTES.passes] += 1
-        notes[NOTES.calls] = (notes[NOTES.calls].long() + mixed.sum()) & ledger.CALLS_MASK
+        digests = notes[ledger.DIGESTS].view(torch.int32)
+        added = torch.stack([mixed.sum(), (mixed >> ledger.CALLS_SHIFT).sum()])
+        digests.copy_(digests + added & ledger.CALLS_MASK)
         *grads, totals = upstream
-        scale = faults.scales(targets, plan, self.dtype)
+        scale = scales(targets, plan, self.dtype)
         scale = scale if totals is None else scale / totals[TOTALS.weight]
         for index, grad in enumerate(grads):
             if grad is not None:
@@ -74,7 +72,7 @@ class Rows:
 
     def _logprobs(self, v: Tensor, targets: Targets, saved: Tensor) -> Tensor:
         """Of some classes of each row."""
-        scale = faults.scales(targets, self.plan, self.dtype)[:, None]
+        scale = scales(targets, self.plan, self.dtype)[:, None]
         logprobs = (
             scale * (v - saved[:, SAVED.max_logit, None]) - saved[:, SAVED.sum_exp, None].log()
         )
@@ -100,7 +98,7 @@ class Rows:
     ) -> Tensor:
         """Of some logits of each of the `rows`."""
         plan, options = self.plan, self.plan.options
-        scale = faults.scales(targets, plan, self.dtype)[rows, None]
+        scale = scales(targets, plan, self.dtype)[rows, None]
         of_value, of_logsumexp, of_entropy = (
             torch.zeros_like(scale)
             if grad is None

@@ -8,7 +8,16 @@ from torch import Tensor
 
 from shardloss._backends.reference import bins as invariant
 from shardloss._backends.reference.rows import BLOCK_ELEMENTS, Rows, packed
-from shardloss._contract import faults, support_faults
+from shardloss._checks import judge
+from shardloss._checks.buffer import (
+    bad_ids,
+    fingerprint,
+    hashed,
+    id_codes,
+    new_buffer,
+    records_of,
+    scales,
+)
 from shardloss._contract.fields import FAULTS, NO_CLASS, RECORD
 from shardloss._contract.tensors import Pattern, Reporting, SparseRows, Support, Targets, Upstream
 
@@ -35,7 +44,7 @@ def _places(pattern: Pattern, logits: Tensor) -> tuple[Tensor, ...]:
 
 class SupportChecks(Rows):
     def check_support(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> None:
-        buffer[FAULTS] += faults.count_faults(support_faults.findings(buffer, self.plan))
+        buffer[FAULTS] += judge.count_faults(judge.support_findings(buffer, self.plan))
 
 
 class SupportKernels(SupportChecks):
@@ -87,30 +96,31 @@ class SupportKernels(SupportChecks):
         bad_offsets = (offsets != safe)[:-1] | (offsets != safe)[1:]
         bad_offsets[0] |= offsets[0] != 0
         bad_offsets[-1] |= offsets[-1] != len(ids)
-        digest = _by_row(faults.hashed(ids, 0, plan), safe) * counted & NO_CLASS
-        bad_id = counted & (_by_row(faults.bad_ids(ids, plan), safe) > 0)
+        digests = _by_row(hashed(id_codes(ids, plan), 0), safe) * counted & NO_CLASS
+        bad_id = counted & (_by_row(bad_ids(ids, plan), safe) > 0)
         empty = counted & (_by_row(ids != plan.options.ignore_index, safe) == 0)
-        return torch.column_stack([faults.fingerprint(digest), bad_offsets, bad_id, empty])
+        return torch.column_stack([fingerprint(digests), bad_offsets, bad_id, empty])
 
     def support_statistics(
         self, pattern: Pattern, values: Tensor, support: Support, targets: Targets
     ) -> Tensor:
         plan, options, slot = self.plan, self.plan.options, self.plan.fields.slot
-        buffer = faults.new_buffer(targets, plan, self.dtype, self.ledger)
+        buffer = new_buffer(targets, plan, self.dtype, self.ledger)
         if not targets.target.numel():
             return buffer
-        (starts, rows, columns, _), records = pattern, faults.records(buffer, plan)
+        (starts, rows, columns, _), records = pattern, records_of(buffer, plan)
         v, present, is_target = self._entries(pattern, values, targets)
         others = torch.where(present & ~is_target, v, -math.inf)
         max_logit = _by_row(others, starts, "max").clamp(min=self.lowest)
-        gap, scale = others - max_logit[rows], faults.scales(targets, plan, self.dtype)[rows]
+        gap, scale = others - max_logit[rows], scales(targets, plan, self.dtype)[rows]
         exp = torch.where(present, torch.exp(gap * scale), 0).double()
         sums = {"max_logit": max_logit, "sum_exp": _by_row(exp, starts)}
         if options.stats.entropy:
             sums.update(moment=_by_row(exp * gap.clamp(min=self.lowest), starts))
         if options.stats.argmax:
             best = _by_row(values.masked_fill(~present, -math.inf), starts, "max")
-            hits = torch.where(present & (values == best[rows]), columns + plan.start + 1, math.inf)
+            winners = (columns + plan.start + 1).to(self.dtype)
+            hits = torch.where(present & (values == best[rows]), winners, math.inf)
             sums.update(best=best, winner=_by_row(hits, starts, "min").nan_to_num(posinf=0))
         fields = packed(slot, **sums)
         if options.invariant:

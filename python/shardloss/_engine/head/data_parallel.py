@@ -5,37 +5,38 @@ a padded row. A communicator runs in order, so a small gather would wait behind 
 hidden states. What is small is therefore gathered once, for all chunks.
 """
 
-import ctypes
 import warnings
+import zlib
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from shardloss._contract import faults, support_faults
+from shardloss._checks import faults, judge
+from shardloss._checks.agreement import Agreement
+from shardloss._checks.buffer import bad_ids, bad_tokens, digest
+from shardloss._checks.facts import Facts
 from shardloss._contract.plan import Plan
-from shardloss._contract.tensors import Support, Targets, Upstream
+from shardloss._contract.tensors import Support, Targets, Upstream, to_device
 from shardloss._engine import exchange
-from shardloss._engine.agreement import CALL, Agreement
 from shardloss._engine.call import Call, kernels_for
 from shardloss._engine.exchange import Gathering, Scattering
 from shardloss._engine.head.products import STUDENT, TEACHER, Projection, Sum
 from shardloss._engine.head.step import Step
 from shardloss._engine.head.tokens import InputGrad, Tokens
 
+# Of a rank's own tokens. The last that applies is reported.
 _FAULTS = (
-    (ValueError, ""),
-    (ValueError, support_faults.EMPTY),
-    (IndexError, support_faults.BAD_ID),
-    (ValueError, faults.BAD_TEMPERATURE),
-    (IndexError, faults.BAD_TARGET),
-    (ValueError, support_faults.BAD_OFFSETS),
+    faults.EMPTY_SUPPORT,
+    faults.BAD_SUPPORT,
+    faults.BAD_TEMPERATURE,
+    faults.BAD_TARGET,
+    faults.BAD_OFFSETS,
 )
 
 
@@ -53,9 +54,10 @@ class _Report(NamedTuple):
     batch: Any  # its rank among those with different tokens
     count: Any  # of its counted tokens
     digest: Any  # of their places
-    fault: Any  # its place in `_FAULTS`, if a token has one
+    fault: Any  # its place in `_FAULTS`, or -1
     faulty_token: Any
     faulty_target: Any
+    faulty_temperature: Any
     weight_digest: Any
     needs_input_grad: Any
     trains_parameters: Any
@@ -71,32 +73,18 @@ class _Pieces(NamedTuple):
     place: slice  # of those in the chunk
 
 
-def _float32(*numbers: float | None) -> list[float | None]:
-    """Ranks may work a number out in different ways."""
-    return [each and float(f"{ctypes.c_float(each).value:.7g}") for each in numbers]
-
-
-def _facts(step: Step) -> dict[str, object]:
-    options, heads = step.call.options, [step.head, *([step.teacher] if step.teacher else [])]
-    sizes = options.vocab_size or len(step.head.weight), options.distillation.teacher_vocab_size
-    scales = options.logit_scale, options.softcap, options.temperature
-    return {
-        CALL: (options.kind, step.objective.name),
-        "data_parallel": options.head.data_parallel,
-        "the hidden size": [each.input.shape[-1] for each in heads],
-        "the head's dtype": [step.dtype, *(each.weight.dtype for each in heads[1:])],
-        "vocab_size, which uneven shards need, or teacher_vocab_size": sizes,
-        "chunk_size or logits_dtype": (options.head.chunk_size, options.head.logits_dtype),
-        "entropy, argmax, the number of ids per token or k": (*options.stats, options.top_k.k),
-        "label_smoothing or z_loss": _float32(*options.loss),
-        "logit_scale, softcap or temperature": _float32(*scales),
-        "valid_vocab_size": options.valid_vocab_size or options.vocab_size,
-        "divergence": options.distillation.divergence,
-        "beta, its weights, or the teacher's scale or cap": _float32(*options.distillation[1:-1]),
-        "whether temperature is a tensor": step.call.targets.temperature is not None,
-        "whether the result requires grad": any(step.needs_grad),
-        "whether the head runs under activation checkpointing": step.in_checkpoint,
-    }
+def _facts(step: Step, plan: Plan, teacher_size: int | None) -> Facts:
+    teacher = step.teacher and (step.teacher.input.shape[-1], step.teacher.weight.dtype)
+    return plan.facts._replace(
+        teacher=zlib.crc32(repr((teacher, teacher_size)).encode()),
+        hidden_size=step.head.input.shape[-1],
+        dtypes=(step.dtype, step.dtype),
+        chunk=step.call.options.head.chunk_size or 0,
+        objective=step.objective.name,
+        checkpoint=step.in_checkpoint,
+        gradients=any(step.needs_grad),
+        temperature=max(plan.facts.temperature, 0.0),  # a tensor takes a collective of its own
+    )
 
 
 @cache
@@ -114,36 +102,35 @@ def _running(counts: Tensor) -> Tensor:
     return F.pad(counts.cumsum(0), (1, 0))
 
 
-def _worst_fault(call: Call, plan: Plan, counted: Tensor) -> tuple[Any, Any, Any]:
-    """Return a fault's place in `_FAULTS` or 0, with its first token and that token's target.
+def _worst_fault(call: Call, plan: Plan, counted: Tensor) -> tuple[Any, Any, Any, Any]:
+    """Return a fault's place in `_FAULTS`, its first token, and that one's target and temperature.
 
     The kernels would find it too, but could not tell the replicas.
     """
     if not len(counted):
-        return 0, 0, 0
-    target, (bad_target, bad_temperature) = (
-        call.targets.target.flatten(),
-        faults.bad_tokens(call.targets, plan),
-    )
-    flags = {faults.BAD_TEMPERATURE: bad_temperature, faults.BAD_TARGET: bad_target}
+        return -1, 0, 0, 0
+    target, temperature = call.targets.target.flatten(), call.targets.temperature
+    flags = {}
+    flags[faults.BAD_TARGET], flags[faults.BAD_TEMPERATURE] = bad_tokens(call.targets, plan)
     if call.ids is not None:
         ids = call.ids.reshape(len(counted), -1)
-        flags[faults.BAD_TARGET], place = faults.bad_ids(ids, plan).max(1)
+        flags[faults.BAD_TARGET], place = bad_ids(ids, plan).max(1)
         target = ids.gather(1, place[:, None])[:, 0]
     if call.support is not None:
         ids, offsets = call.support
         edges, kept = offsets.clamp(0, len(ids)), ids != call.options.ignore_index
-        flags[support_faults.EMPTY] = counted & (_running(kept)[edges].diff() == 0)
-        bad_ids = _running(faults.bad_ids(ids, plan))[edges].diff() > 0
-        flags[support_faults.BAD_ID] = counted & bad_ids
+        flags[faults.EMPTY_SUPPORT] = counted & (_running(kept)[edges].diff() == 0)
+        flags[faults.BAD_SUPPORT] = counted & (_running(bad_ids(ids, plan))[edges].diff() > 0)
         bad_ends = (offsets[0] != 0) | (offsets[-1] != len(ids))
-        flags[support_faults.BAD_OFFSETS] = bad_ends | (offsets.diff() < 0)
-    codes = torch.zeros_like(target)
-    for code, (_, text) in enumerate(_FAULTS):
-        if text in flags:
-            codes.masked_fill_(flags[text], code)
+        flags[faults.BAD_OFFSETS] = bad_ends | (offsets.diff() < 0)
+    codes = torch.full_like(target, -1)
+    for code, fault in enumerate(_FAULTS):
+        if fault in flags:
+            codes.masked_fill_(flags[fault], code)
     worst, token = codes.max(0, keepdim=True)
-    return worst[0], token[0], target[token][0]
+    # An ignored token may hold NaN, which would trip the process group's NaN check.
+    got = 0 if temperature is None else temperature.flatten()[token].where(worst >= 0, 0)[0]
+    return worst[0], token[0], target[token][0], got
 
 
 def _weight_digest(weight: Tensor) -> Tensor:
@@ -151,25 +138,11 @@ def _weight_digest(weight: Tensor) -> Tensor:
     return weight.detach()[::rows, ::columns].float().contiguous().view(torch.int32).sum()
 
 
-def _raise_faults(reports: dict[str, _Report], plan: Plan) -> None:
-    for name, report in reports.items():
-        if report.fault:
-            error, text = _FAULTS[report.fault]
-            raise error(
-                f"{text}: target {report.faulty_target} (token {report.faulty_token} of {name}). "
-                f"There are {plan.classes} classes, and ignore_index={plan.options.ignore_index}"
-            )
-
-
-def _digest(ignored: Tensor) -> Tensor:
-    places = torch.arange(1, len(ignored) + 1, device=ignored.device)
-    return (places.square() % (2**31 - 1) * ignored).sum()
-
-
 class DataParallelTokens(Tokens):
-    def __init__(self, call: Call, ranks: DataRanks) -> None:
+    def __init__(self, call: Call, ranks: DataRanks, agreement: Agreement) -> None:
         super().__init__(call, ranks.tensor)
         self.ranks, self.options, self.parameter_scale = ranks, call.options, ranks.scale
+        self.agreement, self.shares_upstream = agreement, ranks.tensor is not None
         self.pieces: dict[int, _Pieces] = {}
         self.prefetched: dict[int, tuple[Tensor, Gathering]] = {}
         self.support: _GatheredSupport | None = None
@@ -180,7 +153,7 @@ class DataParallelTokens(Tokens):
         return _Report(
             self.ranks.tokens.rank(),
             (counted := ~self.ignored).sum(),
-            0 if self.ranks.tensor is None else _digest(self.ignored),
+            0 if self.ranks.tensor is None else digest(self.ignored),
             *_worst_fault(step.call, plan, counted),
             _weight_digest(step.head.weight) if may_be_copies else self.ranks.classes.rank(),
             needs_input,
@@ -188,16 +161,21 @@ class DataParallelTokens(Tokens):
             step.grads_in_forward,
         )
 
-    def agree(self, step: Step, agreement: Agreement) -> None:
+    def agree(self, step: Step, teacher_size: int | None) -> None:
         """Compare the ranks' calls, learn their counts, and settle which gradients `step` forms."""
         ranks, (_, *of_parameters), teacher = self.ranks, step.needs_grad, step.teacher
         plan = kernels_for(step.call, step.dtype, len(step.head.weight)).plan
         refusal = step.head.shape_error(STUDENT) or (teacher and teacher.shape_error(TEACHER))
         if refusal or plan.refusal:
             raise ValueError(refusal or plan.refusal)
-        rows = agreement.all_gather_and_compare(_facts(step), own := self._report(step, plan))
-        _raise_faults({name: _Report(*row) for name, row in rows.items()}, plan)
-        found = _Report._make(zip(*agreement.of_own_replica(list(rows.values())), strict=True))
+        own = self._report(step, plan)
+        rows = self.agreement.open_forward(plan, _facts(step, plan, teacher_size), own)
+        for index, report in enumerate(map(_Report._make, rows)):
+            if report.fault >= 0:
+                token = f"{report.faulty_token:.0f} of {self.agreement.name(index, len(rows))}"
+                values = int(report.faulty_target), report.faulty_temperature
+                raise judge.token_error(_FAULTS[int(report.fault)], plan, token, *values)
+        found = _Report._make(zip(*self.agreement.of_own_replica(rows), strict=True))
         if len(set(found.weight_digest)) == 1 < ranks.classes.size():
             raise ValueError(
                 "every rank of the group has the same linear_weight, but data_parallel needs each "
@@ -210,7 +188,7 @@ class DataParallelTokens(Tokens):
                 "tensor-parallel ranks differ in their tokens. With data_parallel they need the "
                 "same ones, so gather a sequence that is sharded over them"
             )
-        self.counts, self.all_counts = [count for _, count, _ in batches], found.count
+        self.counts, self.all_counts = [int(count) for _, count, _ in batches], found.count
         self._select(self.counts[own.batch])
         self.row_count, self.trains_parameters = sum(self.counts), any(found.trains_parameters)
         self.float_dtype = torch.promote_types(step.dtype, torch.float32)
@@ -239,7 +217,7 @@ class DataParallelTokens(Tokens):
         counts = list(chain.from_iterable(each.counts for each in pieces))
         sources = [rank * longest + x for each in pieces for rank, x in enumerate(each.firsts)]
         shifts = [a - b for a, b in zip(sources, accumulate(counts, initial=0), strict=False)]
-        shift, count = exchange.to_device([shifts, counts], device)
+        shift, count = to_device([shifts, counts], device)
         rows = torch.arange(self.row_count, device=device)
         return rows.add_(shift.repeat_interleave(count, output_size=self.row_count))
 
@@ -261,6 +239,9 @@ class DataParallelTokens(Tokens):
 
     def take(self, tensor: Tensor, rows: slice) -> Tensor:
         return super().take(tensor, self.pieces[rows.start].own)
+
+    def put_back(self, tensor: Tensor, rows: slice, part: Tensor) -> None:
+        super().put_back(tensor, self.pieces[rows.start].own, part)
 
     def gather_call(self, call: Call, rows: slice) -> Call:
         temperature = None if self.all_temperatures is None else self.all_temperatures[rows]
@@ -317,26 +298,19 @@ class DataParallelTokens(Tokens):
         return Upstream._make(None if each is None else each[rows] for each in upstream)
 
     def shared(self, call: Call, upstream: Upstream) -> tuple[Call, Upstream]:
-        """The ranks' upstream gradients are their own, unless some have the same tokens."""
-        self._compare_passes(self.ranks.classes, self.row_count)
         call = call._replace(targets=Targets(self.all_targets), ids=self.all_ids)
-        return call, Upstream(None) if self.group is None else self.gather_upstream(upstream)
+        return call, self.gather_upstream(upstream)
 
-    def common_factor(self, factor: Tensor) -> Tensor | None:
-        if not self.trains_parameters or not self.row_count:
-            return factor
-        factors = factor.new_empty(len(self.all_counts))
-        dist.all_gather_into_tensor(factors, factor.reshape(1), group=self.ranks.classes)
-        with_tokens, numbers = [i for i, n in enumerate(self.all_counts) if n], factors.tolist()
-        if len({repr(numbers[i]) for i in with_tokens}) == 1:  # so that NaN equals NaN
-            return factors[with_tokens[0]]
+    def open_backward(self, factor: Tensor | None, flag: bool) -> tuple[Tensor | None, bool]:
+        rows = self.agreement.open_backward([0 if factor is None else factor, flag])
+        flag = any(is_set for _, is_set in rows)
+        if factor is None or not self.trains_parameters or not self.row_count:
+            return factor, flag
+        factors = [row[0] for row, count in zip(rows, self.all_counts, strict=True) if count]
+        if len(set(map(repr, factors))) == 1:  # so that NaN equals NaN
+            return torch.full_like(factor, factors[0]), flag
         _warn_of_recomputing()
-        return None
-
-    def on_any_rank(self, flag: bool) -> bool:
-        count = self.order.new_full((), flag)
-        dist.all_reduce(count, group=self.ranks.classes)
-        return bool(count)
+        return None, flag
 
     def input_grad(self, grad: Tensor, wide: bool) -> InputGrad:
         return _OwnInputGrad(self, grad, wide=False)
@@ -353,7 +327,7 @@ class _GatheredSupport:
         self.offsets = _running(tokens.gather_all(sizes))
         pieces, rank = tokens.pieces, self.group.rank()
         edges = [list(accumulate(each.counts, initial=first)) for first, each in pieces.items()]
-        counts = self.offsets[exchange.to_device(edges, ids.device)].diff().tolist()
+        counts = self.offsets[to_device(edges, ids.device)].diff().tolist()
         own = [each[rank] for each in counts]
         ids = ids[torch.nonzero_static(wanted, size=sum(own))[:, 0]]
         self.chunks = dict(zip(pieces, zip(ids.split(own), counts, strict=True), strict=True))

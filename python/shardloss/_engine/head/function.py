@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardloss._checks.agreement import Agreement
 from shardloss._contract.results import TokenStats
-from shardloss._contract.tensors import Targets
 from shardloss._engine import ops
-from shardloss._engine.agreement import Agreement
 from shardloss._engine.autograd import OnceDifferentiable, mark_constants, restore, save
-from shardloss._engine.call import Call
+from shardloss._engine.call import Call, without_tokens
 from shardloss._engine.head import compile
 from shardloss._engine.head import step as passes
 from shardloss._engine.head.data_parallel import DataParallelTokens, DataRanks
@@ -136,8 +135,8 @@ def data_parallel_head_loss(
     """Return what `head_loss` does, for this rank's own tokens."""
     objective = Objective(call) if loss is None else TokenLossObjective(call, loss)
     step = passes.make_step(call, dtype, head, teacher, objective, traced=False)
-    step.tokens = tokens = DataParallelTokens(call, ranks)
-    tokens.agree(step, agreement)
+    step.tokens = tokens = DataParallelTokens(call, ranks, agreement)
+    tokens.agree(step, teacher_size)
     if call.options.reduction != "none":
         step.objective = OwnReduction(call, tokens, step.one())
         step.call = call._replace(options=call.options._replace(reduction="none"))
@@ -145,6 +144,5 @@ def data_parallel_head_loss(
     may_fail_alone = loss is not None or (ranks.replicas and head.input.is_cpu)
     with agreement.sharing_errors() if may_fail_alone else nullcontext():
         if teacher is not None and teacher_size is not None:
-            without_tokens = call._replace(targets=Targets(call.targets.target.new_empty(0)))
-            step.teacher = _aligned(without_tokens, dtype, head, teacher, teacher_size)
+            step.teacher = _aligned(without_tokens(call), dtype, head, teacher, teacher_size)
         return _apply(step, sharding)

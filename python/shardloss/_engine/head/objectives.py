@@ -1,19 +1,22 @@
 """What a head differentiates: one of the built-in results, or the caller's own per-token loss."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import get_gradient_edge
 
+from shardloss import _torch_private
+from shardloss._checks.facts import is_exact
+from shardloss._checks.ties import TieWatcher
 from shardloss._contract.fields import TOTALS
 from shardloss._contract.results import TokenStats
 from shardloss._contract.tensors import Upstream
 from shardloss._engine import ops
 from shardloss._engine.call import Call
 from shardloss._engine.head.tokens import Tokens
-from shardloss._engine.independence import check_independent
 from shardloss._engine.kinds import KINDS
 
 
@@ -107,8 +110,12 @@ class TokenLoss(NamedTuple):
     def total(self, stats: TokenStats, per_token: Sequence[Tensor], ignored: Tensor) -> Tensor:
         if not len(ignored):  # the function need not cope with that
             return stats.logsumexp.sum()
+        watcher = None
+        if not (ops.is_traced(stats.logprob) or is_exact()):  # a tracer gets all tokens at once
+            watcher = TieWatcher([tensor for tensor in (*stats, *per_token) if tensor is not None])
         try:
-            losses = self.function(stats, *per_token)
+            with watcher or nullcontext():
+                losses = self.function(stats, *per_token)
         except Exception as error:
             note = (
                 f"Raised by the loss_fn of linear_token_loss, on a chunk of {len(ignored)} tokens."
@@ -129,8 +136,8 @@ class TokenLoss(NamedTuple):
                 "loss_fn uses a tensor that requires grad, but gradients flow through its stats "
                 "alone. Detach that tensor, or use linear_token_stats"
             )
-        if not ops.is_traced(losses):
-            check_independent(self.function, stats, per_token, losses, ignored)
+        if watcher is not None:
+            watcher.check(losses)
         return torch.where(ignored, 0, losses).sum(dtype=stats.logprob.dtype)
 
 
@@ -149,15 +156,17 @@ class TokenLossObjective(Objective):
         tokens = self.tokens
         *floats, argmax = stats
         leaves: list[Any] = [x if x is None else x.detach().requires_grad_(trains) for x in floats]
-        own = TokenStats._make([*leaves, argmax if argmax is None else argmax.clone()])
         per_token = [tokens.take(tensor, rows) for tensor in self.loss.per_token]
-        per_token = [each.clone() if each.is_inference() else each for each in per_token]
+        per_token = [part.clone() if part.is_inference() else part for part in per_token]
+        versions = [0 if part.is_inference() else part._version for part in per_token]
         # This graph ends here, so it has no business with the caller's offloading hooks.
-        with (
-            torch.set_grad_enabled(self.grad_mode),
-            saved_tensors_hooks(Tensor.detach, lambda x: x),
-        ):
-            total = self.loss.total(own, per_token, tokens.take(tokens.ignored, rows))
+        with torch.set_grad_enabled(self.grad_mode), _torch_private.without_saved_tensor_hooks():
+            # The function may change these in place.
+            copies = TokenStats._make(x if x is None else x.clone() for x in (*leaves, argmax))
+            total = self.loss.total(copies, per_token, tokens.take(tokens.ignored, rows))
+        for tensor, part, version in zip(self.loss.per_token, per_token, versions, strict=True):
+            if not tensor.is_inference() and not part.is_inference() and part._version != version:
+                tokens.put_back(tensor, rows, part.detach())
         self.totals.append(total.detach())
         if not total.requires_grad:
             return Upstream(None)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardloss import _torch_private
 from shardloss._backends import Kernels
 from shardloss._engine.call import Call
 from shardloss._engine.sparse import SparseFactor, SparseMatrix
@@ -107,6 +108,7 @@ def _multiply_widening(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> b
         return False
     try:
         if accumulate:
+            _torch_private.mend_flop_counters()
             torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
         else:
             torch.mm(a, b, out_dtype=out.dtype, out=out)

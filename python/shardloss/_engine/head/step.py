@@ -20,9 +20,9 @@ from torch import Tensor
 
 from shardloss import _torch_private
 from shardloss._backends import Kernels
-from shardloss._contract.fields import ANY, HeadAgreed
+from shardloss._checks.facts import ANY, Facts, encode
 from shardloss._contract.tensors import Outputs, Upstream
-from shardloss._engine.call import Call, compare_sizes, kernels_for
+from shardloss._engine.call import Call, infers, kernels_for, open_call
 from shardloss._engine.head import schedule
 from shardloss._engine.head.objectives import Objective
 from shardloss._engine.head.products import (
@@ -43,8 +43,6 @@ Pass = TypeVar("Pass", bound=Callable[..., Any])
 _FLOAT16_TOP = 2.0**15
 _MOST_HEADROOM = 32.0  # that z-loss may take of float16's range
 _SPARE_BYTES = 128 << 20  # that a GPU spends beside the schedule's allowance
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_OBJECTIVES = ("none", "sum", "mean", "token_stats", "loss_fn")
 # Frozen heads whose entropy or log-sum-exp has had a gradient. Their forward passes form none.
 _recomputing_heads = set[Hashable]()
 
@@ -370,33 +368,40 @@ class _Chunk(NamedTuple):
     work: Any
 
 
-def _first_message(step: Step, call: Call, inputs: list[Tensor], buffer: Tensor) -> Tensor:
-    """Return the first chunk's buffer, with all that the ranks compare beyond a plain loss's."""
-    tokens, input, options = step.tokens, step.head.input, step.call.options.head
-    if not options.data_parallel:  # then all tokens are compared, and not just the chunk's
-        call, inputs = step.call, [each.input for each in step.projections]
+def _facts(step: Step, token_count: int) -> Facts:
+    """Return what decides a head's collectives, or the scale of its summed gradient."""
+    tokens, input = step.tokens, step.head.input
     summed = 0  # the input's gradient: never, in the forward or the backward pass, or by DTensor
     if step.needs_grad[0] and tokens.sums_grad:
         summed = 1 if step.schedule.sums_in_forward else 2
-    elif step.needs_grad[0] and options.dtensor_reduces:
+    elif step.needs_grad[0] and step.call.options.head.dtensor_reduces:
         summed = 3
-    kernels, target = step.shard_kernels, call.targets.target
-    agreed = HeadAgreed(
-        hidden_size=input.shape[-1] % 2**24,
-        input_dtype=4 * _DTYPES.index(step.dtype) + _DTYPES.index(input.dtype) if summed else ANY,
-        logits_dtype=options.logits_dtype is not None,
-        head_tokens=target.numel() % 2**24,
-        skipped_low=tokens.digest % 2**24,
-        skipped_high=tokens.digest >> 24,
-        chunk=step.schedule.chunks[0].stop % 2**24,
-        objective=_OBJECTIVES.index(step.objective.name) if step.needs_grad[0] else ANY,
+    return step.shard_kernels.plan.facts._replace(
+        hidden_size=input.shape[-1],
+        dtypes=(step.dtype, input.dtype) if summed else ANY,
+        tokens=token_count,
+        token_digest=tokens.digest,
+        chunk=step.schedule.chunks[0].stop,
+        objective=step.objective.name if step.needs_grad[0] else ANY,
         checkpoint=step.in_checkpoint,
-        input_grad=summed,
+        gradients=summed,
     )
+
+
+def _first_message(
+    step: Step, call: Call, inputs: list[Tensor], logits: Tensor
+) -> tuple[Tensor, Tensor, Any]:
+    """Return the first chunk's statistics, after the message that adds a head's checks to them."""
+    kernels, target = step.kernels(call, step.classes), call.targets.target
+    if not call.options.head.data_parallel:  # then all tokens are compared, not just the chunk's
+        target, inputs = step.call.targets.target, [each.input for each in step.projections]
+    facts = _facts(step, target.numel())._replace(parts=kernels.plan.parts)
     size = schedule.first_message_size(target.numel(), kernels.plan)
+    open_call(call, kernels, size, any(step.needs_grad), facts)
+    buffer, kept = step.kind.statistics(call, kernels, logits)
     message = torch.nn.functional.pad(buffer, (0, size - len(buffer)))
-    kernels.write_head_checks(message, agreed, inputs, target)
-    return message
+    kernels.write_head_checks(message, encode(facts), inputs, target)
+    return message, buffer, kept
 
 
 def _multiplies_chunks(step: Step) -> bool:
@@ -412,12 +417,13 @@ def _start_chunk(step: Step, rows: slice, logits: list[Tensor]) -> _Chunk:
     inputs = step.inputs(rows, _multiplies_chunks(step) and step.multiplies_input)
     logits = step.project(call, logits, inputs, rows, step.classes)
     call = call._replace(teacher=logits[1]) if step.teacher else call
-    buffer, kept = step.kind.statistics(call, step.kernels(call, step.classes), logits[0])
-    message, work = buffer, None
+    if call.world() > 1 and rows.start == 0:
+        message, buffer, kept = _first_message(step, call, inputs, logits[0])
+    else:
+        buffer, kept = step.kind.statistics(call, step.kernels(call, step.classes), logits[0])
+        message = buffer
+    work = None
     if call.world() > 1:
-        if rows.start == 0:
-            message = _first_message(step, call, inputs, buffer)
-            compare_sizes(step.call, message, is_head=True)
         work = dist.all_reduce(message, group=call.group, async_op=True)
     return _Chunk(rows, call, inputs[0], logits, message[: len(buffer)], kept, message, work)
 
@@ -448,7 +454,7 @@ def _summed_chunks(step: Step, workspace: list[Tensor]) -> Generator[_Chunk, Non
 def _merge(step: Step, chunk: _Chunk) -> Outputs:
     call, kernels = chunk.call, step.kernels(chunk.call, step.classes)
     outputs = step.kind.merge(call, kernels, chunk.logits[0], chunk.buffer, chunk.kept)
-    if len(chunk.message) > len(chunk.buffer):
+    if len(chunk.message) > len(chunk.buffer) and infers(call):
         kernels.compare_inputs(chunk.message)
         step.kind.check(call, kernels, chunk.message)
     return outputs._replace(results=step.tokens.own_results(outputs.results, chunk.rows))
@@ -585,12 +591,10 @@ def _recomputed_tiles(step: Step, saved: Tensor, upstream: Upstream) -> Iterator
             yield _Tile(grad, inputs[0] if keeps_input else None, run, classes)
 
 
-def _scale_by_token(step: Step, sums: GradientSums, upstream: Upstream) -> Head | None:
+def _scale_by_token(
+    step: Step, sums: GradientSums, upstream: Upstream, has_others: bool
+) -> Head | None:
     """Finish a frozen head's gradient, unless a result other than the first has one too."""
-    value, *others = upstream
-    has_others = value is None or any(each is not None for each in others)
-    if step.call.options.token_stats:
-        has_others = step.tokens.on_any_rank(has_others)
     if has_others or sums.input is None:
         _recomputing_heads.add(step.head_key)
         sums.input = None
@@ -602,7 +606,7 @@ def _scale_by_token(step: Step, sums: GradientSums, upstream: Upstream) -> Head 
 
 def note(step: Step, saved: Tensor, upstream: Upstream) -> None:
     """Add this backward pass to the group's ledger, if there is one."""
-    if step.shard_kernels.ledger is not None:
+    if step.tokens.shares_upstream and step.shard_kernels.plan.world > 1:
         call, upstream = step.tokens.shared(step.call, step.objective.of_results(upstream))
         step.kind.note(call, step.shard_kernels, saved, upstream)
 
@@ -611,15 +615,19 @@ def note(step: Step, saved: Tensor, upstream: Upstream) -> None:
 def backward(step: Step, pending: Pending, saved: Tensor, upstream: Upstream) -> Head:
     """Return the gradient of each of the head's tensors."""
     saved, input_grad = saved[step.rows], None
+    is_summed = isinstance(pending, GradientSums) and step.objective.is_sum
+    factor = step.objective.factor(upstream, step.is_float16) if is_summed else None
+    value, *others = upstream
+    has_others = value is None or any(grad is not None for grad in others)
+    common, has_others = step.tokens.open_backward(factor, has_others)
     note(step, saved, upstream)
-    if isinstance(pending, GradientSums) and not step.objective.is_sum:
-        if (grads := _scale_by_token(step, pending, upstream)) is not None:
+    if isinstance(pending, GradientSums) and not is_summed:
+        if (grads := _scale_by_token(step, pending, upstream, has_others)) is not None:
             return grads
     elif isinstance(pending, GradientSums):
-        factor = step.objective.factor(upstream, step.is_float16)
         if pending.input is not None:
             pending.input.send(step.shard_kernels, factor)
-        if (common := step.tokens.common_factor(factor)) is not None:
+        if common is not None:
             return pending.finish(step, common)
         # The parameters' gradients mix tokens that turn out to have different factors.
         input_grad, step.needs_grad = pending.input_grad(), [False, *step.needs_grad[1:]]

@@ -1,7 +1,5 @@
 """How tokens reach a head's products, and how their results and gradients get back."""
 
-import ctypes
-import hashlib
 from typing import Any
 
 import torch
@@ -10,16 +8,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from shardloss._backends import Kernels
+from shardloss._checks.agreement import refuse_capture
+from shardloss._checks.buffer import digest
+from shardloss._checks.history import history_of
 from shardloss._contract.tensors import Targets, Upstream
 from shardloss._engine.call import Call
-from shardloss._engine.exchange import refuse_capture
 from shardloss._engine.head.products import Projection, Sum
-from shardloss._engine.history import history_of
-
-
-def _digest(ignored: Tensor) -> int:
-    places = ctypes.string_at(ignored.data_ptr(), ignored.numel())
-    return int.from_bytes(hashlib.blake2b(places, digest_size=6).digest(), "little")
 
 
 class Tokens:
@@ -29,6 +23,7 @@ class Tokens:
     """
 
     parameter_scale = 1.0  # of the parameters' gradients
+    shares_upstream = True  # other ranks have these tokens, and must send them the same gradients
 
     def __init__(self, call: Call, same_tokens: ProcessGroup | None) -> None:
         """The ranks of `same_tokens` sum the input's gradient."""
@@ -56,6 +51,11 @@ class Tokens:
         if self.positions is None:
             return tensor[rows]
         return tensor.index_select(0, self.positions[rows])
+
+    def put_back(self, tensor: Tensor, rows: slice, part: Tensor) -> None:
+        """Undo `take`, where that gave a copy."""
+        if self.positions is not None:
+            tensor.index_copy_(0, self.positions[rows], part)
 
     def of_selected(self, tensor: Tensor) -> Tensor:
         return tensor if self.positions is None else tensor.index_select(0, self.positions)
@@ -104,13 +104,12 @@ class Tokens:
         rows = slice(0, self.row_count)
         return self.gather_call(call, rows), self.of_rows(upstream, rows)
 
-    def common_factor(self, factor: Tensor) -> Tensor | None:
-        """Return the factor of all rows' gradients if they have one, given that of the caller's."""
-        return factor
+    def open_backward(self, factor: Tensor | None, flag: bool) -> tuple[Tensor | None, bool]:
+        """Start a backward pass, on all ranks whose tokens are among the rows.
 
-    def on_any_rank(self, flag: bool) -> bool:
-        """Return whether it holds for any of the ranks whose tokens are among the rows."""
-        return flag
+        Return the `factor` of their gradients if it is the same, and whether any sets the `flag`.
+        """
+        return factor, flag
 
     def spread(self, values: Tensor) -> Tensor:
         """From a result per selected token to the caller's shape. An ignored token's id is -1."""
@@ -128,13 +127,8 @@ class Tokens:
         """Start to sum the input's gradient, whose first rows are the selected tokens'."""
         if self.group is None:
             return None
-        self._compare_passes(self.group, self.selected)
+        history_of(self.group).compare_sums(self.group, grad[: self.selected])
         return dist.all_reduce(grad[: self.selected], group=self.group, async_op=True)
-
-    def _compare_passes(self, group: ProcessGroup, count: int) -> None:
-        """Ranks that run different calls' backward passes may be about to send different sizes."""
-        if not self.ignored.is_meta:
-            history_of(group).compare_sizes(group, count, {"this backward pass's tokens": count})
 
     def spread_grad(self, grad: Tensor) -> Tensor:
         """In place. No row moves forward, so the last go first."""
@@ -164,7 +158,8 @@ class ReplicatedTokens(Tokens):
             )
             on_host = self.ignored.cpu()
             self._select(self.selected - int(on_host.sum()))
-            self.digest = 0 if self.positions is None else _digest(on_host)
+            if self.positions is not None and call.world() > 1:
+                self.digest = int(digest(on_host))
 
 
 class InputGrad:

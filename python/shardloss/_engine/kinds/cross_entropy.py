@@ -6,11 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from shardloss._backends import Kernels
-from shardloss._contract import faults, results
-from shardloss._contract.fields import TOTALS
+from shardloss._checks import judge
+from shardloss._contract import results
+from shardloss._contract.fields import OF_LOSSES, TOTALS
 from shardloss._contract.tensors import ForwardOutputs, Outputs, Upstream, make, new_outputs
 from shardloss._engine import batch
-from shardloss._engine.call import Call
+from shardloss._engine.call import Call, infers
 
 
 def per_row(grad: Tensor | None) -> Tensor | None:
@@ -51,31 +52,16 @@ class CrossEntropy:
         kernels.gradient(logits, out, call.targets, saved, upstream)
 
     def note(self, call: Call, kernels: Kernels, saved: Tensor, upstream: Upstream) -> None:
-        """Add a backward pass to the group's ledger."""
-        kernels.note_upstream(call.targets, saved, upstream)
-
-    def noted_gradient(
-        self,
-        call: Call,
-        kernels: Kernels,
-        logits: Tensor,
-        out: Tensor,
-        saved: Tensor,
-        upstream: Upstream,
-    ) -> None:
-        """Do `note` and `gradient`. For one target, that takes one launch."""
-        if call.options.kind in ("cross_entropy", "token_stats"):
-            kernels.gradient(logits, out, call.targets, saved, upstream, notes=True)
-        else:
-            self.note(call, kernels, saved, upstream)
-            self.gradient(call, kernels, logits, out, saved, upstream)
+        """Add a backward pass to the group's ledger, if there is one."""
+        if kernels.ledger is not None and infers(call):
+            kernels.note_upstream(call.targets, saved, upstream, OF_LOSSES)
 
     def fake(self, call: Call, like: Tensor) -> Outputs:
         """Empty outputs for a tracer, with the dtype of `like`."""
         return self._outputs(new_outputs(like, call.targets.target, call.options))
 
     def check(self, call: Call, kernels: Kernels, buffer: Tensor) -> None:
-        if not kernels.asserts and faults.counted(buffer):
+        if not kernels.asserts and judge.counted(buffer):
             batch.fail(buffer, kernels.plan, call, self.totals.size)
 
     def reduced(self, call: Call, outputs: Outputs, totals: Tensor) -> Outputs:

@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor
 
 from shardloss._backends import Kernels
-from shardloss._contract import faults, support_faults
 from shardloss._contract.tensors import Outputs, Upstream
 from shardloss._engine.call import Call
 from shardloss._engine.kinds.token_stats import SeveralIds, TokenStats
@@ -34,8 +33,7 @@ class OverSupport(TokenStats):
     ) -> Outputs:
         outputs = super().merge(call, kernels, logits, buffer, kept)
         kernels.check_support(buffer, call.targets, call.reporting())
-        if not kernels.asserts and faults.counted(buffer):
-            support_faults.raise_fault(buffer, kernels.plan, call.first_token, call.positions)
+        self.check(call, kernels, buffer)
         return outputs
 
     def gradient(
@@ -53,5 +51,3 @@ class OverSupport(TokenStats):
 
 class IdsOverSupport(OverSupport, SeveralIds):
     """The softmax is over each token's set and all its ids."""
-
-    noted_gradient = TokenStats.noted_gradient  # type: ignore[assignment]

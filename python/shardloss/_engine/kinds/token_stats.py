@@ -56,15 +56,8 @@ class SeveralIds(TokenStats):
         logprob = None if logprob is None else logprob.reshape(-1, logprob.shape[-1])
         return Upstream(logprob, per_row(logsumexp), per_row(entropy))
 
-    def gradient(self, *arguments: Any) -> None:
-        self._differentiate(False, *arguments)
-
-    def noted_gradient(self, *arguments: Any) -> None:
-        self._differentiate(True, *arguments)
-
-    def _differentiate(
+    def gradient(
         self,
-        notes: bool,
         call: Call,
         kernels: Kernels,
         logits: Tensor,
@@ -75,16 +68,16 @@ class SeveralIds(TokenStats):
         ids, targets = ids_of(call), call.targets
         if upstream.value is None:
             of_rows = saved[:, : SAVED.size].contiguous()
-            kernels.gradient(logits, out, targets, of_rows, upstream, notes)
+            kernels.gradient(logits, out, targets, of_rows, upstream)
             return
         of_rows, rest = kernels.split_upstream(ids, targets, saved, upstream)
-        kernels.gradient(logits, out, targets, of_rows, rest, notes)
+        kernels.gradient(logits, out, targets, of_rows, rest)
         kernels.scatter_ids(out, ids, targets, saved, upstream.value, rest)
 
     def note(self, call: Call, kernels: Kernels, saved: Tensor, upstream: Upstream) -> None:
-        if upstream.value is not None:
+        if kernels.ledger is not None and upstream.value is not None:
             saved, upstream = kernels.split_upstream(ids_of(call), call.targets, saved, upstream)
-        kernels.note_upstream(call.targets, saved, upstream)
+        super().note(call, kernels, saved, upstream)
 
     def fake(self, call: Call, like: Tensor) -> Outputs:
         return _with_ids(super().fake(call, like), *new_id_results(like, ids_of(call)))
