@@ -35,9 +35,9 @@ def test_the_loss_and_a_mean_on_eight_ranks(tmp_path):
     passes, products = 6 * logits / BYTES_PER_MS, 3 * 2 * logits * HIDDEN / FLOPS_PER_MS
     assert loss["floor_ms"] == pytest.approx(passes, rel=1e-4)
     assert mean["floor_ms"] == pytest.approx(products + passes, rel=1e-4)
-    # Three kernels, and the fill of the upstream gradient.
-    assert (loss["launches"], loss["waits"]) == (4, 0)
-    assert loss["ms"] == pytest.approx(passes + 4 * LAUNCH_MS, rel=0.01)
+    # Four kernels, and the fill of the upstream gradient.
+    assert (loss["launches"], loss["waits"]) == (5, 0)
+    assert loss["ms"] == pytest.approx(passes + 5 * LAUNCH_MS, rel=0.01)
     assert loss["peak_bytes"] == pytest.approx(2 * logits, rel=0.01)
     assert mean["over_floor"] == mean["ms"] / mean["floor_ms"] > 1
     assert found["loss", "torch loss_parallel"]["ms"] > 2 * loss["ms"]
