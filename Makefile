@@ -3,6 +3,7 @@ VENV ?= .venv
 EXTRAS ?= dev
 # Requirements that replace those of constraints.txt, such as torch==2.11.0.
 PINS ?=
+CONSTRAINTS ?= constraints.txt
 ARGS ?=
 
 BIN := $(VENV)/bin
@@ -48,7 +49,7 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt setup.py $(wildcard csrc/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
-	awk -F '[<>=!~]' -v pins=" $(PINS)" 'pins !~ "[^a-z-]" $$1 "[<>=!~]"' constraints.txt >$(VENV)/constraints.txt
+	awk -F '[<>=!~]' -v pins=" $(PINS)" 'pins !~ "[^a-z-]" $$1 "[<>=!~]"' $(CONSTRAINTS) >$(VENV)/constraints.txt
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraints $(VENV)/constraints.txt \
 		--reinstall-package shardloss -e ".[$(EXTRAS)]" $(PINS)
 	touch $@

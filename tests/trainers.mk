@@ -2,11 +2,16 @@
 # Those need Python 3.11 or later, and the newest Megatron-Core needs 3.12.
 PYTHON312 ?= python3.12
 
-NEWEST := .venv-trainers
+# What constraints.txt pins, which are the newest releases that have been tested.
+PINNED := .venv-trainers
 OLDEST := .venv-oldest
 MEGATRON := .venv-megatron
 # Apart, because accelerate imports DeepSpeed wherever it finds it.
 DEEPSPEED := $(OLDEST)/deepspeed
+OLD_TRL := $(PINNED)/old-trl
+# `make test-newest` makes these two anew. verl pins an older torch and transformers than the rest.
+NEWEST := .venv-newest
+NEWEST_VERL := .venv-newest-verl
 
 # Triton 3.6's interpreter needs NumPy before 2.4, and torch 2.11 a setuptools before 82.
 OLDEST_PINS := torch==2.11.0 'numpy<2.4' 'setuptools<82'
@@ -14,30 +19,43 @@ OLDEST_PINS := torch==2.11.0 'numpy<2.4' 'setuptools<82'
 FOR_VERL := megatron-core 'transformers<5.11' 'tensordict<=0.10.0' accelerate peft codetiming datasets omegaconf ray
 
 # All environments share the C++ kernels that the first one built in the checkout.
-SETUP := CXX=false $(MAKE) --no-print-directory setup
+SETUP := CXX=false UV_OVERRIDE=tests/overrides.txt $(MAKE) --no-print-directory setup
 install = $(1)/bin/uv pip install --quiet --python $(1)/bin/python
 pytest = $(1)/bin/python -m pytest -q -m "trainers and not slow"
+WITHOUT_VERL := tests/integrations tests/tooling --ignore-glob "*_verl.py" --ignore-glob "*_deepspeed.py"
 
-.PHONY: setup-trainers test-trainers test-gpu-trainers
+.PHONY: setup-trainers test-trainers test-gpu-trainers test-newest
 
-setup-trainers: $(NEWEST)/.trainers $(OLDEST)/.trainers $(MEGATRON)/.trainers
+setup-trainers: $(PINNED)/.trainers $(OLDEST)/.trainers $(MEGATRON)/.trainers
 
-test-trainers: $(NEWEST)/.trainers
-	$(ON_CPUS) $(call pytest,$(NEWEST)) $(TWO_WORKERS) tests/integrations tests/tooling $(ARGS)
+test-trainers: $(PINNED)/.trainers
+	$(ON_CPUS) $(call pytest,$(PINNED)) $(TWO_WORKERS) tests/integrations tests/tooling $(ARGS)
 
 # The older transformers cannot shard a model with FSDP as it loads.
 test-gpu-trainers: setup-trainers
-	$(ON_GPUS) $(call pytest,$(NEWEST)) $(GPU_WORKERS) tests/integrations tests/tooling \
-		--ignore-glob "*_verl.py" --ignore-glob "*_deepspeed.py" $(ARGS)
+	$(ON_GPUS) $(call pytest,$(PINNED)) $(GPU_WORKERS) $(WITHOUT_VERL) $(ARGS)
+	PYTHONPATH=$(abspath $(OLD_TRL)) $(ON_GPUS) $(call pytest,$(PINNED)) tests/integrations/test_trl.py \
+		-k "stock_trainers and (SFT or Distillation)" $(ARGS)
 	$(ON_GPUS) $(call pytest,$(MEGATRON)) $(GPU_WORKERS) tests/integrations/test_megatron*.py $(ARGS)
 	$(ON_GPUS) $(call pytest,$(OLDEST)) $(GPU_WORKERS) tests/integrations/test_verl.py \
 		tests/integrations/test_transformers_fsdp.py -k "not as_it_loads" $(ARGS)
 	PYTHONPATH=$(abspath $(DEEPSPEED)) $(ON_GPUS) $(call pytest,$(OLDEST)) tests/integrations/test_deepspeed.py $(ARGS)
 
-# TRL upgrades datasets past torchtitan's bound, which the tests of torchtitan do not need.
-$(NEWEST)/.trainers: $(READY) tests/trainers.mk
-	$(SETUP) VENV=$(NEWEST) EXTRAS=dev,trainers
-	$(call install,$(NEWEST)) --constraints constraints.txt trl
+# Every trainer's newest release, with no pins. A failing run does not hide the later ones.
+test-newest: $(READY)
+	rm -rf $(NEWEST) $(NEWEST_VERL)
+	$(SETUP) VENV=$(NEWEST) PYTHON=$(PYTHON312) CONSTRAINTS=/dev/null EXTRAS=dev,trainers
+	$(SETUP) VENV=$(NEWEST_VERL) "PINS=$(OLDEST_PINS) $(FOR_VERL)"
+	$(call install,$(NEWEST_VERL)) --no-deps verl
+	status=0; \
+	$(ON_CPUS) $(call pytest,$(NEWEST)) $(TWO_WORKERS) $(WITHOUT_VERL) $(ARGS) || status=1; \
+	$(ON_GPUS) $(call pytest,$(NEWEST)) $(GPU_WORKERS) $(WITHOUT_VERL) $(ARGS) || status=1; \
+	$(ON_GPUS) $(call pytest,$(NEWEST_VERL)) $(GPU_WORKERS) tests/integrations/test_verl.py $(ARGS) || status=1; \
+	exit $$status
+
+$(PINNED)/.trainers: $(READY) tests/trainers.mk tests/overrides.txt
+	$(SETUP) VENV=$(PINNED) EXTRAS=dev,trainers
+	$(call install,$(PINNED)) --target $(OLD_TRL) --no-deps trl==1.20.0
 	touch $@
 
 $(OLDEST)/.trainers: $(READY) tests/trainers.mk

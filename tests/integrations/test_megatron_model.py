@@ -1,5 +1,6 @@
 """`use_fused_loss` and `use_fused_head` in a `GPTModel`, through Megatron's DDP and schedules."""
 
+import logging
 from contextlib import contextmanager
 from itertools import product
 from unittest import mock
@@ -10,6 +11,7 @@ import torch
 import oracle
 import watching
 from breadth import cases
+from logs import logged
 from manual import recipe
 from megatron_models import (
     BATCH,
@@ -27,7 +29,6 @@ from shardloss.integrations.megatron import (
     use_fused_loss,
     vocab_parallel_cross_entropy,
 )
-from shardloss.integrations.megatron._switch import FusedLoss
 
 pytestmark = [
     pytest.mark.gpu,
@@ -162,7 +163,8 @@ def test_deferred_logits_have_the_whole_length_under_sequence_parallelism(ranks)
     with parallel():
         model, stock = (gpt(sequence_parallel=True) for _ in range(2))
         switch_head(model)
-        with mock.patch.object(FusedLoss, "__call__") as loss, pytest.warns(match="did not use"):
+        loss = model.compute_language_model_loss = model._shardloss.installed_loss = mock.Mock()
+        with pytest.warns(match="did not run"):
             model(**batch(0))
         stock.compute_language_model_loss = lambda labels, logits: logits.shape
         assert loss.call_args.args[1].shape == stock(**batch(0))
@@ -298,10 +300,28 @@ def test_a_release_that_goes_around_the_hook_is_noticed(ranks, what):
         model = gpt()
         SWITCHES[what][0](model)
         del model.compute_language_model_loss
-        with pytest.warns(UserWarning, match=f"did not use the fused {what}"):
+        with pytest.warns(UserWarning, match=f"the fused {what} of GPTModel did not run"):
             model(**batch(0))
         with watching.quiet():
             model(**batch(0))
+
+
+@head_first
+@on_ranks(4)
+def test_it_logs_one_line_in_a_release_that_has_gained_an_argument(ranks, what):
+    from megatron.core.models.common.language_module.language_module import LanguageModule
+
+    with parallel():
+        model, expected = gpt(), gpt()(**batch(0))
+        changed = mock.patch.object(
+            LanguageModule, "compute_language_model_loss", lambda self, labels, logits, mask=None: 0
+        )
+        with changed, logged() as records:
+            SWITCHES[what][0](model)
+            torch.testing.assert_close([model(**batch(0)) for _ in "ab"], [expected] * 2)
+        assert records == [(logging.INFO, f"shardloss: the fused {what} of GPTModel is on")]
+        with pytest.raises(ValueError, match="its new argument `mask`"):
+            model.compute_language_model_loss(None, None, expected)
 
 
 @on_ranks(4)
@@ -369,7 +389,7 @@ def test_what_cannot_be_served_is_refused_by_name(ranks):
         changed = mock.patch.object(
             LanguageModule, "compute_language_model_loss", lambda self, labels, logits, mask: None
         )
-        with changed, pytest.raises(ValueError, match="has changed compute_language_model_loss"):
+        with changed, pytest.raises(ValueError, match="has the new argument `mask`"):
             use_fused_loss(gpt())
 
 

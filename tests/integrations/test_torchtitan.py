@@ -34,9 +34,9 @@ def titan_mesh(tensor_ranks):
     return mesh, set_current_spmd_mesh(mesh)
 
 
-@pytest.mark.parametrize("tensor_ranks", [1, 2])
+@pytest.mark.parametrize("tensor_ranks, z_loss", [(1, None), (2, None), (2, 0.1)])
 @on_ranks(4)
-def test_the_loss_alone_and_chunked(ranks, tensor_ranks):
+def test_the_loss_alone_and_chunked(ranks, tensor_ranks, z_loss):
     from torchtitan.components import loss as titan
 
     mesh, active = titan_mesh(tensor_ranks)
@@ -58,12 +58,17 @@ def test_the_loss_alone_and_chunked(ranks, tensor_ranks):
         return (loss, metrics, leaf.grad, head.weight.grad), len(collectives)
 
     with active:
-        expected, _ = step(titan.CrossEntropyLoss.Config(global_vocab_size=21))
+        expected, _ = step(
+            titan.CrossEntropyLoss.Config(global_vocab_size=21, z_loss_weight=z_loss)
+        )
         job = type("Job", (), {})()
         recipe("torchtitan", config=job, vocab_size=21)
         in_place = ours.CrossEntropyLoss.Config(global_vocab_size=21, inplace_backward=True)
+        in_place.z_loss_weight = job.loss.loss_fn.z_loss_weight = z_loss
         for config, calls in [(in_place, 1), (job.loss, 8)]:
-            result, collectives = step(config)
+            with watching.counted_passes() as seen:
+                result, collectives = step(config)
+            assert seen.passes == calls
             torch.testing.assert_close(result, expected)
             assert collectives == calls * (tensor_ranks > 1)
         if tensor_ranks > 1:
@@ -78,6 +83,8 @@ def test_compute_logprobs(ranks):
     logits, labels = batch(8, 21, dtype=torch.bfloat16)
     for group, shard in [(ranks.group, logits[:, ranks.span(21)]), (None, logits)]:
         options = {"vocab_parallel_group": group, "global_vocab_size": 21}
+        if group is not None:
+            options["temperature"] = torch.linspace(0.5, 2, 8).cuda()
         results = []
         for function in (compute_logprobs, ours.compute_logprobs):
             leaf = shard.clone().requires_grad_()
@@ -104,16 +111,25 @@ def test_batch_invariant_mode_gives_the_generators_bits(ranks):
 
     def of_both():
         with stand_in_for_vllm() as sampler:
-            runpy.run_path(hook)["force_logprobs_fn_for_batch_invariance"]()
+            runpy.run_path(hook)["force_trainer_logprobs_for_batch_invariance"]()
         generated = sampler.compute_token_logprobs(logits, labels[:, None])[:, 0]
         return generated, ours.compute_logprobs(logits[:, ranks.span(22)], labels, **where)
 
     with mock.patch.object(batch_invariant, "_batch_invariant_enabled", True):
-        assert torch.equal(*(stock := of_both())) and not torch.equal(stock[0], alone)
+        with pytest.warns(match="did not run.*Assign"):
+            assert torch.equal(*(stock := of_both())) and not torch.equal(stock[0], alone)
         with mock.patch.object(titan, "compute_logprobs", titan.compute_logprobs):
             recipe("torchtitan rl")
             with counted_collectives() as collectives:
                 assert all(torch.equal(each, alone) for each in of_both())
+            heat = torch.linspace(0.5, 2, 64).cuda()
+            generated = titan.compute_logprobs(
+                logits / heat[:, None], labels, vocab_parallel_group=None
+            )
+            trained = titan.compute_logprobs(
+                logits[:, ranks.span(22)], labels, temperature=heat, **where
+            )
+            assert torch.equal(generated, trained)
         assert collectives == ["all_reduce"]
         loss_fn = ours.CrossEntropyLoss.Config().build()
         losses = [loss_fn(*each)[0] for each in zip(logits.split(1), labels.split(1), strict=True)]
@@ -138,3 +154,26 @@ def test_under_the_spmd_type_checker(ranks):
         )
         spmd.assert_type(logprobs, {"dp": spmd.V, "tp": spmd.I})
     torch.testing.assert_close(loss, -logprobs.sum())
+
+
+def test_a_release_that_has_gained_an_argument():
+    from torchtitan.components import loss as titan
+
+    def calling(self, pred, labels, reduction):
+        return titan.cross_entropy_loss(pred, labels, reduction=reduction)
+
+    logits, labels = batch(8, 10)
+    loss_fn, expected = ours.CrossEntropyLoss.Config().build(), calling(None, logits, labels, "sum")
+    with mock.patch.object(titan.CrossEntropyLoss, "__call__", calling):
+        torch.testing.assert_close(loss_fn(logits, labels, "sum"), expected)
+        with pytest.raises(RuntimeError, match="its new argument `reduction`"):
+            loss_fn(logits, labels, "none")
+    ours.compute_logprobs(logits, labels, vocab_parallel_group=None, top_p=None)
+    with pytest.raises(RuntimeError, match="its new argument `top_p`"):
+        ours.compute_logprobs(logits, labels, vocab_parallel_group=None, top_p=0.9)
+
+
+def test_an_older_release_is_refused_with_the_upgrade_step(monkeypatch):
+    monkeypatch.delattr("torchtitan.components.loss.Loss")
+    with pytest.raises(RuntimeError, match=r"0\.5 or later. Upgrade torchtitan"):
+        ours.FusedHeadLoss  # noqa: B018

@@ -3,7 +3,7 @@
 import gc
 import importlib.util
 import json
-import os
+import logging
 import random
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,10 +13,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import watching
 from breadth import cases
+from hugging_face import environment
 from launching import shared_folder, variables_of
+from logs import logged
 from manual import recipe
 from ranks import on_ranks, own_groups
 from trainer_runs import weights_of
@@ -62,7 +65,7 @@ def tiny_llama(parallelism, tied):
         enable_sp=parallelism.enable_sequence_parallel,
     )
     model.enable_weight_tying = tied
-    model.local_compile_regions = []  # Inductor would take longer than the whole run
+    model.local_compile.regions = []  # Inductor would take longer than the whole run
     return model
 
 
@@ -70,7 +73,7 @@ def job(folder, tensor_ranks, precision, tied=False, **sizes):
     from torchtitan.components import data, loss, optim, validator
     from torchtitan.components.data.sources import IndexedJsonlSource
     from torchtitan.components.data.text_datasets import TextProcessor
-    from torchtitan.config import TrainingConfig
+    from torchtitan.config.configs import PrecisionConfig, TrainingConfig
     from torchtitan.config.parallelism import ParallelismConfig
     from torchtitan.trainer import Trainer
 
@@ -87,10 +90,9 @@ def job(folder, tensor_ranks, precision, tied=False, **sizes):
         ),
         training=TrainingConfig(
             num_tokens_per_microbatch_per_dp_rank=TOKENS,
-            max_context_length=TOKENS,
             steps=STEPS,
-            mixed_precision_param=precision,
         ),
+        precision=PrecisionConfig(param_dtype=precision),
         dataloader=data.GrainDataLoader.Config(
             dataset=data.ConcatThenSplitPackingConfig(dataset=text),
             max_num_documents=TOKENS,
@@ -112,20 +114,23 @@ def plain_attention(query, key, value, starts, *_, scale=None, **__):
     documents = (places[:, None] >= starts).sum(1)
     mask = (documents[:, None] == documents) & (places[:, None] >= places)
     heads = (each.transpose(0, 1).float() for each in (query, key, value))
-    return F.scaled_dot_product_attention(*heads, mask, scale=scale).transpose(0, 1).to(query.dtype)
+    with sdpa_kernel(SDPBackend.MATH):
+        output = F.scaled_dot_product_attention(*heads, mask, scale=scale)
+    return output.transpose(0, 1).to(query.dtype)
 
 
 @contextmanager
 def launched(ranks):
     """Yields the job's folder. The emulator cannot run FlashAttention, and cards may lack it."""
     from torchtitan.models.common.attention import attention
-    from torchtitan.tools import utils
 
     with ExitStack() as stack:
         enter = stack.enter_context
         enter(mock.patch.object(attention, "_varlen_attn", plain_attention))
-        enter(mock.patch.object(utils, "get_cuda_flash_attention_impl", lambda: None))
-        enter(mock.patch.dict(os.environ, variables_of(ranks)))
+        enter(mock.patch.object(attention, "activate_cuda_flash_attention_impl"))
+        # No job here has context parallelism, whose check needs a pin of tests/overrides.txt.
+        enter(mock.patch("torchtitan.config.validation.validate_context_parallel"))
+        enter(environment(variables_of(ranks)))
         # torchtitan does this when it makes the default group, which here exists already.
         enter(torch.autograd.set_multithreading_enabled(False))
         enter(own_groups())
@@ -138,22 +143,29 @@ def launched(ranks):
 
 
 def trained(config):
-    """Each step's mean loss, largest loss and gradient norm, a validation, and the weights."""
+    """Each step's mean and largest loss, gradient norm and terms, a validation, the weights."""
     _clear_sharding_prop_cache()  # it would hand this trainer the equal meshes of the last one
     trainer = config.build()
-    metrics = trainer.metrics_processor
+    metrics, figures = trainer.metrics_processor, []
+    stock_log = metrics.log_async
+
+    def noting(step, *values, extra_metrics, **more):
+        """A graph's next replay overwrites these tensors."""
+        terms = [value for name, value in sorted(extra_metrics.items()) if "_loss/mean" in name]
+        figures.extend(map(float, [*values, *terms]))
+        stock_log(step, *values, extra_metrics=extra_metrics, **more)
+
     try:
         with (
-            mock.patch.object(metrics, "log", wraps=metrics.log) as log,
+            mock.patch.object(metrics, "log_async", wraps=noting) as log,
             mock.patch.object(metrics, "log_validation") as validated,
         ):
             trainer.train()
-        has_graphs = trainer.engine._forward_backward_cuda_graph_enabled
-        assert has_graphs != config.training.disable_cuda_graphs
+        has_graphs = trainer.engine._forward_backward_accelerator_graph_enabled
+        assert has_graphs != config.training.disable_accelerator_graphs
         assert log.call_count == STEPS and validated.call_count > 1
         (model,) = trainer.engine.model_parts
         weights = torch.cat([each.flatten() for each in weights_of(model)])
-        figures = [each for call in log.call_args_list for each in call.args[1:4]]
         figures += [x.kwargs["loss"] for x in validated.call_args_list if x.kwargs["step"] == 3]
         return torch.tensor(figures), weights
     finally:
@@ -161,8 +173,11 @@ def trained(config):
 
 
 def trained_on_the_kernels(config):
-    with watching.quiet(), watching.counted_passes() as seen:
+    with watching.quiet(), watching.counted_passes() as seen, logged() as records:
         result = trained(config)
+    assert records == [(logging.INFO, "shardloss: the torchtitan adapter is on")] * bool(
+        seen.passes
+    )
     assert seen.passes > 0 or config.parallelism.pipeline_parallel_degree > 1
     return result
 
@@ -229,6 +244,38 @@ def test_the_recipes_train_like_the_stock_loss(ranks, layout):
 
 
 @on_ranks(4)
+def test_a_z_loss_and_its_metrics(ranks):
+    from shardloss.integrations.torchtitan import CrossEntropyLoss
+
+    with launched(ranks) as folder:
+        stock, loss, head, sharded = (job(folder, 2, "float32") for _ in range(4))
+        loss.loss = CrossEntropyLoss.Config(global_vocab_size=CLASSES)
+        configs = [loss, with_fused_head(head), with_fused_head(sharded, data_parallel=True)]
+        for config in (stock, *configs):
+            config.loss.z_loss_weight = 0.05
+        stock, runs = trained(stock), [trained_on_the_kernels(config) for config in configs]
+    assert len(stock[0]) > 5 * STEPS
+    torch.testing.assert_close(runs, [stock] * 3, rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(4)
+def test_a_release_that_goes_around_the_kernels_is_noticed(ranks):
+    from torchtitan.components import loss as titan
+
+    def stock_loss(self, pred, labels, *_, **__):
+        return F.cross_entropy(pred, labels, reduction="sum"), {}
+
+    with (
+        launched(ranks) as folder,
+        mock.patch.object(titan.CrossEntropyLoss, "__call__", stock_loss),
+        pytest.warns(match="the torchtitan adapter did not run"),
+        logged() as records,
+    ):
+        trained(with_fused_loss(job(folder, 1, "float32")))
+    assert [level for level, _ in records] == [logging.WARNING]
+
+
+@on_ranks(4)
 def test_mixed_precision(ranks):
     """Ours may be no further from the float32 run than twice the stock run is."""
     from shardloss.integrations.torchtitan import CrossEntropyLoss
@@ -248,8 +295,8 @@ def test_what_the_fused_head_cannot_do_is_refused_by_name(ranks):
 
     with launched(ranks) as folder:
         config = with_fused_head(job(folder, 1, "float32"), data_parallel=True)
-        config.training.disable_cuda_graphs = False
-        with pytest.raises(ValueError, match="disable_cuda_graphs"):
+        config.training.disable_accelerator_graphs = False
+        with pytest.raises(ValueError, match="disable_accelerator_graphs"):
             config.build()
     loss, hidden = config.loss.build(), torch.ones(2, 2)
     with pytest.raises(ValueError, match="a HiMidLoLinear, computes"):
@@ -263,7 +310,7 @@ def test_what_the_fused_head_cannot_do_is_refused_by_name(ranks):
 @on_ranks(4)
 def test_under_the_spmd_type_checker(ranks, tensor_ranks):
     def checked(config):
-        config.debug.spmd_typechecking = config.training.disable_cuda_graphs = True
+        config.debug.spmd_typechecking = config.training.disable_accelerator_graphs = True
         return config
 
     with launched(ranks) as folder:

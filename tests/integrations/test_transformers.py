@@ -223,19 +223,8 @@ def test_a_batch_with_no_counted_token():
     check_gradients(model, stock)
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_a_model_that_cannot_be_handled_is_refused_by_name(device):
-    with torch.device(device):
-        model = tiny("bamba", **DECODER, **HYBRID, z_loss_coefficient=0.1)
-    before = dict(vars(model))
-    with pytest.raises(ValueError, match=r"BambaForCausalLM.*logsumexp"):
-        use_fused_head(model)
-    assert vars(model) == before and not model._forward_hooks
-
-
-def test_what_the_trial_cannot_see_is_refused_at_the_first_step():
-    model = switch(tiny("bamba", **DECODER, **HYBRID, z_loss_coefficient=0.0))
-    model.z_loss_coefficient = 0.1
+def test_a_model_that_does_more_to_its_logits_is_refused_at_the_first_step():
+    model = switch(tiny("bamba", **DECODER, **HYBRID, z_loss_coefficient=0.1))
     with pytest.raises(ValueError, match=r"BambaForCausalLM.*logsumexp"):
         model(**inputs(), use_cache=False)
     assert model.eval()(**inputs(), use_cache=False).logits.shape[-1] == CLASSES

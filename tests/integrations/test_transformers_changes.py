@@ -1,6 +1,7 @@
 """What users do to a model before and after `use_fused_head`, on one device."""
 
 import copy
+import inspect
 import pickle
 from unittest import mock
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from backends import DEVICE
 from breadth import also_on_gpus
+from hugging_face import launched
 from models import (
     CLASSES,
     alike,
@@ -22,7 +24,7 @@ from models import (
     tiny,
     twins,
 )
-from shardloss.integrations.transformers import token_stats
+from shardloss.integrations.transformers import distillation_loss, token_stats
 from watching import falls_back, quiet
 
 transformers = pytest.importorskip("transformers")
@@ -209,6 +211,27 @@ def test_a_copy_is_its_own_and_stays_fused(duplicate):
     for parameter in model.parameters():
         parameter.data.zero_()
     check_same_step(twin, stock, fused())
+
+
+@also_on_gpus
+@either_order
+def test_a_copy_of_a_model_in_accelerates_mixed_precision_runs_its_own_weights(first):
+    with launched():
+        accelerator = accelerate.Accelerator(mixed_precision="bf16")
+        model, stock = in_order(first, accelerator.prepare)
+        assert inspect.signature(model.forward) == inspect.signature(stock.forward)
+        twins, batch = [copy.deepcopy(each) for each in (model, stock)], inputs()
+        for twin in twins:
+            twin.lm_head.weight.data *= 3
+        with fused():
+            (loss := twins[0](**batch).loss).backward()
+        torch.testing.assert_close(loss, twins[1](**batch).loss, rtol=1e-3, atol=0)
+        assert twins[0].lm_head.weight.grad.any() and model.lm_head.weight.grad is None
+        assert distillation_loss(model, twins[0].eval(), **batch).loss > 0.1
+        if first:  # accelerate's way to a model that can be pickled
+            bare = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+            with fused():
+                pickle.loads(pickle.dumps(bare))(**batch)
 
 
 def test_saving_and_loading(tmp_path):

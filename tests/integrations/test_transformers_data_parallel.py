@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import backends
+import model_zoo
 import oracle
 from backends import DEVICE
 from breadth import also_on_gpus, cases, fewer_on_gpus
@@ -27,7 +28,7 @@ from hugging_face import launched
 from launching import shared_folder
 from manual import recipe
 from models import CLASSES, SIZES, alike, check_same_step, lora, tiny, twins
-from ranks import on_ranks
+from ranks import counted_collectives, on_ranks
 from shardloss.integrations.transformers import clip_grad_norm_, token_stats, use_fused_head
 from trainer_runs import FSDP2, check_same_run, trained, trainer
 from watching import quiet
@@ -190,6 +191,51 @@ def test_evaluation_and_generation_with_uneven_batches(ranks):
     assert torch.equal(*texts)
     logprob = token_stats(model, **batch).logprob
     torch.testing.assert_close(-logprob.sum(), stock(**batch, num_items_in_batch=1).loss)
+
+
+@also_on_gpus
+@on_ranks(2)
+def test_whisper_generates_from_recordings_of_different_lengths(ranks):
+    stock = model_zoo.build("WhisperForConditionalGeneration", max_source_positions=8)
+    settings = vars(stock.to(DEVICE).eval().generation_config)
+    settings.update(no_timestamps_token_id=CLASSES - 9, begin_suppress_tokens=None, max_length=6)
+    settings["_from_model_config"] = False
+    model = copy.deepcopy(stock)
+    use_fused_head(model, ranks.group, data_parallel="mean")
+    recording = torch.randn(1, stock.config.num_mel_bins, 16 * (1 + 3 * ranks.rank), device=DEVICE)
+    steps = []
+    model.proj_out.register_forward_pre_hook(lambda *_: steps.append(None))
+    texts = [each.generate(recording, return_timestamps=True) for each in (model, stock)]
+    assert torch.equal(*texts)
+    assert len(set(ranks.gather(len(steps)))) == 2
+
+
+@also_on_gpus
+@on_ranks(2)
+def test_generation_gathers_the_head_once_even_with_an_assistant(ranks):
+    (model, stock), (assistant, _) = (twins(kind) for kind in ("gemma2", "phi"))
+    ids = own_batch(ranks, 0)["input_ids"][1:]
+    options = {"max_new_tokens": 2 + 5 * ranks.rank, "do_sample": False, "eos_token_id": None}
+    expected = stock.eval().generate(ids, **options)
+    for each in (model, assistant):
+        use_fused_head(each.eval(), ranks.group, data_parallel="mean")
+    with quiet(), counted_collectives() as collectives:
+        assert torch.equal(model.generate(ids, **options), expected)
+    assert len(collectives) == 1
+    assert torch.equal(model.generate(ids, assistant_model=assistant, **options), expected)
+    assert isinstance(model.lm_head.weight, DTensor) and isinstance(assistant.lm_head.bias, DTensor)
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_generation_under_fsdps_mixed_precision(ranks):
+    models, mesh = alike(lambda _: tiny("gemma2", hidden_size=24).eval(), *"ab"), ranks.mesh()
+    ids = own_batch(ranks, 0)["input_ids"]
+    options = {"max_new_tokens": 2 + 2 * ranks.rank, "do_sample": False, "eos_token_id": None}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    ours = ours_under_fsdp(models[0], mesh, BFLOAT16).generate(ids, **options)
+    stock = stock_under_fsdp(models[1], mesh, BFLOAT16).generate(ids, synced_gpus=True, **options)
+    torch.testing.assert_close(ours.logits, stock.logits)
 
 
 @also_on_gpus

@@ -187,7 +187,7 @@ def test_a_model_that_is_not_switched_is_refused():
     with pytest.raises(TypeError, match="labels"):
         token_stats(switch(model), labels=None)
     model.forward = type(model).forward.__get__(model)
-    with pytest.raises(RuntimeError, match="did not reach"), pytest.warns(match="replaced"):
+    with pytest.raises(RuntimeError, match="did not reach"), pytest.warns(match="did not run"):
         token_stats(model, **inputs())
 
 

@@ -52,6 +52,25 @@ def test_metrics_get_their_logits(tmp_path):
 
 
 @also_on_gpus
+@launched()
+def test_evaluation_for_the_loss_alone_builds_no_logits(tmp_path):
+    model, stock = twins()
+    run = trainer(switch(model), tmp_path)
+    with fused():
+        loss = run.evaluate()["eval_loss"]
+    assert loss == pytest.approx(trainer(stock, tmp_path).evaluate()["eval_loss"], rel=1e-6)
+    assert run.predict(run.eval_dataset).predictions.shape == (8, 7, CLASSES)
+
+    class Reading(type(run)):
+        def compute_loss(self, model, inputs, **_):
+            outputs = model(**inputs)
+            return outputs.logits.new_ones(()), outputs
+
+    run.__class__ = Reading
+    assert run.evaluate()["eval_loss"] == 1
+
+
+@also_on_gpus
 @pytest.mark.parametrize("kind", runnable(["gemma2", "mixtral"]))
 def test_trainers_own_smoothing_stays_fused_unless_it_drops_a_loss(tmp_path, kind):
     model, stock = twins(kind)

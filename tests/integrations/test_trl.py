@@ -1,7 +1,11 @@
 """TRL's trainers on the fused head, each beside its stock run."""
 
+import copy
+import inspect
+import logging
 import math
 import random
+import re
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
@@ -14,10 +18,10 @@ from torch.distributed.tensor import DTensor
 from breadth import cases
 from hugging_face import launched, loaded_in_parallel, on_one_device
 from launching import shared_folder
+from logs import logged
 from manual import recipe
 from models import CLASSES, SIZES, check_gradients, inputs, tiny, twins
 from ranks import on_ranks
-from shardloss.integrations import _fsdp
 from shardloss.integrations import transformers as adapter
 from shardloss.integrations.trl import use_fused_head
 from trainer_runs import FSDP2, weights_of
@@ -81,7 +85,7 @@ def reward(completion_ids, **_):
     return [float(sum(ids) % 7) for ids in completion_ids]
 
 
-def make(name, kind, folder, lora=False, unlike_reference=True, **changes):
+def make(name, kind, folder, lora=False, unlike_reference=True, change=None, **changes):
     import peft
 
     torch.manual_seed(0)
@@ -99,6 +103,7 @@ def make(name, kind, folder, lora=False, unlike_reference=True, **changes):
     model.config._name_or_path = str(folder)
     if unlike_reference:  # or rounding would decide DPO's accuracy
         model.get_input_embeddings().weight.data *= 1.1
+    model = change(model) if change else model
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
     settings = {"max_steps": 3, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
@@ -303,7 +308,7 @@ def test_fsdp2(ranks, name, kind, lora, data_parallel):
     assert isinstance(head.weight, DTensor) or not data_parallel
 
 
-@pytest.mark.parametrize("sharding", ["FSDP", "as it loads", "tensor parallelism", "many ranks"])
+@pytest.mark.parametrize("sharding", ["FSDP", "as it loads", "tensor parallelism", "many tokens"])
 @on_ranks(4)
 def test_a_weight_that_arrives_sharded(ranks, sharding):
     """The yardstick is the model's own loss, which calls the head."""
@@ -322,12 +327,10 @@ def test_a_weight_that_arrives_sharded(ranks, sharding):
     trainer, batch = object.__new__(trl.SFTTrainer), inputs()
     trainer.model = model
     use_fused_head(trainer)
-    gathers = sharding == "many ranks"
-    with (
-        mock.patch.object(_fsdp, "MOST_RANKS", 3 if gathers else 256),
-        pytest.warns(match="at most 3 ranks") if gathers else quiet(),
-        watched(model.config.vocab_size) as seen,
-    ):
+    gathers = sharding == "many tokens"
+    if gathers and ranks.rank == 0:  # the others must choose as it does
+        batch = {name: each.repeat(12, 1) for name, each in batch.items()}
+    with quiet(), watched(model.config.vocab_size) as seen:
         (ours := model(**batch, fused_lm_head=True)).loss.backward()
     (theirs := stock(**batch)).loss.backward()
     assert seen.passes > 0 and (seen.most_rows > 0) == gathers
@@ -383,8 +386,8 @@ def test_what_cannot_be_served_is_refused_with_nothing_rerouted(tmp_path):
     forward = trainer.model.forward
     changed = type("Changed", (), {"forward": staticmethod(lambda ctx, hidden, weight: None)})
     for patch, error, text in [
-        (mock.patch.object(utils, "_ChunkedLogProbFunction", changed), RuntimeError, "TRL 1.20"),
-        (mock.patch.object(trainer.ref_model, "forward", print), RuntimeError, "no longer used"),
+        (mock.patch.object(utils, "_ChunkedLogProbFunction", changed), RuntimeError, "lost.*bias"),
+        (mock.patch.object(utils, "_ChunkedLogProbFunction", None), RuntimeError, "is gone"),
         (mock.patch("transformers.integrations.is_deepspeed_zero3_enabled"), ValueError, "ZeRO-3"),
     ]:
         with patch, pytest.raises(error, match=text):
@@ -392,10 +395,109 @@ def test_what_cannot_be_served_is_refused_with_nothing_rerouted(tmp_path):
         assert trainer.model.forward == forward
     with pytest.raises(TypeError, match=r"SFTTrainer, got LlamaForCausalLM"):
         use_fused_head(trainer.model)
-    with mock.patch("trl.__version__", "1.21.0"), pytest.warns(match="not 1.21.0"):
-        use_fused_head(trainer)
     with pytest.raises(ValueError, match="chunk_size"):
         use_fused_head(trainer, chunk_size=0)
+
+
+@contextmanager
+def next_release(value):
+    """TRL, with a head that has gained the argument `smoothing=0.0`, and is passed `value`."""
+    utils = trl.trainer.utils
+    source = inspect.getsource(utils.add_fused_lm_head)
+    source, count = re.subn(
+        r"(Function\.apply\(.*?),\s*\)\n", rf"\1, {value})\n", source, flags=re.S
+    )
+    assert count == 1
+    signature = inspect.signature(utils._ChunkedLogProbFunction.forward)
+    added = inspect.Parameter("smoothing", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=0.0)
+
+    def forward(*args):
+        raise AssertionError("TRL's own head has run")
+
+    forward.__signature__ = signature.replace(parameters=[*signature.parameters.values(), added])
+    with mock.patch.dict(
+        vars(utils), _ChunkedLogProbFunction=type("Head", (), {"forward": forward})
+    ):
+        exec(source, vars(utils))
+        with mock.patch.object(
+            trl.trainer.sft_trainer, "add_fused_lm_head", utils.add_fused_lm_head
+        ):
+            yield
+
+
+def test_a_release_that_has_gained_an_argument(tmp_path):
+    stock, _ = trained(None, "SFT", "llama", tmp_path)
+    with next_release(0.0):
+        ours, _ = trained(use_fused_head, "SFT", "llama", tmp_path)
+    torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5)
+    with next_release(0.1), pytest.raises(RuntimeError, match="its new argument `smoothing`"):
+        trained(use_fused_head, "SFT", "llama", tmp_path)
+
+
+@pytest.mark.skipif(trl.__version__.startswith("1.20."), reason="needs TRL 1.21")
+@cases("name", ["DPO", "Distillation"], ["SFT", "GRPO"])
+def test_a_head_that_is_padded_past_its_vocabulary(tmp_path, name):
+    with mock.patch.dict(SIZES, unpadded_vocab_size=CLASSES, vocab_size=CLASSES + 5):
+        # Sampling must not draw the padding either.
+        more = {"generation_kwargs": {"suppress_tokens": [*range(CLASSES, CLASSES + 5)]}}
+        settings = more if "temperature" in SETTINGS[name] else {}
+        check_same_run(use_fused_head, name, "llama", tmp_path, **settings)
+
+
+@launched()
+def test_it_logs_one_line_or_says_why_it_is_off(tmp_path):
+    trainer = make("DPO", "llama", tmp_path, max_steps=2)
+    use_fused_head(trainer)
+    with logged() as records:
+        trainer.train()
+    assert records == [(logging.INFO, "shardloss: the fused head of DPOTrainer is on")]
+    trainer = make("SFT", "llama", tmp_path, max_steps=2, label_smoothing_factor=0.1)
+    use_fused_head(trainer)
+    with pytest.warns(match="did not run.*label_smoothing_factor"), logged() as records:
+        trainer.train()
+    assert [level for level, _ in records] == [logging.INFO, logging.WARNING]
+
+
+@cases(
+    "name, lora, order",
+    [
+        ("SFT", True, "before the trainer"),
+        ("SFT", False, "after the trainer"),
+        ("DPO", False, "after both"),
+        ("Distillation", False, "after the trainer"),
+    ],
+    [("GRPO", True, "before the trainer"), ("Distillation", True, "after both")],
+)
+@launched()
+def test_the_transformers_adapters_options_are_not_dropped(tmp_path, name, lora, order):
+    def with_z_loss(model):
+        adapter.use_fused_head(model, z_loss=0.1)
+        return model
+
+    first = with_z_loss if order == "before the trainer" else None
+    trainer = make(name, "llama", tmp_path, lora=lora, change=first)
+    if order == "after both":
+        use_fused_head(trainer)
+    if not first:
+        with_z_loss(trainer.model)
+    with pytest.raises(RuntimeError, match=r"z_loss would be lost.*TRL"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+@launched()
+def test_a_model_goes_on_to_a_second_trainer_and_a_copy_has_its_own_weights(tmp_path):
+    first = make("SFT", "llama", tmp_path, max_steps=1, bf16=True)
+    use_fused_head(first)
+    first.train()
+    second = make("DPO", "llama", tmp_path, max_steps=1, bf16=True, change=lambda _: first.model)
+    use_fused_head(second)
+    with without_trls_heads():
+        second.train()
+        twin, batch = copy.deepcopy(second.model), inputs()
+        twin.lm_head.weight.data.zero_()
+        assert twin(**batch, fused_lm_head=True).loss.item() == pytest.approx(math.log(CLASSES))
+    assert second.model(batch["input_ids"]).logits.any()
 
 
 def rollouts(with_sets):

@@ -1,6 +1,7 @@
 """verl's own call sites, before and after they are rerouted."""
 
 import importlib.util
+import logging
 import os
 import runpy
 import subprocess
@@ -18,10 +19,13 @@ import oracle
 import shardloss
 import watching
 from breadth import cases
+from hugging_face import environment
 from launching import shared_folder
+from logs import logged
 from manual import recipe
 from megatron_models import CLASSES, batch, gpt, megatrons_batch_invariant_mode, parallel
 from ranks import on_ranks, own_groups
+from shardloss.integrations import verl as adapter
 from shardloss.integrations.verl import use_fused_loss
 from trainer_runs import weights_of
 
@@ -45,8 +49,11 @@ def restoring():
     try:
         yield
     finally:
-        for module, names in before.items():
-            vars(module).update(names)
+        adapter._applied.close()
+        adapter._twins.STATUS.reset()
+    assert all(
+        vars(m)[name] is value for m, names in before.items() for name, value in names.items()
+    )
 
 
 @contextmanager
@@ -326,7 +333,7 @@ def test_batch_invariant_modes(ranks, whose):
     from verl.utils.megatron import tensor_parallel
 
     logits, labels, alone = watching.invariant_batch(CLASSES)
-    of_verl = mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1")
+    of_verl = environment({"VLLM_BATCH_INVARIANT": "1"})
     with (
         parallel() as state,
         rerouted(),
@@ -336,7 +343,10 @@ def test_batch_invariant_modes(ranks, whose):
         assert torch.equal(
             tensor_parallel.vocab_parallel_log_probs_from_logits(shard, labels), alone
         )
-        with mock.patch.object(head.LinearCrossEntropy, "apply") as own_kernel:  # on tensor cores
+        with (
+            mock.patch.object(head.LinearCrossEntropy, "apply") as own_kernel,  # on tensor cores
+            pytest.warns(match="the head is verl's own"),
+        ):
             assert head.linear_cross_entropy(logits, shard, labels) is own_kernel.return_value
         own_kernel.assert_called_once_with(logits, shard, labels, 1.0, "none", None)
 
@@ -428,22 +438,62 @@ def test_every_holder_is_rerouted_under_any_name():
 
 
 def test_another_release_is_not_passed_over_in_silence():
+    def masked(vocab_parallel_logits, mask):
+        pass
+
     with restoring():
         from verl.utils.kernel import linear_cross_entropy as head
         from verl.utils.megatron import tensor_parallel
 
         original = head.linear_cross_entropy
-        for changed in (None, lambda vocab_parallel_logits, mask: None):
+        for text, changed in [("is gone", None), ("has the new argument `mask`", masked)]:
             patch = mock.patch.object(tensor_parallel, "vocab_parallel_entropy", changed)
-            with patch, pytest.raises(RuntimeError, match="vocab_parallel_entropy is gone or has"):
+            with patch, pytest.raises(RuntimeError, match=f"vocab_parallel_entropy {text}"):
                 use_fused_loss()
             assert head.linear_cross_entropy is original
         broken = mock.patch.dict(sys.modules, {tensor_parallel.__name__: None})
         with broken, pytest.warns(match="tensor_parallel, which does not import"):
             use_fused_loss()
         assert head.linear_cross_entropy is not original
-        with mock.patch("verl.__version__", "0.10.0"), pytest.warns(match="not 0.10.0"):
+
+
+def test_a_release_that_has_gained_an_argument():
+    with restoring():
+        from verl.utils import torch_functional as module
+
+        logits, labels = (each.cuda() for each in oracle.batch(4, 9, ignored=0))
+        with mock.patch.object(module, "logprobs_from_logits", lambda labels, logits, cap=0: None):
             use_fused_loss()
+            found = module.logprobs_from_logits(labels, logits, cap=0)
+            with pytest.raises(RuntimeError, match="its new argument `cap`"):
+                module.logprobs_from_logits(labels, logits, 30)
+            adapter._applied.close()
+    torch.testing.assert_close(found, shardloss.token_stats(logits, labels).logprob)
+
+
+def test_it_logs_one_line_or_says_why_it_is_off():
+    with restoring(), logged() as records:
+        from verl.utils import torch_functional
+        from verl.workers.engine.fsdp import transformer_impl
+
+        use_fused_loss()
+        fsdp_step(False, use_remove_padding=True), fsdp_step(False, use_remove_padding=True)
+        assert records == [(logging.INFO, "shardloss: the verl adapter is on")]
+        with (
+            mock.patch.object(transformer_impl, "logprobs_from_logits", others_logprobs),
+            mock.patch.object(torch_functional, "calculate_sum_pi_squared_from_logits", squares),
+            pytest.warns(match="the verl adapter did not run"),
+        ):
+            fsdp_step(False, use_remove_padding=True)
+    assert records[1][0] == logging.WARNING
+
+
+def others_logprobs(logits, labels, **_):
+    return logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0]
+
+
+def squares(logits):
+    return logits.softmax(-1).square().sum(-1)
 
 
 @pytest.mark.parametrize("switch, owner", [("0", "verl"), ("1", "shardloss")])

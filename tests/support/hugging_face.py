@@ -2,10 +2,22 @@
 
 import os
 from contextlib import contextmanager
-from unittest import mock
 
 from launching import shared_folder, variables_of
 from models import CLASSES, tiny
+
+
+@contextmanager
+def environment(variables):
+    """`mock.patch.dict` would empty the environment for a moment, while other threads read it."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @contextmanager
@@ -15,7 +27,7 @@ def launched(ranks=None):
 
     launcher = {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
     try:
-        with mock.patch.dict(os.environ, launcher | (variables_of(ranks) if ranks else {})):
+        with environment(launcher | (variables_of(ranks) if ranks else {})):
             yield
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)

@@ -143,3 +143,14 @@ def test_a_bad_back_end_on_one_rank_stops_all(ranks):
         pytest.raises(machine.UsageError, match=r"^SHARDLOSS_BACKEND .* 'cuda' \(ranks \[1\]\)$"),
     ):
         machine.describe("cpu")
+
+
+@pytest.mark.trainers
+def test_it_says_whether_each_installed_trainers_adapter_fits():
+    utils = pytest.importorskip("trl.trainer.utils")
+    verdicts = {line.split()[0]: line for line in check.adapters()}
+    assert all(verdicts[name].endswith(": the adapter fits") for name in ("transformers", "trl"))
+    assert "DOES NOT FIT" not in verdicts.get("torchtitan", "")
+    with mock.patch.object(utils, "_ChunkedLogProbFunction", None):
+        (line,) = (line for line in check.adapters() if line.startswith("trl"))
+    assert "DOES NOT FIT" in line and "_ChunkedLogProbFunction is gone" in line

@@ -1,10 +1,14 @@
 """`python -m shardloss check`."""
 
+import importlib.metadata
 import math
+import pkgutil
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,6 +17,7 @@ from shardloss._commands.check_cases import Case, cases
 
 SUMMARY = "compare every loss and its gradients with float64, and fail on a mismatch"
 _FLOOR = 32 * torch.finfo(torch.float32).eps  # PyTorch's own result may be exact by luck
+_TRAINERS = ("transformers", "trl", "megatron-core", "verl", "torchtitan")
 
 
 def _differentiated(result: Any, leaves: list[Tensor]) -> list[Tensor]:
@@ -69,6 +74,19 @@ def compare(case: Case) -> tuple[float, float]:
     return max(pairs, key=lambda pair: pair[0] / pair[1])
 
 
+def adapters() -> Iterator[str]:
+    """Yield a line for each installed trainer, on whether its adapter fits that release."""
+    for name in _TRAINERS:
+        if installed := next(iter(importlib.metadata.distributions(name=name)), None):
+            adapter = f"shardloss.integrations.{name.removesuffix('-core')}"
+            try:
+                pkgutil.resolve_name(f"{adapter}:_check_release")()
+                verdict = "the adapter fits"
+            except Exception as error:  # a trainer may fail to import in any way
+                verdict = f"the adapter DOES NOT FIT ({type(error).__name__}: {error})"
+            yield f"{name} {installed.version}: {verdict}"
+
+
 def main() -> int:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     with machine.ranks_on(device) as mesh:
@@ -84,5 +102,7 @@ def main() -> int:
             seconds = time.perf_counter() - begun
             machine.say(f"{verdict:9}error {error:7.1e}, bound {bound:7.1e} {seconds:5.1f} s")
             failed += [case.name] * (verdict != "ok")
+        for line in adapters() if dist.get_rank() == 0 else ():
+            machine.say(line)
         machine.say(f"FAILED: {'; '.join(failed)}" if failed else "Every loss matches float64.")
     return int(bool(failed))

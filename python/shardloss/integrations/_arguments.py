@@ -9,12 +9,13 @@ from torch.distributed.device_mesh import DeviceMesh
 import shardloss
 
 Group: TypeAlias = ProcessGroup | DeviceMesh | None
+ROUNDED = torch.bfloat16, torch.float16  # as `logits_dtype`
 
 
 def check_options(**options: Any) -> None:
     """On meta tensors, a call computes nothing."""
-    rounds = options.get("logits_dtype") in (torch.bfloat16, torch.float16)
-    head = torch.empty((1, 1), device="meta", dtype=options["logits_dtype"] if rounds else None)
+    dtype = options.get("logits_dtype")
+    head = torch.empty((1, 1), device="meta", dtype=dtype if dtype in ROUNDED else None)
     shardloss.linear_cross_entropy(head, head, head[0].long(), **options)
 
 

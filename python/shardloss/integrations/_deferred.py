@@ -1,6 +1,7 @@
 """Logits that are not computed yet, for a model's own code to scale, cap, reshape and score."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +20,7 @@ def _refusing(operation: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+@dataclass(eq=False)
 class DeferredLogits:
     """Stands for `scale * x`, or for `cap * tanh(scale * x)`, where `x = head(hidden) + bias`.
 
@@ -26,20 +28,18 @@ class DeferredLogits:
     does more to its logits cannot get a wrong loss. Those on the tokens go to `hidden`.
     """
 
-    def __init__(
-        self,
-        head: Any,
-        hidden: Tensor,
-        scale: float = 1.0,
-        cap: float | None = None,
-        bias: Tensor | None = None,
-    ) -> None:
-        self.head, self.hidden, self.scale, self.cap, self.bias = head, hidden, scale, cap, bias
-        self.dtype, self.device, self.ndim = hidden.dtype, hidden.device, hidden.dim()
+    head: Any
+    hidden: Tensor
+    scale: float = 1.0
+    cap: float | None = None
+    bias: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.dtype, self.device, self.ndim = self.hidden.dtype, self.hidden.device, self.hidden.ndim
 
     def of(self, hidden: Tensor) -> "DeferredLogits":
         """Return the same head's logits of other tokens."""
-        return DeferredLogits(self.head, hidden, self.scale, self.cap, self.bias)
+        return replace(self, hidden=hidden)
 
     def options(self) -> dict[str, Any]:
         options = {} if self.bias is None else {"linear_bias": self.bias}
@@ -61,26 +61,26 @@ class DeferredLogits:
         if not isinstance(factor, (int, float)) or factor <= 0:
             raise Unsupported(f"it scales its logits by {factor!r}")
         if self.cap is None:
-            return DeferredLogits(self.head, self.hidden, self.scale * factor, None, self.bias)
-        return DeferredLogits(self.head, self.hidden, self.scale, self.cap * factor, self.bias)
+            return replace(self, scale=self.scale * factor)
+        return replace(self, cap=self.cap * factor)
 
     def __truediv__(self, divisor: float) -> "DeferredLogits":
         return self * (1 / divisor)
 
-    def __add__(self, bias: object) -> "DeferredLogits":
+    def __add__(self, bias: Tensor) -> "DeferredLogits":
         classes = self.head.out_features
         is_bias = isinstance(bias, Tensor) and bias.shape[-1:] == (classes,) == (bias.numel(),)
-        if not isinstance(bias, Tensor) or not is_bias or bias.dim() > self.ndim:
+        if not is_bias or bias.dim() > self.ndim:
             raise Unsupported("it adds more than a bias to its logits")
         if self.cap is not None or self.bias is not None:
             raise Unsupported("it adds to its logits after a cap or a bias")
         bias = bias.flatten() if self.scale == 1 else bias.flatten() / self.scale
-        return DeferredLogits(self.head, self.hidden, self.scale, None, bias)
+        return replace(self, bias=bias)
 
     def tanh(self) -> "DeferredLogits":
         if self.cap is not None:
             raise Unsupported("it caps its logits twice")
-        return DeferredLogits(self.head, self.hidden, self.scale, 1.0, self.bias)
+        return replace(self, cap=1.0)
 
     def reshape(self, *shape: Any) -> "DeferredLogits":
         *tokens, classes = shape[0] if isinstance(shape[0], (tuple, list)) else shape

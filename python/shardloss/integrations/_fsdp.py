@@ -1,19 +1,24 @@
 """For trainers that read a head's weight without calling the head, so that FSDP leaves it alone."""
 
 import math
-import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 MOST_RANKS = 256  # that can share a head
+_MOST_RANKS_FOR_NARROW_SUMS = 8  # more of them add up the input's gradient in float32
 
 
 def autocasts(tensor: Tensor) -> bool:
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def matmul_dtype(input: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(input.device.type) if autocasts(input) else input.dtype
 
 
 def in_dtype_of(input: Tensor) -> AbstractContextManager[Any]:
@@ -23,26 +28,47 @@ def in_dtype_of(input: Tensor) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def _gathered(shard: DTensor) -> Tensor:
-    """Return the whole tensor. Its gradient is the ranks' mean, as under FSDP."""
+def _gathered(shard: DTensor, dtype: torch.dtype) -> Tensor:
+    """Return the whole tensor in `dtype`. Its gradient is the ranks' mean, as under FSDP."""
     mesh = shard.device_mesh
-    whole = shard.full_tensor(grad_placements=[Partial()] * mesh.ndim)
+    whole = shard.redistribute(
+        placements=[Replicate()] * mesh.ndim, forward_dtype=dtype, backward_dtype=shard.dtype
+    ).to_local(grad_placements=[Partial()] * mesh.ndim)
     if whole.requires_grad:
         whole.register_hook(lambda grad: grad / mesh.size())
     return whole
 
 
-def for_own_tokens(hidden: Tensor, weight: Any, bias: Any) -> tuple[Tensor, Any, str | None]:
-    """Return the weight, the bias and `data_parallel` for a head that FSDP2 has left sharded."""
+def _is_cheaper_sharded(hidden: Tensor, weight: DTensor, tokens: Tensor | int) -> bool:
+    """Return whether the tokens' trips to the shards send fewer bytes than gathering the weight."""
+    mesh = weight.device_mesh
+    cuts: dict[int, Any] = {i: p for i, p in enumerate(weight.placements) if not p.is_replicate()}
+    shards = math.prod(map(mesh.size, cuts))
+    if shards > MOST_RANKS or any(cut.dim for cut in cuts.values()):
+        return False
+    # Under tensor parallelism FSDP's cut is a strided one, and only its ranks differ in tokens.
+    ranks = math.prod(mesh.size(i) for i in [i for i in cuts if type(cuts[i]) is not Shard] or cuts)
+    total = hidden.new_zeros((), dtype=torch.int64) + tokens
+    for group in mesh.get_all_groups():  # so that all ranks choose alike
+        dist.all_reduce(total, group=group)
+    token_bytes = class_bytes = matmul_dtype(hidden).itemsize
+    if torch.is_grad_enabled():
+        token_bytes += token_bytes if ranks <= _MOST_RANKS_FOR_NARROW_SUMS else 4
+        class_bytes += weight.element_size() * weight.requires_grad
+    for_tokens = (ranks - 1) * total.item() / mesh.size() * token_bytes
+    return for_tokens <= (1 - 1 / shards) * len(weight) * class_bytes
+
+
+def for_own_tokens(
+    hidden: Tensor, weight: Any, bias: Any, tokens: Tensor | int
+) -> tuple[Tensor, Any, str | None]:
+    """Return the weight, the bias and `data_parallel` for a head that FSDP2 has left sharded.
+
+    `tokens` counts those that this rank's head will multiply.
+    """
     # With `cpu_offload`, the shards lie on the host.
     weight, bias = (each if each is None else each.to(hidden.device) for each in (weight, bias))
-    cuts = {axis: p for axis, p in enumerate(weight.placements) if not p.is_replicate()}
-    ranks = math.prod(map(weight.device_mesh.size, cuts))
-    if ranks <= MOST_RANKS and all(each.dim == 0 for each in cuts.values()):
+    if _is_cheaper_sharded(hidden, weight, tokens):
         return weight, bias, "mean"
-    warnings.warn(
-        f"shardloss gathers the head's weight at each call. It can keep one sharded only by rows, "
-        f"and over at most {MOST_RANKS} ranks. HSDP allows smaller groups",
-        stacklevel=1,  # so that it shows once
-    )
-    return _gathered(weight), bias if bias is None else _gathered(bias), None
+    dtype = matmul_dtype(hidden)
+    return _gathered(weight, dtype), bias if bias is None else _gathered(bias, dtype), None

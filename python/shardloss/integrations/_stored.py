@@ -1,12 +1,12 @@
 """The names under which pickles of formats 1 to 4 look for the adapters' classes."""
 
 import sys
-import warnings
 from typing import Any
 
 from torch import Tensor, nn
 
-from shardloss.integrations import torchtitan, transformers
+from shardloss.integrations import torchtitan, transformers, trl
+from shardloss.integrations._status import report
 from shardloss.integrations.transformers import _loss, _modules, _sharding
 
 
@@ -18,14 +18,24 @@ class _LossOfFormat1(_loss.CausalLMLoss):
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.head is not None and self.head.training:
             self.head = None
-            warnings.warn(
-                "shardloss: this pickle did not keep the fused head, so the model builds whole "
-                "logits. Call use_fused_head(model) again",
-                stacklevel=2,
-            )
+            report("this pickle did not keep the fused head. Call use_fused_head(model) again")
         return super().__call__(*args, **kwargs)
 
 
+class _Rerouted:
+    """The `forward` of a TRL trainer's model. What it wraps has come back as the class's."""
+
+    __wrapped__: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    @property
+    def __func__(self) -> Any:  # for accelerate, as in `FusedForward`
+        return self.__wrapped__.__func__
+
+
+vars(trl)["_Rerouted"] = _Rerouted
 vars(transformers)["_CausalLMLoss"] = _LossOfFormat1
 vars(_modules)["FusedHead"] = _modules.ShardedHead
 vars(_sharding)["_NoTrainer"] = bool  # a flag for `Trainer`, which loads as False

@@ -8,10 +8,26 @@ from torch.distributed import ProcessGroup
 
 import shardloss
 from shardloss.integrations._arguments import check_options
-from shardloss.integrations.megatron import _obstacles
-from shardloss.integrations.megatron._switch import FusedLoss, FusedPostprocess
+from shardloss.integrations._patch import Patch
+from shardloss.integrations._status import Status
+from shardloss.integrations.megatron._obstacles import (
+    check_head,
+    in_batch_invariant_mode,
+    language_models,
+)
+from shardloss.integrations.megatron._switch import Switch
 
 __all__ = ["use_fused_head", "use_fused_loss", "vocab_parallel_cross_entropy"]
+
+_STATUS = Status("the fused vocab_parallel_cross_entropy")
+
+
+def _check_release() -> None:
+    Patch().replace("megatron.core.models.gpt:GPTModel", "compute_language_model_loss", Switch.loss)
+
+
+def _switched(model: nn.Module) -> Switch:
+    return vars(model).get("_shardloss") or Switch(model)
 
 
 def use_fused_loss(model: nn.Module | Sequence[nn.Module]) -> None:
@@ -23,11 +39,8 @@ def use_fused_loss(model: nn.Module | Sequence[nn.Module]) -> None:
     Raises:
         ValueError: naming what it cannot serve. Nothing is changed.
     """
-    models = _obstacles.language_models("use_fused_loss", model)
-    for each in models:
-        _obstacles.check_loss("use_fused_loss", each)
-    for each in models:
-        FusedLoss.install(each)
+    for each in language_models("use_fused_loss", model):
+        _switched(each)
 
 
 def use_fused_head(
@@ -38,13 +51,12 @@ def use_fused_head(
     Without labels it returns its logits as before. `chunk_size` is `linear_cross_entropy`'s.
     """
     check_options(chunk_size=chunk_size)
-    models = _obstacles.language_models("use_fused_head", model)
+    models = language_models("use_fused_head", model)
     for each in models:
-        _obstacles.check_loss("use_fused_head", each)
-        _obstacles.check_head(each)
-    for each in models:
-        FusedLoss.install(each)
-        FusedPostprocess.install(each, chunk_size)
+        check_head(each)
+    for switch in map(_switched, models):
+        switch.has_head, switch.chunk_size = True, chunk_size
+        switch.status.name = f"the fused head of {type(switch.model).__name__}"
 
 
 def vocab_parallel_cross_entropy(
@@ -71,11 +83,12 @@ def vocab_parallel_cross_entropy(
 
         tp_group = get_tensor_model_parallel_group()
 
+    _STATUS.ran()
     loss = partial(
         shardloss.cross_entropy, vocab_parallel_logits, target, group=tp_group, reduction="none"
     )
     if not label_smoothing:
-        return loss(invariant=_obstacles.in_batch_invariant_mode())
+        return loss(invariant=in_batch_invariant_mode())
     # PyTorch's smoothing also goes to the target, so its equivalent is larger, and may pass 1.
     classes = vocab_parallel_logits.shape[-1] * tp_group.size()
     share = label_smoothing * classes / max(classes - 1, 1)

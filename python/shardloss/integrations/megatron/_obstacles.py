@@ -1,7 +1,5 @@
 """The models and settings that the adapter cannot serve, each refused by name."""
 
-import functools
-import inspect
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_OVERRIDDEN = (
+    "it has a compute_language_model_loss of its own. Call "
+    "shardloss.integrations.megatron.vocab_parallel_cross_entropy in there"
+)
+_QUANTIZED = "cross_entropy_mxfp8_grad is set, and shardloss quantizes no gradient. Turn it off"
 # Settings of the config, so that every pipeline stage refuses them.
-_AGAINST_THE_LOSS = {
-    "cross_entropy_mxfp8_grad": "shardloss does not quantize its gradient",
-}
 _AGAINST_THE_HEAD = {
     "batch_invariant_mode": "the last bits of the head's products depend on the token count",
     "defer_embedding_wgrad_compute": "it stores the gradient of the logits",
@@ -42,53 +42,34 @@ def head_refusal(model: object, reason: object) -> ValueError:
     return _refusal("use_fused_head", model, f"{reason}. Use use_fused_loss instead")
 
 
+def _is_overridden(instance: object, name: str, owner: type) -> bool:
+    return getattr(getattr(instance, name), "__func__", None) is not getattr(owner, name)
+
+
 def language_models(switch: str, model: nn.Module | Sequence[nn.Module]) -> list[Any]:
+    """Return the language models in `model`, if the fused loss can serve them all."""
     from megatron.core.models.common.language_module.language_module import LanguageModule
 
-    chunks: list[Any] = list(model) if isinstance(model, (list, tuple)) else [model]
+    chunks: Any = model if isinstance(model, (list, tuple)) else [model]
     if not all(isinstance(chunk, nn.Module) for chunk in chunks):
         raise TypeError(f"{switch} needs a model or a list of them, got {type(model).__name__}")
-    found = [
-        each for chunk in chunks for each in chunk.modules() if isinstance(each, LanguageModule)
-    ]
+    found = [x for x in nn.ModuleList(chunks).modules() if isinstance(x, LanguageModule)]
     if not found:
         raise ValueError(f"{switch} found no Megatron LanguageModule in {type(model).__name__}")
+    for each in found:
+        is_new = "_shardloss" not in vars(each)
+        if is_new and _is_overridden(each, "compute_language_model_loss", LanguageModule):
+            raise _refusal(switch, each, _OVERRIDDEN)
+        if getattr(each.config, "cross_entropy_mxfp8_grad", False):
+            raise _refusal(switch, each, _QUANTIZED)
     return found
-
-
-def _own_method(instance: object, name: str, owner: type) -> bool:
-    method = getattr(instance, name)
-    return getattr(method, "__func__", None) is not getattr(owner, name)
-
-
-def check_loss(switch: str, model: Any) -> None:
-    from megatron.core import __version__
-    from megatron.core.models.common.language_module.language_module import LanguageModule
-
-    refuse = functools.partial(_refusal, switch, model)
-    stock = getattr(LanguageModule, "compute_language_model_loss", None)
-    names = list(inspect.signature(stock).parameters)[1:] if stock else []
-    if names not in (["labels", "logits"], ["labels", "logits", "return_argmax"]):
-        raise refuse(
-            f"Megatron-Core {__version__} has changed compute_language_model_loss. Use a release "
-            "from 0.16 to 0.21"
-        )
-    switched = "_shardloss_loss" in vars(model)
-    if not switched and _own_method(model, "compute_language_model_loss", LanguageModule):
-        raise refuse(
-            "it has a compute_language_model_loss of its own. Call "
-            "shardloss.integrations.megatron.vocab_parallel_cross_entropy in there"
-        )
-    for name, why in _AGAINST_THE_LOSS.items():
-        if getattr(model.config, name, False):
-            raise refuse(f"{name} is set, and {why}. Turn it off")
 
 
 def _layer_obstacle(layer: Any, weight: Any) -> str | None:
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
     if not isinstance(layer, ColumnParallelLinear) or any(
-        _own_method(layer, name, ColumnParallelLinear) for name in ("forward", "_forward_impl")
+        _is_overridden(layer, name, ColumnParallelLinear) for name in ("forward", "_forward_impl")
     ):
         return f"its output layer, a {type(layer).__name__}, computes its logits in its own way"
     if hasattr(weight, "__fsdp_param__") or hasattr(layer, "reshard"):

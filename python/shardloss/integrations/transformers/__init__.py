@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import shardloss
 from shardloss.integrations._arguments import Group, check_group, check_options
-from shardloss.integrations._deferred import Unsupported
+from shardloss.integrations._status import Status
 from shardloss.integrations.transformers._data_parallel import shard_once
 from shardloss.integrations.transformers._distillation import Teacher
 from shardloss.integrations.transformers._head import Obstacle, switched
@@ -25,7 +25,7 @@ from shardloss.integrations.transformers._switch import (
     refusal,
     results_of,
 )
-from shardloss.integrations.transformers._trial import try_model
+from shardloss.integrations.transformers._trainer import trainer_patch
 
 __all__ = [
     "causal_lm_loss",
@@ -35,6 +35,8 @@ __all__ = [
     "use_fused_head",
 ]
 
+_check_release = trainer_patch
+
 
 def causal_lm_loss(group: Group = None) -> Callable[..., Tensor]:
     """A `model.loss_function` for logits that are sharded over `group`, or are a DTensor.
@@ -42,7 +44,8 @@ def causal_lm_loss(group: Group = None) -> Callable[..., Tensor]:
     Plain shards are `torch.chunk`'s, as `ColwiseParallel` gives them. The loss is a plain tensor.
     """
     check_group(group)
-    return CausalLMLoss(group.get_group() if isinstance(group, DeviceMesh) else group)
+    group = group.get_group() if isinstance(group, DeviceMesh) else group
+    return CausalLMLoss(group, status=Status("the fused loss of causal_lm_loss"))
 
 
 def use_fused_head(
@@ -78,6 +81,7 @@ def use_fused_head(
 
     Raises:
         ValueError: naming the model and the cause, if its head cannot be fused. Nothing is changed.
+            What the model does with its logits shows only at its first step, which raises likewise.
     """
     check_group(group, 1 if data_parallel is None else 2)
     check_options(
@@ -89,18 +93,16 @@ def use_fused_head(
         skip_ignored=skip_ignored,
     )
     wrapped, (model, path) = model, language_model(model)
-    if cause := obstacle(model, path, tensor_parallel=True):
+    if cause := obstacle(model, path, at_switch=True):
         raise refusal(model, cause)
     try:
-        try_model(model, path)
         shard_once(wrapped, model, group, data_parallel)
-    except (Unsupported, Obstacle) as error:
+    except Obstacle as error:
         raise refusal(model, error) from error
     forward = switched(model) or FusedForward(model, path).install()
     forward.chunk_size, forward.logits_dtype = chunk_size, logits_dtype
     forward.skip_ignored, forward.eval_logits = skip_ignored, eval_logits
-    loss = CausalLMLoss(None, label_smoothing, z_loss)
-    loss.shifts = bool(shifts_labels(model))
+    loss = CausalLMLoss(None, label_smoothing, z_loss, shifts=bool(shifts_labels(model)))
     model.loss_function = loss  # type: ignore[assignment]
 
 
@@ -127,11 +129,18 @@ def token_stats(
     check_support(labels, support, support_offsets)
 
     def stats(batch: Batch) -> list[Tensor]:
-        options: dict[str, Any] = {"support": support, "support_offsets": support_offsets}
-        if support is not None and not batch.was_shifted:
-            options |= shifted_support(support, support_offsets, batch.target, batch.ignore_index)
-        options |= {"temperature": temperature, "entropy": entropy, "argmax": argmax}
-        return batch.score(shardloss.token_stats, shardloss.linear_token_stats, **options)
+        ids, offsets = support, support_offsets
+        if ids is not None and not batch.was_shifted:
+            ids, offsets = shifted_support(ids, offsets, batch.target, batch.ignore_index)
+        return batch.score(
+            shardloss.token_stats,
+            shardloss.linear_token_stats,
+            temperature=temperature,
+            entropy=entropy,
+            argmax=argmax,
+            support=ids,
+            support_offsets=offsets,
+        )
 
     logprob, logsumexp, *extras = results_of(model, stats, labels, inputs)
     return shardloss.TokenStats(
@@ -161,9 +170,16 @@ def distillation_loss(
     """
     check_switched(student, labels)
     check_switched(teacher, labels)
-    options = {"beta": beta, "divergence": divergence, "temperature": temperature}
-    options |= {"reduction": reduction, "soft_weight": soft_weight, "hard_weight": hard_weight}
-    other = Teacher(teacher, {"valid_vocab_size": valid_vocab_size, **options})
+    other = Teacher(
+        teacher,
+        beta=beta,
+        divergence=divergence,
+        temperature=temperature,
+        soft_weight=soft_weight,
+        hard_weight=hard_weight,
+        reduction=reduction,
+        valid_vocab_size=valid_vocab_size,
+    )
     with torch.no_grad():
         results_of(teacher, other.record, labels, inputs)
     loss, soft, *hard = results_of(student, other.distil, labels, inputs)

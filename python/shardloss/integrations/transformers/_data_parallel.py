@@ -1,6 +1,7 @@
 """`data_parallel`: shards the head, and keeps FSDP's and DDP's hands off it."""
 
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,61 +11,92 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from shardloss.integrations._arguments import Group
+from shardloss.integrations._patch import Function, Patch
+from shardloss.integrations._status import Status
 from shardloss.integrations.transformers import _sharding
-from shardloss.integrations.transformers._head import Obstacle, linears
-from shardloss.integrations.transformers._modules import ShardedEmbedding, ShardedHead
+from shardloss.integrations.transformers._head import Obstacle, is_fsdp_unit, linears
+from shardloss.integrations.transformers._modules import ShardedEmbedding, ShardedHead, plain
 
 _KEY = "_shardloss_data_parallel"
-_NOT_SHARDED = "use_fused_head got no mesh, and accelerate's FSDP2 has not wrapped the model"
+_NOT_SHARDED = (
+    "the model holds its whole head despite data_parallel, because use_fused_head got no mesh, and "
+    "accelerate's FSDP2 has not wrapped the model"
+)
 _PLACEHOLDERS = ("image", "video", "audio", "video_start", "video_end")
 
 
+@dataclass
 class DataParallel:
     """A model's setting."""
 
-    def __init__(self, model: Any, mode: str, has_group: bool) -> None:
-        self.model, self.mode, self.has_group = model, mode, has_group
+    mode: str
 
     def __bool__(self) -> bool:
         """Pickles of format 3 also hold it as `_is_distributed_loading_by_transformers`."""
         return False
 
-    @torch.compiler.disable
-    def before_forward(self) -> str:
-        """Follow changes to the model, and return any cause for a warning."""
-        modules, is_sharded = list(self.model.modules()), False
-        unit = next((each for each in modules if isinstance(each, FSDPModule)), None)
-        for module in modules:
-            if isinstance(module, ShardedEmbedding) and unit is not None:
-                module.param_dtype = unit._get_fsdp_state()._mp_policy.param_dtype
-            elif isinstance(module, ShardedHead):
-                module.guard_parameters()
-                is_sharded |= isinstance(module.weight, DTensor)
-        is_alone = not dist.is_initialized() or dist.get_world_size() == 1
-        return "" if is_alone or is_sharded else _NOT_SHARDED
-
-    @torch.compiler.disable
-    @torch.no_grad()
-    def placeholder_rows(self) -> list[tuple[Any, str, Any]]:
-        """Look up the image token and its like on all ranks, and return changes for `overridden`.
-
-        Given `inputs_embeds`, a model finds its placeholders by their embedding, but only on the
-        ranks that have an image.
-        """
-        ids = [getattr(self.model.config, f"{name}_token_id", None) for name in _PLACEHOLDERS]
-        changes: list[tuple[Any, str, Any]] = []
-        for module in self.model.get_input_embeddings().modules():
-            if isinstance(module, ShardedEmbedding):
-                known = [id for id in ids if isinstance(id, int) and 0 <= id < len(module.weight)]
-                if known:
-                    asked = torch.tensor(known, device=module.weight.device)
-                    rows = dict(zip(known, ShardedEmbedding.forward(module, asked), strict=True))
-                    changes.append((module, "known_rows", rows))
-        return changes
-
 
 def setting(model: nn.Module) -> DataParallel | None:
     return vars(model).get(_KEY)
+
+
+def _sharded_modules(model: nn.Module) -> list[Any]:
+    kinds = ShardedHead, ShardedEmbedding
+    return [each for each in model.modules() if isinstance(each, kinds) and each.data_parallel]
+
+
+def _param_dtype(model: nn.Module) -> torch.dtype | None:
+    """Return the dtype to which FSDP's mixed precision would cast the head, if it had it."""
+    units = (each for each in model.modules() if isinstance(each, FSDPModule))
+    return next((each._get_fsdp_state()._mp_policy.param_dtype for each in units), None)
+
+
+@torch.compiler.disable
+@torch.no_grad()
+def _follow_changes(model: Any, status: Status, has_embeddings: bool) -> Patch:
+    patch, modules = Patch(), _sharded_modules(model)
+    if not modules and dist.is_initialized() and dist.get_world_size() > 1:
+        status.warn(_NOT_SHARDED)
+    ids = [getattr(model.config, f"{name}_token_id", None) for name in _PLACEHOLDERS]
+    for module in modules:
+        module.guard_parameters()
+        if isinstance(module, ShardedEmbedding):
+            module.param_dtype = _param_dtype(model)
+            # Given `inputs_embeds`, a model finds the image token and its like by their embedding,
+            # but only on the ranks that have an image. So all ranks look them up beforehand.
+            known = [id for id in ids if isinstance(id, int) and 0 <= id < module.num_embeddings]
+            if has_embeddings and known:
+                asked = torch.tensor(known, device=module.weight.device)
+                rows = ShardedEmbedding.forward(module, asked)
+                patch.set(module, "known_rows", dict(zip(known, rows, strict=True)))
+    return patch
+
+
+def before_forward(model: nn.Module, status: Status, kwargs: dict[str, Any]) -> Patch:
+    """Follow changes to the model, and return the patch that this forward pass needs."""
+    if setting(model) is None:
+        return Patch()
+    return _follow_changes(model, status, kwargs.get("inputs_embeds") is not None)
+
+
+@torch.no_grad()
+def _generate(model: nn.Module, generate: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Gather the head once, so that the ranks need not take the same steps."""
+    patch, gathered = Patch(), {}
+    for owner in filter(None, [model, kwargs.get("assistant_model")]):
+        _sharding.check_shards(owner)
+        for module in _sharded_modules(owner):
+            parameters = dict(module._parameters)
+            for name, shard in parameters.items():
+                if isinstance(shard, DTensor):
+                    if shard not in gathered:  # a tied embedding shares it
+                        gathered[shard] = plain(shard.to(dtype=_param_dtype(owner)))
+                    parameters[name] = gathered[shard]
+            patch.set(module, "_parameters", parameters)
+    if any(is_fsdp_unit(each) for each in model.modules() if each is not model):
+        kwargs.setdefault("synced_gpus", True)  # the layers still gather at every step
+    with patch:
+        return generate(*args, **kwargs)
 
 
 def _ignore_in_ddp(wrapped: Any) -> None:
@@ -94,10 +126,9 @@ def shard_for_own_tokens(wrapped: nn.Module, model: Any, group: Group, mode: str
     if group is not None:
         _sharding.shard_over(model, group, mode)
         _ignore_in_ddp(wrapped)
-    vars(model)[_KEY] = DataParallel(model, mode, has_group=group is not None)
-    if dist.is_initialized() and dist.get_world_size() > 1 and hasattr(model, "generate"):
-        # A rank that has finished must go on calling the head for the others.
-        model.generate = functools.partial(type(model).generate, model, synced_gpus=True)
+    vars(model)[_KEY] = DataParallel(mode)
+    if hasattr(model, "generate"):
+        model.generate = functools.partial(_generate, model, model.generate)
 
 
 def shard_once(wrapped: nn.Module, model: Any, group: Group, mode: str | None) -> None:

@@ -2,11 +2,11 @@
 
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 import shardloss
+from shardloss.integrations._fsdp import matmul_dtype
 from shardloss.integrations.transformers._head import is_fsdp_unit
 from shardloss.integrations.transformers._loss import Batch
 from shardloss.integrations.transformers._modules import plain
@@ -22,7 +22,7 @@ def _refuse_logits(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 class Teacher:
-    def __init__(self, model: nn.Module, options: dict[str, Any]) -> None:
+    def __init__(self, model: nn.Module, **options: Any) -> None:
         self.is_freed = any(map(is_fsdp_unit, model.modules()))
         self.options = options
         self.operands: list[Any] = []
@@ -31,14 +31,10 @@ class Teacher:
         return batch.score(_refuse_logits, self._keep)
 
     def _keep(self, input: Tensor, weight: Any, target: Tensor, **given: Any) -> Tensor:
-        device = input.device.type
-        dtype = (
-            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
-        )
         copy = self.is_freed and not given["data_parallel"]
         parts = weight if isinstance(weight, tuple) else (weight,)
         self.operands = [
-            None if each is None else each.detach().to(dtype, copy=copy)
+            None if each is None else each.detach().to(matmul_dtype(input), copy=copy)
             for each in (input, given["linear_bias"], *parts)
         ]
         self.options["teacher_logit_scale"] = given["logit_scale"]

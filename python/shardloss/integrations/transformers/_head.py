@@ -39,15 +39,14 @@ def is_fsdp_unit(module: nn.Module) -> bool:
     return not _kinds(module).isdisjoint({"FSDPModule", "FullyShardedDataParallel"})
 
 
-def tensor_parallel_hooks(head: nn.Module) -> list[tuple[dict[int, Any], int]]:
-    """Those that `parallelize_module` added, each as its table and its key."""
-    tables = (head._forward_pre_hooks, head._forward_hooks)
-    return [
-        (table, key)
-        for table in tables
-        for key, hook in table.items()
-        if _origin(hook).startswith(_TENSOR_PARALLEL_HOOKS)
-    ]
+def remove_tensor_parallel_hooks(head: nn.Module) -> bool:
+    """Remove those that `parallelize_module` added, and return whether there were any."""
+    found = False
+    for table in (head._forward_pre_hooks, head._forward_hooks):
+        for key in [key for key in table if _origin(table[key]).startswith(_TENSOR_PARALLEL_HOOKS)]:
+            del table[key]
+            found = True
+    return found
 
 
 def forward_name(linear: nn.Module) -> str:

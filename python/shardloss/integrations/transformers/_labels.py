@@ -44,12 +44,12 @@ def check_support(labels: Tensor, support: Any, offsets: Any) -> None:
 
 def shifted_support(
     ids: Tensor, offsets: Tensor | None, target: Tensor, ignore_index: int
-) -> dict[str, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     """The target is longer than the caller's labels if PEFT has put a learned prompt in front."""
     target = target[..., 0] if target.dim() > 2 else target
     if offsets is None:
         missing = target.shape[-1] - ids.shape[-2]
-        return {"support": F.pad(ids, (0, 0, missing - 1, 1), value=ignore_index)}
+        return F.pad(ids, (0, 0, missing - 1, 1), value=ignore_index), None
     starts = offsets[:-1].view(len(target), -1)
     prompt = starts[:, :1].expand(-1, target.shape[-1] - starts.shape[-1])
     offsets = torch.cat([torch.cat([prompt, starts], 1).flatten(), offsets[-1:], offsets[-1:]])
@@ -58,4 +58,4 @@ def shifted_support(
     first, dropped, following = offsets[:1], offsets[1:2], offsets[2:]
     first = first.where((dropped >= 0) & (dropped <= following[0]), -1)
     ids = ids.masked_fill(torch.arange(len(ids), device=ids.device) < dropped, ignore_index)
-    return {"support": ids, "support_offsets": torch.cat([first, following])}
+    return ids, torch.cat([first, following])

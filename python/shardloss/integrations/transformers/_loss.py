@@ -1,8 +1,8 @@
 """What takes the place of a model's loss: the fused one, or a request for other results."""
 
-import copy
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 import shardloss
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
+from shardloss.integrations._status import Status
 from shardloss.integrations.transformers._labels import target_for
-from shardloss.integrations.transformers._modules import plain
+from shardloss.integrations.transformers._modules import plain_results
 
 
 class Batch(NamedTuple):
@@ -33,11 +34,8 @@ class Batch(NamedTuple):
         logits, options["ignore_index"] = self.logits, self.ignore_index
         if isinstance(logits, DeferredLogits):
             options.update(logits.options())
-            scored: list[Tensor] = logits.head.score(of_head, logits.hidden, self.target, options)
-            return scored
-        results = of_logits(logits, self.target, **options)
-        results = [results] if isinstance(results, Tensor) else results
-        return [plain(each) for each in results if each is not None]
+            return list(logits.head.score(of_head, logits.hidden, self.target, options))
+        return plain_results(of_logits(logits, self.target, **options))
 
     def reduction(self) -> str:
         return "mean" if self.items is None else "sum"
@@ -47,14 +45,17 @@ class Batch(NamedTuple):
         return loss if count is None else loss / count
 
 
-class CausalLMLoss:
-    label_smoothing = z_loss = 0.0
-    shifts = True  # a masked LM's loss does not
+Scorer = Callable[[Batch], list[Tensor]]
 
-    def __init__(
-        self, group: ProcessGroup | None = None, label_smoothing: float = 0.0, z_loss: float = 0.0
-    ) -> None:
-        self.group, self.label_smoothing, self.z_loss = group, label_smoothing, z_loss
+
+@dataclass(eq=False)
+class CausalLMLoss:
+    group: ProcessGroup | None = None
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    shifts: bool = True  # a masked LM's loss does not
+    status: Status | None = None  # a switched model reports for its loss
+    has_trained = False  # on a fused head or on whole logits, with its options
 
     def __call__(
         self,
@@ -81,20 +82,24 @@ class CausalLMLoss:
         legacy = options.pop("size_average", None), options.pop("reduce", None)
         if logits.dim() != 2 or target.is_floating_point() or legacy != (None, None):
             raise Unsupported("its cross-entropy is not one of flat tokens and their class indices")
-        if not options.get("label_smoothing"):
-            options.pop("label_smoothing", None)
         return self.of(Batch(logits, target, ignore_index, True), **options)
 
-    def of(self, batch: Batch, **given: Any) -> Tensor:
-        options: dict[str, Any] = {"label_smoothing": self.label_smoothing, "z_loss": self.z_loss}
-        options.update({"reduction": batch.reduction(), **given})
+    def of(self, batch: Batch, **options: Any) -> Tensor:
+        if self.status is not None:
+            self.status.ran()
+        if torch.is_grad_enabled():
+            self.has_trained = True
+        options["label_smoothing"] = options.get("label_smoothing") or self.label_smoothing
+        options.setdefault("reduction", batch.reduction())
         if not isinstance(batch.logits, (DeferredLogits, DTensor)):
             options.update(group=self.group, vocab_size=batch.vocab_size)
-        functions = shardloss.cross_entropy, shardloss.linear_cross_entropy
-        return batch.divided(batch.score(*functions, **options)[0])
+        (loss,) = batch.score(
+            shardloss.cross_entropy, shardloss.linear_cross_entropy, z_loss=self.z_loss, **options
+        )
+        return batch.divided(loss)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CausalLMLoss":
-        return copy.copy(self)  # groups cannot be copied
+        return replace(self)  # groups cannot be copied
 
 
 def _in_shape_of(labels: Tensor, batch: Batch) -> Batch:
@@ -120,7 +125,7 @@ class Request(CausalLMLoss):
     It travels through a model's wrappers as one opaque argument, so that none casts its tensors.
     """
 
-    def __init__(self, function: Callable[[Batch], list[Tensor]]) -> None:
+    def __init__(self, function: Scorer) -> None:
         self.function = function
         self.labels: Any = None  # as the model gets them
         self.results: list[Tensor] = []

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
 from shardloss._placement.guard import guard
-from shardloss.integrations._overriding import overridden
+from shardloss.integrations._patch import Patch
 from shardloss.integrations.transformers._head import forward_name, linears
 from shardloss.integrations.transformers._modules import plain
 
@@ -37,7 +37,7 @@ def _operands(module: nn.Module, input: Tensor) -> tuple[Tensor, ...]:
     def forward(input: Tensor) -> tuple[Tensor, ...]:
         return input, *(x.clone() for x in (linear.weight, linear.bias) if x is not None)
 
-    with overridden([(linear, forward_name(linear), forward)]):
+    with Patch().set(linear, forward_name(linear), forward):
         return tuple(module(input))
 
 
@@ -100,9 +100,11 @@ class ShardedTokens:
         self.layer = layer
         layer.forward, layer.get_merged_weights = self, self.merged_weight
 
-    def merged_weight(self, names: list[str]) -> Tensor:
+    def merged_weight(self, names: list[str]) -> Any:
         """PEFT gives it to whoever asks for the head's or the embedding's `weight`."""
         layer, weight = self.layer, self.layer.base_layer.weight
+        if not hasattr(weight, "device_mesh"):  # as while the model generates
+            return type(layer).get_merged_weights(layer, names)
         mesh, shard = weight.device_mesh, weight.to_local()
         start = mesh.get_coordinate()[-1] * -(-len(weight) // mesh.size(-1))
         for name in filter(layer.token_indices.__contains__, names):
@@ -112,8 +114,9 @@ class ShardedTokens:
             ids = torch.tensor(layer.token_indices[name]) - start
             own = ((ids >= 0) & (ids < len(shard))).nonzero()[:, 0]
             shard = shard.index_copy(0, ids[own].to(shard.device), rows[own])
-        layout = {"shape": weight.shape, "stride": weight.stride()}
-        merged = DTensor.from_local(shard, mesh, weight.placements, **layout)
+        merged = DTensor.from_local(
+            shard, mesh, weight.placements, shape=weight.shape, stride=weight.stride()
+        )
         if layer.base_layer.data_parallel and merged.requires_grad:
             guard(merged)
         return merged

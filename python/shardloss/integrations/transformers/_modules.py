@@ -11,17 +11,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import shardloss
 from shardloss._placement.guard import guard
-from shardloss.integrations._overriding import overridden
+from shardloss.integrations._patch import Patch
 
 
-def _rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
+def local_rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
     """Every rank has loaded the same values, so each keeps its rows and nothing is sent."""
     placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
     return distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None).clone()
-
-
-def sharded(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
-    return nn.Parameter(_rows(parameter, mesh), parameter.requires_grad)
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -32,6 +28,12 @@ def plain(tensor: Tensor) -> Tensor:
     return whole.clone() if whole.requires_grad else whole
 
 
+def plain_results(results: Any) -> list[Tensor]:
+    """Return the tensors in what one of shardloss's functions has returned."""
+    results = [results] if isinstance(results, Tensor) else results
+    return [plain(each) for each in results if each is not None]
+
+
 def _on_own_mesh(tensor: Tensor) -> Tensor:
     """`Module.to` moves a DTensor's shard, but not its mesh."""
     if not isinstance(tensor, DTensor) or tensor.device_mesh.ndim > 1:
@@ -40,8 +42,9 @@ def _on_own_mesh(tensor: Tensor) -> Tensor:
     if mesh.device_type != "cpu" or device in ("cpu", "meta"):
         return tensor
     mesh = DeviceMesh.from_group(mesh.get_group(), device, mesh_dim_names=mesh.mesh_dim_names)
-    layout: dict[str, Any] = {"shape": tensor.shape, "stride": tensor.stride()}
-    return DTensor.from_local(tensor.to_local(), mesh, tensor.placements, **layout)
+    return DTensor.from_local(
+        tensor.to_local(), mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+    )
 
 
 class _ShardedRows(nn.Module):
@@ -70,7 +73,7 @@ class _ShardedRows(nn.Module):
             given: Any = state.get(prefix + name)
             whole = isinstance(given, Tensor) and not isinstance(given, DTensor)
             if whole and given.shape == own.shape:
-                state[prefix + name] = _rows(given, own.device_mesh)
+                state[prefix + name] = local_rows(given, own.device_mesh)
         super()._load_from_state_dict(state, prefix, *args)
         self.guard_parameters()
 
@@ -82,18 +85,17 @@ class _ShardedRows(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        weight = self._parameters.get("weight")
-        if isinstance(weight, DTensor):
-            self.unpickled = True
-            self.guard_parameters()
+        self.unpickled = True
+        self.guard_parameters()
 
 
 class ShardedHead(_ShardedRows, nn.Linear):
     """Gives whole logits on every rank: from its shard alone, each would generate other tokens."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not isinstance(self.weight, DTensor):
-            return super().forward(input)
+        if not isinstance(self.weight, DTensor):  # as while it generates
+            bias = self.bias if self.bias is None else self.bias.to(input.dtype)
+            return nn.functional.linear(input, self.weight.to(input.dtype), bias)
         if self.data_parallel:
             return shardloss.linear(input, self.weight, self.bias, data_parallel=self.data_parallel)
         mesh = self.weight.device_mesh
@@ -107,11 +109,11 @@ class ShardedEmbedding(_ShardedRows, nn.Embedding):
     known_rows: dict[int, Tensor] | None = None  # those that one rank may ask for alone
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.param_dtype is None:
+        if self.param_dtype in (None, self.weight.dtype):
             return super().__call__(*args, **kwargs)
         # A subclass rounds its scale to the weight's dtype.
         stand_in = torch.empty(0, dtype=self.param_dtype, device=self.weight.device)
-        with overridden([(self, "weight", stand_in)]):
+        with Patch().set(self, "weight", stand_in):
             return super().__call__(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -120,8 +122,9 @@ class ShardedEmbedding(_ShardedRows, nn.Embedding):
             return super().forward(input)
         if self.known_rows and input.dim() == 0 and (id := int(input)) in self.known_rows:
             return self.known_rows[id].to(dtype)
-        options: dict[str, Any] = {"data_parallel": self.data_parallel}
-        return shardloss.embedding(input, weight, padding_idx=self.padding_idx, **options).to(dtype)
+        return shardloss.embedding(
+            input, weight, padding_idx=self.padding_idx, data_parallel=self.data_parallel
+        ).to(dtype)
 
 
 @functools.cache

@@ -4,8 +4,7 @@ FSDP, offloading and PEFT all act on that call: the weight is whole only during 
 backward hooks hang on what it returns.
 """
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
 from shardloss.integrations._fsdp import autocasts, in_dtype_of
-from shardloss.integrations._overriding import overridden
+from shardloss.integrations._patch import Function, Patch
 from shardloss.integrations.transformers._head import forward_name, is_adapter, linears
 from shardloss.integrations.transformers._low_rank import with_adapters
-from shardloss.integrations.transformers._modules import plain
+from shardloss.integrations.transformers._modules import plain_results
 
 
 def uncast(returned: Tensor, made: Tensor) -> Tensor:
@@ -39,11 +38,6 @@ def _is_recording(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def _is_master(linear: Any, input: Tensor) -> bool:
-    """FSDP's mixed precision does not cast a master weight that it ignores."""
-    return bool(getattr(linear, "data_parallel", None)) and linear.weight.dtype != input.dtype
-
-
 def _bias(linear: Any, added: Tensor | None) -> Any:
     """Return the head's bias, plus one that the model adds to its logits."""
     if added is None:
@@ -57,8 +51,8 @@ def _bias(linear: Any, added: Tensor | None) -> Any:
 class PostponedHead:
     """Takes the head's place for one forward pass. The real call waits for the labels."""
 
-    def __init__(self, module: nn.Module, loss: Any, skip_ignored: bool, **keywords: Any) -> None:
-        self.module, self.skip_ignored, self.keywords = module, skip_ignored, keywords
+    def __init__(self, module: nn.Module, loss: Any, settings: Any) -> None:
+        self.module, self.settings = module, settings
         self.cross_entropy = loss.cross_entropy
         self.asked = self.scored = 0
         self.autocasts = False
@@ -73,7 +67,7 @@ class PostponedHead:
         return DeferredLogits(self, hidden)
 
     def score(
-        self, function: Callable[..., Any], hidden: Tensor, target: Tensor, options: dict[str, Any]
+        self, function: Function, hidden: Tensor, target: Tensor, options: dict[str, Any]
     ) -> list[Tensor]:
         """The tensors that `function` returns for the head's weight."""
         if autocasts(hidden) and not self.autocasts:
@@ -86,35 +80,36 @@ class PostponedHead:
         added = options.pop("linear_bias", None)
         adapters: list[Any] = [each for each in self.module.modules() if is_adapter(each)]
 
-        def fused(linear: Any) -> Callable[[Tensor], tuple[Tensor, ...]]:
-            def forward(input: Tensor) -> tuple[Tensor, ...]:
-                input, weight = with_adapters(adapters, linear, input)
-                with in_dtype_of(input) if _is_master(linear, input) else nullcontext():
-                    results = function(
-                        input,
-                        weight,
-                        target.to(input.device),
-                        linear_bias=_bias(linear, added),
-                        skip_ignored=self.skip_ignored and not _is_recording(input),
-                        data_parallel=getattr(linear, "data_parallel", None),
-                        **self.keywords,
-                        **{
-                            name: value.to(input.device) if isinstance(value, Tensor) else value
-                            for name, value in options.items()
-                        },
-                    )
-                results = [results] if isinstance(results, Tensor) else results
-                # A hook on a view is lost when a model or a trainer changes the loss in place.
-                made.extend([plain(each).clone() for each in results if each is not None])
-                return tuple(made)
-
-            return forward
+        def fused(linear: Any, input: Tensor) -> tuple[Tensor, ...]:
+            input, weight = with_adapters(adapters, linear, input)
+            # FSDP's mixed precision does not cast a master weight that it ignores.
+            with in_dtype_of(input):
+                results = function(
+                    input,
+                    weight,
+                    target.to(input.device),
+                    linear_bias=_bias(linear, added),
+                    skip_ignored=self.settings.skip_ignored and not _is_recording(input),
+                    data_parallel=getattr(linear, "data_parallel", None),
+                    chunk_size=self.settings.chunk_size,
+                    logits_dtype=self.settings.logits_dtype,
+                    **{
+                        name: value.to(input.device) if isinstance(value, Tensor) else value
+                        for name, value in options.items()
+                    },
+                )
+            # A hook on a view is lost when a model or a trainer changes the loss in place.
+            made.extend([each.clone() for each in plain_results(results)])
+            return tuple(made)
 
         if _is_bare(self.module):  # this much compiles as one graph on every torch
-            return list(fused(self.module)(hidden))
-        forwards = [(each, each.base_layer) for each in adapters]
-        forwards += [(each, fused(each)) for each in linears(self.module)]
-        with overridden([(each, forward_name(each), new) for each, new in forwards]):
+            return list(fused(self.module, hidden))
+        patch = Patch()
+        for layer in adapters:
+            patch.set(layer, forward_name(layer), layer.base_layer)
+        for linear in linears(self.module):
+            patch.set(linear, forward_name(linear), partial(fused, linear))
+        with patch:
             returned = self.module(hidden)
         if not made:
             raise Unsupported("a wrapper of its head bypassed the head's forward")

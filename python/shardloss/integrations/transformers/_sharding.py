@@ -1,10 +1,12 @@
 """Shards a model's head, and an embedding that is tied to it, over a group."""
 
 import inspect
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -14,14 +16,14 @@ from shardloss.integrations.transformers._head import (
     Obstacle,
     is_fsdp_unit,
     linears,
-    tensor_parallel_hooks,
+    remove_tensor_parallel_hooks,
 )
 from shardloss.integrations.transformers._low_rank import ShardedTokens
 from shardloss.integrations.transformers._modules import (
     ShardedEmbedding,
     ShardedHead,
+    local_rows,
     mix_in,
-    sharded,
 )
 
 _COMPUTED = (
@@ -30,25 +32,17 @@ _COMPUTED = (
 )
 
 
-def holders(model: nn.Module, wanted: Tensor) -> list[tuple[nn.Module, str]]:
-    """The modules that hold `wanted` directly, each with its name there."""
-    return [
-        (module, name)
-        for module in model.modules()
-        for name, held in module._parameters.items()
-        if held is wanted
-    ]
-
-
 def _replace_parameters(model: nn.Module, head: nn.Module, change: Any) -> None:
-    for parameter in list(head.parameters()):
-        changed = change(parameter)
-        for module, name in holders(model, parameter):
-            setattr(module, name, changed)
+    """Replace each of the head's parameters in every module that holds it."""
+    changed = {p: nn.Parameter(change(p), p.requires_grad) for p in head.parameters()}
+    for module in model.modules():
+        for name, held in module._parameters.items():
+            if held in changed:
+                setattr(module, name, changed[held])
 
 
 def gather_head(model: nn.Module, head: nn.Module) -> None:
-    _replace_parameters(model, head, lambda p: nn.Parameter(p.full_tensor(), p.requires_grad))
+    _replace_parameters(model, head, DTensor.full_tensor)
 
 
 def _check_classes(classes: int, mesh: DeviceMesh) -> None:
@@ -56,33 +50,20 @@ def _check_classes(classes: int, mesh: DeviceMesh) -> None:
         raise Obstacle(f"{classes} classes would leave a rank with none")
 
 
-def _is_computed(head: nn.Module) -> bool:
-    return not {"weight", "bias"} <= set(head._parameters)
-
-
-def _check_tied(tied: list[nn.Module]) -> None:
-    for module in tied:
-        if (
-            not isinstance(module, nn.Embedding)
-            or module.max_norm
-            or module.scale_grad_by_freq
-            or module.sparse
-        ):
-            raise Obstacle(f"its head is tied to a {type(module).__name__} that cannot be sharded")
-
-
 def tied_modules(model: nn.Module, head: Any) -> list[nn.Module]:
-    if _is_computed(head):
+    if not {"weight", "bias"} <= set(head._parameters):
         raise Obstacle(_COMPUTED)
-    tied = [module for module, _ in holders(model, head.weight) if module is not head]
-    _check_tied(tied)
+    tied = [x for x in model.modules() if x is not head and head.weight in {*x.parameters(False)}]
+    for x in tied:
+        if not isinstance(x, nn.Embedding) or x.max_norm or x.scale_grad_by_freq or x.sparse:
+            raise Obstacle(f"its head is tied to a {type(x).__name__} that cannot be sharded")
     return tied
 
 
 def shard(model: nn.Module, head: Any, mesh: DeviceMesh, data_parallel: str | None) -> None:
     tied = tied_modules(model, head)
     _check_classes(head.out_features, mesh)
-    _replace_parameters(model, head, lambda parameter: sharded(parameter, mesh))
+    _replace_parameters(model, head, partial(local_rows, mesh=mesh))
     for module in (head, *tied):
         mix_in(module, ShardedHead if module is head else ShardedEmbedding)
         module.data_parallel = data_parallel
@@ -92,11 +73,11 @@ def shard(model: nn.Module, head: Any, mesh: DeviceMesh, data_parallel: str | No
             ShardedTokens(layer)
 
 
+@dataclass
 class _Resize:
     """`resize_token_embeddings`, on whole weights."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    model: Any
 
     def __call__(
         self,
@@ -108,9 +89,10 @@ class _Resize:
         model, step = self.model, pad_to_multiple_of or 1
         head: Any = model.get_output_embeddings()
         classes = -(-(new_num_tokens or len(head.weight)) // step) * step
-        resize = type(model).resize_token_embeddings
+        stock = type(model).resize_token_embeddings
+        resize = partial(stock, model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
         if classes == len(head.weight):
-            return resize(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+            return resize()
         mesh, data_parallel = head.weight.device_mesh, getattr(head, "data_parallel", None)
         try:
             check_before_fsdp(model)
@@ -121,16 +103,16 @@ class _Resize:
             raise ValueError(f"a sharded head cannot be resized: {error}") from None
         gather_head(model, head)
         try:
-            return resize(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+            return resize()
         finally:
             shard(model, model.get_output_embeddings(), mesh, data_parallel)
 
 
+@dataclass
 class _Save:
     """`save_pretrained`. Gathering here would hang a program that saves on one rank."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    model: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         save = type(self.model).save_pretrained
@@ -155,10 +137,10 @@ def own_mesh(model: Any) -> DeviceMesh | None:
     return next((getattr(each.weight, "device_mesh", None) for each in shards), None)
 
 
-def is_over(mesh: DeviceMesh | None, group: ProcessGroup | DeviceMesh) -> bool:
-    if isinstance(group, DeviceMesh):
-        return mesh is not None and mesh.mesh.tolist() == group.mesh.tolist()
-    return mesh is not None and mesh.mesh.tolist() == dist.get_process_group_ranks(group)
+def is_over(mesh: DeviceMesh | None, group: Any) -> bool:
+    is_mesh = isinstance(group, DeviceMesh)
+    ranks = group.mesh.tolist() if is_mesh else dist.get_process_group_ranks(group)
+    return mesh is not None and mesh.mesh.tolist() == ranks
 
 
 def check_before_fsdp(model: nn.Module) -> None:
@@ -169,9 +151,7 @@ def check_before_fsdp(model: nn.Module) -> None:
 def shard_head(model: Any, group: Group) -> None:
     """A head that PyTorch's or transformers' tensor parallelism has sharded keeps its mesh."""
     head = model.get_output_embeddings()
-    if hooks := tensor_parallel_hooks(head):
-        for table, key in hooks:
-            del table[key]
+    if remove_tensor_parallel_hooks(head):
         mix_in(head, ShardedHead)
         return
     if group is None:
@@ -203,7 +183,7 @@ def _check_adapter(wrapper: Any) -> None:
     layer = getattr(wrapper, "base_layer", None)
     if isinstance(layer, (ShardedHead, ShardedEmbedding)):
         rows = "out_features" if isinstance(layer, ShardedHead) else "in_features"
-        classes = layer.out_features if isinstance(layer, ShardedHead) else layer.num_embeddings
+        classes = len(layer.weight)
         lacks_forward = hasattr(wrapper, "token_indices") and "forward" not in vars(wrapper)
         if lacks_forward or getattr(wrapper, rows, classes) != classes:
             raise ValueError(
@@ -220,11 +200,12 @@ def _check_owners(head: Any) -> None:
     if mesh.ndim == 1:
         owners: list[Any] = [None] * dist.get_world_size(mesh.get_group())
         dist.all_gather_object(owners, mesh.get_coordinate(), mesh.get_group())
-        if [list(owner) for owner in owners] != [[rank] for rank in range(mesh.size())]:
+        shards = [rank for (rank,) in owners]
+        if shards != [*range(mesh.size())]:
             raise ValueError(
-                f"the ranks hold the head's shards {[owner[0] for owner in owners]}, of "
-                f"{mesh.size()}: a pickle has one rank's rows alone. Load each rank's own pickle, "
-                "or save a whole state dict, as docs/transformers.md shows"
+                f"the ranks hold the head's shards {shards}, of {mesh.size()}: a pickle has one "
+                "rank's rows alone. Load each rank's own pickle, or save a whole state dict, as "
+                "docs/transformers.md shows"
             )
     head.unpickled = False
 

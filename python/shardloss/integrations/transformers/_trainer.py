@@ -1,25 +1,32 @@
-"""The patches to `Trainer`, which offers a model no hooks. They leave other models alone.
+"""The patch to `Trainer` and accelerate, which offer a model no hooks.
 
-Each names the line of transformers 5.27's `trainer.py` that it relies on.
+It leaves other models alone. Each wrapper names the lines that it relies on, which for `Trainer`
+are in transformers 5.27's `trainer.py`.
 """
 
 import functools
 import importlib.util
 from typing import Any
 
-from shardloss.integrations._overriding import overridden
-from shardloss.integrations.transformers import _accelerate
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from shardloss.integrations._patch import Function, Misfit, Patch
+from shardloss.integrations._status import report
 from shardloss.integrations.transformers._data_parallel import setting
-from shardloss.integrations.transformers._head import switched
+from shardloss.integrations.transformers._head import is_fsdp_unit, linears, switched
 from shardloss.integrations.transformers._loss import CausalLMLoss, calls_loss_function
 from shardloss.integrations.transformers._modules import ShardedHead
-from shardloss.integrations.transformers._sharding import own_mesh
+from shardloss.integrations.transformers._sharding import gather_head, own_mesh, shard
+
+_TRAINER = "transformers.trainer:Trainer"
 
 
-def _check_sharding(stock: Any, trainer: Any) -> None:
+def _check_sharding(call: Function, self: Any) -> None:
     """`__init__` has `self.model = model`, then `self.create_accelerator_and_postprocess()`."""
-    stock(trainer)
-    for model in () if trainer.model is None else trainer.model.modules():
+    call()
+    for model in () if self.model is None else self.model.modules():
         if (mesh := own_mesh(model)) is None:
             continue
         if setting(model) is None and mesh.size() > 1:
@@ -29,63 +36,121 @@ def _check_sharding(stock: Any, trainer: Any) -> None:
                 "distributed_config=DistributedConfig(tp_size=...), and call use_fused_head(model) "
                 "without a group. Or keep the group, and write the loop yourself"
             )
-        if setting(model) is not None and not trainer.accelerator.is_fsdp2:
+        if setting(model) is not None and not self.accelerator.is_fsdp2:
             raise ValueError(
                 "Trainer can keep a data_parallel head sharded only with FSDP2. Pass it fsdp=True "
                 "and fsdp_config={'version': 2}, or write the loop yourself"
             )
 
 
-def _smoothing_loss(trainer: Any, model: Any) -> Any:
-    """Return the switched model's loss, if it can do the work of the trainer's smoother."""
-    if trainer.label_smoother is None or trainer.compute_loss_func is not None:
-        return None
-    if (forward := switched(model)) is None:
-        return None
-    model = forward.model
+def _can_smooth(model: Any) -> bool:
+    """Return whether a switched model's loss can do the work of the trainer's smoother."""
     # The smoother drops a mixture of experts' auxiliary loss, which the model would add.
     adds_loss = getattr(model.config.get_text_config(), "output_router_logits", False)
+    is_ours = isinstance(model.loss_function, CausalLMLoss)
     # A cross-entropy in the model's own code may shift and divide otherwise than the smoother.
-    if adds_loss or not calls_loss_function(model):
-        return None
-    return model.loss_function if isinstance(model.loss_function, CausalLMLoss) else None
+    return is_ours and calls_loss_function(model) and not adds_loss
 
 
-def _compute_loss(stock: Any, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _compute_loss(call: Function, self: Any, model: nn.Module) -> Any:
     """With a `label_smoother`, `compute_loss` has `labels = inputs.pop("labels")`."""
-    if (loss := _smoothing_loss(trainer, model)) is None:
-        return stock(trainer, model, *args, **kwargs)
-    smoothing = loss, "label_smoothing", trainer.label_smoother.epsilon
-    with overridden([smoothing, (trainer, "label_smoother", None)]):
-        return stock(trainer, model, *args, **kwargs)
+    forward = self.label_smoother and not self.compute_loss_func and switched(model)
+    if not forward or not _can_smooth(forward.model):
+        return call()
+    patch = Patch().set(forward.model.loss_function, "label_smoothing", self.label_smoother.epsilon)
+    with patch.set(self, "label_smoother", None):
+        return call()
 
 
-def _load(stock: Any, plugin: Any, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _predict(call: Function, self: Any, model: nn.Module, prediction_loss_only: bool) -> Any:
+    """`prediction_step` has `if prediction_loss_only: return (loss, None, None)`."""
+    forward = prediction_loss_only and switched(model)
+    # A subclass's `compute_loss` may read the logits.
+    if not forward or self.compute_loss.__qualname__ != "Trainer.compute_loss":
+        return call()
+    with Patch().set(forward, "eval_logits", False):
+        return call()
+
+
+def _load(call: Function, fsdp_plugin: Any, accelerator: Any, model: nn.Module) -> Any:
     """`_load_from_checkpoint` and `_load_best_model` call `load_fsdp_model(...)`.
 
     PyTorch loads a full state dict onto one device, and `cpu_offload` does not move the head.
     """
-    offloads = type(plugin.cpu_offload).__name__ == "CPUOffloadPolicy"
-    heads = [each for each in model.modules() if isinstance(each, ShardedHead)] if offloads else []
-    heads = [each.cpu() for each in heads if each.data_parallel]
+    if type(fsdp_plugin.cpu_offload).__name__ != "CPUOffloadPolicy":
+        return call()
+    heads = [x.cpu() for x in model.modules() if isinstance(x, ShardedHead) and x.data_parallel]
     try:
-        return stock(plugin, accelerator, model, *args, **kwargs)
+        return call()
     finally:
         for head in heads:
             head.to(accelerator.device)
 
 
-def _wrap(owner: Any, name: str, wrapper: Any) -> None:
-    stock = getattr(owner, name)
-    setattr(owner, name, functools.wraps(stock)(lambda *a, **k: wrapper(stock, *a, **k)))
+def _fsdp_mesh(state: Any) -> Any:
+    if state.device_mesh is None:
+        return init_device_mesh(state.device.type, (dist.get_world_size(),))
+    return state.device_mesh[tuple(state.parallelism_config.fsdp_dim_names)]
+
+
+def _give_up_group(model: Any, plugin: Any) -> None:
+    """Gather a head that was sharded over the caller's group. accelerate's mesh replaces that."""
+    if plugin.cpu_ram_efficient_loading:
+        raise ValueError(
+            "with cpu_ram_efficient_loading, only rank 0 has the head's weight. Call "
+            "use_fused_head without a group, and accelerate's mesh will be used"
+        )
+    for head in linears(model.get_output_embeddings()):
+        gather_head(model, head)
+    del model.resize_token_embeddings, model.save_pretrained
+
+
+def _prepare(call: Function, accelerator: Any, model: nn.Module) -> Any:
+    """Shard a `data_parallel` head as FSDP2 wraps the model. accelerate 1.16 has these lines:
+
+        Accelerator._prepare_fsdp2:  model = fsdp2_prepare_model(self, model)
+        fsdp2_prepare_model:  fsdp2_kwargs["ignored_params"] = get_parameters_from_modules(...)
+
+    By the second, it has made the float32 master weights and saved any that rank 0 alone has.
+    """
+    modes: Any = {each: own.mode for each in model.modules() if (own := setting(each)) is not None}
+    if not modes or is_fsdp_unit(getattr(model, "_orig_mod", model)):
+        return call()
+    plugin, heads = accelerator.state.fsdp_plugin, nn.ModuleList()
+    for each in filter(own_mesh, modes):
+        _give_up_group(each, plugin)
+
+    def with_heads(call: Function, device: Any) -> Any:
+        for each, mode in modes.items():
+            for head in linears(each.get_output_embeddings()):
+                shard(each, head, _fsdp_mesh(accelerator.state), mode)
+                heads.append(head)
+        return call() | set(heads.to(device).parameters())
+
+    patch = Patch().replace(
+        "accelerate.utils.fsdp_utils", "get_parameters_from_modules", with_heads
+    )
+    # With None there, accelerate skips the second line.
+    with patch.set(plugin, "ignored_modules", plugin.ignored_modules or []):
+        prepared = call()
+    heads.to(accelerator.device)  # with `cpu_offload`, loading leaves them on the host
+    return prepared
+
+
+def trainer_patch() -> Patch:
+    patch = Patch()
+    if importlib.util.find_spec("accelerate"):  # or there is no `Trainer` either
+        patch.replace(_TRAINER, "create_accelerator_and_postprocess", _check_sharding)
+        patch.replace(_TRAINER, "compute_loss", _compute_loss)
+        patch.replace(_TRAINER, "prediction_step", _predict)
+        patch.replace("transformers.trainer", "load_fsdp_model", _load)
+        patch.replace("accelerate.accelerator", "fsdp2_prepare_model", _prepare)
+    return patch
 
 
 @functools.cache
-def patch() -> None:
-    if importlib.util.find_spec("accelerate") is None:  # then there is no `Trainer` either
-        return
-    trainer = importlib.import_module("transformers.trainer")
-    _wrap(trainer.Trainer, "create_accelerator_and_postprocess", _check_sharding)
-    _wrap(trainer.Trainer, "compute_loss", _compute_loss)
-    _wrap(trainer, "load_fsdp_model", _load)
-    _accelerate.patch()
+def patch_trainer() -> None:
+    try:
+        trainer_patch().apply()
+    except Misfit as error:  # the head itself does not need the patch
+        report(f"Trainer's smoothing, evaluation and FSDP2 ignore the fused head. {error}")

@@ -1,6 +1,6 @@
 """TRL: one call puts the fused head under a trainer.
 
-TRL has no hook for its head, so this replaces names that these lines of TRL 1.20 read:
+TRL has no hook for its head, so this replaces names that these lines of TRL 1.21 read:
 
     trainer/utils.py, `_fused_forward`:  per_token = _ChunkedLogProbFunction.apply(...)
                                          if isinstance(weight, DTensor):
@@ -8,78 +8,58 @@ TRL has no hook for its head, so this replaces names that these lines of TRL 1.2
     trainer/distillation_trainer.py, `_compute_loss`:  _chunked_divergence_loss(...)
 """
 
-import importlib
-import warnings
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardloss.integrations._arguments import check_options
-from shardloss.integrations._overriding import arguments_of, overridden
-from shardloss.integrations.transformers import _data_parallel as own_tokens
-from shardloss.integrations.transformers import _trainer as patches
+from shardloss.integrations._arguments import ROUNDED, check_options
+from shardloss.integrations._patch import Function, Patch
+from shardloss.integrations._status import Status
+from shardloss.integrations.transformers._data_parallel import before_forward, shard_once
 from shardloss.integrations.transformers._head import Obstacle
-from shardloss.integrations.transformers._switch import language_model, refusal
+from shardloss.integrations.transformers._switch import TRL_KEY, language_model, refusal
+from shardloss.integrations.transformers._trainer import patch_trainer
 from shardloss.integrations.trl._heads import Heads
 
 __all__ = ["use_fused_head"]
 
-_TESTED = "1.20"
 _METHODS = ("SFT", "DPO", "GRPO", "AsyncGRPO", "KTO", "RLOO", "Distillation")
 _TRAINERS = {f"{name}Trainer" for name in _METHODS}
 _UTILS, _DISTILLATION = "trl.trainer.utils", "trl.trainer.distillation_trainer"
+_BYPASSED = (
+    "TRL computed this step's loss in another way, as it does for compute_loss_func and "
+    "label_smoothing_factor, or as this release may"
+)
 
 
-class _NoDTensor:
-    """TRL gathers a weight that is an instance of `DTensor`."""
-
-
-def _twins(module: str, heads: Heads) -> dict[str, Any]:
+def _with_twins(patch: Patch, module: str, heads: Heads) -> Patch:
     if module == _DISTILLATION:
-        return {"_chunked_divergence_loss": heads.divergence}
+        return patch.replace(module, "_chunked_divergence_loss", heads.divergence)
+    patch.replace(module, "_ChunkedLogProbFunction", heads.log_probs)
+    patch.set(module, "DTensor", ())  # nothing is an instance of that, so TRL gathers no weight
     # Where it believes that it uses Triton, TRL passes only the tokens that count.
-    return {"_ChunkedLogProbFunction": heads, "DTensor": _NoDTensor, "_use_triton": bool}
+    return patch.set(module, "_use_triton", bool)
 
 
-class _Rerouted:
-    """A function of TRL's. Its module has our twins only during its calls."""
-
-    options: tuple[Any, ...] = ()  # those of `Heads`
-
-    def __init__(self, function: Any, module: str, model: Any) -> None:
-        self.__wrapped__, self.module, self.model = function, module, model
-        self.__name__ = "forward"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        vars(self.model)["_shardloss_entered"] = True  # or a switched model would warn
-        if (own := own_tokens.setting(self.model)) is not None and (cause := own.before_forward()):
-            warnings.warn(f"shardloss: the head is whole, because {cause}", stacklevel=2)
-        twins = _twins(self.module, Heads(self.model, *self.options))
-        changes = [(importlib.import_module(self.module), *twin) for twin in twins.items()]
-        if own is not None and kwargs.get("inputs_embeds") is not None:
-            changes += own.placeholder_rows()
-        with overridden(changes):
-            return self.__wrapped__(*args, **kwargs)
+def _check_release(modules: tuple[str, ...] = (_UTILS, _DISTILLATION)) -> None:
+    for module in modules:
+        _with_twins(Patch(), module, Heads(None, Status("")))
 
 
-def _rerouted(function: Any, module: str, model: Any) -> _Rerouted | None:
-    """Return an earlier call's wrapper. What `function` wraps must read the names of our twins."""
-    import trl
+def _rerouted(module: str, call: Any, self: Any) -> Any:
+    """Make a call of a model's or a trainer's. TRL's module has our twins only meanwhile."""
+    model = self if module == _UTILS else language_model(self.model)[0]
+    heads = Heads(model, *vars(model)[TRL_KEY])
+    with _with_twins(before_forward(model, heads.status, call.keywords), module, heads):
+        return call()
 
-    twins, theirs = _twins(module, Heads(model)), vars(importlib.import_module(module))
-    while function is not None and getattr(function, "__globals__", None) is not theirs:
-        if isinstance(function, _Rerouted):
-            return function
-        function = getattr(function, "__wrapped__", None)
-    head, twin = next(iter(twins.items()))
-    missing = [name for name in twins if not function or name not in function.__code__.co_names]
-    if missing or arguments_of(theirs[head]) != arguments_of(twin):
-        raise RuntimeError(
-            f"shardloss cannot reroute TRL {trl.__version__}: {module}.{[*missing, head][0]} is "
-            f"no longer used, or has other arguments. Use TRL {_TESTED}"
-        )
-    return None
+
+def _training_step(call: Function, self: Any) -> Any:
+    loss = call()
+    vars(self)[TRL_KEY].end_step(_BYPASSED)
+    return loss
 
 
 def _input_in_float32(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -91,14 +71,14 @@ def _shard(trainer: Any, model: Any, mode: str) -> None:
     head = model.get_output_embeddings()
     casts = getattr(vars(head).get("forward"), "__name__", None) == "cast_forward_to_fp32"
     try:
-        with overridden([(head, "forward", nn.Linear.forward)] * casts):
-            own_tokens.shard_once(trainer.model, model, None, mode)
+        with Patch().set(head, "forward", nn.Linear.forward if casts else head.forward):
+            shard_once(trainer.model, model, None, mode)
     except Obstacle as error:
         raise refusal(model, error) from error
     if casts:  # a sharded head follows its input's dtype
         del head.forward
         head.register_forward_pre_hook(_input_in_float32)
-    patches.patch()
+    patch_trainer()
 
 
 def _stored_reference(trainer: Any, model: Any, logits_dtype: Any) -> tuple[bool, bool]:
@@ -110,7 +90,7 @@ def _stored_reference(trainer: Any, model: Any, logits_dtype: Any) -> tuple[bool
     dtypes = {each.dtype for each in model.get_output_embeddings().parameters()}
     is_exact = trainer.accelerator.mixed_precision == "no" and dtypes == {torch.float32}
     was_rounded = vars(trainer).get("_shardloss_reference_rounds", True)
-    if is_exact or was_rounded == (logits_dtype in (torch.bfloat16, torch.float16)):
+    if is_exact or was_rounded == (logits_dtype in ROUNDED):
         return False, False
     is_gone = trainer.ref_model is None and (trainer.is_fsdp_enabled or trainer.state.global_step)
     if is_gone and (logits_dtype is not None or not was_rounded):
@@ -135,7 +115,7 @@ def _precompute_again(trainer: Any, logits_dtype: Any) -> None:
 
     trainer.train_dataset = again(trainer.train_dataset, "train", args.per_device_train_batch_size)
     trainer.eval_dataset = again(trainer.eval_dataset, "eval", args.per_device_eval_batch_size)
-    trainer._shardloss_reference_rounds = logits_dtype in (torch.bfloat16, torch.float16)
+    trainer._shardloss_reference_rounds = logits_dtype in ROUNDED
 
 
 def use_fused_head(
@@ -154,9 +134,8 @@ def use_fused_head(
         data_parallel: "mean" keeps the trained model's head sharded under FSDP2.
 
     Raises:
-        RuntimeError: if this release of TRL has changed its head. Nothing is rerouted.
+        RuntimeError: if this release of TRL needs what our head cannot give. Nothing is rerouted.
     """
-    import trl
     from transformers.integrations import is_deepspeed_zero3_enabled
 
     kinds = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
@@ -169,26 +148,25 @@ def use_fused_head(
     model = language_model(trainer.model)[0]
     if is_deepspeed_zero3_enabled():
         raise refusal(model, "ZeRO-3 frees a head that TRL reads without a call. Use FSDP2")
-    if "DistillationTrainer" in kinds:
-        places = [(trainer, "_compute_loss", _DISTILLATION, model)]
-    else:
-        others = [
-            language_model(x)[0] for x in [getattr(trainer, "ref_model", None)] if x is not None
-        ]
-        places = [(each, "forward", _UTILS, each) for each in (model, *others)]
-    earlier = [_rerouted(getattr(owner, name, None), *rest) for owner, name, *rest in places]
+    module = _DISTILLATION if "DistillationTrainer" in kinds else _UTILS
+    _check_release((module,))
+    reference = getattr(trainer, "ref_model", None)
+    models = [model] if reference is None else [model, language_model(reference)[0]]
+    status, patch = vars(trainer).get(TRL_KEY), Patch()
+    if status is None:
+        status = Status(f"the fused head of {type(trainer).__name__}")
+        patch.set(trainer, TRL_KEY, status)
+        patch.replace(trainer, "training_step", _training_step)
+        for owner in models if module == _UTILS else [trainer]:
+            rerouted = functools.partial(_rerouted, module, self=owner)
+            patch.replace(owner, "forward" if module == _UTILS else "_compute_loss", rerouted)
     is_stale = rounds = False
     if getattr(trainer, "precompute_ref_logps", False):
         is_stale, rounds = _stored_reference(trainer, model, logits_dtype)
     if data_parallel:
         _shard(trainer, model, data_parallel)
-    if not trl.__version__.startswith(f"{_TESTED}."):
-        warnings.warn(
-            f"shardloss is tested with TRL {_TESTED}, not {trl.__version__}", stacklevel=2
-        )
-    for wrapper, (owner, name, module, each) in zip(earlier, places, strict=True):
-        if wrapper is None:
-            setattr(owner, name, wrapper := _Rerouted(getattr(owner, name), module, each))
-        wrapper.options = logits_dtype, chunk_size, rounds
+    for each in models:
+        patch.set(each, TRL_KEY, (status, logits_dtype, chunk_size, rounds))
+    patch.apply()
     if is_stale:
         _precompute_again(trainer, logits_dtype)

@@ -8,25 +8,27 @@ from torch.distributed.tensor import DTensor
 
 import shardloss
 from shardloss._placement.guard import admitted
-from shardloss.integrations._fsdp import autocasts, for_own_tokens, in_dtype_of
+from shardloss.integrations._fsdp import autocasts, for_own_tokens, in_dtype_of, matmul_dtype
+from shardloss.integrations._status import Status
 from shardloss.integrations.transformers._modules import plain
 
 
-@torch.no_grad()
 def _mean_logits(
-    hidden: Tensor, weight: Tensor, target: Tensor, temperature: float, options: dict[str, Any]
+    hidden: Tensor, weight: Tensor, target: Tensor, logsumexp: Tensor, options: dict[str, Any]
 ) -> Tensor:
-    scale, cap, bias = options["logit_scale"], options["softcap"], options["linear_bias"]
-    if cap is not None:  # with all of the smoothing, the loss is logsumexp less that mean
-        options = options | {"logit_scale": scale / temperature, "softcap": cap / temperature}
+    options = dict(options)
+    temperature, cap, bias = options.pop("temperature"), options["softcap"], options["linear_bias"]
+    options["logit_scale"] /= temperature
+    if cap or options["valid_vocab_size"]:
+        options["softcap"] = cap and cap / temperature
         smoothed = shardloss.linear_cross_entropy(
             hidden, weight, target, reduction="none", label_smoothing=1.0, **options
         )
-        return -plain(smoothed)
+        return logsumexp - plain(smoothed)  # with all the smoothing, the loss is their difference
     with torch.autocast(hidden.device.type, enabled=False):
         total = hidden.float() @ plain(weight.sum(0, dtype=torch.float32))
     total += 0 if bias is None else plain(bias.sum(dtype=torch.float32))
-    return total * (scale / temperature / len(weight))
+    return total * (options["logit_scale"] / len(weight))
 
 
 def _with_scored(targets: Tensor, scored: Tensor, support: Tensor | None) -> Tensor:
@@ -43,30 +45,32 @@ class Heads(NamedTuple):
     """For one model."""
 
     model: Any
+    status: Status
     logits_dtype: torch.dtype | None = None
     chunk_size: int | None = None
     rounds: bool = False  # the logits, to whatever dtype the products have
 
-    def _call(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: Any
+    def _operands(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor | int
     ) -> tuple[Tensor, dict[str, Any]]:
-        """Return the weight and the options. One that FSDP has left sharded stays so."""
+        """Return the weight, and the options that go with it."""
+        self.status.ran()
         head = self.model.get_output_embeddings()
         mode = next(filter(None, (getattr(x, "data_parallel", None) for x in head.modules())), None)
         if hidden.dtype == torch.float32 != weight.dtype and not autocasts(hidden):
-            weight, bias = (
-                admitted(weight).float(),
-                bias if bias is None else admitted(bias).float(),
-            )
+            weight = admitted(weight).float()
+            bias = bias if bias is None else admitted(bias).float()
         is_alone = (self.model.tp_size or 1) == 1
         if not mode and isinstance(weight, DTensor) and (weight.device_mesh.ndim > 1 or is_alone):
-            weight, bias, mode = for_own_tokens(hidden, weight, bias)
-        dtype = torch.get_autocast_dtype(hidden.device.type) if autocasts(hidden) else hidden.dtype
-        options = {"linear_bias": bias, "logit_scale": scale, "softcap": cap, "data_parallel": mode}
-        options["logits_dtype"] = dtype if self.rounds else self.logits_dtype
-        return weight, options | {"chunk_size": self.chunk_size}
+            weight, bias, mode = for_own_tokens(hidden, weight, bias, tokens)
+        return weight, {
+            "linear_bias": bias,
+            "data_parallel": mode,
+            "logits_dtype": matmul_dtype(hidden) if self.rounds else self.logits_dtype,
+            "chunk_size": self.chunk_size,
+        }
 
-    def apply(
+    def log_probs(
         self,
         hidden: Tensor,
         weight: Tensor,
@@ -79,13 +83,15 @@ class Heads(NamedTuple):
         outputs: tuple[str, ...] = (),
         support_ids: Tensor | None = None,
         score_ids: Tensor | None = None,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor | None, ...]:
         """Only the log-probabilities are over the support."""
-        weight, options = self._call(hidden, weight, bias, logit_scale, final_logit_softcapping)
+        weight, options = self._operands(hidden, weight, bias, len(hidden))
+        options.update(logit_scale=logit_scale, softcap=final_logit_softcapping)
+        options.update(temperature=temperature, valid_vocab_size=vocab_size)
 
         def stats(ids: Tensor = targets, **more: Any) -> Any:
-            more = {"temperature": temperature, **options, **more}
-            found: Any = shardloss.linear_token_stats(hidden, weight, ids, **more)
+            found: Any = shardloss.linear_token_stats(hidden, weight, ids, **options | more)
             return found._make(each if each is None else plain(each) for each in found)
 
         ids = targets if score_ids is None else _with_scored(targets, score_ids, support_ids)
@@ -106,8 +112,7 @@ class Heads(NamedTuple):
                 if "log_sum_sq_probs" in outputs:
                     squares = stats(temperature=temperature / 2).logsumexp - 2 * whole.logsumexp
                 if "mean_logits" in outputs:
-                    mean = _mean_logits(hidden, weight, targets, temperature, options)
-                    mean += 0 if final_logit_softcapping is None else whole.logsumexp
+                    mean = _mean_logits(hidden, weight, targets, whole.logsumexp, options)
                 if "is_top1" in outputs:
                     is_top = whole.argmax == targets
         return logprob, whole.entropy, squares, mean, is_top, scores
@@ -128,13 +133,16 @@ class Heads(NamedTuple):
         student_final_logit_softcapping: float | None = None,
         teacher_final_logit_softcapping: float | None = None,
         temperature: float = 1.0,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, the sum of the student's entropies, and the count of tokens."""
-        hidden, weight = student_hidden_states, student_lm_head_weight
-        own = student_lm_head_bias, student_logit_scale, student_final_logit_softcapping
-        weight, options = self._call(hidden, weight, *own)
-        options.update(temperature=temperature, skip_ignored=True)
-        target, count = torch.where(completion_mask != 0, 0, -100), completion_mask.count_nonzero()
+        hidden, count = student_hidden_states, completion_mask.count_nonzero()
+        target = torch.where(completion_mask != 0, 0, -100)
+        weight, options = self._operands(
+            hidden, student_lm_head_weight, student_lm_head_bias, count
+        )
+        options.update(logit_scale=student_logit_scale, softcap=student_final_logit_softcapping)
+        options.update(temperature=temperature, valid_vocab_size=vocab_size, skip_ignored=True)
 
         def of_teacher(each: Any) -> Any:
             each = each if each is None or isinstance(weight, DTensor) else plain(each)

@@ -4,22 +4,19 @@ import functools
 import importlib
 import importlib.util
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
-
-from shardloss.integrations._overriding import arguments_of, overridden
+from shardloss.integrations._patch import Function, Patch, stand_in
+from shardloss.integrations._status import report
 from shardloss.integrations.verl import _responses, _twins
 
 __all__ = ["use_fused_loss"]
 
-_TESTED = "0.9"
 _FUNCTIONS = {
     "verl.utils.kernel.linear_cross_entropy": ["linear_cross_entropy"],
-    "verl.utils.experimental.torch_functional": ["FusedLinearForPPO"],
     "verl.utils.torch_functional": [
         "logprobs_from_logits",
         "entropy_from_logits",
@@ -34,11 +31,13 @@ _FUNCTIONS = {
     ],
     "verl.trainer.distillation.megatron.losses": ["_VocabParallelKLDivergence"],
 }
-_MEGATRON_FORWARD = "verl.models.mcore.model_forward_fused"
+_TORCH_HEAD = "verl.utils.experimental.torch_functional:FusedLinearForPPO"
 _ENGINES = {
     "verl.workers.engine.fsdp.transformer_impl": "FSDPEngineWithLMHead",
     "verl.workers.engine.megatron.transformer_impl": "MegatronEngineWithLMHead",
 }
+_BYPASSED = "this engine, a patch or this release of verl computes its log-probabilities otherwise"
+_applied = ExitStack()
 
 
 def _modules(paths: Iterable[str]) -> Iterator[tuple[str, ModuleType]]:
@@ -49,68 +48,37 @@ def _modules(paths: Iterable[str]) -> Iterator[tuple[str, ModuleType]]:
             yield path, importlib.import_module(path)
         except ImportError as error:
             # A job on FSDP may have a Megatron-Core that verl cannot use, and does not need.
-            message = f"shardloss has not rerouted {path}, which does not import ({error})"
-            warnings.warn(message, stacklevel=4)
+            report(f"it has not rerouted {path}, which does not import ({error})")
 
 
-def _originals(version: str) -> list[tuple[Any, Any]]:
-    """Each of verl's functions that is not rerouted yet, with its twin."""
-    pairs = []
-    for path, module in _modules(_FUNCTIONS):
-        for name in _FUNCTIONS[path]:
-            original, twin = getattr(module, name, None), getattr(_twins, name)
-            if original is None or arguments_of(original) != arguments_of(twin):
-                raise RuntimeError(
-                    f"shardloss cannot reroute verl {version}: {path}.{name} is gone or has other "
-                    f"arguments. Use verl {_TESTED}"
-                )
-            if original is not twin:
-                pairs.append((original, twin))
-    return pairs
+def _forward_step(skip_prompts: bool, call: Function, self: Any, model: Any = None) -> Any:
+    """Only Megatron's engine passes a `model`, which is one stage of a pipeline."""
+    with _responses.noting(self, model is not None) if skip_prompts else Patch():
+        output = call()
+    stages = [] if model is None else [x for x in model.modules() if hasattr(x, "post_process")]
+    if "ValueHead" not in type(self).__name__ and (not stages or stages[0].post_process):
+        _twins.STATUS.end_step(_BYPASSED)
+    return output
 
 
-def _with_responses(forward_step: Any, is_megatron: bool) -> Any:
-    """Wrap an engine's method, so that the fused head learns which labels are responses.
-
-    verl 0.9's `forward_step` calls `self.prepare_model_inputs(...)` before the model. Megatron's
-    fused forward then packs the labels by `preprocess_thd_engine(labels, need_roll=True, ...)`.
-    """
-
-    @functools.wraps(forward_step)
-    def step(engine: Any, *args: Any, **kwargs: Any) -> Any:
-        prepare, marks, expected = engine.prepare_model_inputs, None, list[Tensor]()
-
-        def noting(*args: Any, **kwargs: Any) -> Any:
-            nonlocal marks
-            (batch,) = *args, *kwargs.values()
-            prepared = prepare(batch)
-            if is_megatron:
-                marks = _responses.marked(batch) if engine.engine_config.use_fused_kernels else None
-            elif "shift_labels" in prepared[0] and (marks := _responses.marked(batch)) is not None:
-                marked, _ = prepare(batch.exclude("multi_modal_inputs").set("input_ids", marks))
-                expected[:] = prepared[0]["shift_labels"], marked["shift_labels"]
-            return prepared
-
-        def packing(pack: Any, ids: Any, **options: Any) -> Any:
-            packed = pack(ids, **options)
-            if options.get("need_roll") and marks is not None:  # only the labels are rolled
-                expected[:] = packed[0], pack(marks, **options)[0]
-            return packed
-
-        changes = [(engine, "prepare_model_inputs", noting)]
-        forward: Any = importlib.import_module(_MEGATRON_FORWARD) if is_megatron else None
-        if hasattr(forward, "preprocess_thd_engine"):
-            pack = functools.partial(packing, forward.preprocess_thd_engine)
-            changes.append((forward, "preprocess_thd_engine", pack))
-        token = _responses.expected_labels.set(expected)
-        try:
-            with overridden(changes):
-                return forward_step(engine, *args, **kwargs)
-        finally:
-            _responses.expected_labels.reset(token)
-
-    vars(step)["skips_prompts"] = True
-    return step
+def _check_release(skip_prompts: bool = True) -> Patch:
+    """Return the patch. It replaces verl's functions wherever a module holds one."""
+    twins = {
+        id(getattr(module, name, None)): stand_in(module, name, getattr(_twins, name))
+        for path, module in _modules(_FUNCTIONS)
+        for name in _FUNCTIONS[path]
+    }
+    patch = Patch().replace(_TORCH_HEAD, "forward", _twins.fused_linear_for_ppo)
+    for path, module in _modules(_ENGINES):
+        step = functools.partial(_forward_step, skip_prompts)
+        patch.replace(getattr(module, _ENGINES[path], None), "forward_step", step)
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # Past a lazy module's own `__getattribute__`, which would load it.
+            for name, value in list(object.__getattribute__(module, "__dict__").items()):
+                if id(value) in twins:
+                    patch.set(module, name, twins[id(value)])
+    return patch
 
 
 def use_fused_loss(*, skip_prompts: bool = True) -> None:
@@ -125,28 +93,9 @@ def use_fused_loss(*, skip_prompts: bool = True) -> None:
             not multiply them.
 
     Raises:
-        RuntimeError: if this release of verl has changed one of them. Nothing is rerouted.
+        RuntimeError: if this release of verl needs what ours cannot give. Nothing is rerouted.
     """
-    import verl
+    import verl  # noqa: F401  # first, because its plugin may make this call too
 
-    pairs = _originals(verl.__version__)  # it keeps them alive, so that no id is reused
-    twins = {id(original): twin for original, twin in pairs}
-    if twins and not verl.__version__.startswith(f"{_TESTED}."):
-        warnings.warn(
-            f"shardloss is tested with verl {_TESTED}, not {verl.__version__}. It has rerouted the "
-            "functions that it knows, but this release may call others",
-            stacklevel=2,
-        )
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            # Past a lazy module's own `__getattribute__`, which would load it.
-            names = object.__getattribute__(module, "__dict__")
-            names.update({k: twins[id(v)] for k, v in list(names.items()) if id(v) in twins})
-    for path, module in _modules(_ENGINES):
-        engine: Any = getattr(module, _ENGINES[path], None)
-        if hasattr(engine, "prepare_model_inputs"):
-            step = engine.forward_step
-            step = step.__wrapped__ if hasattr(step, "skips_prompts") else step
-            engine.forward_step = (
-                _with_responses(step, "megatron" in path) if skip_prompts else step
-            )
+    _applied.close()
+    _applied.enter_context(_check_release(skip_prompts))

@@ -4,24 +4,26 @@ verl pads, packs and splits its labels in many ways. So a second set of ids, whi
 responses, goes through the same code.
 """
 
-from contextvars import ContextVar
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardloss.integrations._patch import Patch
+
 _MARK = -1  # padding is never negative
 # The labels that the current step's head should get, and their marks.
-expected_labels: ContextVar[list[Tensor]] = ContextVar("expected")
+_expected: list[Tensor] = []
 
 
 def wanted(labels: Tensor) -> Tensor | None:
     """Of flat `labels`, if they are the ones that were marked."""
-    known = [each.flatten() for each in expected_labels.get([])]
+    known = [each.flatten() for each in _expected]
     return known[1] == _MARK if known and torch.equal(known[0], labels) else None
 
 
-def marked(batch: Any) -> Any:
+def _marked(batch: Any) -> Any:
     """Like the batch's nested `input_ids`. None if the batch has no responses, as in SFT."""
     if not {"prompts", "responses"} <= set(batch.keys()):
         return None
@@ -34,3 +36,36 @@ def marked(batch: Any) -> Any:
     starts = (offsets[:-1] + lengths).repeat_interleave(offsets.diff(), output_size=count)
     marks = (torch.arange(count, device=starts.device) >= starts) * _MARK
     return torch.nested.nested_tensor_from_jagged(marks, offsets)
+
+
+def noting(engine: Any, is_megatron: bool) -> Patch:
+    """Return the patch for one step of the engine, by which the head learns its responses.
+
+    verl 0.9's `forward_step` calls `self.prepare_model_inputs(...)` before the model. Megatron's
+    fused forward then packs the labels by `preprocess_thd_engine(labels, need_roll=True, ...)`.
+    """
+    marks, expected = None, list[Tensor]()
+
+    def preparing(call: Any) -> Any:
+        nonlocal marks
+        prepared = call()
+        batch = [*call.args, *call.keywords.values()][-1]
+        if is_megatron:
+            marks = _marked(batch) if engine.engine_config.use_fused_kernels else None
+        elif "shift_labels" in prepared[0] and (marks := _marked(batch)) is not None:
+            batch = batch.exclude("multi_modal_inputs").set("input_ids", marks)
+            expected[:] = prepared[0]["shift_labels"], prepare(batch)[0]["shift_labels"]
+        return prepared
+
+    def packing(call: Any, need_roll: bool) -> Any:
+        packed = call()
+        if need_roll and marks is not None:  # only the labels are rolled
+            expected[:] = packed[0], call.func(marks, *call.args[1:], **call.keywords)[0]
+        return packed
+
+    prepare = engine.prepare_model_inputs
+    patch = Patch().set(__name__, "_expected", expected)
+    forward = sys.modules.get("verl.models.mcore.model_forward_fused")
+    if is_megatron and hasattr(forward, "preprocess_thd_engine"):
+        patch.replace(forward, "preprocess_thd_engine", packing)
+    return patch.replace(engine, "prepare_model_inputs", preparing)

@@ -1,7 +1,6 @@
 """Twins of verl's functions, with verl's argument names."""
 
 import os
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,8 +10,12 @@ from torch.distributed.tensor import DTensor
 
 import shardloss
 from shardloss.integrations._fsdp import for_own_tokens, in_dtype_of
+from shardloss.integrations._status import Status
 from shardloss.integrations.megatron._obstacles import in_batch_invariant_mode
 from shardloss.integrations.verl import _responses
+
+STATUS = Status("the verl adapter")
+_INVARIANT = "the head is verl's own in batch-invariant mode, as ours varies in its last bits"
 
 
 def _group() -> Any:
@@ -28,6 +31,7 @@ def _is_batch_invariant() -> bool:
 
 def _logprob(logits: Tensor, labels: Tensor, group: Any, **options: Any) -> Tensor:
     """As in Megatron, a negative label is left to the loss mask."""
+    STATUS.ran()
     options |= {"group": group, "ignore_index": -1, "invariant": _is_batch_invariant()}
     return shardloss.token_stats(logits, labels.clamp(min=-1), **options).logprob
 
@@ -49,18 +53,14 @@ def _sum_of_squares(logits: Tensor, group: Any) -> Tensor:
     return (2 * plain - sharpened).exp()
 
 
-def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
+def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = False) -> Tensor:
     labels = labels.reshape(logits.shape[:-1])
     return _logprob(logits, labels, None, inplace_backward=inplace_backward)
 
 
-def entropy_from_logits(logits: Tensor) -> Any:
-    return _stats(logits, None, entropy=True).entropy
-
-
-def entropy_from_logits_with_chunking(logits: Tensor, chunk_size: int = 2048) -> Any:
+def entropy_from_logits(logits: Tensor, chunk_size: int = 0) -> Any:
     """The kernels make no temporaries that chunks would shrink."""
-    return entropy_from_logits(logits)
+    return _stats(logits, None, entropy=True).entropy
 
 
 def calculate_sum_pi_squared_from_logits(logits: Tensor) -> Tensor:
@@ -71,59 +71,55 @@ def vocab_parallel_log_probs_from_logits(logits: Tensor, labels: Tensor) -> Tens
     return _logprob(logits, labels, _group())
 
 
-def vocab_parallel_entropy(vocab_parallel_logits: Tensor) -> Any:
+def vocab_parallel_entropy(vocab_parallel_logits: Tensor, chunk_size: int = 0) -> Any:
     return _stats(vocab_parallel_logits, _group(), entropy=True).entropy
 
 
-def vocab_parallel_entropy_with_chunking(
-    vocab_parallel_logits: Tensor, chunk_size: int = 2048
-) -> Any:
-    return vocab_parallel_entropy(vocab_parallel_logits)
+entropy_from_logits_with_chunking = entropy_from_logits
+vocab_parallel_entropy_with_chunking = vocab_parallel_entropy
 
 
 def vocab_parallel_sum_pi_squared(vocab_parallel_logits: Tensor) -> Tensor:
     return _sum_of_squares(vocab_parallel_logits, _group())
 
 
-class _VocabParallelKLDivergence:
-    """In place of an autograd function, of which verl uses only `apply`."""
-
-    @staticmethod
-    def apply(
-        vp_logits: Tensor,
-        target_topk_logps: Tensor,
-        target_topk_indices: Tensor,
-        log_prob_min_clamp: float | None,
-    ) -> tuple[Tensor, ...]:
-        """The loss, both masses on the teacher's ids, and the overlap's size and advantage."""
-        group, ids = _group(), target_topk_indices
-        # A teacher may have more classes than its student.
-        known = (ids >= 0) & (ids < vp_logits.shape[-1] * group.size())
-        teacher = target_topk_logps.detach().float()
-        student = _logprob(vp_logits, ids.where(known, -1), group)
-        if log_prob_min_clamp is not None:
-            teacher, student = (each.clamp(min=log_prob_min_clamp) for each in (teacher, student))
-        weights = teacher.exp()
-        terms = (weights * (teacher - student)).where(known & (weights > 0), 0)
-        with torch.no_grad():
-            own = shardloss.top_logprobs(vp_logits, ids.shape[-1], group=group).ids
-            shared = (ids[..., None] == own[..., None, :]).any(-1)
-            count = shared.sum(-1)
-            advantage = (0 - terms).where(shared, 0).sum(-1) / count.clamp(min=1)
-            mass = student.exp().where(known, 0).sum(-1)
-        return terms.sum(-1), mass, weights.sum(-1), count, advantage
+def _VocabParallelKLDivergence(
+    vp_logits: Tensor,
+    target_topk_logps: Tensor,
+    target_topk_indices: Tensor,
+    log_prob_min_clamp: float | None,
+) -> tuple[Tensor, ...]:
+    """The loss, both masses on the teacher's ids, and the overlap's size and advantage."""
+    group, ids = _group(), target_topk_indices
+    # A teacher may have more classes than its student.
+    known = (ids >= 0) & (ids < vp_logits.shape[-1] * group.size())
+    teacher = target_topk_logps.detach().float()
+    student = _logprob(vp_logits, ids.where(known, -1), group)
+    if log_prob_min_clamp is not None:
+        teacher, student = (each.clamp(min=log_prob_min_clamp) for each in (teacher, student))
+    weights = teacher.exp()
+    terms = (weights * (teacher - student)).where(known & (weights > 0), 0)
+    with torch.no_grad():
+        own = shardloss.top_logprobs(vp_logits, ids.shape[-1], group=group).ids
+        shared = (ids[..., None] == own[..., None, :]).any(-1)
+        count = shared.sum(-1)
+        advantage = (0 - terms).where(shared, 0).sum(-1) / count.clamp(min=1)
+        mass = student.exp().where(known, 0).sum(-1)
+    return terms.sum(-1), mass, weights.sum(-1), count, advantage
 
 
 def _head(
     hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, group: ProcessGroup | None
 ) -> tuple[Tensor, Tensor]:
     """Return log-probabilities and entropies, both with the tokens flattened."""
+    STATUS.ran()
     labels, mode = labels.flatten(), None
     target = labels.clamp(min=0)  # a token without a label still has an entropy
     wanted = _responses.wanted(labels)
     if isinstance(weight, DTensor):  # FSDP2 gives an untied head a unit, which verl never calls
-        weight, _, mode = for_own_tokens(hidden, weight, None)
-    with nullcontext() if weight.dtype == hidden.dtype else in_dtype_of(hidden):
+        tokens = len(labels) if wanted is None else wanted.sum()
+        weight, _, mode = for_own_tokens(hidden, weight, None, tokens)
+    with in_dtype_of(hidden):
         stats: Any = shardloss.linear_token_stats(
             hidden.flatten(0, -2),
             weight,
@@ -138,6 +134,13 @@ def _head(
     return stats.logprob.where(labels >= 0, 0), stats.entropy
 
 
+def _needs_verls_head() -> bool:
+    if is_invariant := _is_batch_invariant():
+        STATUS.warn(_INVARIANT)
+        STATUS.has_trained = True  # the step needs no second warning
+    return is_invariant
+
+
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -146,39 +149,29 @@ def linear_cross_entropy(
     reduction: str = "none",
     dist_process_group: ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    if _is_batch_invariant():  # the last bits of the BLAS's products depend on the token count
+    if _needs_verls_head():
         from verl.utils.kernel.linear_cross_entropy import LinearCrossEntropy
 
         arguments = hidden, weight, labels, temperature, reduction, dist_process_group
         return LinearCrossEntropy.apply(*arguments)  # type: ignore[no-any-return]
-    reductions: dict[str, Any] = {
-        "none": lambda values: values,
-        "sum": torch.sum,
-        "mean": torch.mean,
-    }
-    if reduction.lower() not in reductions:
+    reduce: Any = {"none": torch.clone, "sum": torch.sum, "mean": torch.mean}.get(reduction.lower())
+    if reduce is None:
         raise ValueError(f"reduction must be 'none', 'sum' or 'mean', got {reduction!r}")
     logprob, entropy = _head(hidden, weight, labels, temperature, dist_process_group)
-    return reductions[reduction.lower()](logprob), entropy
+    return reduce(logprob), entropy
 
 
-class FusedLinearForPPO(torch.nn.Module):
+def fused_linear_for_ppo(
+    self: Any,
+    hidden_states: Tensor,
+    vocab_weights: Tensor,
+    input_ids: Tensor,
+    temperature: float = 1.0,
+) -> Any:
     """The head of verl's `torch` and `liger` back ends. It picks its own chunks."""
+    arguments = hidden_states, vocab_weights, input_ids.long(), temperature
+    if _needs_verls_head():
+        from verl.utils.experimental.torch_functional import FusedLinearForPPOFunction
 
-    def __init__(self, chunk_size: int = 512, impl_backend: str = "torch") -> None:
-        super().__init__()
-        self.chunk_size = chunk_size
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        vocab_weights: Tensor,
-        input_ids: Tensor,
-        temperature: float = 1.0,
-    ) -> Any:
-        arguments = hidden_states, vocab_weights, input_ids.long(), temperature
-        if _is_batch_invariant():
-            from verl.utils.experimental.torch_functional import FusedLinearForPPOFunction
-
-            return FusedLinearForPPOFunction.apply(*arguments, self.chunk_size)
-        return tuple(each.view(input_ids.shape) for each in _head(*arguments, None))
+        return FusedLinearForPPOFunction.apply(*arguments, self.chunk_size)
+    return tuple(each.view(input_ids.shape) for each in _head(*arguments, None))
