@@ -216,10 +216,11 @@ def _on_head(
     if ranks is not None:
         sharding.whole("input", input)
     elif is_dtensor(input) or is_dtensor(head.weight):
-        from shardloss._placement import dtensor
+        from shardloss._placement import dtensor, fsdp
 
         context = dtensor.ContextOptions() if context_for is None else context_for(dtype)
         sharding = dtensor.HeadSharding(input, head.weight, options, context)
+        fsdp.refuse_averaged_body(input)
     if mode and (ranks is None or input.is_meta):  # no tokens travel, and the shapes are the same
         ranks, options = None, options._replace(head=options.head._replace(data_parallel=None))
     call = _make_call(sharding, input, given, options, group, support, support_offsets)

@@ -1,11 +1,13 @@
-"""`data_parallel` on a weight as FSDP2 leaves it, beside plain inputs."""
+"""Heads beside FSDP2: `data_parallel` on a weight as FSDP2 leaves it, and DTensor inputs."""
 
 import math
-from typing import cast
+from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
@@ -36,6 +38,51 @@ def groups_of(parameter: DTensor) -> list[ProcessGroup]:
     axes = [i for i, p in enumerate(placements) if not p.is_replicate()] or [0]
     others = [i for i in range(mesh.ndim) if i not in axes and mesh.size(i) > 1]
     return [_group(mesh, axes), *map(mesh.get_group, others)]
+
+
+def _averaged_parameters(ranks: set[int]) -> set[int]:
+    """Return the ids of the gathered parameters whose gradients FSDP averages over these ranks."""
+    found = set()
+    for reference in list(_module_state_mapping.values()):
+        state = reference()
+        # Newer releases of torch give a unit several groups of parameters.
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in filter(None, groups or [getattr(state, "_fsdp_param_group", None)]):
+            mesh = group.mesh_info.mesh
+            averages = group.gradient_divide_factor in (None, mesh.size())
+            if averages and len(ranks.intersection(mesh.mesh.flatten().tolist())) > 1:
+                trained = (x for x in group.fsdp_params if x.sharded_param.requires_grad)
+                found |= {id(x._unsharded_param) for x in trained if hasattr(x, "_unsharded_param")}
+    return found
+
+
+def refuse_averaged_body(input: Tensor) -> None:
+    """Refuse tokens that are sharded over the ranks of an FSDP unit that has produced them.
+
+    The loss is then over all ranks' tokens, so each rank's gradient is a share that must be added.
+    """
+    if torch.compiler.is_compiling() or not isinstance(input, DTensor):
+        return
+    if input.grad_fn is None or not torch.is_grad_enabled():
+        return
+    mesh = input.device_mesh
+    averaged: set[int] = set()
+    for axis, placement in enumerate(input.placements):
+        if getattr(placement, "dim", input.dim()) < input.dim() - 1:
+            averaged |= _averaged_parameters({*dist.get_process_group_ranks(mesh.get_group(axis))})
+    pending: list[Any] = [input.grad_fn] if averaged else []
+    seen = set(pending)
+    for node in pending:  # it grows as the graph is walked
+        if id(getattr(node, "variable", None)) in averaged:
+            raise ValueError(
+                "input is a DTensor whose tokens are sharded over the ranks of the FSDP unit that "
+                "produced it. FSDP would average their shares of one loss, and the gradients would "
+                "be too small by the number of ranks. Pass input.to_local() with "
+                "data_parallel='mean', or call set_gradient_divide_factor(1.0) on the FSDP units"
+            )
+        following = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= following
+        pending += following
 
 
 class FsdpSharding(OnMesh):
