@@ -48,6 +48,8 @@ def _dirty(name, rank):
 @pytest.mark.parametrize("name", SCHEDULES)
 @on_ranks(4)
 def test_the_head_as_a_pipelines_loss(ranks, any_device, name):
+    if torch.__version__ < "2.12" and name in SCHEDULES[4:]:
+        pytest.skip("torch 2.11 cannot split a custom function's backward pass")
     mesh, kind = ranks.mesh(shape=(2, 2)), schedules.get_schedule_class(name)
     pipe, tensor = mesh.get_group("a"), mesh.get_group("b")
     count = 2 if issubclass(kind, schedules.PipelineScheduleSingle) else 4
