@@ -10,7 +10,12 @@ import torch.nn.functional as F
 from test_data_parallel import _events, _fsdp_linear
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Shard
-from torch.utils.checkpoint import checkpoint
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import backends
 import faults
@@ -228,6 +233,36 @@ def test_one_graph(ranks, any_device, layout, compiler):
     if not backends.CARD:
         with _fails("different ids"):
             step((ids.to(any_device) + ranks.rank) % CLASSES, weight)
+
+
+def _selectively(policy):
+    contexts = partial(create_selective_checkpoint_contexts, lambda *_, **__: policy)
+    return partial(checkpoint, use_reentrant=False, context_fn=contexts)
+
+
+@on_ranks(2)
+def test_any_shape_and_context(ranks, any_device):
+    whole, where = torch.randn(10, HIDDEN, device=any_device), {"group": ranks.group}
+    weight, tied = whole[ranks.span(10)].clone().requires_grad_(), partial(_tied, **where)
+    ids = torch.randint(10, (4, 3), device=any_device)
+    runs = [(lambda f, *given: f(*given), x) for x in (ids[0, 0], ids[:0], ids[:1].expand(90, 3))]
+    runs += [(partial(checkpoint, use_reentrant=False), ids.T)]
+    runs += [(_selectively(CheckpointPolicy[n]), ids) for n in ("MUST_SAVE", "MUST_RECOMPUTE")]
+    runs += [(lambda f, *given: make_fx(f, pre_dispatch=True)(*given)(*given), ids)]
+    for run, given in runs:
+        exact = whole.double().requires_grad_()
+        expected = F.linear(F.embedding(given, exact, 4).sin(), exact)
+        logits = run(lambda *arguments: tied(*arguments)[1].sin(), given, weight)
+        torch.testing.assert_close(logits, expected.sin().float())
+        (grad,) = torch.autograd.grad(logits.sum(), weight)
+        (wanted,) = torch.autograd.grad(expected.sin().sum(), exact)
+        torch.testing.assert_close(grad, wanted[ranks.span(10)].float(), rtol=1e-4, atol=1e-3)
+    with torch.inference_mode(), torch.autocast(any_device, torch.bfloat16):
+        assert tied(ids, weight)[1].dtype == torch.bfloat16
+    tied(ids, weight.double())[1].sum().backward()
+    on_meta = tied(ids.to("meta"), weight.detach().to("meta").requires_grad_())[1]
+    on_meta.sum().backward()
+    assert on_meta.shape == (4, 3, 10)
 
 
 @pytest.mark.gpu

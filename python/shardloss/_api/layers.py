@@ -43,7 +43,7 @@ def _embedding(
 ) -> Tensor:
     checks.check_rows("weight", weight)
     checks.check_integers("ids", ids, weight)
-    ids = PLAIN.whole("ids", ids).long()
+    ids = PLAIN.whole("ids", ids).long().contiguous()
     shard, refusal = _shard(ids, {"weight": weight}, *where)
     misfit = None
     if padding is not None:
