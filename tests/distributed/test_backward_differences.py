@@ -167,10 +167,11 @@ def test_no_false_alarm(ranks, any_device):
 @on_ranks(2)
 def test_complementary_frozen_shards(ranks, device, call):
     """Both ranks run one pass in each step, but never that of the same call."""
-    for _ in range(3):
-        losses = []
+    for is_repeated in (False, False, True):
+        losses, first = [], calls.tensors_for(CALLS[call], 12)
         for index in range(2):
-            given = calls.placed(calls.tensors_for(CALLS[call], 12), device, ranks.span(21))
+            whole = first if is_repeated else calls.tensors_for(CALLS[call], 12)
+            given = calls.placed(whole, device, ranks.span(21))
             shard = "logits" if call == "mean" else "w"
             for name, tensor in given.items():
                 tensor.requires_grad_(name == shard and index == ranks.rank)

@@ -141,7 +141,7 @@ def test_a_new_stream_in_each_step(ranks, extra):
             torch.cuda.Stream()
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
-            own = (logits + step).requires_grad_()
+            own = (logits + step // 50).requires_grad_()  # equal values do not make one call
             (shardloss.cross_entropy(own, target, group=ranks.group) * (1 + step)).backward()
     torch.cuda.synchronize()
     assert own.grad.isfinite().all()

@@ -34,17 +34,20 @@ class Ledger:
     def open_call(self, number: int, trains: bool) -> None:
         """Precede the statistics of the group's call of this `number`, which send the notes."""
         age = number - self._last_call
+        if age > 1:  # another rank's stream may hold an earlier call's notes, of equal values
+            self.notes.view(torch.int32)[:, DIGESTS].add_(age & CALLS_MASK)
         self.scope = hash((self._trained, age)) & CALLS_MASK
         self._trained = (self._trained << min(age, _WINDOW) | trains) % 2**_WINDOW
         self._last_call = number
         self._turns = 0
 
     def turn(self) -> int:
-        """Return this pass's place in the order. Those of one `backward()` may come in any."""
+        """Return a number for this pass's place in the order. A `backward()`'s passes share it."""
         if (task := _torch_private.graph_task()) != self._task or not self._turns:
             self._task = task
             self._turns += 1
-        return self._turns
+        # Ranks that train different calls on equal values differ in the newest that they train.
+        return hash((self._turns, self._trained & -self._trained)) & CALLS_MASK
 
     def send(self, place: Tensor) -> None:
         """Move the notes to their `place` in this rank's entry, as the kernels do."""
