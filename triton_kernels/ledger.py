@@ -27,6 +27,7 @@ CALLS_MASK, TURN_FACTOR = tl.constexpr(ledger.CALLS_MASK), tl.constexpr(ledger.T
 CALLS_SHIFT = tl.constexpr(ledger.CALLS_SHIFT)
 SPREAD, SMALLEST_NORM = tl.constexpr(faults.UPSTREAM_SPREAD), tl.constexpr(faults.SMALLEST_NORM)
 OF_ID, OF_PLACE, MIXING = map(tl.constexpr, faults.DIGEST_FACTORS)
+SIZE = tl.constexpr(fields.SECTIONS * fields.NOTES.size)  # of a ledger
 ROWS = 256  # of a program
 
 
@@ -80,10 +81,9 @@ def note_upstream_kernel(
 @triton.jit
 def send_notes(notes: Notes, place: tl.tensor, V: tl.constexpr) -> None:
     """Move them to their `place` in this rank's entry."""
-    size: tl.constexpr = V.fields.entry.size - V.fields.entry.notes
-    tl.static_assert(V.fields.notes.size == 8 and size <= 32)
+    tl.static_assert(SIZE <= 32)
     lane = tl.arange(0, 32)
-    field, present = lane % 8, lane < tl.where(notes.number >= 0, size, 0)
+    field, present = lane % V.fields.notes.size, lane < tl.where(notes.number >= 0, SIZE, 0)
     values = tl.load(notes.pointer + lane, present, 0.0)
     digests = values.to(tl.int32, bitcast=True) & CALLS_MASK
     values = tl.where(_is_digest(field, V), digests.to(tl.float32), values)
@@ -91,7 +91,7 @@ def send_notes(notes: Notes, place: tl.tensor, V: tl.constexpr) -> None:
     squares = tl.load(notes.pointer + lane - field + V.fields.notes.squares, present, 0.0)
     values = tl.where((field < V.fields.notes.squares) | (squares < INFINITY), values, -1.0)
     tl.debug_barrier()  # every thread has read them
-    tl.store(place + lane, values, lane < size)
+    tl.store(place + lane, values, lane < SIZE)
     tl.store(notes.pointer + lane, 0.0, present)
 
 
@@ -107,15 +107,15 @@ def compare_notes(
     """Return which ranks differ from an `other` that has notes: in calls, and in gradients."""
     passes, other_passes = _pair(notes, exists, other, V.fields.notes.passes)
     same_calls = passes > 0
-    for field in tl.static_range(V.fields.notes.calls, V.fields.notes.squares):
-        digest, other_digest = _pair(notes, exists, other, field)
+    for index in tl.static_range(2):
+        digest, other_digest = _pair(notes, exists, other, V.fields.notes.calls + index)
         same_calls &= digest == other_digest
     squares, other_squares = _pair(notes, exists, other, V.fields.notes.squares)
     least = tl.minimum(squares, other_squares)
     norm = tl.sqrt(tl.maximum(squares, other_squares))
     differ = norm - tl.sqrt(least) > SPREAD * norm
-    for field in tl.static_range(V.fields.notes.projections, V.fields.notes.size):
-        a, b = _pair(notes, exists, other, field)
+    for index in tl.static_range(PROJECTIONS):
+        a, b = _pair(notes, exists, other, V.fields.notes.projections + index)
         differ |= tl.abs(a - b) > SPREAD * tl.maximum(norm, tl.maximum(tl.abs(a), tl.abs(b)))
     usable = same_calls & (least >= 0) & (norm > SMALLEST_NORM)
     return exists & (passes == other_passes) & ~same_calls, usable & differ
@@ -132,10 +132,8 @@ def note_upstream(
     call: Prepared, targets: Targets, saved: Tensor, upstream: Upstream, section: int
 ) -> None:
     assert call.ledger is not None
-    notes, batch = (
-        Notes(call.ledger.sections[section], call.ledger.turn()),
-        batch_of(targets, saved),
-    )
+    notes = Notes(call.ledger.sections[section], call.ledger.turn())
+    batch = batch_of(targets, saved)
     given = Strided(saved, saved.stride(0)), gradients_of(upstream, saved)
     launch = call.once(_launcher)
     launch.run(launch.grid(batch.rows), notes, *given, batch, call.params)

@@ -17,6 +17,7 @@ from ..reports import fail_if, is_first_to_report
 
 SAMPLES = tl.constexpr(fields.SAMPLES)
 SAMPLE_STEP = tl.constexpr(fields.SAMPLE_STEP)
+FACTS = tl.constexpr(fields.ENTRY.notes - fields.ENTRY.facts)
 SAMPLE_VARIANCE = tl.constexpr(faults.SAMPLE_VARIANCE)
 INPUTS_DIFFER = tl.constexpr(faults.INPUTS_DIFFER.text)
 
@@ -76,7 +77,7 @@ def write_head_checks_kernel(
     V: tl.constexpr,
 ) -> None:
     entry = message.pointer + V.fields.header + config.rank * V.fields.entry.size
-    for index in tl.static_range(V.fields.entry.notes - V.fields.entry.facts):
+    for index in tl.static_range(FACTS):
         tl.store(entry + V.fields.entry.facts + index, facts[index])
     token, samples = _sampled_tokens(tokens, config.ignore_index), message.pointer + message.samples
     _store_sample(samples, student, token, tokens.size)
