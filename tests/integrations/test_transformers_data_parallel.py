@@ -129,7 +129,7 @@ def test_a_tied_model_waits_little_more_than_the_stock_one(ranks):
             with backends.counted_waits() as waits:
                 each(**batch).loss.backward()
         counts.append(len(waits))
-    assert counts[1] < counts[0] <= counts[1] + 4, counts
+    assert counts[1] < counts[0] <= counts[1] + 2 + 3, counts  # the head, the embedding
 
 
 @pytest.mark.gpu
@@ -227,7 +227,7 @@ def test_generation_gathers_the_head_once_even_with_an_assistant(ranks):
 
 
 @pytest.mark.gpu
-@on_ranks(2)
+@on_ranks(4)  # transformers keeps the default group in step
 def test_generation_under_fsdps_mixed_precision(ranks):
     models, mesh = alike(lambda _: tiny("gemma2", hidden_size=24).eval(), *"ab"), ranks.mesh()
     ids = own_batch(ranks, 0)["input_ids"]
@@ -338,7 +338,7 @@ def test_a_call_after_the_trainer_is_made_with_mixed_precision(ranks):
 @on_ranks(4)
 def test_mistakes(ranks):
     model, batch = _switched(tiny("gemma2"), ranks.group), own_batch(ranks, 0)
-    with pytest.raises(ValueError, match="differ in the function"), torch.no_grad():
+    with pytest.raises(ValueError, match="differ in the kind of call"), torch.no_grad():
         model(**batch if ranks.rank else {"input_ids": batch["input_ids"]})
     with pytest.raises(IndexError, match="those of rank 0 go from"):
         model(batch["input_ids"] + CLASSES * (ranks.rank == 0))
