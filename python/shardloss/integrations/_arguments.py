@@ -21,8 +21,9 @@ def check_options(**options: Any) -> None:
 
 def check_group(group: object, most_dimensions: int = 1) -> None:
     if not isinstance(group, Group):
-        kind = type(group).__name__
-        raise TypeError(f"group must be a ProcessGroup, a DeviceMesh or None, got {kind}")
+        raise TypeError(
+            f"group must be a ProcessGroup, a DeviceMesh or None, got {type(group).__name__}"
+        )
     if isinstance(group, DeviceMesh) and group.ndim > most_dimensions:
         raise ValueError(
             f"group has {group.ndim} dimensions. Pass the vocabulary's, such as mesh['tp']"

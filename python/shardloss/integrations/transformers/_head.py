@@ -95,7 +95,7 @@ def _check_adapter(layer: Any, hooks: tuple[str, ...]) -> None:
             linears(factor)
 
 
-def linears(head: nn.Module, hooks: tuple[str, ...] = _PARAMETER_HOOKS) -> list[nn.Module]:
+def linears(head: Any, hooks: tuple[str, ...] = _PARAMETER_HOOKS) -> list[nn.Module]:
     """The `nn.Linear`s in `head`, of which a call returns one's output, plus any adapters'."""
     observed = head._backward_hooks or head._backward_pre_hooks
     if observed or not all(
@@ -109,13 +109,12 @@ def linears(head: nn.Module, hooks: tuple[str, ...] = _PARAMETER_HOOKS) -> list[
     if not kinds.isdisjoint({"FullyShardedDataParallel", "OptimizedModule"}):
         inner = list(head.children())
     elif "ModulesToSaveWrapper" in kinds:
-        inner = [head.get_submodule("original_module")]
-        inner += head.get_submodule("modules_to_save").children()
+        inner = [head.original_module, *head.modules_to_save.children()]
     elif "TrainableTokensWrapper" in kinds:
-        inner = [head.get_submodule("token_adapter")]
+        inner = [head.token_adapter]
     elif is_adapter(head):
         _check_adapter(head, hooks)
-        inner = [head.get_submodule("base_layer")]
+        inner = [head.base_layer]
     else:
         raise Obstacle(f"its head is a {type(head).__name__}. Give it a plain nn.Linear")
     return [linear for module in inner for linear in linears(module, hooks)]

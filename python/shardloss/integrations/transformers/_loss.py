@@ -48,13 +48,11 @@ class Batch(NamedTuple):
 Scorer = Callable[[Batch], list[Tensor]]
 
 
-@dataclass(eq=False)
-class CausalLMLoss:
-    group: ProcessGroup | None = None
-    label_smoothing: float = 0.0
-    z_loss: float = 0.0
-    shifts: bool = True  # a masked LM's loss does not
-    status: Status | None = None  # a switched model reports for its loss
+class Loss:
+    """Turns a model's call of its loss into a `Batch`, for `of`."""
+
+    of: Callable[..., Tensor]
+    shifts = True  # a masked LM's loss does not
     has_trained = False  # on a fused head or on whole logits, with its options
 
     def __call__(
@@ -83,6 +81,15 @@ class CausalLMLoss:
         if logits.dim() != 2 or target.is_floating_point() or legacy != (None, None):
             raise Unsupported("its cross-entropy is not one of flat tokens and their class indices")
         return self.of(Batch(logits, target, ignore_index, True), **options)
+
+
+@dataclass(eq=False)
+class CausalLMLoss(Loss):
+    group: ProcessGroup | None = None
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    shifts: bool = True
+    status: Status | None = None  # a switched model reports for its loss
 
     def of(self, batch: Batch, **options: Any) -> Tensor:
         if self.status is not None:
@@ -119,10 +126,11 @@ def _in_shape_of(labels: Tensor, batch: Batch) -> Batch:
     raise Unsupported("its loss picks among the labels, so results per token have no place")
 
 
-class Request(CausalLMLoss):
+class Request(Loss):
     """Keeps `function`'s results, and returns a loss that nobody reads.
 
     It travels through a model's wrappers as one opaque argument, so that none casts its tensors.
+    FSDP would copy a dataclass.
     """
 
     def __init__(self, function: Scorer) -> None:
@@ -143,7 +151,7 @@ class Request(CausalLMLoss):
 class OnWholeLogits(TorchFunctionMode):
     """Hands a model's own cross-entropy over its vocabulary to `loss`, where it builds logits."""
 
-    def __init__(self, loss: CausalLMLoss, classes: int) -> None:
+    def __init__(self, loss: Loss, classes: int) -> None:
         super().__init__()
         self.loss, self.classes = loss, classes
 
@@ -163,6 +171,6 @@ def shifts_labels(model: Any) -> bool | None:
     from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
     loss = model.loss_function
-    if isinstance(loss, CausalLMLoss):
+    if isinstance(loss, Loss):
         return loss.shifts
     return loss is ForCausalLMLoss if loss is ForCausalLMLoss or loss is ForMaskedLMLoss else None

@@ -15,6 +15,7 @@ from shardloss.integrations.transformers._data_parallel import before_forward
 from shardloss.integrations.transformers._head import Obstacle, check_head, switched
 from shardloss.integrations.transformers._loss import (
     CausalLMLoss,
+    Loss,
     OnWholeLogits,
     Request,
     Scorer,
@@ -89,7 +90,7 @@ def _without_logits(output: Any) -> Any:
 def _unfused(model: Any, call: Function) -> Any:
     """Make the stock call. A model's own cross-entropy still gets our options."""
     loss = model.loss_function
-    differs = isinstance(loss, Request) or (isinstance(loss, CausalLMLoss) and _options(loss))
+    differs = isinstance(loss, Request) or (isinstance(loss, Loss) and _options(loss))
     if not differs or calls_loss_function(model):
         return call()
     with OnWholeLogits(loss, model.get_output_embeddings().out_features):
@@ -252,7 +253,7 @@ class FusedForward:
         above, _, name = self.path.rpartition(".")
         siblings = model.get_submodule(above)._modules
         loss = model.loss_function
-        loss = loss if isinstance(loss, CausalLMLoss) else CausalLMLoss()
+        loss = loss if isinstance(loss, Loss) else CausalLMLoss()
         loss.has_trained = False
         siblings[name] = head = PostponedHead(siblings[name], loss, self)
         try:
