@@ -47,7 +47,7 @@ class Call(NamedTuple):
 def _torchtitan(kind: str, inputs: Inputs) -> Step:
     """Its loss interface with its own head, as under tensor parallelism. Llama 3 compiles it."""
     from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
-    from torchtitan.distributed.local_compile import apply_local_compile
+    from torchtitan.distributed.local_compile import LocalCompileConfig
     from torchtitan.distributed.spmd_types import set_current_spmd_mesh
     from torchtitan.models.common.linear import Linear
 
@@ -56,7 +56,7 @@ def _torchtitan(kind: str, inputs: Inputs) -> Step:
     size = {"global_vocab_size": inputs.case.classes}
     chunked = ChunkedLossWrapper.Config(loss_fn=CrossEntropyLoss.Config(**size))
     loss_fn = (FusedHeadLoss.Config(**size) if kind == "fused" else chunked).build()
-    apply_local_compile(["loss"] * (kind == "compiled"))
+    LocalCompileConfig(regions=["loss"] * (kind == "compiled")).apply()
     with torch.device("meta"):
         head = Linear.Config(in_features=inputs.case.hidden, out_features=inputs.width).build()
     head.weight = torch.nn.Parameter(inputs.shard)

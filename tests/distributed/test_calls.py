@@ -33,14 +33,14 @@ def test_on_one_rank(compiled_device, call, dtype):
     call = CALLS[call].in_dtype(dtype)
     whole = tensors_for(call, 3, 7, padding=2)
     check_alone(call, whole, compiled_device, **_chunks(call, 8))
-    if call.head:  # in one chunk, a reduction keeps the logits for the backward pass
+    if call.head:  # in one chunk, a reduction puts the weight's matmul off until the backward pass
         check_alone(call, calls.unbiased(whole), compiled_device)
 
 
 @each_call(HEADS, quick=["head, sum", "head, stats", "head, several ids", "head, JSD"])
 def test_recomputing_by_blocks_of_classes(compiled_device, call):
     """An odd width, whose last block ends in padding. A second backward pass recomputes too."""
-    call = CALLS[call]
+    call = CALLS[call].in_dtype(torch.bfloat16)
 
     def twice(call, given, **options):
         result = call(given, **options)
@@ -84,8 +84,7 @@ def test_collectives(ranks, any_device, call):
     chunks = -(-_multiplied(whole, any_device) // 4) if call.head and "support" not in whole else 1
     of_input = call.head and call.has_gradient
     assert len(collectives) == call.collectives * chunks + of_input
-    in_backward = of_input and (not call.is_reduced or "support" in whole)
-    assert in_forward == len(collectives) - in_backward
+    assert in_forward == len(collectives) - of_input
     assert set(collectives) == {"all_reduce"} or not call.has_gradient
 
 

@@ -327,7 +327,7 @@ def test_tokens_travel_while_the_previous_chunk_multiplies(ranks, any_device, re
     ]
     expected = {
         "mean": "gather gather states states logits sum gather scatter "
-        "states logits sum logits sum scatter scatter gather",
+        "states logits sum scatter logits sum scatter gather",
         "none": "gather gather states states logits sum states logits sum logits sum "
         "gather gather states states logits scatter states logits scatter logits scatter",
     }

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from test_head_costs import CLASSES, HIDDEN, SMALL_CHUNKS
+from test_head_costs import CLASSES, HIDDEN, scaled_down
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import calls
@@ -65,7 +65,6 @@ def test_log_probabilities_are_those_of_float64(device, dtype, chunk_size):
 )
 def test_a_mean_in_every_mode(any_device, dtype, run):
     modes, make_schedule = set(), schedule.make_schedule
-    sizes = SMALL_CHUNKS._replace(elements=1, usual=128)
     torch.compiler.reset()
 
     def loss_of(leaves, target, chunk_size):
@@ -73,16 +72,14 @@ def test_a_mean_in_every_mode(any_device, dtype, run):
             return fused("cross_entropy", leaves, target, chunk_size=chunk_size, **WIDE)
 
     def watched(*arguments):
-        modes.add((found := make_schedule(*arguments)).mode)
+        found = make_schedule(*arguments)
+        modes.add((len(found.chunks) > 1, len(found.runs) > 1, found.float32_sum))
         return found
 
     if run == "compiled":
         loss_of = torch.compile(loss_of, backend="aot_eager", fullgraph=True)
-    with (
-        mock.patch.multiple(schedule, _ON_CPU=sizes, _ON_GPU=sizes),
-        mock.patch("shardloss._engine.head.schedule.make_schedule", watched),
-    ):
-        for tokens, chunk_size in [(20, None), (120, None), (120, 50)]:
+    with mock.patch.object(schedule, "make_schedule", watched):
+        for tokens, chunk_size in [(20, None), (120, 80), (400, 256), (400, 20)]:
             tensors, target = sharp_head(tokens, dtype)
             given = [each.float() for each in tensors] if run == "autocast" else tensors
             loss = loss_of(
@@ -92,7 +89,7 @@ def test_a_mean_in_every_mode(any_device, dtype, run):
             assert oracle.error(loss, expected) < BOUND
             (loss * 300).backward(), (expected * 300).backward()
             check_gradients(leaves, exact, dtype)
-    assert modes == set(schedule.Mode) - {schedule.Mode.RECOMPUTE}
+    assert modes == {(False,) * 3, (True, False, False), (True, True, False), (True,) * 3}
 
 
 def test_a_student_that_is_close_to_its_teacher(any_device):
@@ -183,7 +180,7 @@ def test_on_shards(ranks, reduction, data_parallel):
     (tensors, target), span = sharp_head(150, classes=301), ranks.span(301)
     leaves = leaves_on("cpu", [tensors[0], tensors[1][span], tensors[2][span]])
     options = {"group": ranks.group, "vocab_size": 301, "data_parallel": data_parallel}
-    with mock.patch.object(schedule, "_ON_CPU", SMALL_CHUNKS._replace(elements=1, usual=128)):
+    with scaled_down():
         loss = fused("cross_entropy", leaves, target, reduction=reduction, **options, **WIDE)
         loss.sum().backward()
     expected, exact = exactly("cross_entropy", tensors, target, reduction=reduction)
@@ -232,14 +229,13 @@ def test_a_gpu_gets_one_product_of_16_bit_operands():
     "counts", [(160,), pytest.param((64, 128, 256, 512), marks=pytest.mark.slow)]
 )
 def test_memory_grows_by_less_than_a_chunk(reduction, counts):
-    sizes = SMALL_CHUNKS._replace(usual=128)
     for tokens in counts:
         tensors, target = head(tokens, hidden=HIDDEN, classes=CLASSES, dtype=torch.bfloat16)
         leaves, peaks = leaves_on("cpu", tensors), []
         for options in ({}, WIDE):
-            with mock.patch.object(schedule, "_ON_CPU", sizes), peak_bytes(scratch=False) as peak:
+            with scaled_down(), peak_bytes(scratch=False) as peak:
                 loss = fused("cross_entropy", leaves, target.abs(), reduction=reduction, **options)
                 torch.autograd.grad(loss.sum(), leaves)
             peaks.append(peak.bytes)
         # One chunk of 16-bit logits, and the few rows that a CPU widens at a time.
-        assert peaks[1] - peaks[0] <= 2 * sizes.usual * CLASSES + tensors[1].nbytes / 4, tokens
+        assert peaks[1] - peaks[0] <= 2 * 128 * CLASSES + tensors[1].nbytes / 4, tokens

@@ -23,8 +23,7 @@ from heads import check_all, fused, head, leaves_on, unfused
 from oracle import ALL_LOSS_OPTIONS, Expected
 from ranks import counted_collectives, on_ranks
 from shardloss._engine import call
-from shardloss._engine.head import products
-from shardloss._engine.head import step as passes
+from shardloss._engine.head import gradients, passes, products
 
 CASES = {
     "sum": ("cross_entropy", {"reduction": "sum", "valid_vocab_size": 19, **ALL_LOSS_OPTIONS}),
@@ -48,8 +47,7 @@ def test_partial_input_gradient(ranks, any_device):
 
 
 @on_ranks(2)
-def test_collectives_overlap_the_products(ranks):
-    """But for the first chunk's, which brings the ranks' verdict."""
+def test_the_last_matmul_hides_the_sum_of_the_inputs_gradient(ranks):
     backends.select("cpu")
     tensors, target = head(12, classes=20, bias=False)
     leaves, events = leaves_on("cpu", [tensors[0], tensors[1][ranks.span(20)]]), []
@@ -57,8 +55,8 @@ def test_collectives_overlap_the_products(ranks):
 
     def started(tensor, **options):
         work = all_reduce(tensor, **options)
-        events.append("start")
-        return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
+        events.append("start" if work else "sum")
+        return work and mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
 
     def logged(owner, name, event):
         real = getattr(owner, name)
@@ -68,11 +66,13 @@ def test_collectives_overlap_the_products(ranks):
         mock.patch.object(dist, "all_reduce", started),
         logged(products, "project", "logits"),
         logged(products.Projection, "add_input_grad", "input"),
-        logged(products.ParameterGrads, "add", "weight"),
+        logged(gradients.Gradients, "_add_to_parameters", "weight"),
     ):
-        fused("cross_entropy", leaves, target.abs() % 20, group=ranks.group, chunk_size=4)
-    first, rest = "logits start wait input weight", "logits start logits start wait input weight"
-    assert " ".join(events) == f"{first} {rest} wait input start weight wait"
+        loss = fused("cross_entropy", leaves, target.abs() % 20, group=ranks.group, chunk_size=6)
+        events.append("backward")
+        loss.backward()
+    runs = "logits sum input weight logits sum input"
+    assert " ".join(events) == f"{runs} backward start weight wait"
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -236,6 +236,22 @@ def test_autocast(device, dtype, reduction):
     check_all(unfused("cross_entropy", target, narrow, reduction=reduction), result, leaves)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_float32_weight_beside_a_16_bit_input(any_device, dtype, reduction):
+    """It gives what autocast does, and the weight's gradient is never rounded to 16 bits."""
+    (x, w, b), target = head(20)
+    results = []
+    for autocasts in (False, True):
+        leaves = leaves_on(any_device, [x.to(dtype), w, b])
+        with torch.autocast(any_device, dtype, enabled=autocasts):
+            loss = fused("cross_entropy", leaves, target, chunk_size=8, reduction=reduction)
+        oracle.backward(loss)
+        results.append([loss, *(leaf.grad for leaf in leaves)])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert not torch.equal(leaves[1].grad, leaves[1].grad.to(dtype).float())
+
+
 def test_tied_embeddings_accumulation_and_a_second_backward(device):
     table, (ids, target) = torch.randn(21, 16) / 4, torch.randint(21, (2, 12))
 
@@ -314,7 +330,8 @@ def test_skipping_on_request(ranks, case, ignored):
     "error, name, value",
     [
         (TypeError, "input", torch.ones(4, 16, dtype=torch.long)),
-        (TypeError, "input", torch.ones(4, 16).bfloat16()),
+        (TypeError, "input", torch.ones(4, 16).double()),
+        (TypeError, "linear_weight", torch.ones(21, 16).bfloat16()),
         (ValueError, "linear_weight", torch.ones(21, 15)),
         (ValueError, "linear_weight", torch.ones(21, 16, device="meta")),
         (ValueError, "linear_bias", torch.ones(20)),

@@ -1,5 +1,7 @@
 """The fused head's operations and memory, counted."""
 
+from contextlib import nullcontext
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -10,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import backends
+import breadth
 import shardloss
 from heads import fused, head, leaves_on
 from ranks import on_ranks
@@ -18,9 +21,16 @@ from shardloss._engine.head import schedule
 
 HIDDEN, CLASSES = 128, 4000
 # The defaults, scaled down like the hidden size of 4096 and the 128256 classes that they are for.
-SMALL_CHUNKS = schedule._Sizes(
-    *(size // by for size, by in zip(schedule._ON_GPU[:4], (1024, 32, 16, 32), strict=True))
-)
+SCALE = 32
+MIB = 1 << 20
+
+
+def scaled_down():
+    run_bytes, run, float32_run, chunk_bytes, chunk, block = schedule._ON_GPU
+    tokens = [size // SCALE for size in (run, float32_run, chunk, block)]
+    sizes = run_bytes // SCALE**2, *tokens[:2], chunk_bytes // SCALE**2, *tokens[2:]
+    lengths = {"_MULTIPLE": 4, "_SHORTEST_ROUNDED_RUN": 8}
+    return mock.patch.multiple(schedule, _ON_CPU=schedule._Sizes(*sizes), **lengths)
 
 
 @pytest.mark.parametrize(
@@ -35,74 +45,111 @@ def test_what_is_frozen_gets_no_product(reduction, trained, products):
     assert counter.get_total_flops() == products * 2 * (target != -100).sum() * 16 * 21
 
 
-def _step(kind, leaves, target, group):
+def _step(kind, leaves, target, group, **options):
+    options["group"] = group
     if kind == "unfused":
-        loss = shardloss.cross_entropy(
-            F.linear(*leaves), target, group=group, inplace_backward=True
-        )
-    elif kind == "token loss":
-        loss = shardloss.linear_token_loss(*leaves, target, lambda s: -s.logprob, group=group)[0]
-    elif kind == "stats":
-        loss = fused("token_stats", leaves, target, group=group).logprob
-    else:
-        loss = fused("cross_entropy", leaves, target, group=group, reduction=kind)
-    return loss.sum()
+        return shardloss.cross_entropy(F.linear(*leaves), target, inplace_backward=True, **options)
+    if kind == "token loss":
+        options["logits_dtype"] = leaves[0].dtype
+        return shardloss.linear_token_loss(*leaves, target, lambda s: -s.logprob, **options)[0]
+    if kind == "two heads":
+        teacher = [leaf.detach() for leaf in leaves]
+        return shardloss.linear_distillation_loss(*leaves, *teacher, target, **options).loss
+    if kind == "stats":
+        return fused("token_stats", leaves, target, **options).logprob.sum()
+    return fused("cross_entropy", leaves, target, reduction=kind, **options).sum()
 
 
-def _peak(kind, leaves, target, group):
+def _peak(kind, leaves, target, group=None, **options):
+    trained = leaves[:1] if kind.startswith("frozen") else leaves
+    leaves = [*trained, leaves[1].detach()][:2]
     wait_for_autograd(target.device.type)
-    with peak_bytes(target.device.type, scratch=False) as peak:
-        torch.autograd.grad(_step(kind, leaves, target, group), leaves)
+    if target.is_cuda:
+        torch.cuda.empty_cache()  # or the allocator would hand out larger blocks
+    with backends.without_arithmetic(), peak_bytes(target.device.type, scratch=False) as peak:
+        loss = _step(kind.removeprefix("frozen "), leaves, target, group, **options)
+        torch.autograd.grad(loss, trained)
     return peak.bytes
 
 
-def _check_peaks(group, halves, device="cpu"):
-    """Tokens count in halves of the hidden size. A GPU has the real shape."""
-    hidden, classes, sizes, multiple = HIDDEN, CLASSES, SMALL_CHUNKS, schedule._MULTIPLE // 32
-    if device == "cuda":
-        hidden, classes, sizes, multiple = 4096, 128256, schedule._ON_GPU, schedule._MULTIPLE
-    scaled = mock.patch.multiple(schedule, _ON_CPU=SMALL_CHUNKS, _MULTIPLE=multiple)
-    for count in (hidden * each // 2 for each in halves):
-        with scaled, backends.without_arithmetic():
-            like = {"dtype": torch.bfloat16, "device": device, "requires_grad": True}
-            leaves = [torch.zeros(rows, hidden, **like) for rows in (count, classes)]
-            target = torch.randint(classes, (count,)).to(device)
-            peaks = {
-                kind: _peak(kind, leaves, target, group)
-                for kind in ("unfused", "mean", "token loss", "none", "stats")
-            }
-        allowance = 512 << 20 if device == "cuda" else 0
-        assert max(peaks.values()) <= 1.05 * peaks["unfused"] + allowance, (count, peaks)
-        (x, w), chunk = (leaf.nbytes for leaf in leaves), 2 * classes * sizes.usual
-        if count >= 4 * hidden:
-            assert max(peaks["mean"], peaks["token loss"]) <= 2 * w + x + 2.5 * chunk + allowance, (
-                peaks
-            )
-            assert max(peaks["none"], peaks["stats"]) <= w + 4 * x + 2.5 * chunk + allowance, peaks
+def _inputs(tokens, hidden, classes, device="cuda"):
+    like = {"dtype": torch.bfloat16, "device": device, "requires_grad": True}
+    with backends.without_arithmetic():
+        leaves = [torch.zeros(rows, hidden, **like) for rows in (tokens, classes)]
+    return leaves, torch.randint(classes, (tokens,)).to(device)
 
 
-@pytest.mark.parametrize(
-    "halves",
-    [(1, 3, 8) if backends.GPU else (3,), pytest.param((1, 2, 4, 8, 32), marks=pytest.mark.slow)],
-)
-def test_peak_memory(any_device, halves):
-    _check_peaks(None, halves, any_device)
+def _check_peaks(group, tokens, hidden, classes, device="cuda"):
+    """The manual's table of peaks. A CPU has a GPU's sizes here, scaled down like the shape."""
+    scale = SCALE if device == "cpu" else 1
+    leaves, target = _inputs(tokens, hidden, classes, device)
+    (x, w), mib = (leaf.nbytes for leaf in leaves), MIB // scale**2
+
+    def logits(count):
+        return 2 * classes * count // scale
+
+    room = max(256 * mib, logits(1024), min(2 * classes * tokens / 6, w + logits(2048)))
+    bounds = {
+        "mean": w + x + room,
+        "token loss": w + x + room,
+        "none": w + 3 * x + room,
+        "stats": w + 3 * x + room,
+        "two heads": w + x + room + max(256 * mib, 4 * logits(512)),
+        "frozen mean": x + 16 * mib + max(128 * mib, logits(512)),
+        "frozen stats": 2 * x + max(256 * mib, 3 * logits(512)),
+    }
+    # A CPU widens a few rows of its operands at a time, which the scaled-down shape magnifies.
+    widened = w / 4 + 2 * x if device == "cpu" else 0
+    with scaled_down() if device == "cpu" else nullcontext():
+        peaks = {kind: _peak(kind, leaves, target, group) for kind in (*bounds, "unfused")}
+    over = {kind: peaks[kind] / bound for kind, bound in bounds.items()}
+    assert all(peaks[kind] <= 1.05 * bounds[kind] + widened for kind in bounds), over
+    assert peaks["mean"] <= 1.05 * peaks["unfused"]
+    return peaks
 
 
-@pytest.mark.slow
-def test_peak_memory_of_a_head_that_is_nearly_square():
-    tensors, target = head(1100, hidden=512, classes=1000, dtype=torch.bfloat16, bias=False)
-    leaves = leaves_on("cpu", tensors)
-    none, unfused = (_peak(kind, leaves, target.abs(), None) for kind in ("none", "unfused"))
-    assert none <= 1.05 * unfused
+@pytest.mark.gpu
+def test_the_peaks_of_a_llama_3_8b():
+    peaks = _check_peaks(None, 8192, 4096, 128256)
+    assert peaks["mean"] <= 1400 * MIB and peaks["frozen mean"] <= 208 * MIB
 
 
-@pytest.mark.parametrize(
-    "halves", [(1, 5) if backends.GPU else (1,), pytest.param((3, 5, 16), marks=pytest.mark.slow)]
-)
+@pytest.mark.gpu
+@breadth.cases("tokens", [5000], [512, 2048, 8192, 32768, 131072])
+@pytest.mark.parametrize("hidden, classes", [(1024, 131072), (8192, 4000), (4096, 16032)])
 @on_ranks(2)
-def test_peak_memory_on_shards(ranks, any_device, halves):
-    _check_peaks(ranks.group, halves, any_device)
+def test_the_peaks_on_shards(ranks, tokens, hidden, classes):
+    if tokens * classes > 1 << 32 or tokens * hidden > 1 << 27:
+        pytest.skip("too large for ranks that share a GPU")
+    _check_peaks(ranks.group, tokens, hidden, classes)
+
+
+@breadth.cases("tokens", [192], [64, 512, 2048])
+def test_the_peaks_on_a_cpu(tokens):
+    _check_peaks(None, tokens, HIDDEN, CLASSES, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["mean", "stats"])
+@pytest.mark.parametrize("tokens, classes", [(2048, 128256), (16384, 16032)])
+def test_a_smaller_chunk_size_never_raises_the_peak(kind, tokens, classes):
+    leaves, target = _inputs(tokens, 4096, classes)
+    sizes = 4096, 2048, 1500, 1024, 1000, 512, 256
+    peaks = [_peak(kind, leaves, target, chunk_size=size) for size in sizes]
+    # The allocator rounds a large block up by as much as 1 MiB.
+    assert all(later <= earlier + 2 * MIB for earlier, later in pairwise(peaks)), peaks
+    assert peaks[-1] <= _peak(kind, leaves, target)
+
+
+@pytest.mark.gpu
+@on_ranks(4)
+def test_uneven_batches_take_no_more_than_full_ones(ranks):
+    """`data_parallel` pads every rank's piece of a chunk to the longest."""
+    options = {"data_parallel": "mean", "vocab_size": 8000}
+    peaks = []
+    for tokens in (8192, 64 if ranks.rank else 8192):
+        peaks.append(_peak("mean", *_inputs(tokens, 2048, 2000), ranks.group, **options))
+    assert peaks[1] <= peaks[0]
 
 
 def _bookkeeping(ranks, name, tokens, classes, ids=()):
@@ -128,7 +175,8 @@ def _bookkeeping(ranks, name, tokens, classes, ids=()):
 @on_ranks(2)
 def test_a_mean_heads_bookkeeping(ranks):
     for chunks in (1, 2, 4, 8):
-        assert len(_bookkeeping(ranks, "cross_entropy", 8 * chunks, 512)) <= 12 + 4 * (chunks - 1)
+        operations = _bookkeeping(ranks, "cross_entropy", 8 * chunks, 512)
+        assert len(operations) <= 12 + 4 * (chunks - 1), operations
 
 
 @pytest.mark.gpu

@@ -21,7 +21,7 @@ import oracle
 import seeds
 import shardloss
 from calls import HEADS, each_call
-from heads import head, leaves_on
+from heads import head, in_blocks_of, leaves_on
 from oracle import Expected
 from ranks import on_ranks
 from shardloss._engine.head import schedule
@@ -129,13 +129,11 @@ def _check(ranks, device, modes, seed):
 
     def recorded(*facts, make_schedule=schedule.make_schedule):
         found = make_schedule(*facts)
-        modes.add((found.mode, len(found.chunks) > 1, found.sums_in_forward))
+        modes.add((len(found.chunks) > 1, len(found.runs) > 1, len(found.tile_classes) > 1))
         return found
 
     with ExitStack() as stack:
-        stack.enter_context(
-            mock.patch.object(schedule._Budget, "tile", lambda self, _: (self.shape.selected, 7))
-        )
+        stack.enter_context(in_blocks_of(7))
         stack.enter_context(mock.patch.object(schedule, "make_schedule", recorded))
         try:
             result = (
@@ -182,32 +180,24 @@ def test_random_calls(ranks, any_device):
     modes, first = set(), 1000 * ranks.world
     verdicts = seeds.run_each(range(first, first + 250), partial(_check, ranks, any_device, modes))
     assert min(map(verdicts.count, ("refused", "same", "harmless"))) >= 20
-    accumulate, save, recompute = (
-        schedule.Mode.ACCUMULATE,
-        schedule.Mode.SAVE_LOGITS,
-        schedule.Mode.RECOMPUTE,
-    )
-    assert modes >= {
-        (accumulate, True, True),
-        (accumulate, True, False),
-        (save, False, False),
-        (recompute, True, False),
-        (recompute, False, False),
-    }
+    assert modes >= {(False, False, False), (True, False, False), (True, True, False)}
+    assert modes >= {(False, False, True), (True, False, True)}
 
 
 @each_call(HEADS, when=lambda call: "support" not in call.reads)
 def test_runs_of_chunks_and_blocks_of_classes(any_device, call):
     """Schedules that only large heads get. Each ends in a shorter chunk, run and block."""
-    call, make_schedule = HEADS[call].in_dtype(torch.bfloat16), schedule.make_schedule
+    call = HEADS[call].in_dtype(torch.bfloat16)
     call = call._replace(options=call.options | {"logits_dtype": torch.float32})
-    for forward, backward, block in [(8, 8, 21), (100, 100, 8), (4, 8, 8)]:
+    for run, block in [(8, 21), (100, 8), (8, 8)]:
 
-        def forced(shape, width, *flags, lengths=(forward, backward), block=block):
-            runs, recomputed = (schedule._cut(shape.selected, each) for each in lengths)
-            return make_schedule(shape, width, *flags)._replace(
-                runs=runs, recomputed_runs=recomputed, blocks=schedule._cut(width, block)
-            )
+        def forced(shape, width, trains_weight, is_sum, run=run, block=block):
+            runs = [
+                schedule._cut(r.start, r.stop, 4) for r in schedule._cut(0, shape.selected, run)
+            ]
+            blocks = schedule._cut(0, width, block)
+            tile_classes = [slice(0, width)] if is_sum else blocks
+            return schedule.Schedule(runs, blocks, tile_classes, float32_sum=True)
 
         with mock.patch.object(schedule, "make_schedule", forced):
             calls.check_alone(call, calls.tensors_for(call, 3, 9), any_device, chunk_size=4)

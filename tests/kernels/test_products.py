@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from heads import fused, head, leaves_on
+from heads import fused, head, in_blocks_of, leaves_on
 from shardloss._contract.options import Options
 from shardloss._contract.tensors import Targets
 from shardloss._engine.call import Call, kernels_for
-from shardloss._engine.head import products, schedule
+from shardloss._engine.head import products
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_recomputed_logits_have_the_layout_of_the_first_ones(classes):
 
     with (
         mock.patch.object(products, "project", watched),
-        mock.patch.object(schedule._Budget, "tile", lambda *_: (12, 16)),
+        in_blocks_of(16),
     ):
         stats = fused("token_stats", leaves_on("cpu", tensors), target.abs() % 40, chunk_size=6)
         forward, layouts[:] = sorted(layouts), []

@@ -1,11 +1,14 @@
 """Random heads, and their right values."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
 import oracle
 import shardloss
 from oracle import Expected, batch
+from shardloss._engine.head import schedule
 
 
 def head(*tokens, hidden=16, classes=21, dtype=torch.float32, bias=True):
@@ -31,6 +34,16 @@ def fused(name, leaves, target, **options):
     return getattr(shardloss, f"linear_{name}")(
         *leaves[:2], target.to(device), linear_bias=bias, **oracle.on(device, options)
     )
+
+
+def in_blocks_of(classes):
+    """Gives results per token the blocks that only large heads get."""
+    real = schedule._for_replicated_tokens
+
+    def forced(shape, chunk, width):
+        return real(shape, chunk, width)[0], classes if shape.per_token else width
+
+    return mock.patch.object(schedule, "_for_replicated_tokens", forced)
 
 
 def leaves_on(device, tensors):

@@ -17,6 +17,7 @@ _SPAN = 8192  # elements per program, where there are no rows to keep together
 
 class Shape(NamedTuple):
     vector: int  # elements: every piece's width is a multiple of it
+    rounds: bool  # or it only scales, in place
     columns: int = 2048  # per step
 
 
@@ -51,6 +52,9 @@ def round_sum_kernel(out: tl.tensor, pieces: Pieces, factor: Strided, V: tl.cons
     row, number = tl.program_id(0).to(tl.int64), 1.0
     if factor.stride >= 0:
         number = tl.load(factor.pointer + row * factor.stride)
+    if not V.rounds:  # noqa: SIM102
+        if number == 1:  # as after `loss.backward()`
+            return
     width, first = pieces.front_width + pieces.back_width, row * pieces.back_width
     out += row * width
     _round_run(out, pieces.front + row * (width // 2), pieces.front_width, number, V)
@@ -67,7 +71,10 @@ def round_sum(call: Prepared, out: Tensor, pieces: Sequence[Tensor], factor: Ten
         widths = front.shape[1], back.shape[1]
     aligned = not (widths[0] | widths[1] | back.numel()) % 8 and not out.storage_offset() % 8
     launch = launcher(
-        round_sum_kernel, Shape(8 if aligned else 1), (out.dtype, back.dtype), out.device
+        round_sum_kernel,
+        Shape(8 if aligned else 1, back is not out),
+        (out.dtype, back.dtype),
+        out.device,
     )
     given = Pieces(front if widths[0] else back[:1, :1], back, *widths, back.numel())
     stand_in = out.new_empty(1, dtype=torch.float32) if factor is None else factor

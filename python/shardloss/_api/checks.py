@@ -112,10 +112,11 @@ def check_head(head: Head, names: Sequence[str]) -> torch.dtype:
         dtypes.append(bias.dtype)
     if autocasts(input) and torch.float64 not in dtypes:
         return torch.get_autocast_dtype(input.device.type)
-    if any(dtype != input.dtype for dtype in dtypes):
+    master = torch.float32 if input.element_size() == 2 else input.dtype
+    if any(dtype not in (input.dtype, master) for dtype in dtypes):
         raise TypeError(
-            f"{of_input}, {of_weight} and {of_bias} must have one dtype outside autocast, got "
-            f"{dtypes}"
+            f"outside autocast, {of_weight} and {of_bias} must have the dtype of {of_input}, or "
+            f"float32 beside a 16-bit one, got {dtypes}"
         )
     return input.dtype
 

@@ -44,15 +44,15 @@ class Facts(NamedTuple):
         "skip_ignored for the tokens that they skip" + OWN_TOKENS,
         _CODE,
     ] = 0
-    chunk: Annotated[int, "the head's chunks: check chunk_size and vocab_size"] = 0
+    chunk: Annotated[int, "the head's chunks: check chunk_size and vocab_size", _CODE] = 0
     objective: Annotated[object, "the head's function or reduction", _OBJECTIVES] = None
     checkpoint: Annotated[bool, "whether the call runs under activation checkpointing", _FLAG] = (
         False
     )
     gradients: Annotated[
         int,
-        "what requires grad, or in whether and when the input gets a summed gradient "
-        "(requires_grad, no_grad, reduce_input_grad, z_loss in float16)",
+        "what requires grad, or in whether the input gets a summed gradient "
+        "(requires_grad, no_grad, reduce_input_grad)",
         _CODE,
     ] = 0
     parts: Annotated[int, "the number of tokens", _CODE] = 0

@@ -17,11 +17,12 @@ _TRL_CHUNK = 32768  # classes, as its trainers ask for
 
 
 def chunk_length(inputs: Inputs) -> int:
-    """The tokens in one of shardloss's default chunks."""
+    """Return the tokens of which shardloss's head holds the logits' gradient at once."""
     case, world = inputs.case, inputs.mesh.size()
     sizes = case.tokens, case.tokens, case.hidden, -(-case.classes // world), world
     shape = Shape(*sizes, inputs.target.is_cpu, case.dtype.itemsize)
-    return make_schedule(shape, inputs.width, True, True).chunks[0].stop
+    runs = make_schedule(shape, inputs.width, True, True).runs
+    return max(chunks[-1].stop - chunks[0].start for chunks in runs)
 
 
 def _fused(inputs: Inputs, **options: Any) -> Step:

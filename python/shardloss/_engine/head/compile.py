@@ -12,10 +12,10 @@ from torch import Tensor
 from shardloss._contract.tensors import Outputs, Upstream
 from shardloss._engine import ops
 from shardloss._engine.call import Call
-from shardloss._engine.head import step as passes
+from shardloss._engine.head import passes
 from shardloss._engine.head.objectives import Objective
 from shardloss._engine.head.products import Head
-from shardloss._engine.head.step import Step
+from shardloss._engine.head.step import Needs, Request, Step
 from shardloss._engine.head.tokens import ReplicatedTokens
 
 HEADS = (
@@ -35,55 +35,52 @@ def unflatten_heads(tensors: Sequence[Any]) -> tuple[Head, Head | None]:
     return Head(*head), None if teacher[0] is None else Head(*teacher)
 
 
-def _flatten(step: Step) -> tuple[Any, ...]:
-    switches = [step.in_checkpoint, step.grads_in_forward, *step.needs_grad]
-    return step.call, step.dtype, switches, *flatten_heads(step.head, step.teacher)
+def _flatten(request: Request) -> tuple[Any, ...]:
+    call, needs = request.call, request.needs
+    switches = [needs.in_forward, needs.in_checkpoint, *needs.grads]
+    return call, request.dtype, switches, *flatten_heads(request.head, request.teacher)
 
 
-def _unflatten(call: Call, dtype: torch.dtype, switches: list[bool], *tensors: Any) -> Step:
-    (in_checkpoint, in_forward, *needs_grad), heads = switches, unflatten_heads(tensors)
-    return Step(call, dtype, *heads, Objective(call), needs_grad, in_checkpoint, in_forward, True)
+def _unflatten(call: Call, dtype: torch.dtype, switches: list[bool], *tensors: Any) -> Request:
+    in_forward, in_checkpoint, *grads = switches
+    needs = Needs(grads, in_forward, in_checkpoint, traced=True)
+    return Request(call, dtype, *unflatten_heads(tensors), Objective(call, dtype), needs)
 
 
-def _runnable(*arguments: Any) -> Step:
-    step = _unflatten(*arguments)
-    step.tokens = ReplicatedTokens(step.call)
-    return step
+def _runnable(call: Call, *arguments: Any) -> Step:
+    return _unflatten(call, *arguments).on(ReplicatedTokens(call))
 
 
-def _fake_grads(step: Step, dtype: torch.dtype | None = None) -> list[Tensor | None]:
+def _fake_grads(request: Request, dtype: torch.dtype | None = None) -> list[Tensor | None]:
     return [
-        each.new_empty(each.shape, dtype=dtype) if needed and each is not None else None
-        for each, needed in zip(step.head, step.needs_grad, strict=True)
+        like.new_empty(like.shape, dtype=dtype) if needed and like is not None else None
+        for like, needed in zip(request.head, request.needs.grads, strict=True)
     ]
 
 
 def _forward(*arguments: Any) -> Sequence[Any]:
-    """Return the outputs, any gradients that lack their factor, and what stood in for it."""
+    """Return the outputs, any gradients that lack their factor, and their provisional divisor."""
     step = _runnable(*arguments)
-    (outputs, pending), tokens = passes.forward(step), step.tokens
+    (outputs, formed), tokens = passes.forward(step), step.tokens
     skipped = tokens.shape.numel() - tokens.selected
     padded = outputs._replace(saved=torch.nn.functional.pad(outputs.saved, (0, 0, 0, skipped)))
-    if pending is None:
+    if formed is None:
         return *ops.flatten(padded), *[None] * (_SIZE + 1)
-    if not isinstance(pending, passes.GradientSums):
-        upstream = step.objective.unscaled_upstream(tokens, step.rows, step.unit)
-        pending = passes.from_logits(step, pending, outputs.saved, upstream, unscaled=True)
     input = None
-    if pending.input is not None:
-        input = pending.input.grad
+    if formed.input is not None:
+        input = formed.input.grad
         input[tokens.selected :].zero_()
         input = input.view(step.head.input.shape)
-    parameters = pending.parameters.finish(step.shard_kernels, None)
-    return *ops.flatten(padded), input, *parameters, step.objective.unit
+    parameters = formed.finish_parameters(step, None)
+    return *ops.flatten(padded), input, *parameters, step.objective.divisor
 
 
 def _fake_forward(*arguments: Any) -> Sequence[Any]:
-    step = _unflatten(*arguments)
-    outputs = ops.fake_outputs(step.call, step.dtype)
-    if not step.grads_in_forward:
+    request = _unflatten(*arguments)
+    outputs = ops.fake_outputs(request.call, request.dtype)
+    if not request.needs.in_forward:
         return *ops.flatten(outputs), *[None] * (_SIZE + 1)
-    grads = _fake_grads(step, torch.float32 if step.is_float16 else None)
+    grads = _fake_grads(request, torch.float32 if request.dtype == torch.float16 else None)
     return *ops.flatten(outputs), *grads, outputs.saved.new_empty(())
 
 
@@ -93,11 +90,11 @@ def _backward(*arguments: Any) -> Head:
 
 
 def _finish_input_grad(*arguments: Any) -> list[Tensor]:
-    """Sum the gradient over the ranks if that is still to do, and give each token its row."""
+    """Sum the gradient over the ranks, and give each token its row."""
     step = _runnable(*arguments)
     tokens, grad = step.tokens, step.head.input.clone(memory_format=torch.contiguous_format)
     grad = grad.view(tokens.shape.numel(), grad.shape[-1])
-    if not step.schedule.sums_in_forward and (work := tokens.start_sum(grad)) is not None:
+    if (work := tokens.start_sum(grad)) is not None:
         work.wait()
     return [tokens.spread_grad(grad)]
 
@@ -135,28 +132,28 @@ _input_grad_op = ops.Op(
 )
 
 
-def forward(step: Step) -> tuple[Outputs, Head | None]:
+def forward(request: Request) -> tuple[Outputs, Head | None]:
     """Return the outputs, and any gradients that lack their factor."""
-    *outputs, step.objective.unit = _forward_op(*_flatten(step))
-    grads = Head(*outputs[-_SIZE:]) if step.grads_in_forward else None
-    return ops.unflatten(step.call, outputs[:-_SIZE]), grads
+    *outputs, request.objective.divisor = _forward_op(*_flatten(request))
+    grads = Head(*outputs[-_SIZE:]) if request.needs.in_forward else None
+    return ops.unflatten(request.call, outputs[:-_SIZE]), grads
 
 
-def scale(step: Step, grads: Head, saved: Tensor, upstream: Upstream) -> Head:
+def scale(request: Request, grads: Head, saved: Tensor, upstream: Upstream) -> Head:
     """Multiply by the factor in PyTorch's ops, which a compiler fuses and runs in place."""
-    if step.call.world() > 1:
-        upstream = upstream._replace(value=_note_op(*_flatten(step), saved, *upstream))
-    factor = step.objective.factor(upstream, step.is_float16).reshape(1)
+    if request.call.world() > 1:
+        upstream = upstream._replace(value=_note_op(*_flatten(request), saved, *upstream))
+    factor = request.objective.factor(upstream).reshape(1)
     scaled = Head._make(
         None if grad is None else torch.where(grad == 0, 0, grad * factor).to(like.dtype)  # type: ignore[union-attr]
-        for grad, like in zip(grads, step.head, strict=True)
+        for grad, like in zip(grads, request.head, strict=True)
     )
     if scaled.input is None:
         return scaled
-    call, dtype, switches, _, *others = _flatten(step)
+    call, dtype, switches, _, *others = _flatten(request)
     return scaled._replace(input=_input_grad_op(call, dtype, switches, scaled.input, *others))
 
 
-def recompute(step: Step, saved: Tensor, upstream: Upstream) -> Head:
-    upstream = step.objective.of_results(upstream)
-    return Head(*_backward_op(*_flatten(step), saved, *upstream))
+def recompute(request: Request, saved: Tensor, upstream: Upstream) -> Head:
+    upstream = request.objective.of_results(upstream)
+    return Head(*_backward_op(*_flatten(request), saved, *upstream))

@@ -26,9 +26,10 @@ from shardloss._contract.tensors import Support, Targets, Upstream, to_device
 from shardloss._engine import exchange
 from shardloss._engine.call import Call, kernels_for
 from shardloss._engine.exchange import Gathering, Scattering
-from shardloss._engine.head.products import STUDENT, TEACHER, Projection, Sum
-from shardloss._engine.head.step import Step
+from shardloss._engine.head.products import Projection, Sum
+from shardloss._engine.head.step import Needs, Request
 from shardloss._engine.head.tokens import InputGrad, Tokens
+from shardloss._engine.sparse import SparseMatrix
 
 # Of a rank's own tokens. The last that applies is reported.
 _FAULTS = (
@@ -73,16 +74,16 @@ class _Pieces(NamedTuple):
     place: slice  # of those in the chunk
 
 
-def _facts(step: Step, plan: Plan, teacher_size: int | None) -> Facts:
-    teacher = step.teacher and (step.teacher.input.shape[-1], step.teacher.weight.dtype)
+def _facts(request: Request, plan: Plan, teacher_size: int | None) -> Facts:
+    teacher = request.teacher and (request.teacher.input.shape[-1], request.teacher.weight.dtype)
     return plan.facts._replace(
         teacher=zlib.crc32(repr((teacher, teacher_size)).encode()),
-        hidden_size=step.head.input.shape[-1],
-        dtypes=(step.dtype, step.dtype),
-        chunk=step.call.options.head.chunk_size or 0,
-        objective=step.objective.name,
-        checkpoint=step.in_checkpoint,
-        gradients=any(step.needs_grad),
+        hidden_size=request.head.input.shape[-1],
+        dtypes=(request.dtype, request.dtype),
+        chunk=request.call.options.head.chunk_size or 0,
+        objective=request.objective.name,
+        checkpoint=request.needs.in_checkpoint,
+        gradients=any(request.needs.grads),
         temperature=max(plan.facts.temperature, 0.0),  # a tensor takes a collective of its own
     )
 
@@ -147,29 +148,28 @@ class DataParallelTokens(Tokens):
         self.prefetched: dict[int, tuple[Tensor, Gathering]] = {}
         self.support: _GatheredSupport | None = None
 
-    def _report(self, step: Step, plan: Plan) -> _Report:
-        needs_input, *of_parameters = step.needs_grad
-        may_be_copies = step.call.options.vocab_size is None
+    def _report(self, request: Request, plan: Plan) -> _Report:
+        needs_input, *of_parameters = request.needs.grads
+        may_be_copies = request.call.options.vocab_size is None
         return _Report(
             self.ranks.tokens.rank(),
             (counted := ~self.ignored).sum(),
             0 if self.ranks.tensor is None else digest(self.ignored),
-            *_worst_fault(step.call, plan, counted),
-            _weight_digest(step.head.weight) if may_be_copies else self.ranks.classes.rank(),
+            *_worst_fault(request.call, plan, counted),
+            _weight_digest(request.head.weight) if may_be_copies else self.ranks.classes.rank(),
             needs_input,
             any(of_parameters),
-            step.grads_in_forward,
+            request.needs.in_forward,
         )
 
-    def agree(self, step: Step, teacher_size: int | None) -> None:
-        """Compare the ranks' calls, learn their counts, and settle which gradients `step` forms."""
-        ranks, (_, *of_parameters), teacher = self.ranks, step.needs_grad, step.teacher
-        plan = kernels_for(step.call, step.dtype, len(step.head.weight)).plan
-        refusal = step.head.shape_error(STUDENT) or (teacher and teacher.shape_error(TEACHER))
-        if refusal or plan.refusal:
-            raise ValueError(refusal or plan.refusal)
-        own = self._report(step, plan)
-        rows = self.agreement.open_forward(plan, _facts(step, plan, teacher_size), own)
+    def agree(self, request: Request, teacher_size: int | None) -> Needs:
+        """Compare the ranks' calls, learn their counts, and return what all of them need."""
+        ranks, (_, *of_parameters) = self.ranks, request.needs.grads
+        plan = kernels_for(request.call, request.dtype, len(request.head.weight)).plan
+        if refusal := request.shape_error() or plan.refusal:
+            raise ValueError(refusal)
+        own = self._report(request, plan)
+        rows = self.agreement.open_forward(plan, _facts(request, plan, teacher_size), own)
         for index, report in enumerate(map(_Report._make, rows)):
             if report.fault >= 0:
                 token = f"{report.faulty_token:.0f} of {self.agreement.name(index, len(rows))}"
@@ -191,10 +191,11 @@ class DataParallelTokens(Tokens):
         self.counts, self.all_counts = [int(count) for _, count, _ in batches], found.count
         self._select(self.counts[own.batch])
         self.row_count, self.trains_parameters = sum(self.counts), any(found.trains_parameters)
-        self.float_dtype = torch.promote_types(step.dtype, torch.float32)
+        self.padded_count = len(self.counts) * max(self.counts)
+        self.float_dtype = torch.promote_types(request.dtype, torch.float32)
         # Every shard has a part in every input's gradient, whichever rank asks for one.
-        step.needs_grad = [any(found.needs_input_grad), *of_parameters]
-        step.grads_in_forward = all(found.grads_in_forward)
+        grads = [any(found.needs_input_grad), *of_parameters]
+        return request.needs._replace(grads=grads, in_forward=all(found.grads_in_forward))
 
     def cut(self, call: Call, chunks: list[slice]) -> None:
         """Divide each chunk among the ranks, and gather all that is small."""
@@ -344,7 +345,9 @@ class _OwnInputGrad(InputGrad):
     tokens: DataParallelTokens
     arriving: tuple[Scattering, slice] | None = None
 
-    def add(self, projection: Projection, grad: Tensor, rows: slice, classes: slice) -> None:
+    def add(
+        self, projection: Projection, grad: Tensor | SparseMatrix, rows: slice, classes: slice
+    ) -> None:
         shape = rows.stop - rows.start, self.grad.shape[1]
         part = self.grad.new_empty(shape, dtype=projection.dtype)
         projection.add_input_grad(Sum(part, wide=False), grad, slice(None), classes)

@@ -13,12 +13,11 @@ from shardloss._contract.results import TokenStats
 from shardloss._engine import ops
 from shardloss._engine.autograd import OnceDifferentiable, mark_constants, restore, save
 from shardloss._engine.call import Call, without_tokens
-from shardloss._engine.head import compile
-from shardloss._engine.head import step as passes
+from shardloss._engine.head import compile, passes
 from shardloss._engine.head.data_parallel import DataParallelTokens, DataRanks
 from shardloss._engine.head.objectives import Objective, OwnReduction, TokenLoss, TokenLossObjective
 from shardloss._engine.head.products import Head
-from shardloss._engine.head.step import Step
+from shardloss._engine.head.step import Request, needs_of
 from shardloss._engine.head.tokens import ReplicatedTokens
 from shardloss._engine.sharding import LOCAL, Sharding
 from shardloss._engine.teacher import aligned
@@ -29,14 +28,15 @@ class HeadLoss(OnceDifferentiable):
 
     @staticmethod
     def forward(
-        ctx: Any, step: Step, sharding: Sharding, *tensors: Tensor | None
+        ctx: Any, step: Any, sharding: Sharding, *tensors: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        outputs, ctx.pending = compile.forward(step) if step.traced else passes.forward(step)
+        """`step` is a `Step`, or a tracer's `Request`."""
+        outputs, ctx.formed = (compile if step.needs.traced else passes).forward(step)
         results, constants = step.objective.outputs(outputs.results)
         save(ctx, step.call, sharding, outputs, *tensors)
         mark_constants(ctx, constants)
         # Only saved tensors may wait for the backward pass, since hooks may move those.
-        ctx.step = replace(step, call=ctx.call, head=None, teacher=None)  # type: ignore[arg-type]
+        ctx.step = replace(step, call=ctx.call, head=None, teacher=None)
         return tuple(results)
 
     @staticmethod
@@ -47,22 +47,34 @@ class HeadLoss(OnceDifferentiable):
         upstream = step.objective.upstream(grads, totals)
         if step.objective.is_sum and upstream.value is None:
             upstream = upstream._replace(value=saved.new_zeros(()))
-        # The first backward pass uses up what the forward pass left. Any later one recomputes.
-        pending, ctx.pending = ctx.pending, None
-        if isinstance(pending, Head):
-            found = compile.scale(step, pending, saved, upstream)
-        elif not call.options.head.data_parallel and ops.is_traced(*head, saved, *upstream):
+        # The first backward pass uses up what the forward pass formed. Any later one recomputes.
+        formed, ctx.formed = ctx.formed, None
+        is_traced = not call.options.head.data_parallel and ops.is_traced(*head, saved, *upstream)
+        if step.needs.traced and formed is not None:
+            found = compile.scale(step, formed, saved, upstream)
+        elif step.needs.traced or is_traced:
             found = compile.recompute(step, saved, upstream)
         else:
-            step.tokens = step.tokens or ReplicatedTokens(call)
-            found = passes.backward(step, pending, saved, upstream)
+            found = passes.backward(step, formed, saved, upstream)
         return None, None, *compile.flatten_heads(found, None)
 
 
-def _apply(step: Step, sharding: Sharding) -> Sequence[Any]:
+def _apply(step: Request, sharding: Sharding) -> Sequence[Any]:
     tensors = compile.flatten_heads(step.head, step.teacher)
     results: Sequence[Any] = HeadLoss.apply(step, sharding, *tensors)
     return results
+
+
+def _request(
+    call: Call,
+    dtype: torch.dtype,
+    heads: tuple[Head, Head | None],
+    loss: TokenLoss | None,
+    traced: bool,
+) -> Request:
+    objective = Objective(call, dtype) if loss is None else TokenLossObjective(call, dtype, loss)
+    needs = needs_of(call, dtype, heads[0], objective, traced)
+    return Request(call, dtype, *heads, objective, needs)
 
 
 def _on_replicated_tokens(
@@ -72,11 +84,9 @@ def _on_replicated_tokens(
     sharding: Sharding = LOCAL,
     loss: TokenLoss | None = None,
 ) -> Sequence[Any]:
-    objective = Objective(call) if loss is None else TokenLossObjective(call, loss)
     traced = ops.is_traced(*tensors, *call.targets, call.ids, *(call.support or ()))
-    step = passes.make_step(call, dtype, *compile.unflatten_heads(tensors), objective, traced)
-    step.tokens = None if traced else ReplicatedTokens(call)  # type: ignore[assignment]
-    return _apply(step, sharding)
+    request = _request(call, dtype, compile.unflatten_heads(tensors), loss, traced)
+    return _apply(request if traced else request.on(ReplicatedTokens(call)), sharding)
 
 
 _recorded = ops.Differentiable(
@@ -133,16 +143,15 @@ def data_parallel_head_loss(
     agreement: Agreement,
 ) -> Sequence[Any]:
     """Return what `head_loss` does, for this rank's own tokens."""
-    objective = Objective(call) if loss is None else TokenLossObjective(call, loss)
-    step = passes.make_step(call, dtype, head, teacher, objective, traced=False)
-    step.tokens = tokens = DataParallelTokens(call, ranks, agreement)
-    tokens.agree(step, teacher_size)
+    request = _request(call, dtype, (head, teacher), loss, traced=False)
+    tokens = DataParallelTokens(call, ranks, agreement)
+    request = replace(request, needs=tokens.agree(request, teacher_size))
     if call.options.reduction != "none":
-        step.objective = OwnReduction(call, tokens, step.one())
-        step.call = call._replace(options=call.options._replace(reduction="none"))
+        per_token = call._replace(options=call.options._replace(reduction="none"))
+        request = replace(request, call=per_token, objective=OwnReduction(call, tokens, dtype))
     # The kernels' faults reach a replica's own ranks anyway, and on a GPU they end the job.
     may_fail_alone = loss is not None or (ranks.replicas and head.input.is_cpu)
     with agreement.sharing_errors() if may_fail_alone else nullcontext():
         if teacher is not None and teacher_size is not None:
-            step.teacher = _aligned(without_tokens(call), dtype, head, teacher, teacher_size)
-        return _apply(step, sharding)
+            teacher = _aligned(without_tokens(call), dtype, head, teacher, teacher_size)
+        return _apply(replace(request, teacher=teacher).on(tokens), sharding)

@@ -20,24 +20,37 @@ from shardloss._engine.head.tokens import Tokens
 from shardloss._engine.kinds import KINDS
 
 
+def total_weight(call: Call, tokens: Tokens, dtype: torch.dtype) -> Tensor:
+    """Return what divides a mean over this rank's tokens, for matmuls in this `dtype`."""
+    target, weight, _ = call.targets
+    if weight is None or not len(weight):
+        return (~tokens.ignored).sum(dtype=torch.promote_types(dtype, torch.float32))
+    return weight[target.flatten().clamp(0, len(weight) - 1)].masked_fill_(tokens.ignored, 0).sum()
+
+
 class Objective:
     """The kind's own results. In a mean or a sum, all tokens have one upstream gradient."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, dtype: torch.dtype) -> None:
         self.kind, self.is_sum = KINDS[call.options.kind], call.options.reduction != "none"
         self.name = "token_stats" if call.options.token_stats else call.options.reduction
-        self.unit: Tensor | None = None
+        self.divisor: Tensor | None = None  # of the gradients that the forward pass forms
+        self.provisional: Upstream | None = None
+        is_plain = not call.batch_groups and call.targets.weight is None
+        # Whether that is the result's own divisor, so that only the upstream gradient is to come.
+        self.divides_exactly = dtype != torch.float16 and (is_plain or self.name != "mean")
 
     def of_chunk(self, tokens: Tokens, results: Any, rows: slice, trains: bool) -> None:
         """Take note of a chunk's results in the forward pass."""
 
     def unscaled_upstream(
-        self, tokens: Tokens, rows: slice, make_unit: Callable[[], Tensor]
+        self, tokens: Tokens, rows: slice, make_divisor: Callable[[], Tensor]
     ) -> Upstream:
         """Return the gradients of the results of `rows`, which `factor` will multiply."""
-        if self.unit is None:
-            self.unit = make_unit()
-        return Upstream(self.unit)
+        if self.provisional is None:
+            self.divisor = make_divisor() if self.divisor is None else self.divisor
+            self.provisional = tokens.gather_upstream(Upstream(self.divisor.reciprocal()))
+        return tokens.of_rows(self.provisional, rows)
 
     def outputs(self, results: Any) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
         """Return the autograd function's outputs, and those of them that have no gradient."""
@@ -47,10 +60,14 @@ class Objective:
         """Pick from the gradients of `outputs` those that the backward pass needs."""
         return self.kind.upstream(grads, totals)
 
-    def factor(self, upstream: Upstream, is_float16: bool) -> Tensor:
-        assert upstream.value is not None and self.unit is not None
-        factor = upstream.value / self.unit if is_float16 else upstream.value
-        return factor if upstream.totals is None else factor / upstream.totals[TOTALS.weight]
+    def factor(self, upstream: Upstream) -> Tensor:
+        """Return what multiplies the gradients that the forward pass has formed."""
+        (value, *_, totals), divisor = upstream, self.divisor
+        assert value is not None
+        if self.divides_exactly:
+            return value
+        assert divisor is not None
+        return value * (divisor if totals is None else divisor / totals[TOTALS.weight])
 
     def of_results(self, upstream: Upstream) -> Upstream:
         """Return the gradients of the kind's results, from those of `outputs`."""
@@ -60,33 +77,20 @@ class Objective:
 class OwnReduction(Objective):
     """A mean or a sum over this rank's tokens, where the kernels also see other ranks'."""
 
-    def __init__(self, call: Call, tokens: Tokens, one: Tensor) -> None:
-        super().__init__(call)
-        (target, weight, _), self.divisor = call.targets, one
-        self.gathered: Upstream | None = None
-        if self.name == "mean" and weight is not None and len(weight):
-            of_targets = weight[target.flatten().clamp(0, len(weight) - 1)]
-            self.divisor = of_targets.masked_fill_(tokens.ignored, 0).sum()
-        elif self.name == "mean":
-            self.divisor = one * tokens.selected
+    divisor: Tensor
 
-    def unscaled_upstream(
-        self, tokens: Tokens, rows: slice, make_unit: Callable[[], Tensor]
-    ) -> Upstream:
-        if self.gathered is None:
-            self.gathered = tokens.gather_upstream(Upstream(self.divisor.reciprocal()))
-        return tokens.of_rows(self.gathered, rows)
+    def __init__(self, call: Call, tokens: Tokens, dtype: torch.dtype) -> None:
+        super().__init__(call, dtype)
+        self.divides_exactly = True
+        total = total_weight(call, tokens, dtype)
+        self.divisor = total if self.name == "mean" else torch.ones_like(total)
 
     def outputs(self, results: Any) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
         reduced = (each if each is None else each.sum() / self.divisor for each in results)
         return super().outputs(results._make(reduced))
 
-    def factor(self, upstream: Upstream, is_float16: bool) -> Tensor:
-        assert upstream.value is not None
-        return upstream.value
-
     def of_results(self, upstream: Upstream) -> Upstream:
-        return Upstream(self.factor(upstream, False) / self.divisor)
+        return Upstream(self.factor(upstream) / self.divisor)
 
 
 def _has_other_leaf(losses: Tensor, stats: TokenStats) -> bool:
@@ -144,8 +148,9 @@ class TokenLoss(NamedTuple):
 class TokenLossObjective(Objective):
     """It differentiates the caller's function on each chunk, and keeps a few numbers per token."""
 
-    def __init__(self, call: Call, loss: TokenLoss) -> None:
-        super().__init__(call)
+    def __init__(self, call: Call, dtype: torch.dtype, loss: TokenLoss) -> None:
+        super().__init__(call, dtype)
+        self.divides_exactly = True
         self.loss, self.name, self.is_sum = loss, "loss_fn", True
         self.grad_mode, self.is_alone = torch.is_grad_enabled(), call.world() == 1
         self.totals: list[Tensor] = []
@@ -188,7 +193,7 @@ class TokenLossObjective(Objective):
         self.chunks.append((len(results.logprob), upstream))
 
     def unscaled_upstream(
-        self, tokens: Tokens, rows: slice, make_unit: Callable[[], Tensor]
+        self, tokens: Tokens, rows: slice, make_divisor: Callable[[], Tensor]
     ) -> Upstream:
         return tokens.gather_chunk_upstream(self.chunks[-1][1], rows)
 
@@ -202,10 +207,6 @@ class TokenLossObjective(Objective):
         total, *_ = grads
         return Upstream(total)
 
-    def factor(self, upstream: Upstream, is_float16: bool) -> Tensor:
-        assert upstream.value is not None
-        return upstream.value
-
     def of_results(self, upstream: Upstream) -> Upstream:
         sizes, chunks = zip(*self.chunks, strict=True)
 
@@ -214,7 +215,7 @@ class TokenLossObjective(Objective):
                 return None
             pairs = zip(grads, sizes, strict=True)
             parts = [like.new_zeros((n, *like.shape[1:])) if g is None else g for g, n in pairs]
-            whole = self.tokens.spread(torch.cat(parts) * self.factor(upstream, False))
+            whole = self.tokens.spread(torch.cat(parts) * self.factor(upstream))
             return whole.view(len(self.tokens.ignored), *like.shape[1:])
 
         return Upstream._make(map(joined, zip(*chunks, strict=True)))

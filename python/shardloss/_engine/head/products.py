@@ -56,11 +56,6 @@ def _body(extent: int, leading_stride: int) -> int:
     return extent - extent % ALIGNMENT if worthwhile else extent
 
 
-def new_logits(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Rows are aligned, and contiguous if they can be: only then does cuBLAS fuse the bias."""
-    return torch.empty((rows, width + -width % ALIGNMENT), dtype=dtype, device=device)[:, :width]
-
-
 def project(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     width = out.shape[1]
     if (body := _body(width, out.stride(0))) < width:
@@ -213,7 +208,10 @@ class Projection:
         return F.pad(own, (0, padding)) if (padding := -own.shape[1] % ALIGNMENT) else own
 
     def new_logits(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        return new_logits(rows, width, dtype, self.head.weight.device)
+        """Rows start at a GPU's cache lines, but cuBLAS fuses a bias only into contiguous ones."""
+        weight, bias = self.head[1:3]
+        multiple = ALIGNMENT if weight.is_cpu or bias is not None else 64
+        return weight.new_empty((rows, width + -width % multiple), dtype=dtype)[:, :width]
 
     def project(self, out: Tensor, input: Tensor, classes: slice) -> None:
         if not out.numel():
@@ -229,45 +227,10 @@ class Projection:
         self.weight = self.head.weight[: self.valid_width]
         return SparseMatrix.projected(call, kernels, input, self.weight, self.bias, self.low_rank)
 
-    def add_input_grad(self, total: Sum, grad: Tensor, rows: slice, classes: slice) -> None:
+    def add_input_grad(
+        self, total: Sum, grad: Tensor | SparseMatrix, rows: slice, classes: slice
+    ) -> None:
         is_first = classes.start == 0
         total.add(rows, grad, self.weight[classes], is_first)
         if self.low_rank is not None:
             total.add(rows, grad, self.low_rank[classes], is_first, first_column=self.hidden)
-
-
-class ParameterGrads:
-    """The gradients of the weight, the bias and the low-rank term, as sums over tokens."""
-
-    def __init__(
-        self, grads: list[Tensor | None], valid_width: int, hidden: int, wide: bool
-    ) -> None:
-        """`grads` are empty tensors, or None where none is needed."""
-        self.grads, self.hidden, self.sums = grads, hidden, list[Sum | None]()
-        for grad in grads:
-            if grad is not None and valid_width < len(grad):
-                grad[valid_width:].zero_()
-            matrix = grad if grad is None or grad.dim() == 2 else grad[:, None]
-            self.sums.append(None if matrix is None else Sum(matrix[:valid_width], wide))
-
-    def add(self, grad: Tensor | SparseMatrix, input: Tensor, rows: slice, classes: slice) -> None:
-        """`input` has the hidden states of `rows`, unless only the bias is trained."""
-        (weight, bias, low_rank), is_first = self.sums, rows.start == 0
-        if weight is not None:
-            weight.add(classes, grad.t(), input, is_first)
-        if bias is not None:
-            dtype = grad.dtype if isinstance(grad, Tensor) else grad.operand
-            bias.add(
-                classes,
-                grad.t(),
-                input.new_ones((rows.stop - rows.start, 1), dtype=dtype),
-                is_first,
-            )
-        if low_rank is not None:
-            low_rank.add(classes, grad.t(), input[:, self.hidden :], is_first)
-
-    def finish(self, kernels: Kernels, factor: Tensor | None) -> list[Tensor | None]:
-        for total in self.sums:
-            if total is not None:
-                total.finish(kernels, factor)
-        return self.grads

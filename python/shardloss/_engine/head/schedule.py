@@ -1,246 +1,213 @@
-"""How one step of a head goes. `make_schedule` decides it all, from plain numbers.
+"""How one step of a head is cut. `make_schedule` decides it all, from plain numbers.
 
-It starts from the pieces that need no more memory than the unfused loss. A GPU adds a fixed
-allowance to their memory, and takes the largest pieces that fit.
+A chunk of tokens has one all-reduce. A run of chunks has one matmul for the weight's gradient, so
+its logits' gradient must exist at once, and that is what takes the memory. The rule:
+
+1. A run is as short as still multiplies at full speed.
+2. The runs add up in the gradient's own dtype. In 16 bits each of them rounds it, so there are at
+   most six and a half, which keeps the error within twice that of a single rounding.
+3. If a float32 sum beside short runs takes less memory than such long runs, that is taken.
+4. Results per token are differentiated in blocks of classes instead, if no runs fit their memory.
 """
 
-from enum import Enum
+from operator import attrgetter
 from typing import NamedTuple
 
 from shardloss._contract.fields import SAMPLES
 from shardloss._contract.options import SUPPORT_KINDS
 from shardloss._contract.plan import Plan
 
-_LONGEST = 16384  # tokens in a chunk without the allowance, which may double it
-_MULTIPLE = 64
+_MOST_ROUNDED_RUNS = 6.5
+_SHORTEST_ROUNDED_RUN = 256  # tokens, below which a run would only move the weight's gradient
+_LONGEST_CHUNK = 32768
+_MULTIPLE = 128  # tokens or classes in a matmul's tile
 
 
 class _Sizes(NamedTuple):
-    elements: int  # of a chunk, so that narrow shards get long ones
-    usual: int  # tokens in a run, since each reads and writes the weight's whole gradient
-    shortest: int  # tokens that are still worth a chunk
-    block: int  # classes, without the allowance
-    narrowest: int = 0  # classes that are still worth a product
-    allowance: int = 0  # bytes
+    """What multiplies at full speed: so many bytes of logits, and at least so many tokens."""
+
+    run_bytes: int
+    run: int
+    float32_run: int  # its sum is twice as large to read and to write
+    chunk_bytes: int  # of logits that their gradient overwrites. Others get twice as many
+    chunk: int
+    block: int  # classes
 
 
-_ON_GPU = _Sizes(1 << 27, 2048, 1024, 8192, narrowest=2048, allowance=384 << 20)
-_ON_CPU = _Sizes(1 << 23, 1024, 256, 2048)
-
-
-class Mode(Enum):
-    """What the forward pass leaves for the backward pass."""
-
-    RECOMPUTE = "nothing"
-    SAVE_LOGITS = "the logits"
-    ACCUMULATE = "gradients that lack their factor"
+_ON_GPU = _Sizes(256 << 20, 1024, 2048, 128 << 20, 512, 2048)
+_ON_CPU = _Sizes(32 << 20, 256, 1024, 32 << 20, 256, 256)
 
 
 class Shape(NamedTuple):
     """What all ranks of the group have in common. Only this may shape a collective."""
 
-    tokens: int
-    selected: int  # the tokens that enter the products
+    tokens: int  # under `data_parallel`, as if all ranks had as many as the one with the most
+    selected: int  # the tokens that enter the matmuls
     hidden: int
     classes: int  # of a full shard
     world: int
     on_cpu: bool
-    itemsize: int  # of a factor
+    itemsize: int  # of a matmul's operands, and so of the logits' gradient
     chunk_size: int | None = None
     per_token: bool = False  # the results are not reduced
-    grads_in_forward: bool = True  # the gradients are known in the forward pass, up to a factor
-    sums_unscaled: bool = True  # without that factor, they have the same scale on all ranks
-    data_parallel: bool = False  # each chunk's tokens are gathered from the ranks that own them
-    widened: bool = False  # 16-bit factors give float32 logits
+    data_parallel: bool = False  # each run is one chunk, whose tokens are gathered from the ranks
+    widened: bool = False  # 16-bit operands give float32 logits
     sparse: bool = False  # only the logits at a support are formed
     heads: int = 1  # 2 with a teacher
 
     @property
-    def logit_bytes(self) -> int:
-        return self.heads * (4 if self.widened else self.itemsize)
+    def sizes(self) -> _Sizes:
+        return _ON_CPU if self.on_cpu else _ON_GPU
 
     @property
-    def grad_bytes(self) -> int:
-        """Return the bytes of a logit's gradient, or 0 if it overwrites the logit."""
-        return self.itemsize * self.widened
+    def weight_bytes(self) -> int:
+        return self.classes * self.hidden * self.itemsize
+
+    @property
+    def logits_bytes(self) -> int:
+        """Return the bytes of a token's logits that the gradient does not overwrite."""
+        return self.classes * (4 * self.heads if self.widened else self.itemsize * (self.heads - 1))
+
+    @property
+    def token_bytes(self) -> int:
+        """Return what a token of a run takes: its logits' gradient, and copies of its input."""
+        if (
+            self.data_parallel
+        ):  # three chunks' inputs or their gradients are under way, in two forms
+            return (self.classes + 5 * self.hidden) * self.itemsize + self.logits_bytes or 1
+        return (self.classes + self.hidden) * self.itemsize or 1
+
+
+class _Runs(NamedTuple):
+    length: int  # tokens
+    bytes: int  # beside the gradients
+    float32_sum: bool = False
 
 
 class Schedule(NamedTuple):
-    mode: Mode
-    chunks: list[slice]  # of the selected tokens; each has an all-reduce
-    depth: int  # chunks in memory: while one's all-reduce travels, the next is computed
-    sums_in_forward: bool  # the input's gradient over the ranks; otherwise in the backward pass
-    # Runs are whole chunks whose logits' gradient is multiplied at once.
-    runs: list[slice]  # of a forward pass that accumulates
-    recomputed_runs: list[slice]
+    runs: list[list[slice]]  # each run's chunks of the selected tokens
     # Of the valid classes. Every pass multiplies each chunk by each block, since a BLAS rounds by
     # shape, and logits that are recomputed must have the bits of the first ones.
     blocks: list[slice]
+    tile_classes: list[slice]  # a tile is a run's gradient for these: a block, or all classes
+    float32_sum: bool = False  # of the weight's gradient
+
+    @property
+    def chunks(self) -> list[slice]:
+        return [chunk for run in self.runs for chunk in run]
 
 
-def _cut(count: int, size: int) -> list[slice]:
-    return [slice(first, min(first + size, count)) for first in range(0, count or 1, size or 1)]
+def _cut(start: int, stop: int, size: int) -> list[slice]:
+    firsts = range(start, stop, size or 1) or [start]
+    return [slice(first, min(first + size, stop)) for first in firsts]
+
+
+def _rounded_up(size: float) -> int:
+    return -int(-size // _MULTIPLE) * _MULTIPLE
 
 
 def _even(count: int, longest: int) -> int:
     """Return the length of equal parts, so that the last is no sliver."""
-    longest = max(longest - longest % _MULTIPLE, _MULTIPLE)
     if count <= longest:
         return count
-    return -(-count // (-(-count // longest) * _MULTIPLE)) * _MULTIPLE
+    parts = -(-count // max(longest - longest % _MULTIPLE, _MULTIPLE))
+    return _rounded_up(count / parts)
 
 
-def _frugal_length(shape: Shape, sizes: _Sizes) -> tuple[int, bool]:
-    """Return the chunk length without an allowance, and whether the batch is short.
+def _fast_run(shape: Shape, tokens: int) -> int:
+    """Return the default run's tokens. It may pass its limits by a few percent of the peak."""
+    sizes, gradients = shape.sizes, (tokens + shape.classes) * shape.hidden * shape.itemsize
+    affordable = sizes.run_bytes + (sizes.run_bytes + gradients) // 32
+    longest = max(affordable // shape.token_bytes, sizes.run)
+    if shape.data_parallel:  # tokens that travel need several chunks, to hide behind each other
+        longest = min(longest, max(tokens // 4, sizes.run), _LONGEST_CHUNK)
+    elif not shape.logits_bytes:  # with its copy of the input, it must not pass the unfused loss
+        logits = tokens * shape.classes * shape.itemsize
+        affordable = logits + (logits + gradients) // 22
+        longest = min(longest, max(affordable // shape.token_bytes, _SHORTEST_ROUNDED_RUN))
+    return _even(tokens, longest)
 
-    A short batch's 16-bit logits take less memory than chunks and a float32 sum.
+
+def _runs(shape: Shape, tokens: int, length: int) -> _Runs:
+    """Return runs of this length, or those that 16 bits need in their place."""
+    length = min(length, tokens)
+    rounded = min(max(_rounded_up(tokens / _MOST_ROUNDED_RUNS), _SHORTEST_ROUNDED_RUN), tokens)
+    if shape.itemsize > 2 or length >= rounded:
+        return _Runs(length, length * shape.token_bytes)
+    # Half of a float32 sum lies in the gradient's own memory.
+    if shape.chunk_size is None:
+        fewest = shape.sizes.run if shape.data_parallel else shape.sizes.float32_run
+        fitting = (shape.sizes.run_bytes - shape.weight_bytes) // shape.token_bytes
+        length = _even(tokens, max(min(fitting, length), fewest))
+    in_float32 = _Runs(length, length * shape.token_bytes + shape.weight_bytes, float32_sum=True)
+    return min(_Runs(rounded, rounded * shape.token_bytes), in_float32, key=attrgetter("bytes"))
+
+
+def _longest_chunk(shape: Shape, trains_weight: bool) -> int:
+    """Ranks may differ in what they train, so several ranks take a frozen head's chunks."""
+    if trains_weight and shape.world == 1 and not (shape.logits_bytes or shape.per_token):
+        return _LONGEST_CHUNK
+    copied = shape.hidden if shape.selected < shape.tokens else 0
+    token_bytes = (shape.classes + copied) * shape.itemsize + shape.logits_bytes
+    affordable = shape.sizes.chunk_bytes * (2 if shape.logits_bytes else 1) // (token_bytes or 1)
+    return min(max(affordable, shape.sizes.chunk), _LONGEST_CHUNK)
+
+
+def _for_own_tokens(shape: Shape) -> _Runs:
+    """The collectives pad every rank's piece, so uneven batches take as many runs as full ones."""
+    runs = _runs(shape, shape.tokens, shape.chunk_size or _fast_run(shape, shape.tokens))
+    share = shape.selected / (shape.tokens or 1)
+    return runs._replace(length=min(_rounded_up(runs.length * share), runs.length))
+
+
+def _for_replicated_tokens(shape: Shape, chunk: int, width: int) -> tuple[_Runs, int]:
+    """Return the runs, and the classes in a block."""
+    count, logits = shape.selected, min(chunk, shape.selected) * shape.logits_bytes
+    runs = _runs(shape, count, shape.chunk_size or _fast_run(shape, count))
+    # The logits that the gradient does not overwrite are gone before a single run's matmul.
+    single = _Runs(count, count * shape.token_bytes - min(logits, shape.weight_bytes))
+    # Blocks take the runs' memory, a copy of the input, and a float32 sum of its gradient.
+    for_runs = runs.bytes if shape.chunk_size else max(runs.bytes, shape.sizes.run_bytes)
+    room = for_runs + 2 * count * shape.hidden * shape.itemsize
+    longest = min(single, runs, key=attrgetter("bytes"))
+    if not shape.per_token:
+        return longest, width
+    for candidate in (longest, _runs(shape, count, _even(count, chunk))):
+        if candidate.bytes + logits <= room:
+            return candidate, width
+    column_bytes = count * shape.itemsize + logits // shape.classes
+    blocks = min(-(-width * column_bytes // for_runs), width // (shape.sizes.block + _MULTIPLE))
+    return longest, _rounded_up(width / blocks) if blocks > 1 else width
+
+
+def make_schedule(shape: Shape, width: int, trains_weight: bool, is_sum: bool) -> Schedule:
+    """Return the schedule for a shard with `width` valid classes.
+
+    `is_sum` says that the forward pass may form the weight's gradient, for which it needs runs.
     """
-    tokens, hidden, classes = shape.tokens, shape.hidden, shape.classes or 1
-    if shape.chunk_size is not None:
-        return shape.chunk_size, tokens <= shape.chunk_size and not shape.data_parallel
-    length, is_short = min(max(sizes.elements // classes, sizes.usual), _LONGEST), False
-    if shape.data_parallel:  # three chunks' hidden states are on a rank at a time
-        length = min(length, max(sizes.elements // (hidden or 1), sizes.usual))
-        length = min(length, _longest(shape, sizes))
-        length -= length % _MULTIPLE
+    count, all_classes = shape.selected, [slice(0, width)]
+    if shape.data_parallel:
+        (length, _, float32_sum), block = _for_own_tokens(shape), width
+        chunk = length
+    elif shape.sparse:  # nothing is large enough to be cut
+        return Schedule([[slice(0, count)]], all_classes, all_classes)
     else:
-        # Summing in float32 costs the 16-bit logits of `hidden` tokens, and chunks copy the input.
-        depth = min(shape.world, 2)
-        affordable = (tokens - hidden) * classes // ((classes + 2 * hidden) * depth)
-        length = min(length, affordable) if affordable >= sizes.shortest else length
-        length -= length % _MULTIPLE
-        is_short = tokens <= depth * length or (affordable < sizes.shortest and shape.itemsize == 2)
-    return -(-length // (2 * _MULTIPLE)) * _MULTIPLE if shape.widened else length, is_short
+        chunk = shape.chunk_size or _longest_chunk(shape, trains_weight)
+        (length, _, float32_sum), block = _for_replicated_tokens(shape, chunk, width)
+        chunk = shape.chunk_size or _even(length, chunk)
+    spans = _cut(0, count, length)
+    if shape.itemsize == 2 and len(spans) > _MOST_ROUNDED_RUNS and not float32_sum:
+        # The half run goes first, where the sum that it rounds is still small.
+        spans = [slice(count - span.stop, count - span.start) for span in reversed(spans)]
+    runs, blocks = [_cut(span.start, span.stop, chunk) for span in spans], _cut(0, width, block)
 
-
-def _longest(shape: Shape, sizes: _Sizes) -> int:
-    """Return the longest default chunk. Tokens that travel need several, to hide behind others."""
-    longest = 2 * _LONGEST
-    return min(longest, max(shape.tokens // 4, sizes.shortest)) if shape.data_parallel else longest
-
-
-def _depth(shape: Shape, length: int) -> int:
-    """The first chunk's all-reduce is awaited at once, so two chunks cannot overlap."""
-    return 2 if shape.world > 1 and shape.selected > 2 * length else 1
-
-
-class _Budget:
-    """The bytes that a step's logits and their gradient may take, and the pieces that fit them."""
-
-    def __init__(self, shape: Shape) -> None:
-        self.shape, self.sizes = shape, _ON_CPU if shape.on_cpu else _ON_GPU
-        self.frugal, self.is_short = _frugal_length(shape, self.sizes)
-        self.allowance = self.sizes.allowance if shape.chunk_size is None else 0
-        # Per token.
-        self.logits, self.grad = shape.classes * shape.logit_bytes, shape.classes * shape.grad_bytes
-        self.states = shape.hidden * shape.itemsize
-        self.weight = shape.classes * self.states
-        self.weight_sum = shape.classes * shape.hidden * max(4 - shape.itemsize, 0)  # beyond that
-        if shape.chunk_size is None:
-            length = _even(shape.selected, self.frugal)
-            self.for_chunks = length * self._in_flight(min(shape.world, 2)) + self.allowance
-            self.for_runs = self.for_chunks + length * self.grad
-        self.length = shape.chunk_size or self._chunk_length()
-
-    def _in_flight(self, depth: int) -> int:
-        return depth * self.logits + self.states * (5 if self.shape.data_parallel else depth)
-
-    def _chunk_length(self) -> int:
-        shape = self.shape
-        for depth in (1, 2):
-            affordable = self.for_chunks // (self._in_flight(depth) + self.grad or 1)
-            longest = _longest(shape, self.sizes) if self.allowance else self.frugal
-            length = _even(shape.selected, min(affordable, longest))
-            if _depth(shape, length) == 1:
-                break
-        return length
-
-    def chunk_bytes(self) -> int:
-        return self.length * self._in_flight(_depth(self.shape, self.length))
-
-    def run_length(self) -> int:
-        """Return the tokens of a weight's product. A 16-bit gradient can wait for more chunks."""
-        shape, length = self.shape, self.length
-        if not (self.grad and length and self.allowance) or shape.data_parallel:
-            return length
-        affordable = (self.for_runs - self.chunk_bytes()) // (length * self.grad)
-        return length * max(min(affordable, -(-self.sizes.usual // length)), 1)
-
-    def at_once(self) -> Mode | None:
-        """Return how the weight's gradient can be one product, which needs no float32 sum."""
-        shape, tokens = self.shape, self.shape.selected
-        if self.is_short and (not shape.widened or tokens <= self.length):
-            return Mode.SAVE_LOGITS
-        if shape.data_parallel or not self.allowance:
-            return Mode.ACCUMULATE if self.is_short else None
-        all_grads = tokens * shape.classes * shape.itemsize
-        multiplying = all_grads + self.weight + 2 * tokens * self.states
-        if self.is_short:
-            peak = max(all_grads + self.for_chunks, multiplying)
-        else:
-            peak = self.weight + self.weight_sum + tokens * self.states + self.for_runs
-        if max(tokens * (self.logits + self.grad), multiplying) <= peak:
-            return Mode.SAVE_LOGITS
-        fits = shape.widened and max(all_grads + self.chunk_bytes(), multiplying) <= peak
-        return Mode.ACCUMULATE if fits or self.is_short else None
-
-    def tile(self, width: int) -> tuple[int, int]:
-        """Return the tokens and the classes whose gradient a recomputing pass multiplies at once.
-
-        Runs of tokens cost a float32 sum for the weight's gradient. Blocks of classes cost one for
-        the input's, and a copy of the input.
-        """
-        shape, tokens, narrowest = self.shape, self.shape.selected, self.sizes.narrowest
-        like_a_chunk = max(self.frugal * width // (tokens or 1), 256)
-        block = min(self.sizes.block, like_a_chunk, width - 3 * shape.hidden)
-        block = 1 << block.bit_length() - 1 if block >= 128 else width
-        if not narrowest or not tokens:
-            return tokens, block if tokens else width
-        input_sum = 2 * tokens * self.states
-        budget = tokens * block * (shape.logit_bytes + shape.grad_bytes) + self.allowance
-        budget += input_sum if block < width else 0
-        column = tokens * shape.logit_bytes
-        if shape.widened:
-            column = tokens * shape.grad_bytes + min(self.length, tokens) * shape.logit_bytes
-        if width * column <= budget:
-            return tokens, width
-        run = self.run_length()
-        by_runs = self.weight_sum + run * self.grad + self.length * (self.logits + self.states)
-        blocks = -(-width // max((budget - input_sum) // column - _MULTIPLE, narrowest))
-        blocks = min(blocks, width // (narrowest + _MULTIPLE * blocks) or 1)
-        block = -(-width // (blocks * _MULTIPLE)) * _MULTIPLE
-        by_blocks = input_sum + block * column
-        # Where both fit, the smaller sum is the faster. Blocks also take more launches.
-        if by_runs <= max(budget, by_blocks) and (width <= 2 * tokens or by_blocks > budget):
-            return run, width
-        return tokens, block
-
-
-def make_schedule(shape: Shape, width: int, trains_weight: bool, trains: bool) -> Schedule:
-    everything, classes = [slice(0, shape.selected)], [slice(0, width)]
-    if shape.sparse and not shape.data_parallel:  # nothing is large enough to be cut
-        return Schedule(Mode.RECOMPUTE, everything, 1, False, everything, everything, classes)
-    budget = _Budget(shape)
-    chunks, at_once = _cut(shape.selected, budget.length), budget.at_once()
-
-    mode, runs = Mode.ACCUMULATE, chunks
-    if not shape.grads_in_forward:
-        mode = Mode.RECOMPUTE
-    elif trains_weight and at_once:
-        mode, runs = at_once, everything
-    elif trains_weight:
-        runs = _cut(shape.selected, budget.run_length())
-    elif at_once is Mode.SAVE_LOGITS and len(chunks) == 1 and not shape.per_token:
-        mode = at_once
-
-    # Per-token results get blocks in every mode, so that their bits do not depend on the mode.
-    recomputed_runs, blocks = chunks, classes
-    if (shape.per_token or (mode is Mode.RECOMPUTE and trains)) and not shape.data_parallel:
-        run, block = budget.tile(width)
-        recomputed_runs, blocks = _cut(shape.selected, run), _cut(width, block)
-    sums_in_forward = shape.grads_in_forward and shape.sums_unscaled and not at_once
-    depth = _depth(shape, budget.length)
-    return Schedule(mode, chunks, depth, sums_in_forward, runs, recomputed_runs, blocks)
+    # Results per token get the same chunks and blocks whatever is trained, and so the same bits.
+    chunks = [chunk for run in runs for chunk in run]
+    if not trains_weight:
+        return Schedule([[chunk] for chunk in chunks], blocks, all_classes)
+    if len(blocks) > 1 and not is_sum:
+        return Schedule([chunks], blocks, blocks)
+    return Schedule(runs, blocks, all_classes, len(runs) > 1 and (float32_sum or shape.sparse))
 
 
 def first_message_size(tokens: int, plan: Plan) -> int:
@@ -249,6 +216,7 @@ def first_message_size(tokens: int, plan: Plan) -> int:
     It ignores the shard and the targets, so that ranks which differ in those still meet.
     """
     options = plan.options
-    longest = tokens if options.kind in SUPPORT_KINDS else options.head.chunk_size or 2 * _LONGEST
+    if options.kind not in SUPPORT_KINDS and options.head.data_parallel is None:
+        tokens = min(tokens, options.head.chunk_size or _LONGEST_CHUNK)
     record_size = plan.record_size - plan.world * (plan.parts - 1) * plan.fields.slot.size
-    return plan.records + max(min(tokens, longest), 1024) * record_size + 4 * SAMPLES
+    return plan.records + max(tokens, 1024) * record_size + 4 * SAMPLES

@@ -14,6 +14,7 @@ from shardloss._checks.history import history_of
 from shardloss._contract.tensors import Targets, Upstream
 from shardloss._engine.call import Call
 from shardloss._engine.head.products import Projection, Sum
+from shardloss._engine.sparse import SparseMatrix
 
 
 class Tokens:
@@ -30,7 +31,7 @@ class Tokens:
         target = call.targets.target
         self.group, self.sums_grad, self.shape = same_tokens, same_tokens is not None, target.shape
         self.ignored = target.flatten() == call.options.ignore_index
-        self.selected = self.row_count = target.numel()
+        self.selected = self.row_count = self.padded_count = target.numel()
         self.reads_ignored = call.support is None  # a support's products skip them
         self.positions: Tensor | None = None  # of the selected tokens, if those are not all
         self.zero: Tensor | None = None
@@ -166,20 +167,21 @@ class InputGrad:
     """Formed for the selected tokens, summed over the group, and then given to all tokens."""
 
     def __init__(self, tokens: Tokens, grad: Tensor, wide: bool) -> None:
-        self.tokens, self.grad, self.is_summed = tokens, grad, False
+        self.tokens, self.grad = tokens, grad
         self.total = Sum(grad[: tokens.selected], wide)
         self.work: Any = None
 
-    def add(self, projection: Projection, grad: Tensor, rows: slice, classes: slice) -> None:
+    def add(
+        self, projection: Projection, grad: Tensor | SparseMatrix, rows: slice, classes: slice
+    ) -> None:
         """What a tile of the logits' gradient contributes."""
         projection.add_input_grad(self.total, grad, rows, classes)
 
     def send(self, kernels: Kernels, factor: Tensor | None) -> None:
-        """Rounds it, and starts the sum over the ranks if that is still to come."""
+        """Round it, times `factor`, and start its sum over the ranks."""
         self.wait()
         self.total.finish(kernels, factor)
-        if not self.is_summed:
-            self.work, self.is_summed = self.tokens.start_sum(self.grad), True
+        self.work = self.tokens.start_sum(self.grad)
 
     def wait(self) -> None:
         if self.work is not None:
