@@ -72,12 +72,16 @@ class NinjaBuild(build_ext):
             raise CompileError(f"the CPU kernels did not build: {error}") from error
 
 
-# The link to the kernels under python/ serves a checkout alone: an sdist does not hold it.
-PACKAGES = find_packages("python", exclude=["shardloss.triton_kernels*"])
-KERNELS = [f"shardloss.{name}" for name in find_packages(include=["triton_kernels*"])]
+# The links to these folders under python/ serve a checkout alone: an sdist does not hold them.
+LINKED = {"shardloss.triton_kernels": "triton_kernels", "shardloss._bench": "bench/harness"}
+PACKAGES = find_packages("python", exclude=[f"{package}*" for package in LINKED])
+for package, folder in LINKED.items():
+    PACKAGES += [package, *(f"{package}.{name}" for name in find_packages(folder))]
 
 setup(
-    packages=PACKAGES + KERNELS,
+    packages=PACKAGES,
+    # A top-level triton_kernels would collide with Triton's own package of that name.
+    package_dir={"": "python", **LINKED},
     ext_modules=[
         Extension(
             "shardloss._cpu_kernels",

@@ -13,12 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from other_ranks import one_of
 from recorded import LIGER_FLOAT32_SUM
-from shardloss._commands.bench import cases, contenders
-from shardloss._commands.bench.cases import Case
-from shardloss._commands.bench.head_contenders import liger_head
-from shardloss._commands.bench.inputs import Inputs, Step
-from shardloss._commands.bench.tables import Row, markdown_table
-from shardloss._commands.bench.trial import ONCE, Trial
+from shardloss._bench import cases, contenders
+from shardloss._bench.cases import Case
+from shardloss._bench.head_contenders import liger_head
+from shardloss._bench.inputs import Inputs, Step
+from shardloss._bench.tables import Row, markdown_table
+from shardloss._bench.trial import ONCE, Trial
 
 # `roofline.py --table` writes it. The emulator does not run beside a GPU, which reads it instead.
 ESTIMATES = ROOT / "bench/estimates.json"

@@ -19,7 +19,7 @@ import checkout  # noqa: F401
 
 import compared
 import marks
-from shardloss._commands.bench.tables import markdown_table
+from shardloss._bench.tables import markdown_table
 
 _TAIL = 20000  # characters of a failed part's log, enough for every rank's stack
 

@@ -29,7 +29,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardloss
 from marks import verdict
-from shardloss._commands.bench import peers
+from shardloss._bench import peers
 from shardloss.triton_kernels.cross_entropy import merge
 
 ROWS, WIDTH = 16, 16032

@@ -15,8 +15,8 @@ from typing import Any
 
 import checkout  # noqa: F401
 
-from shardloss._commands.bench import cases
-from shardloss._commands.bench.cases import (
+from shardloss._bench import cases
+from shardloss._bench.cases import (
     ALL_OPTIONS,
     COMPILED,
     CONTEXT,
@@ -27,7 +27,7 @@ from shardloss._commands.bench.cases import (
     INPLACE,
     OURS,
 )
-from shardloss._commands.bench.tables import Row
+from shardloss._bench.tables import Row
 
 Target = tuple[str, float, str, float]  # what, measured, ">=" or "<=", goal
 _MISSING = float("nan")

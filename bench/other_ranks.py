@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from shardloss._commands.bench.cases import Case
-from shardloss._commands.bench.inputs import Contender, Inputs, Step
+from shardloss._bench.cases import Case
+from shardloss._bench.inputs import Contender, Inputs, Step
 
 
 @contextmanager

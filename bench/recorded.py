@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import checkout  # noqa: F401
 
-from shardloss._commands.bench.cases import LINEAR, TORCH_FLOAT, Case
+from shardloss._bench.cases import LINEAR, TORCH_FLOAT, Case
 
 CREDIT = (
     "The records are the Liger-Kernel project's (github.com/linkedin/Liger-Kernel), from "

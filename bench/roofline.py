@@ -50,13 +50,13 @@ from compared import (
     table,
 )
 from other_ranks import one_of
-from shardloss._commands import machine
-from shardloss._commands.bench.cases import CUT_HEADS, Case
-from shardloss._commands.bench.head_contenders import chunk_length
-from shardloss._commands.bench.inputs import PADDING, Contender, Inputs, Skipped
-from shardloss._commands.bench.memory import old_objects_frozen, peak_bytes, wait_for_autograd
-from shardloss._commands.bench.tables import Row, absence, markdown_table
-from shardloss._commands.bench.trial import is_our_failure, noting_failure
+from shardloss._bench.cases import CUT_HEADS, Case
+from shardloss._bench.head_contenders import chunk_length
+from shardloss._bench.inputs import PADDING, Contender, Inputs, Skipped
+from shardloss._bench.memory import old_objects_frozen, peak_bytes, wait_for_autograd
+from shardloss._bench.tables import Row, absence, markdown_table
+from shardloss._bench.trial import is_our_failure, noting_failure
+from shardloss._self_check import machine
 
 SHRINKING = 128  # of the hidden size and the vocabulary, for the steps that give the errors
 NAME_WIDTH = 82

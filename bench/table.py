@@ -18,11 +18,11 @@ import torch
 
 from compared import CALLS, CONTENDERS, HEADLINE, TORCHTITAN, gradient_error
 from other_ranks import one_of, with_true_sums
-from shardloss._commands import machine
-from shardloss._commands.bench import cases, memory, tables
-from shardloss._commands.bench.inputs import Inputs
-from shardloss._commands.bench.results import Results
-from shardloss._commands.bench.trial import ONCE, PACES, Pace, Trial, is_our_failure
+from shardloss._bench import cases, memory, tables
+from shardloss._bench.inputs import Inputs
+from shardloss._bench.results import Results
+from shardloss._bench.trial import ONCE, PACES, Pace, Trial, is_our_failure
+from shardloss._self_check import machine
 
 
 def jobs(small: bool) -> list[tuple[str, int, cases.Case]]:

@@ -19,8 +19,8 @@ import transformers
 import trl
 from torch.utils.flop_counter import FlopCounterMode
 
-from shardloss._commands import machine
-from shardloss._commands.bench.memory import peak_bytes
+from shardloss._bench.memory import peak_bytes
+from shardloss._self_check import machine
 from shardloss.integrations.trl import use_fused_head
 
 BATCH = 4

@@ -3,9 +3,10 @@
 import argparse
 import sys
 
-from shardloss._commands import check, machine
-from shardloss._commands.bench import arguments as bench_arguments
-from shardloss._commands.bench import run as bench
+from shardloss._bench import arguments as bench_arguments
+from shardloss._bench import run as bench
+from shardloss._self_check import machine
+from shardloss._self_check import run as check
 
 
 def main() -> int:

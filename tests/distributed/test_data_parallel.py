@@ -27,7 +27,7 @@ from calls import CLASS_DIMS, HEADS, HIDDEN, each_call
 from heads import head, leaves_on
 from manual import recipe
 from ranks import on_ranks
-from shardloss._commands.bench.memory import peak_bytes
+from shardloss._bench.memory import peak_bytes
 from shardloss._engine.head import data_parallel, products
 
 SHAPES = [(2, 5), (0,), (3,), (17,)]

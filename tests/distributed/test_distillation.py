@@ -15,7 +15,7 @@ from dtensors import spread
 from heads import check_all, head, leaves_on
 from oracle import Expected
 from ranks import counted_collectives, on_ranks
-from shardloss._commands.bench.memory import peak_bytes
+from shardloss._bench.memory import peak_bytes
 from shardloss._engine.head import schedule
 from teachers import ALL_OPTIONS, BETAS, pair
 

@@ -14,7 +14,7 @@ import oracle
 import shardloss
 from heads import fused, head, leaves_on
 from ranks import on_ranks
-from shardloss._commands.bench.memory import peak_bytes
+from shardloss._bench.memory import peak_bytes
 from shardloss._engine import rows
 from shardloss._engine.head import products, schedule
 from shardloss._engine.kinds import KINDS

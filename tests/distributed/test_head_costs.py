@@ -16,7 +16,7 @@ import breadth
 import shardloss
 from heads import fused, head, leaves_on
 from ranks import on_ranks
-from shardloss._commands.bench.memory import peak_bytes, wait_for_autograd
+from shardloss._bench.memory import peak_bytes, wait_for_autograd
 from shardloss._engine.head import schedule
 
 HIDDEN, CLASSES = 128, 4000

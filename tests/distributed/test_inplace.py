@@ -12,7 +12,7 @@ from dtensors import spread
 from heads import check_all, head, leaves_on
 from oracle import Expected, batch
 from ranks import on_ranks
-from shardloss._commands.bench.memory import peak_bytes
+from shardloss._bench.memory import peak_bytes
 
 
 def in_place(logits, target):

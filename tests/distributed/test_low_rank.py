@@ -14,7 +14,7 @@ from dtensors import spread
 from heads import head
 from manual import recipe
 from ranks import on_ranks
-from shardloss._commands.bench.memory import peak_bytes
+from shardloss._bench.memory import peak_bytes
 
 
 def in_parts(leaves, rank):

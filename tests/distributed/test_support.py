@@ -20,7 +20,7 @@ from dtensors import spread
 from heads import check_all, fused, head, leaves_on, unfused
 from manual import recipe, stand_in_for_vllm
 from ranks import on_ranks
-from shardloss._commands.bench.memory import peak_bytes
+from shardloss._bench.memory import peak_bytes
 
 ALL = {"entropy": True, "argmax": True, "temperature": 0.7, "softcap": 9.0, "logit_scale": 1.5}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

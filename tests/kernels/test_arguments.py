@@ -11,7 +11,7 @@ import faults
 import oracle
 import shardloss
 from shardloss import _backends
-from shardloss._commands.bench.memory import peak_bytes
+from shardloss._bench.memory import peak_bytes
 from shardloss._contract.options import MAX_VOCAB_SIZE, Options
 from shardloss._contract.plan import make_plan
 

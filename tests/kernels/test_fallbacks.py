@@ -11,8 +11,8 @@ import backends
 import shardloss
 from heads import fused, head, leaves_on
 from shardloss import _backends, _torch_private
-from shardloss._commands import machine
 from shardloss._engine.head import products
+from shardloss._self_check import machine
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ import oracle
 import shardloss
 from oracle import Expected, batch
 from ranks import LOOPBACK, counted_collectives
-from shardloss._commands.bench.memory import peak_bytes
+from shardloss._bench.memory import peak_bytes
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +122,7 @@ for start in (first, first + 2**31):
     torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(logits.float(), target))
     loss.backward()
 # PyTorch aborts if Python ends while autograd's thread still frees a pass.
-from shardloss._commands.bench.memory import wait_for_autograd
+from shardloss._bench.memory import wait_for_autograd
 wait_for_autograd(device)"""
     run = _run(script, TRITON_DEBUG="1")
     assert run.returncode == 0, run.stdout + run.stderr

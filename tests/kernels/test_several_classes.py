@@ -9,7 +9,7 @@ import faults
 import oracle
 import shardloss
 from oracle import batch, check
-from shardloss._commands.bench.memory import peak_bytes
+from shardloss._bench.memory import peak_bytes
 from teachers import random_ids
 
 

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 
 import shardloss
-from shardloss._commands.formulas import (  # noqa: F401
+from shardloss._self_check.formulas import (  # noqa: F401
     cross_entropy,
     distillation_loss,
     token_stats,

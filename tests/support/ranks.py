@@ -25,7 +25,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import backends
 import seeds
-from shardloss._commands import shared_gpu
+from shardloss._self_check import shared_gpu
 
 NCCL = torch.cuda.device_count() > 1
 WORLD = min(4, torch.cuda.device_count()) if NCCL else 4

@@ -14,10 +14,10 @@ import backends
 import breadth
 from manual import ROOT
 from ranks import TORCHRUN
-from shardloss._commands.bench import cases, trial
-from shardloss._commands.bench.contenders import CONTENDERS
-from shardloss._commands.bench.memory import wait_for_autograd
-from shardloss._commands.bench.trial import PACES, Pace
+from shardloss._bench import cases, trial
+from shardloss._bench.contenders import CONTENDERS
+from shardloss._bench.memory import wait_for_autograd
+from shardloss._bench.trial import PACES, Pace
 
 CPU_SUITES = [suite for suite in cases.SUITES if suite.startswith("cpu")]
 GPU_SUITES = [suite for suite in cases.SUITES if suite not in CPU_SUITES]

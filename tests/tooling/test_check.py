@@ -11,8 +11,10 @@ from commands import SHARDLOSS, run, run_here, torchrun
 import backends
 import shardloss
 from ranks import WORLD, on_ranks
-from shardloss._commands import check, check_cases, machine
 from shardloss._engine.head import products
+from shardloss._self_check import cases as check_cases
+from shardloss._self_check import machine
+from shardloss._self_check import run as check
 
 CASES = 27
 needs_cpu_kernels = pytest.mark.skipif(not backends.kernels, reason="the C++ kernels are not built")

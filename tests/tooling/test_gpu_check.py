@@ -21,7 +21,7 @@ from gpu_check import Check, Stage
 from gpu_report import Report
 from manual import ROOT
 from other_ranks import one_of, with_true_sums
-from shardloss._commands.bench.inputs import Inputs
+from shardloss._bench.inputs import Inputs
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the GPU check reads /proc")
 SLEEP = "import time; time.sleep(60)"

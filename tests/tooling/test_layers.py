@@ -8,7 +8,7 @@ from manual import ROOT
 PACKAGE = ROOT / "python/shardloss"
 LAYERS = [
     {"__main__"},
-    {"integrations", "_commands"},
+    {"integrations", "_self_check", "_bench"},
     {"__init__"},
     {"_dispatch"},
     {"_api"},
@@ -25,7 +25,8 @@ def _name(path):
     return ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
 
 
-FILES = [*PACKAGE.rglob("*.py*"), *(PACKAGE / "triton_kernels").rglob("*.py")]
+LINKED = [path for name in ("triton_kernels", "_bench") for path in (PACKAGE / name).rglob("*.py")]
+FILES = [*PACKAGE.rglob("*.py*"), *LINKED]
 MODULES = {_name(path): path for path in FILES if path.suffix != ".pyc" and path.is_file()}
 
 

@@ -9,9 +9,9 @@ from commands import run
 import backends
 import marks
 from manual import ROOT
-from shardloss._commands.bench import cases
-from shardloss._commands.bench.results import Results
-from shardloss._commands.machine import Machine
+from shardloss._bench import cases
+from shardloss._bench.results import Results
+from shardloss._self_check.machine import Machine
 
 ALIKE = {"ms": 1, "peak_bytes": 1, "shards": 1, "chunks": 3, "ranks": 1}
 

@@ -43,17 +43,21 @@ def install_and_use(source, site, **variables):
     return use(site)
 
 
-def use(site, **variables):
+def python_in(site, *arguments, **variables):
     # -S skips .pth files, through which an editable install would supply what the site lacks.
     path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
-    return run(sys.executable, "-S", "-c", USE, site, cwd=site, PYTHONPATH=path, **variables)
+    return run(sys.executable, "-S", *arguments, cwd=site, PYTHONPATH=path, **variables)
+
+
+def use(site, **variables):
+    return python_in(site, "-c", USE, site, **variables)
 
 
 @pytest.fixture
 def source(tmp_path):
     """A copy of what the build needs, without anything that was built here."""
     folder = tmp_path / "a source"
-    for name in ("csrc", "python", "triton_kernels"):
+    for name in ("csrc", "python", "triton_kernels", "bench"):
         built = shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=built)
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md"):
@@ -75,13 +79,15 @@ def test_a_wheel_built_from_the_sdist(wheel, tmp_path):
         names = archive.namelist()
     assert all(name.startswith("shardloss") for name in names)
     assert not any(word in name for name in names for word in ("cudarun", "ptxrun", "emulator"))
-    kernels = [
-        f"shardloss/{path.relative_to(ROOT)}" for path in ROOT.glob("triton_kernels/**/*.py")
-    ]
-    modules = [str(path.relative_to(ROOT / "python")) for path in ROOT.glob("python/**/*.py")]
-    assert {*kernels, *modules, "shardloss/py.typed"} <= set(names)
+    folders = ["shardloss", "shardloss/triton_kernels", "shardloss/_bench"]  # the last are links
+    paths = [path for folder in folders for path in (ROOT / "python" / folder).rglob("*.py")]
+    modules = {str(path.relative_to(ROOT / "python")) for path in paths}
+    assert {name for name in names if name.endswith(".py")} == modules
+    assert "shardloss/py.typed" in names
     site = tmp_path / "site"
     assert install_and_use(wheel, site) == "shardloss._backends.cpu []\n"
+    timed = python_in(site, "-m", "shardloss", "bench", "cpu-alone", "--small")
+    assert "shardloss, in place" in timed and (site / "results/cpu-alone-1rank-small.csv").exists()
     if sys.platform == "linux":
         assert "torch" not in run("ldd", *site.glob("shardloss/*.so"))
         interpreted = use(site, SHARDLOSS_BACKEND="triton", TRITON_INTERPRET="1")

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from shardloss._commands.bench import plots, tables
-from shardloss._commands.bench.cases import Case
-from shardloss._commands.machine import Machine
+from shardloss._bench import plots, tables
+from shardloss._bench.cases import Case
+from shardloss._self_check.machine import Machine
 
 
 def file_stem(suite: str, ranks: int, changes: list[str]) -> str:

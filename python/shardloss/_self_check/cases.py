@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 import shardloss
-from shardloss._commands import formulas
+from shardloss._self_check import formulas
 
 _HIDDEN, _PADDING = 32, 3
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import shardloss
-from shardloss._commands.bench import cases
-from shardloss._commands.bench.inputs import Contender, Inputs, Skipped, Step
+from shardloss._bench import cases
+from shardloss._bench.inputs import Contender, Inputs, Skipped, Step
 from shardloss._engine.head.schedule import Shape, make_schedule
 
 _TRL_CHUNK = 32768  # classes, as its trainers ask for

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardloss._commands import machine, shared_gpu
-from shardloss._commands.bench import arguments, cases, memory, tables
-from shardloss._commands.bench.inputs import Inputs
-from shardloss._commands.bench.results import Results
-from shardloss._commands.bench.trial import ONCE, PACES, Trial, is_our_failure
+from shardloss._bench import arguments, cases, memory, tables
+from shardloss._bench.inputs import Inputs
+from shardloss._bench.results import Results
+from shardloss._bench.trial import ONCE, PACES, Trial, is_our_failure
+from shardloss._self_check import machine, shared_gpu
 
 SUMMARY = "time forward plus backward beside PyTorch and the installed peers, with memory and error"
 

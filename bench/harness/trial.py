@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from shardloss._commands import machine
-from shardloss._commands.bench import cases
-from shardloss._commands.bench.accuracy import gradient_error
-from shardloss._commands.bench.contenders import CONTENDERS
-from shardloss._commands.bench.head_contenders import chunk_length
-from shardloss._commands.bench.inputs import Contender, Inputs, Outcome, Skipped, Step
-from shardloss._commands.bench.memory import outside_allocator, peak_bytes, wait_for_autograd
-from shardloss._commands.bench.tables import Row
-from shardloss._commands.bench.traffic import Traffic
+from shardloss._bench import cases
+from shardloss._bench.accuracy import gradient_error
+from shardloss._bench.contenders import CONTENDERS
+from shardloss._bench.head_contenders import chunk_length
+from shardloss._bench.inputs import Contender, Inputs, Outcome, Skipped, Step
+from shardloss._bench.memory import outside_allocator, peak_bytes, wait_for_autograd
+from shardloss._bench.tables import Row
+from shardloss._bench.traffic import Traffic
+from shardloss._self_check import machine
 
 
 class Pace(NamedTuple):

@@ -4,8 +4,8 @@ import csv
 from pathlib import Path
 from typing import Any
 
-from shardloss._commands.bench import cases
-from shardloss._commands.machine import Machine
+from shardloss._bench import cases
+from shardloss._self_check.machine import Machine
 
 Row = dict[str, Any]
 # Each column's heading, its field of a row, the unit in which it is shown, and its format.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from shardloss._commands.bench import cases
+from shardloss._bench import cases
 
 Step = Callable[[], Any]  # returns an `Outcome`, if it has a loss
 PADDING = 3  # classes that no target names

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardloss._commands import formulas, machine
-from shardloss._commands.bench.inputs import UPSTREAM, Inputs
+from shardloss._bench.inputs import UPSTREAM, Inputs
+from shardloss._self_check import formulas, machine
 
 _CHUNK = 512  # tokens, whose float32 logits fit any GPU
 

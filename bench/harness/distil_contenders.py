@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import shardloss
-from shardloss._commands.bench import cases
-from shardloss._commands.bench.inputs import PADDING, Contender, Inputs, Step
+from shardloss._bench import cases
+from shardloss._bench.inputs import PADDING, Contender, Inputs, Step
 
 
 def _ours(beta: float | None, inputs: Inputs, **options: Any) -> Step:

@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.distributed.tensor.parallel import loss_parallel
 
 import shardloss
-from shardloss._commands.bench import (
+from shardloss._bench import (
     cases,
     distil_contenders,
     fsdp_contenders,
     head_contenders,
     peers,
 )
-from shardloss._commands.bench.inputs import (
+from shardloss._bench.inputs import (
     PADDING,
     Contender,
     Inputs,

@@ -12,8 +12,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardloss._commands import machine
-from shardloss._commands.check_cases import Case, cases
+from shardloss._self_check import machine
+from shardloss._self_check.cases import Case, cases
 
 SUMMARY = "compare every loss and its gradients with float64, and fail on a mismatch"
 _FLOOR = 32 * torch.finfo(torch.float32).eps  # PyTorch's own result may be exact by luck

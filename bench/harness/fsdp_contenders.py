@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
 import shardloss
-from shardloss._commands.bench import cases
-from shardloss._commands.bench.inputs import UPSTREAM, Contender, Inputs, Outcome, Step
+from shardloss._bench import cases
+from shardloss._bench.inputs import UPSTREAM, Contender, Inputs, Outcome, Step
 
 HeadLoss = Callable[[Tensor, Tensor, Tensor], Tensor]  # of hidden states, weight and target
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from shardloss._commands.bench import cases
-from shardloss._commands.bench.contenders import CONTENDERS
-from shardloss._commands.bench.inputs import PADDING
-from shardloss._commands.machine import UsageError
+from shardloss._bench import cases
+from shardloss._bench.contenders import CONTENDERS
+from shardloss._bench.inputs import PADDING
 from shardloss._contract.options import MAX_VOCAB_SIZE
+from shardloss._self_check.machine import UsageError
 
 _SHAPE = ("tokens", "vocab", "hidden", "dtype")
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from shardloss._commands.bench import cases
-from shardloss._commands.bench.tables import Row
+from shardloss._bench import cases
+from shardloss._bench.tables import Row
 
 
 def _bars(rows: list[Row]) -> Any:

@@ -1,0 +1,1 @@
+"""`python -m shardloss bench`. It is installed as `shardloss._bench`, without the scripts above."""

@@ -1,1 +1,0 @@
-"""What `python -m shardloss` runs."""

@@ -1,1 +1,0 @@
-"""The benchmark: its suites, its contenders, and its tables and plots."""

@@ -1,0 +1,1 @@
+"""`python -m shardloss check`, and the start of its ranks, which `bench` shares."""
