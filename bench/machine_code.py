@@ -23,12 +23,12 @@ from triton.backends.compiler import GPUTarget
 
 import listings
 from shardloss import triton_kernels
+from shardloss._buffer.fields import ENTRY, NOTES, OF_LOSSES, SECTIONS
+from shardloss._buffer.options import Options, make_options
+from shardloss._buffer.plan import make_plan, parts_for
+from shardloss._buffer.tensors import AT_ONCE, SparseRows, Support, Targets, Upstream
 from shardloss._checks.ledger import Ledger
-from shardloss._contract.fields import ENTRY, NOTES, OF_LOSSES, SECTIONS
-from shardloss._contract.options import SUPPORT_KINDS, Options, make_options
-from shardloss._contract.plan import make_plan, parts_for
-from shardloss._contract.tensors import AT_ONCE, SparseRows, Support, Targets, Upstream
-from shardloss._engine.head.products import Sum
+from shardloss._head.products import Sum
 from shardloss.triton_kernels import launch
 from shardloss.triton_kernels.arguments import Rows
 from shardloss.triton_kernels.tuning import TUNINGS
@@ -72,9 +72,11 @@ MAIN = {
     "entropy and argmax": Variant(make_options(kind="token_stats", entropy=True, argmax=True)),
     "invariant": Variant(make_options(kind="token_stats", invariant=True)),
     "invariant, entropy": Variant(make_options(kind="token_stats", invariant=True, entropy=True)),
-    "support": Variant(make_options(kind="support", entropy=True, argmax=True, softcap=30.0)),
-    "ids over a support": Variant(make_options(kind="ids_over_support", ids=20)),
-    "several ids": Variant(make_options(kind="several_ids", ids=128)),
+    "support": Variant(
+        make_options(kind="token_stats", has_support=True, entropy=True, argmax=True, softcap=30.0)
+    ),
+    "ids over a support": Variant(make_options(kind="token_stats", has_support=True, ids=20)),
+    "several ids": Variant(make_options(kind="token_stats", ids=128)),
     "top-k": Variant(make_options(kind="top_k", k=64)),
     "head": Variant(Options(), head=True),
     "forward KL": Variant(make_options(kind="distillation", beta=0.0)),
@@ -114,17 +116,17 @@ def compiling_for(target: GPUTarget) -> Iterator[list[Launch]]:
 
 def _run_over_a_support(kernels: Any, logits: torch.Tensor, tokens: Targets) -> None:
     support = Support(torch.empty(8, dtype=torch.int64), torch.empty(3, dtype=torch.int64))
-    count = kernels.plan.options.stats.ids
+    count = kernels.plan.options.ids
     ids = torch.empty(2, count, dtype=torch.int64) if count else None
     pattern, head = kernels.pattern_of(support, tokens, ids), logits.new_empty(2, 4096)
     values = kernels.gather_values(pattern, logits)
     buffer = kernels.support_statistics(pattern, values, support, tokens)
     outputs = kernels.merge(buffer, tokens, AT_ONCE)
     kernels.check_support(buffer, tokens, AT_ONCE)
-    kernels.support_gradient(pattern, values, tokens, outputs.saved, Upstream(*outputs[:3]))
+    kernels.support_gradient(pattern, values, tokens, outputs.saved, Upstream(*outputs.results[:3]))
     if ids is not None:
         kernels.gather_sparse_ids(pattern, values, ids, tokens, buffer)
-        grad, rest = torch.empty(ids.shape), Upstream(*outputs[:3])
+        grad, rest = torch.empty(ids.shape), Upstream(*outputs.results[:3])
         kernels.scatter_sparse_ids(pattern, values, ids, tokens, outputs.saved, grad, rest)
     kernels.scatter_values(pattern, values, logits)
     kernels.project_values(pattern, head, head, None)
@@ -148,7 +150,7 @@ def run_launchers(variant: Variant) -> None:
         kernels.note_upstream(tokens, torch.empty(rows, 6), Upstream(message), OF_LOSSES)
         Sum(sums, wide=True).finish(kernels, message)
         return
-    if options.kind in SUPPORT_KINDS:
+    if options.has_support:
         return _run_over_a_support(kernels, logits, tokens)
     if options.kind == "distillation":
         buffer = kernels.pair_statistics(logits, logits, tokens)
@@ -156,20 +158,18 @@ def run_launchers(variant: Variant) -> None:
         pair = kernels.pair_merge(buffer, tokens, hard, None, "none")
         if plan.reads_twice:
             kernels.pair_sums(logits, logits, tokens, pair.saved)
-        upstream = Upstream(pair.results.loss)
+        upstream = Upstream(pair.results.value)
         kernels.pair_gradient(logits, logits, out, tokens, pair.saved, upstream)
         return
     buffer = kernels.statistics(logits, tokens)
     outputs = kernels.merge(buffer, tokens, AT_ONCE)
-    if options.top_k.k:
+    if options.k:
         kernels.merge_top(kernels.select(logits, tokens, buffer), tokens, outputs.saved)
         return
-    upstream = Upstream(*outputs[:3])
+    upstream = Upstream(*outputs.results[:3])
     kernels.gradient(logits, out, tokens, outputs.saved, upstream)
-    if options.stats.ids:
-        triton_kernels.first_ids(
-            ids := torch.empty(rows, options.stats.ids, dtype=torch.int64), -100
-        )
+    if options.ids:
+        triton_kernels.first_ids(ids := torch.empty(rows, options.ids, dtype=torch.int64), -100)
         kernels.gather_ids(logits, ids, tokens, buffer)
         logprobs, saved = kernels.merge_ids(buffer, ids, tokens, outputs, AT_ONCE)
         kernels.split_upstream(ids, tokens, saved, Upstream(logprobs))

@@ -24,9 +24,9 @@ import triton
 from torch import Tensor
 
 from shardloss import triton_kernels
-from shardloss._contract.options import Options, make_options
-from shardloss._contract.plan import make_plan
-from shardloss._contract.tensors import AT_ONCE, Targets, Upstream
+from shardloss._buffer.options import Options, make_options
+from shardloss._buffer.plan import make_plan
+from shardloss._buffer.tensors import AT_ONCE, Targets, Upstream
 from shardloss.triton_kernels.tuning import TUNINGS, WIDE_ROW, Tuning
 
 CANDIDATES = [

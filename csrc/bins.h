@@ -6,7 +6,7 @@
 namespace shardloss {
 namespace {
 
-constexpr int kBins = 3, kBinBits = 23;  // BINS and BIN_BITS in shardloss/_contract/fields.py
+constexpr int kBins = 3, kBinBits = 23;  // BINS and BIN_BITS in shardloss/_buffer/fields.py
 constexpr int64_t kBinSize = int64_t(1) << kBinBits;
 constexpr double kDeepestTerm = -100;  // as a power of two: far below the last bin
 constexpr double kLargestFloatPower = 0x1p21, kLargestAlignedPower = 0x1p40;

@@ -42,15 +42,15 @@ class Object {
 void read_options(const Object& options, Plan& p) {
   p.reduces = !options["reduction"].is("none");
   p.mean = options["reduction"].is("mean");
-  options["token_stats"].into(p.token_stats);
-  options["stats"]["entropy"].into(p.entropy);
-  options["stats"]["argmax"].into(p.argmax);
+  p.token_stats = options["kind"].is("token_stats");
+  options["entropy"].into(p.entropy);
+  options["argmax"].into(p.argmax);
   options["invariant"].into(p.invariant);
   options["ignore_index"].into(p.ignore_index);
-  options["loss"]["label_smoothing"].into(p.smoothing);
-  options["loss"]["z_loss"].into(p.z_loss);
-  options["stats"]["ids"].into(p.ids);
-  options["top_k"]["k"].into(p.k);
+  options["label_smoothing"].into(p.smoothing);
+  options["z_loss"].into(p.z_loss);
+  options["ids"].into(p.ids);
+  options["k"].into(p.k);
 }
 
 void read_fields(const Object& fields, Plan& p) {

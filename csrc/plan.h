@@ -1,4 +1,4 @@
-// A Python `Plan`, read by name. Every offset comes from shardloss/_contract/fields.py.
+// A Python `Plan`, read by name. Every offset comes from shardloss/_buffer/fields.py.
 #pragma once
 
 #include <cstdint>

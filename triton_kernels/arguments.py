@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardloss._buffer.fields import Fields
+from shardloss._buffer.options import MAX_VOCAB_SIZE
+from shardloss._buffer.plan import Plan
+from shardloss._buffer.tensors import MAX_ROWS, Reporting, Targets, Upstream, row_strides
 from shardloss._checks.ledger import Ledger
-from shardloss._contract.fields import Fields
-from shardloss._contract.options import MAX_VOCAB_SIZE, SUPPORT_KINDS
-from shardloss._contract.plan import Plan
-from shardloss._contract.tensors import MAX_ROWS, Reporting, Targets, Upstream, make, row_strides
 
 from . import launch
 from .launch import INTERPRETED, Int64, Launcher
@@ -122,7 +122,7 @@ class Report(NamedTuple):
 def batch_of(targets: Targets, stand_in: Tensor) -> Batch:
     target, weight, temperature = targets
     if weight is None and temperature is None:
-        return make(Batch, (target, stand_in, stand_in, 0, 0, target.numel()))
+        return Batch(target, stand_in, stand_in, 0, 0, target.numel())
     return Batch(
         target=target,
         weight=stand_in if weight is None else weight,
@@ -136,8 +136,8 @@ def batch_of(targets: Targets, stand_in: Tensor) -> Batch:
 def rows_of(logits: Tensor) -> Rows:
     strides = logits.stride()
     if len(strides) == 2:
-        return make(Rows, (logits, MAX_ROWS, 0, *strides))
-    return make(Rows, (logits, *row_strides(logits)))
+        return Rows(logits, MAX_ROWS, 0, *strides)
+    return Rows(logits, *row_strides(logits))
 
 
 def line_up(a: Rows, b: Rows, rows: int) -> bool:
@@ -157,15 +157,15 @@ def line_up(a: Rows, b: Rows, rows: int) -> bool:
 
 def strided(grad: Tensor | None, stand_in: Tensor) -> Strided:
     """An upstream gradient. A stride of -1 marks an absent one."""
-    return make(Strided, (stand_in, -1) if grad is None else (grad, (*grad.stride(), 0)[0]))
+    return Strided(stand_in, -1) if grad is None else Strided(grad, (*grad.stride(), 0)[0])
 
 
 def gradients_of(upstream: Upstream, stand_in: Tensor) -> Gradients:
-    fields = [make(Strided, (stand_in, -1))] * len(upstream)
+    fields = [Strided(stand_in, -1)] * len(upstream)
     for index, grad in enumerate(upstream):
         if grad is not None:
-            fields[index] = make(Strided, (grad, grad.stride(0) if grad.dim() else 0))
-    return make(Gradients, fields)
+            fields[index] = Strided(grad, grad.stride(0) if grad.dim() else 0)
+    return Gradients(*fields)
 
 
 class Prepared:
@@ -191,9 +191,9 @@ class Prepared:
             ignore_index=options.ignore_index,
             scale=plan.scale,
             tanh_scale=plan.tanh_scale,
-            smoothing=options.loss.label_smoothing,
-            share=options.loss.label_smoothing / max(plan.classes, 1),
-            z_loss=options.loss.z_loss,
+            smoothing=options.label_smoothing,
+            share=options.label_smoothing / max(plan.classes, 1),
+            z_loss=options.z_loss,
         )
         self.is_nvidia = launch.is_nvidia()
         # Only there can one thread print, and only from a GPU is there anywhere to print to.
@@ -213,11 +213,11 @@ class Prepared:
     def notes(self, stand_in: Tensor) -> Notes:
         """Return the notes for a statistics kernel to send."""
         ledger = self.ledger
-        return make(Notes, (stand_in, -1) if ledger is None else (ledger.notes, ledger.scope))
+        return Notes(stand_in, -1) if ledger is None else Notes(ledger.notes, ledger.scope)
 
     def report(self, reporting: Reporting) -> Report:
         """Where nothing is printed, a deferred fault would lose its cause."""
-        return make(Report, (reporting.first_token, +(reporting.deferred and self.is_nvidia)))
+        return Report(reporting.first_token, +(reporting.deferred and self.is_nvidia))
 
     def tanh_switches(self, element_size: int, scale: float, capped: bool) -> dict[str, Any]:
         # Only long rows of 16-bit logits are short of instructions per byte.
@@ -225,7 +225,7 @@ class Prepared:
         short = long_rows and scale <= _LARGEST_CAP_FOR_SHORT_TANH
         # Invariance forbids depending on the width, a support reads few logits, and the gradients
         # of several ids can cancel until the tanh's error is most of what is left.
-        if self.plan.options.invariant or self.plan.options.kind in (*SUPPORT_KINDS, "several_ids"):
+        if self.plan.options.invariant or self.plan.options.has_support or self.plan.options.ids:
             short = False
         return {"softcap": self.plan.tanh_scale > 0, "exact_tanh": capped and not short}
 

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from shardloss._buffer import fields, plan
 from shardloss._checks import faults
-from shardloss._contract import fields, plan
 
 from .arguments import Batch, KernelParams, Notes, Report
 from .formulas import INFINITY, NO_CLASS, Token, load_token, record_of, target_weight

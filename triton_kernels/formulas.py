@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from shardloss._buffer import fields
 from shardloss._checks import faults
-from shardloss._contract import fields
 
 from .arguments import Batch, KernelParams, Strided
 from .launch import INTERPRETED
@@ -21,7 +21,7 @@ LARGEST_SCALE = tl.constexpr(faults.LARGEST_SCALE)
 
 
 class Sums(NamedTuple):
-    """A slot's fields (see `shardloss._contract.fields`), over the columns seen so far."""
+    """A slot's fields (see `shardloss._buffer.fields`), over the columns seen so far."""
 
     max_logit: tl.tensor
     sum_exp: tl.tensor

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardloss._buffer import fields
+from shardloss._buffer.tensors import Targets, Upstream
 from shardloss._checks import faults, ledger
-from shardloss._contract import fields
-from shardloss._contract.tensors import Targets, Upstream
 
 from .arguments import (
     Batch,

@@ -9,7 +9,7 @@ import torch
 from shardloss._bench import cases
 from shardloss._bench.contenders import CONTENDERS
 from shardloss._bench.inputs import PADDING
-from shardloss._contract.options import MAX_VOCAB_SIZE
+from shardloss._buffer.options import MAX_VOCAB_SIZE
 from shardloss._self_check.machine import UsageError
 
 _SHAPE = ("tokens", "vocab", "hidden", "dtype")

@@ -11,7 +11,7 @@ from torch import Tensor
 import shardloss
 from shardloss._bench import cases
 from shardloss._bench.inputs import Contender, Inputs, Skipped, Step
-from shardloss._engine.head.schedule import Shape, make_schedule
+from shardloss._head.schedule import Shape, make_schedule
 
 _TRL_CHUNK = 32768  # classes, as its trainers ask for
 

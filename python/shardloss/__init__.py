@@ -15,7 +15,7 @@ from shardloss._api.functional import (
 from shardloss._api.layers import embedding, linear
 from shardloss._api.module import CrossEntropyLoss
 from shardloss._api.top import linear_top_logprobs, top_logprobs
-from shardloss._contract.results import Distillation, TokenStats, TopLogprobs
+from shardloss._buffer.results import Distillation, TokenStats, TopLogprobs
 from shardloss._dispatch import context as _context
 from shardloss._dispatch.context import loss_parallel
 

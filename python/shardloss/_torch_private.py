@@ -22,7 +22,7 @@ _REHEARSALS = {
     "_backward_metadata_inference",
 }
 
-is_alias_of: Callable[[Tensor, Tensor], bool] = vars(torch._C)["_is_alias_of"]
+_is_alias_of: Callable[[Tensor, Tensor], bool] = vars(torch._C)["_is_alias_of"]
 mode_count = torch._C._len_torch_dispatch_stack
 under_transform = torch._C._are_functorch_transforms_active
 _has_key: Callable[..., bool] = torch._C._dispatch_tls_is_dispatch_key_included
@@ -31,7 +31,6 @@ pre_dispatch = partial(_has_key, torch._C.DispatchKey.PreDispatch)
 batches_gradients = partial(_has_key, torch._C._parse_dispatch_key("VmapMode"))
 graph_task = torch._C._current_graph_task_id
 jit_trace = torch._C._get_tracing_state
-is_profiling = torch._C._autograd._profiler_enabled
 # `record_function` would dispatch ops of its own, which modes and tracers see.
 profiler_range = torch._C._profiler._RecordFunctionFast
 
@@ -72,8 +71,9 @@ def flattened(mesh: Any) -> Any:
     return mesh._flatten()
 
 
-def saved_tensor_hooks_active() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """Return the hooks that pack and unpack saved tensors here, if there are any."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 @contextmanager
@@ -114,7 +114,7 @@ def mend_flop_counters() -> None:
 
 
 def in_checkpoint() -> bool:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = saved_tensor_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
@@ -137,27 +137,11 @@ def local_of(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def dtensor_maker() -> Callable[..., Tensor]:
-    """`DTensor.from_local(local, mesh, placements, shape, stride)` without its autograd node."""
-    from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
-    # Describing a DTensor takes longer than a small loss. Without their mesh, which must not be
-    # kept alive, descriptions can be remembered.
-    known: dict[Any, dict[str, Any]] = {}
-
-    def make(local: Tensor, mesh: Any, placements: Any, shape: Any, stride: Any) -> Tensor:
-        meta = torch.Size(shape), stride, local.dtype
-        if (fields := known.get((placements, meta))) is None:
-            if len(known) >= 256:
-                known.clear()
-            spec = DTensorSpec(mesh, placements, TensorMeta(*meta))
-            known[placements, meta] = fields = vars(spec) | {"mesh": None}
-        spec = object.__new__(DTensorSpec)
-        vars(spec).update(fields, mesh=mesh)
-        return DTensor.__new__(DTensor, local, spec, requires_grad=False)
-
-    return make
+def shares_memory(held: object, tensor: Tensor) -> bool:
+    """Return whether `held`, or anything in that list, lies in the memory of `tensor`."""
+    if isinstance(held, (list, tuple)):
+        return any(shares_memory(item, tensor) for item in held)
+    return isinstance(held, Tensor) and _is_alias_of(local_of(held), local_of(tensor))
 
 
 def intercept(library: torch.library.Library, op: Any, route: Callable[..., Any]) -> None:

@@ -17,7 +17,7 @@ import oracle
 from calls import CALLS, FEW, HEADS, LOGITS, check_alone, check_sharded, each_call, tensors_for
 from dtensors import spread
 from ranks import counted_collectives, on_ranks
-from shardloss._engine.head import products, schedule
+from shardloss._head import products, schedule
 
 each_trained_call = each_call(when=lambda call: call.has_gradient)
 DTYPES = [torch.float16, torch.float32, torch.bfloat16]

@@ -25,7 +25,7 @@ from dtensors import classes_second, spread
 from heads import check_all, fused, head, leaves_on, unfused
 from oracle import ALL_LOSS_OPTIONS, Expected, batch
 from ranks import on_ranks
-from shardloss._engine import rows as passes
+from shardloss._loss import passes
 
 
 def compiled(function, compiler):
@@ -208,7 +208,7 @@ def test_graphs_cached_by_another_release_are_not_reused(ranks, route):
     def comes_from_the_disk(revision):
         torch._dynamo.reset()
         counters.clear()
-        reader = shardloss._context if route == "context" else shardloss._engine.ops
+        reader = shardloss._context if route == "context" else shardloss._loss.ops
         with mock.patch.object(reader, "REVISION", revision), inside():
             torch.compile(lambda x: loss(x, target))(spread(logits, ranks.mesh(), Shard(1)))
         return counters["inductor"]["fxgraph_cache_hit"] > 0
@@ -224,10 +224,10 @@ def test_graphs_cached_by_another_release_are_not_reused(ranks, route):
 def test_a_change_in_any_layer_is_another_release(tmp_path):
     shutil.copytree(Path(shardloss.__file__).parent, copy := tmp_path / "shardloss")
     revisions = set()
-    for name in ("_contract/options", "_engine/ops", "_placement/dtensor", "_dispatch/routes"):
+    for name in ("_buffer/options", "_loss/ops", "_dtensor/placement", "_dispatch/routes"):
         path = copy / f"{name}.py"
         path.write_text(path.read_text() + "\n")
-        revisions.add(runpy.run_path(copy / "_contract/revision.py")["REVISION"])
+        revisions.add(runpy.run_path(copy / "_buffer/revision.py")["REVISION"])
     assert len(revisions) == 4
 
 

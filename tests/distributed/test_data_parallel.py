@@ -28,7 +28,7 @@ from heads import head, leaves_on
 from manual import recipe
 from ranks import on_ranks
 from shardloss._bench.memory import peak_bytes
-from shardloss._engine.head import data_parallel, products
+from shardloss._head import data_parallel, products
 
 SHAPES = [(2, 5), (0,), (3,), (17,)]
 IN_FLOAT32 = [call for call in HEADS.values() if call.dtype == torch.float32]

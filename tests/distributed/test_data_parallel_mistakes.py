@@ -18,7 +18,7 @@ from dtensors import spread
 from ranks import on_ranks
 from shardloss import _torch_private
 from shardloss._checks import history
-from shardloss._placement import data_parallel
+from shardloss._dtensor import data_parallel
 
 
 @on_ranks(3, slow=[2])

@@ -16,7 +16,7 @@ from heads import check_all, head, leaves_on
 from oracle import Expected
 from ranks import counted_collectives, on_ranks
 from shardloss._bench.memory import peak_bytes
-from shardloss._engine.head import schedule
+from shardloss._head import schedule
 from teachers import ALL_OPTIONS, BETAS, pair
 
 each_beta = pytest.mark.parametrize("beta", [None, *BETAS])  # None stands for the total variation

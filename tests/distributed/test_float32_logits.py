@@ -15,9 +15,8 @@ import shardloss
 from heads import fused, head, leaves_on
 from ranks import on_ranks
 from shardloss._bench.memory import peak_bytes
-from shardloss._engine import rows
-from shardloss._engine.head import products, schedule
-from shardloss._engine.kinds import KINDS
+from shardloss._head import products, schedule
+from shardloss._loss import passes
 
 WIDE = {"logits_dtype": torch.float32}
 BOUND = 2e-6
@@ -116,17 +115,17 @@ def test_a_student_that_is_close_to_its_teacher(any_device):
 @pytest.mark.parametrize("classes", [1001, 4507])
 def test_the_kernels_round_the_gradient_of_float32_logits(kernel_device, dtype, name, classes):
     whole = calls.tensors_for(call := calls.LOGITS[name], 3, classes=classes, padding=2)
-    backward, narrow = rows.backward, torch.ones(3, classes + -classes % 8, dtype=dtype)
+    backward, narrow = passes.backward, torch.ones(3, classes + -classes % 8, dtype=dtype)
     narrow = narrow.to(kernel_device)[:, :classes]
 
-    def also_narrow(call, kernels, logits, saved, upstream, out=None):
-        KINDS[call.options.kind].gradient(call, kernels, logits, narrow, saved, upstream)
-        return backward(call, kernels, logits, saved, upstream, out)
+    def also_narrow(call, kernels, logits, out, saved, upstream):
+        backward(call, kernels, logits, narrow, saved, upstream)
+        backward(call, kernels, logits, out, saved, upstream)
 
     given = calls.placed(whole, kernel_device)
     for name in given.keys() & {"logits", "teacher"}:  # aligned, as a head's are
         given[name] = F.pad(given[name].detach(), (0, -classes % 8))[:, :classes]
-    with mock.patch.object(rows, "backward", also_narrow):
+    with mock.patch.object(passes, "backward", also_narrow):
         oracle.backward(call(given | {"logits": given["logits"].requires_grad_()}))
     assert torch.equal(narrow, given["logits"].grad.to(dtype))
 

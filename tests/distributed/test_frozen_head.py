@@ -12,7 +12,7 @@ import oracle
 from calls import HEADS, HIDDEN, each_call
 from heads import fused, head, leaves_on, unfused
 from ranks import on_ranks
-from shardloss._engine.head import step
+from shardloss._head import step
 
 PER_TOKEN = ["head, none", "head, stats", "head, JSD"]
 

@@ -22,8 +22,8 @@ from dtensors import spread
 from heads import check_all, fused, head, leaves_on, unfused
 from oracle import ALL_LOSS_OPTIONS, Expected
 from ranks import counted_collectives, on_ranks
-from shardloss._engine import call
-from shardloss._engine.head import gradients, passes, products
+from shardloss._head import gradients, passes, products
+from shardloss._loss import call
 
 CASES = {
     "sum": ("cross_entropy", {"reduction": "sum", "valid_vocab_size": 19, **ALL_LOSS_OPTIONS}),

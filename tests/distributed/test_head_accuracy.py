@@ -11,7 +11,7 @@ import oracle
 import shardloss
 from heads import leaves_on
 from manual import ROOT
-from shardloss._engine.head import schedule
+from shardloss._head import schedule
 
 TOKENS = 1664  # six and a half of the shortest runs, which are the most that are ever rounded
 

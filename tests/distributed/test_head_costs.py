@@ -17,7 +17,7 @@ import shardloss
 from heads import fused, head, leaves_on
 from ranks import on_ranks
 from shardloss._bench.memory import peak_bytes, wait_for_autograd
-from shardloss._engine.head import schedule
+from shardloss._head import schedule
 
 HIDDEN, CLASSES = 128, 4000
 # The defaults, scaled down like the hidden size of 4096 and the 128256 classes that they are for.

@@ -24,7 +24,7 @@ from calls import HEADS, each_call
 from heads import head, in_blocks_of, leaves_on
 from oracle import Expected
 from ranks import on_ranks
-from shardloss._engine.head import schedule
+from shardloss._head import schedule
 
 OBJECTIVES = [
     "mean",

@@ -11,9 +11,9 @@ import backends
 import oracle
 import shardloss
 from ranks import counted_collectives, on_ranks
-from shardloss._contract.options import make_options
-from shardloss._contract.tensors import AT_ONCE, Targets
-from shardloss._engine.call import _prepared
+from shardloss._buffer.options import make_options
+from shardloss._buffer.tensors import AT_ONCE, Targets
+from shardloss._loss.call import _prepared
 
 CAPPED = {"softcap": 30.0, "logit_scale": 0.9}
 SETTINGS = [
@@ -60,7 +60,7 @@ def by_shards(logits, target, cuts, **keywords):
         shard = options, end - start, parts, rank, len(edges) - 1
         kernels = _prepared(backends.current(), logits.dtype, logits.device, None, None, *shard)
         buffers.append(kernels.statistics(logits[:, start:end], targets))
-    return shardloss.TokenStats(*kernels.merge(sum(buffers), targets, AT_ONCE)[:4])
+    return shardloss.TokenStats(*kernels.merge(sum(buffers), targets, AT_ONCE).results[:4])
 
 
 @pytest.mark.parametrize("dtype, options", SETTINGS)

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from listings import cuobjdump, sass
 from machine_code import CAPS, HARD, MAIN, SM_90, Variant, compiling_for, run_launchers
-from shardloss._contract.options import make_options
+from shardloss._buffer.options import make_options
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -12,8 +12,8 @@ import oracle
 import shardloss
 from shardloss import _backends
 from shardloss._bench.memory import peak_bytes
-from shardloss._contract.options import MAX_VOCAB_SIZE, Options
-from shardloss._contract.plan import make_plan
+from shardloss._buffer.options import MAX_VOCAB_SIZE, Options
+from shardloss._buffer.plan import make_plan
 
 LOGITS, TARGET = torch.randn(4, 6), torch.tensor([0, 1, 2, 5])
 

@@ -9,9 +9,9 @@ import torch
 import backends
 import shardloss
 from oracle import batch
-from shardloss._contract.options import Options
-from shardloss._contract.plan import make_plan
-from shardloss._contract.tensors import AT_ONCE, Targets, Upstream
+from shardloss._buffer.options import Options
+from shardloss._buffer.plan import make_plan
+from shardloss._buffer.tensors import AT_ONCE, Targets, Upstream
 
 cpu = pytest.importorskip("shardloss._backends.cpu", reason="the C++ kernels are not built")
 LOGITS, TARGET = torch.randn(1, 4, 6), torch.zeros(4, dtype=torch.long)

@@ -11,7 +11,7 @@ import backends
 import shardloss
 from heads import fused, head, leaves_on
 from shardloss import _backends, _torch_private
-from shardloss._engine.head import products
+from shardloss._head import products
 from shardloss._self_check import machine
 
 

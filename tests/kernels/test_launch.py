@@ -16,7 +16,7 @@ pytest.importorskip("triton")
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from shardloss._engine import call
+from shardloss._loss import call
 from shardloss.triton_kernels import launch
 
 pytestmark = pytest.mark.compiled

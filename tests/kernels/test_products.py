@@ -7,10 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from heads import fused, head, in_blocks_of, leaves_on
-from shardloss._contract.options import Options
-from shardloss._contract.tensors import Targets
-from shardloss._engine.call import Call, kernels_for
-from shardloss._engine.head import products
+from shardloss._buffer.options import Options
+from shardloss._buffer.tensors import Targets
+from shardloss._head import products
+from shardloss._loss.call import Call, kernels_for
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from shardloss._engine.head.schedule import Shape, make_schedule
+from shardloss._head.schedule import Shape, make_schedule
 
 # A mean in bfloat16, on one GPU, of Llama 3's head.
 MEAN = {"tokens": 8192, "hidden": 4096, "classes": 128256, "world": 1, "on_cpu": False}

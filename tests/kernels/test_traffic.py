@@ -14,7 +14,7 @@ import oracle
 import shardloss
 from oracle import ALL_LOSS_OPTIONS, batch
 from ranks import counted_collectives, on_ranks
-from shardloss._engine import call
+from shardloss._loss import call
 from teachers import pair
 
 interpreter = pytest.importorskip("interpreter", reason="Triton is not installed")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import oracle
 import shardloss
 from oracle import Expected, batch
-from shardloss._engine.head import schedule
+from shardloss._head import schedule
 
 
 def head(*tokens, hidden=16, classes=21, dtype=torch.float32, bias=True):

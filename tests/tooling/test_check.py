@@ -11,7 +11,7 @@ from commands import SHARDLOSS, run, run_here, torchrun
 import backends
 import shardloss
 from ranks import WORLD, on_ranks
-from shardloss._engine.head import products
+from shardloss._head import products
 from shardloss._self_check import cases as check_cases
 from shardloss._self_check import machine
 from shardloss._self_check import run as check

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from shardloss._contract import fields
+from shardloss._buffer import fields
 
 from ..formulas import LOG2_E, Sums, Token
 from ..lanes import per_element

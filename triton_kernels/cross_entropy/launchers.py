@@ -19,7 +19,7 @@ NO_WEIGHTS = Weights(False, False)
 
 
 def class_weights(call: Prepared, logits: Rows, weight: Tensor) -> Weights:
-    if not call.plan.options.loss.label_smoothing:
+    if not call.plan.options.label_smoothing:
         return NO_WEIGHTS
     first = logits.pointer.data_ptr() // call.dtype.itemsize
     offsets = first | weight.data_ptr() // 4 + call.plan.start
@@ -38,7 +38,7 @@ def row_launcher(
     out: torch.dtype | None = None,
 ) -> tuple[Launcher, Tile]:
     plan, (weighted, aligned) = call.plan, weights
-    smoothing, capped = plan.options.loss.label_smoothing > 0, plan.tanh_scale > 0
+    smoothing, capped = plan.options.label_smoothing > 0, plan.tanh_scale > 0
     # With a column or a class weight beside each element, there are registers for half as many.
     tensors = 1 + (argmax or weighted)
     name = kernel.__name__.removesuffix("_kernel")

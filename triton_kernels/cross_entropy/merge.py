@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.fields import TOTALS
-from shardloss._contract.tensors import ForwardOutputs, Reporting, Targets, make, new_outputs
+from shardloss._buffer.fields import TOTALS
+from shardloss._buffer.tensors import Outputs, Reporting, Targets, new_outputs
 
 from .. import checks, totals
 from ..arguments import Batch, KernelParams, Prepared, Report, Variant, batch_of
@@ -34,8 +34,8 @@ from ..tuning import INVARIANT_MERGE_TILE, merge_tile
 from . import binned
 
 
-class Outputs(NamedTuple):
-    """`ForwardOutputs`, with stand-ins for what is absent, and what is asked for."""
+class Destinations(NamedTuple):
+    """`Outputs`, with stand-ins for what is absent, and what is asked for."""
 
     value: Any
     logsumexp: Any
@@ -84,7 +84,7 @@ def _merge_slots(slots: tl.tensor, count: tl.tensor, token: Token, V: tl.constex
 @triton.jit(debug=True)
 def merge_kernel(
     buffer: tl.tensor,
-    out: Outputs,
+    out: Destinations,
     batch: Batch,
     config: KernelParams,
     report: Report,
@@ -145,17 +145,17 @@ def merge_kernel(
 def _launcher(call: Prepared) -> Launcher:
     plan, options = call.plan, call.plan.options
     rows, slots = INVARIANT_MERGE_TILE if options.invariant else merge_tile(plan.world, plan.parts)
-    switches = options.loss.label_smoothing > 0, options.stats.entropy, options.stats.argmax
+    switches = options.label_smoothing > 0, options.entropy, options.argmax
     variant = Variant(plan.fields, *switches, rows=rows, columns=slots, prints=call.prints)
     variant = variant._replace(invariant=options.invariant)
     return call.launcher(merge_kernel, variant, sanitize_overflow=False)
 
 
-def merge(call: Prepared, buffer: Tensor, targets: Targets, reporting: Reporting) -> ForwardOutputs:
+def merge(call: Prepared, buffer: Tensor, targets: Targets, reporting: Reporting) -> Outputs:
     options, batch, launch = call.plan.options, batch_of(targets, buffer), call.once(_launcher)
     grid = -(-batch.rows // launch.variant.rows) or 1, 1, 1
     outputs = new_outputs(buffer, targets.target, options)
-    value, logsumexp, entropy, argmax, saved, summed = outputs
+    (value, logsumexp, entropy, argmax, *_), saved, summed = outputs
     fields = (
         value,
         buffer if logsumexp is None else logsumexp,
@@ -168,5 +168,5 @@ def merge(call: Prepared, buffer: Tensor, targets: Targets, reporting: Reporting
         +(summed is not None),
         +(options.reduction == "mean"),
     )
-    launch.run(grid, buffer, make(Outputs, fields), batch, call.params, call.report(reporting))
+    launch.run(grid, buffer, Destinations(*fields), batch, call.params, call.report(reporting))
     return outputs

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.tensors import Targets
+from shardloss._buffer.tensors import Targets
 
 from .. import checks, tiles
 from ..arguments import Batch, KernelParams, Notes, Prepared, Rows, Strided, batch_of, rows_of
@@ -194,7 +194,7 @@ def _starts_aligned(rows: Rows) -> bool:
 def _launcher(call: Prepared, in_vectors: bool, weights: Weights) -> tuple[Launcher, int, int, int]:
     """With a program's rows and columns, and the programs that share a row."""
     plan, options = call.plan, call.plan.options
-    switches = options.stats.entropy, options.stats.argmax, plan.block, options.invariant
+    switches = options.entropy, options.argmax, plan.block, options.invariant
     launch, tile = row_launcher(call, statistics_kernel, in_vectors, weights, *switches)
     return launch, tile.rows, *split(plan.valid_width, tile, plan.parts)
 

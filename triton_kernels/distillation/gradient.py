@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.plan import Soft
-from shardloss._contract.tensors import Targets, Upstream
+from shardloss._buffer.plan import Soft
+from shardloss._buffer.tensors import Targets, Upstream
 
 from .. import tiles
 from ..arguments import (

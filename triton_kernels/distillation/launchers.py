@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from shardloss._contract.plan import REVERSE_KL, TOTAL_VARIATION, Plan
+from shardloss._buffer.plan import REVERSE_KL, TOTAL_VARIATION, Plan
 
 from ..arguments import Prepared, Variant
 from ..launch import Launcher

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.fields import PAIR_TOTALS
-from shardloss._contract.plan import Soft
-from shardloss._contract.tensors import ForwardOutputs, Outputs, Targets, new_distilled
+from shardloss._buffer.fields import PAIR_TOTALS
+from shardloss._buffer.plan import Soft
+from shardloss._buffer.tensors import Outputs, Targets, new_distilled
 
 from .. import totals
 from ..arguments import Batch, KernelParams, Prepared, Strided, batch_of, strided
@@ -232,21 +232,19 @@ def pair_merge(
     call: Prepared,
     buffer: Tensor,
     targets: Targets,
-    hard: ForwardOutputs,
+    hard: Outputs,
     sums: Tensor | None,
     reduction: str,
 ) -> Outputs:
     batch, launch = batch_of(targets, buffer), call.once(_launcher)
     grid = launch.grid(batch.rows)
-    outputs = new_distilled(
-        buffer, targets.target, reduction, call.plan.options.distillation.cross_entropy
-    )
-    loss, divergence, cross_entropy = outputs.results
+    outputs = new_distilled(buffer, targets.target, reduction, call.plan.options.cross_entropy)
+    cross_entropy = outputs.results.cross_entropy
     tensors = Tensors(
-        hard_value=hard.value,
+        hard_value=hard.results.value,
         hard_saved=hard.saved,
-        loss=loss,
-        divergence=divergence,
+        loss=outputs.results.value,
+        divergence=outputs.results.divergence,
         cross_entropy=buffer if cross_entropy is None else cross_entropy,
         saved=outputs.saved,
         totals=buffer if outputs.totals is None else outputs.totals,

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from shardloss._contract import fields
-from shardloss._contract.plan import Soft
+from shardloss._buffer import fields
+from shardloss._buffer.plan import Soft
 
 from .. import tiles
 from ..arguments import KernelParams, Strided

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.plan import Soft
-from shardloss._contract.tensors import Targets
+from shardloss._buffer.plan import Soft
+from shardloss._buffer.tensors import Targets
 
 from .. import checks, tiles
 from ..arguments import Batch, KernelParams, Notes, Prepared, Rows, batch_of, line_up, rows_of

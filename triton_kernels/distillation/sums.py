@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.plan import Soft
-from shardloss._contract.tensors import Targets
+from shardloss._buffer.plan import Soft
+from shardloss._buffer.tensors import Targets
 
 from .. import tiles
 from ..arguments import Batch, KernelParams, Prepared, Rows, batch_of, line_up, rows_of

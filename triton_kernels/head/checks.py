@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardloss._buffer import fields
 from shardloss._checks import faults
-from shardloss._contract import fields
 
 from ..arguments import KernelParams, Prepared, Variant
 from ..formulas import INFINITY

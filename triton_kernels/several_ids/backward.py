@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.fields import SAVED
-from shardloss._contract.tensors import Targets, Upstream
+from shardloss._buffer.fields import SAVED
+from shardloss._buffer.tensors import Targets, Upstream
 
 from .. import tiles
 from ..arguments import (
@@ -171,7 +171,7 @@ def _scatter_launcher(call: Prepared, entropy: bool, out: torch.dtype, sparse: b
         softcap=plan.tanh_scale > 0,
         dtypes=str(out),
         sparse=sparse,
-        sorted_ids=plan.options.stats.ids > variant.columns,
+        sorted_ids=plan.options.ids > variant.columns,
     )
     return call.launcher(scatter_ids_kernel, variant, num_warps=variant.columns // 16)
 

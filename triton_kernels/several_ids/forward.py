@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardloss._buffer import fields
+from shardloss._buffer.tensors import Outputs, Reporting, Targets, new_id_results
 from shardloss._checks import faults
-from shardloss._contract import fields
-from shardloss._contract.tensors import ForwardOutputs, Reporting, Targets, new_id_results
 
 from .. import checks, tiles
 from ..arguments import Batch, KernelParams, Prepared, Report, Rows, batch_of, rows_of
@@ -135,11 +135,14 @@ def merge_ids(
     buffer: Tensor,
     ids: Tensor,
     targets: Targets,
-    outputs: ForwardOutputs,
+    outputs: Outputs,
     reporting: Reporting,
 ) -> tuple[Tensor, Tensor]:
     launch, batch = call.once(_merge_launcher), batch_of(targets, buffer)
     results = new_id_results(buffer, ids)
-    tensors, report = Tensors(outputs.value, outputs.saved, *results), call.report(reporting)
+    tensors, report = (
+        Tensors(outputs.results.value, outputs.saved, *results),
+        call.report(reporting),
+    )
     launch.run(launch.grid(batch.rows), buffer, ids_of(ids), tensors, batch, call.params, report)
     return results

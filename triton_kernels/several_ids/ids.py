@@ -6,9 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardloss._buffer.fields import SAVED
 from shardloss._checks.faults import DIGEST_FACTORS
-from shardloss._contract.fields import SAVED
-from shardloss._contract.tensors import make
 
 from ..arguments import KernelParams, Prepared, Variant
 from ..formulas import NO_CLASS
@@ -30,11 +29,11 @@ class IdStep(NamedTuple):
 
 
 def ids_of(ids: Tensor) -> Ids:
-    return make(Ids, (ids, ids.shape[-1]))
+    return Ids(ids, ids.shape[-1])
 
 
 def ids_variant(call: Prepared) -> Variant:
-    columns = 16 if (call.plan.options.stats.ids) <= 16 else 64
+    columns = 16 if (call.plan.options.ids) <= 16 else 64
     return Variant(call.plan.fields, rows=512 // columns, columns=columns)
 
 

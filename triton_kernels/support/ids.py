@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.tensors import Pattern, Targets, Upstream
+from shardloss._buffer.tensors import Pattern, Targets, Upstream
 
 from ..arguments import KernelParams, Prepared
 from ..several_ids.backward import scatter_ids

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.tensors import Pattern, Support, Targets
+from shardloss._buffer.tensors import Pattern, Support, Targets
 
 from ..arguments import Batch, KernelParams, Prepared, Variant, batch_of
 from ..formulas import NO_CLASS

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.tensors import Pattern, SparseRows
+from shardloss._buffer.tensors import Pattern, SparseRows
 
 from ..arguments import Prepared
 from ..formulas import NO_CLASS, zeros

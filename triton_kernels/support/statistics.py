@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardloss._buffer.tensors import Pattern, Reporting, Support, Targets
 from shardloss._checks import faults
-from shardloss._contract.tensors import Pattern, Reporting, Support, Targets
 
 from .. import checks
 from ..arguments import Batch, KernelParams, Notes, Prepared, Report, Variant, batch_of
@@ -178,7 +178,8 @@ def check_support_kernel(
 
 
 def _statistics_launcher(call: Prepared) -> Launcher:
-    options, (entropy, argmax, _) = call.plan.options, call.plan.options.stats
+    options = call.plan.options
+    entropy, argmax = options.entropy, options.argmax
     variant = Variant(call.plan.fields, entropy=entropy, argmax=argmax, rows=4, columns=64)
     variant = variant._replace(invariant=options.invariant, **call.own_tanh())
     return call.launcher(support_statistics_kernel, variant, sanitize_overflow=False, num_warps=8)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.tensors import Pattern, Targets, Upstream
+from shardloss._buffer.tensors import Pattern, Targets, Upstream
 
 from .. import tiles
 from ..arguments import Batch, KernelParams, Prepared, Rows, batch_of, rows_of

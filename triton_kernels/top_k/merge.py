@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.tensors import Targets, new_top
+from shardloss._buffer.tensors import Targets, new_top
 
 from ..arguments import Batch, KernelParams, Prepared, Variant, batch_of
 from ..formulas import NO_CLASS, block_of_rows, load_token, log_softmax, softcapped

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._contract.plan import LARGEST_K_FOR_KERNELS
-from shardloss._contract.tensors import Targets
+from shardloss._buffer.plan import LARGEST_K_FOR_KERNELS
+from shardloss._buffer.tensors import Targets
 
 from .. import tiles
 from ..arguments import KernelParams, Prepared, Rows, Strided, rows_of
@@ -167,13 +167,13 @@ def _launcher(call: Prepared) -> Launcher:
     plan, spare_bits = call.plan, _SPARE_BITS[call.dtype]
     shape = Shape(32, 0, _step(plan.valid_width), spare_bits)
     if plan.blocks:
-        columns = _step(plan.options.top_k.k * plan.block)
+        columns = _step(plan.options.k * plan.block)
         shape = Shape(plan.block, _step(plan.blocks), columns, spare_bits)
     return call.launcher(select_kernel, shape)
 
 
 def select(call: Prepared, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
-    rows, k = targets.target.numel(), call.plan.options.top_k.k
+    rows, k = targets.target.numel(), call.plan.options.k
     out, scratch = maxima.new_empty(rows, k, 2), maxima.new_empty(rows, 2, k, dtype=torch.int32)
     if rows:
         maxima = maxima if call.plan.blocks else out  # a stand-in

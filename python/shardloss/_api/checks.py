@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from shardloss import _torch_private
-from shardloss._contract.tensors import MAX_ROWS, Targets
-from shardloss._engine.head.products import Head
-from shardloss._placement.plain import Placed
+from shardloss._buffer.tensors import MAX_ROWS, Targets
+from shardloss._dtensor.plain import Layout
+from shardloss._head.products import Head
 
-_KERNEL_FLOATS = (torch.bfloat16, torch.float32, torch.float16)
-_FLOATS = (*_KERNEL_FLOATS, torch.float64)
+_FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -27,29 +26,6 @@ def check_tracers() -> None:
     else:
         return
     raise NotImplementedError(f"shardloss does not support {what}")
-
-
-def are_usual(logits: Tensor, target: Tensor | None) -> bool:
-    """Whether these pass every check and need no conversion, with no tracer at work.
-
-    It is a shortcut for most calls, which the checks below would find out in a dozen steps.
-    """
-    return (
-        not torch.compiler.is_dynamo_compiling()
-        and type(logits) is Tensor
-        and type(target) is Tensor
-        and not (_torch_private.mode_count() or _torch_private.pre_dispatch())
-        and not (_torch_private.under_transform() or _torch_private.jit_trace())
-        and logits.dtype in _KERNEL_FLOATS
-        and target.dtype is torch.int64
-        and logits.layout is target.layout is torch.strided
-        and not (logits.is_nested or target.is_nested or logits.is_neg() or target.is_neg())
-        and logits.device == target.device
-        and logits.dim() > 0
-        and logits.shape[:-1] == target.shape
-        and target.is_contiguous()
-        and target.numel() <= MAX_ROWS
-    )
 
 
 def _check_tensor(name: str, tensor: object, like: Tensor | None) -> None:
@@ -98,8 +74,9 @@ def autocasts(tensor: Tensor) -> bool:
 
 
 def check_head(head: Head, names: Sequence[str]) -> torch.dtype:
-    """Return the dtype of the products. Whether the shards' shapes fit, the engine finds out."""
-    (input, weight, bias, low_rank), (of_input, of_weight, of_bias) = head, names
+    """Return the dtype of the matmuls. Whether the shards' shapes fit, the ranks find out."""
+    input, weight, bias, low_rank = head
+    of_input, of_weight, of_bias = names
     check_rows(of_input, input)
     dtypes = [input.dtype]
     for matrix in (weight,) if low_rank is None else (weight, low_rank):
@@ -154,8 +131,8 @@ def check_token_count(count: int) -> None:
         raise ValueError(f"a call takes at most {MAX_ROWS} tokens, got {count}")
 
 
-def local_targets(sharding: Placed, like: Tensor, shape: Sequence[int], given: Targets) -> Targets:
-    """Checks what goes with logits `like` of token shape `shape`, and takes this rank's part."""
+def local_targets(layout: Layout, like: Tensor, shape: Sequence[int], given: Targets) -> Targets:
+    """Check what goes with logits `like` of token shape `shape`, and take this rank's part."""
     target = given.target
     check_integers("target", target, like)
     if target.shape != shape:
@@ -163,26 +140,23 @@ def local_targets(sharding: Placed, like: Tensor, shape: Sequence[int], given: T
             f"target must have shape {tuple(shape)}, one class index per token, got "
             f"{tuple(target.shape)}"
         )
-    check_token_count(target.numel())
-    target = sharding.per_token("target", target)
-    if target is not given.target or target.dtype is not torch.int64 or not target.is_contiguous():
-        given = given._replace(target=target.long().contiguous())
-    return beside_target(sharding, like, shape, given)
+    target = layout.per_token("target", target).long().contiguous()
+    return beside_target(layout, like, shape, Targets(target, given.weight, given.temperature))
 
 
 def _broadcasts(tensor: Tensor, shape: Sequence[int]) -> bool:
     """Whether its first dimensions are the tokens', or 1."""
     sizes = zip(tensor.shape, shape, strict=False)
-    return tensor.dim() >= len(shape) and all(own == size or own == 1 for own, size in sizes)
+    return tensor.dim() >= len(shape) and all(given == size or given == 1 for given, size in sizes)
 
 
-def _local_broadcast(sharding: Placed, name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+def _local_broadcast(layout: Layout, name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     if tuple(tensor.shape[: len(shape)]) != tuple(shape):
-        tensor = sharding.whole(name, tensor).expand(*shape, *tensor.shape[len(shape) :])
-    return sharding.per_token(name, tensor)
+        tensor = layout.whole(name, tensor).expand(*shape, *tensor.shape[len(shape) :])
+    return layout.per_token(name, tensor)
 
 
-def beside_target(sharding: Placed, like: Tensor, shape: Sequence[int], given: Targets) -> Targets:
+def beside_target(layout: Layout, like: Tensor, shape: Sequence[int], given: Targets) -> Targets:
     """Check the class weights and the temperature, and take this rank's part of them."""
     target, weight, temperature = given
     if weight is None and temperature is None:
@@ -190,13 +164,13 @@ def beside_target(sharding: Placed, like: Tensor, shape: Sequence[int], given: T
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if weight is not None:
         check_class_weights(weight, like)
-        weight = sharding.whole("weight", weight).to(dtype).contiguous()
+        weight = layout.whole("weight", weight).to(dtype).contiguous()
     if temperature is not None:
         _check_constant("temperature", temperature, like)
         if temperature.dim() == 0:
-            temperature = sharding.whole("temperature", temperature).expand(target.shape)
+            temperature = layout.whole("temperature", temperature).expand(target.shape)
         elif temperature.dim() == len(shape) and _broadcasts(temperature, shape):
-            temperature = _local_broadcast(sharding, "temperature", temperature, shape)
+            temperature = _local_broadcast(layout, "temperature", temperature, shape)
         else:
             raise ValueError(
                 f"temperature must be a number or have the tokens' shape {tuple(shape)}, in which "
@@ -206,7 +180,7 @@ def beside_target(sharding: Placed, like: Tensor, shape: Sequence[int], given: T
     return Targets(target, weight, temperature)
 
 
-def local_per_token(sharding: Placed, input: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+def local_per_token(layout: Layout, input: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """This rank's rows of each tensor, with the tokens in one dimension."""
     rows, shape = [], input.shape[:-1]
     for index, tensor in enumerate(tensors):
@@ -218,6 +192,6 @@ def local_per_token(sharding: Placed, input: Tensor, tensors: Sequence[Tensor]) 
                 f"the shape of {name} must start with the tokens', {tuple(shape)}, in which any "
                 f"size may be 1, got {tuple(tensor.shape)}"
             )
-        local = _local_broadcast(sharding, name, tensor, shape)[None].flatten(0, len(shape))
+        local = _local_broadcast(layout, name, tensor, shape)[None].flatten(0, len(shape))
         rows.append(local.contiguous() if 0 in local.stride() else local)  # `loss_fn` may write
     return rows

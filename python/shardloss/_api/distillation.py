@@ -5,8 +5,8 @@ from torch import Tensor
 
 from shardloss._api import prepare
 from shardloss._api.prepare import Weight
-from shardloss._contract.results import Distillation
-from shardloss._placement.plain import Group
+from shardloss._buffer.results import Distillation
+from shardloss._dtensor.plain import Group
 
 
 def distillation_loss(
@@ -79,7 +79,7 @@ def distillation_loss(
         valid_vocab_size=valid_vocab_size,
         inplace_backward=inplace_backward,
     )
-    return Distillation(*results)
+    return Distillation._make((results.value, results.divergence, results.cross_entropy))
 
 
 def linear_distillation_loss(
@@ -152,4 +152,4 @@ def linear_distillation_loss(
         softcap=softcap,
         valid_vocab_size=valid_vocab_size,
     )
-    return Distillation(*results)
+    return Distillation._make((results.value, results.divergence, results.cross_entropy))

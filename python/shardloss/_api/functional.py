@@ -7,9 +7,9 @@ from torch import Tensor
 
 from shardloss._api import prepare
 from shardloss._api.prepare import Weight
-from shardloss._contract.results import TokenStats
-from shardloss._engine.head.objectives import TokenLoss
-from shardloss._placement.plain import Group
+from shardloss._buffer.results import TokenStats
+from shardloss._dtensor.plain import Group
+from shardloss._head.objectives import TokenLoss
 
 
 def cross_entropy(
@@ -60,7 +60,7 @@ def cross_entropy(
         >>> round(loss.item(), 4), logits.grad.tolist()
         (1.3863, [[0.25, -0.75, 0.25, 0.25], [0.0, 0.0, 0.0, 0.0]])
     """
-    (loss,) = prepare.on_logits(
+    return prepare.on_logits(
         logits,
         target,
         group=group,
@@ -76,8 +76,7 @@ def cross_entropy(
         valid_vocab_size=valid_vocab_size,
         inplace_backward=inplace_backward,
         invariant=invariant,
-    )
-    return loss
+    ).value
 
 
 def token_stats(
@@ -130,12 +129,11 @@ def token_stats(
         temperature=temperature,
         entropy=entropy,
         argmax=argmax,
-        support=support,
-        support_offsets=support_offsets,
+        kept=(support, support_offsets),
         inplace_backward=inplace_backward,
         invariant=invariant,
     )
-    return TokenStats(*stats)
+    return TokenStats._make(stats[:4])
 
 
 def linear_cross_entropy(
@@ -188,7 +186,7 @@ def linear_cross_entropy(
         >>> torch.allclose(loss, torch.nn.functional.cross_entropy(head(hidden), target))
         True
     """
-    (loss,) = prepare.on_head(
+    return prepare.on_head(
         (input, linear_weight, linear_bias),
         target,
         chunk_size=chunk_size,
@@ -207,8 +205,7 @@ def linear_cross_entropy(
         logit_scale=logit_scale,
         softcap=softcap,
         valid_vocab_size=valid_vocab_size,
-    )
-    return loss
+    ).value
 
 
 def linear_token_stats(
@@ -263,10 +260,9 @@ def linear_token_stats(
         temperature=temperature,
         entropy=entropy,
         argmax=argmax,
-        support=support,
-        support_offsets=support_offsets,
+        kept=(support, support_offsets),
     )
-    return TokenStats(*stats)
+    return TokenStats._make(stats[:4])
 
 
 def linear_token_loss(
@@ -318,7 +314,7 @@ def linear_token_loss(
         >>> round(total.item(), 4)
         -0.75
     """
-    total, *stats = prepare.on_head(
+    stats = prepare.on_head(
         (input, linear_weight, linear_bias),
         target,
         kind="token_stats",
@@ -338,7 +334,7 @@ def linear_token_loss(
         temperature=temperature,
         entropy=entropy,
         argmax=argmax,
-        support=support,
-        support_offsets=support_offsets,
+        kept=(support, support_offsets),
     )
-    return total, TokenStats(*stats)
+    assert stats.total is not None
+    return stats.total, TokenStats._make(stats[:4])

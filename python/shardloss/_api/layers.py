@@ -9,30 +9,34 @@ from torch import Tensor
 
 from shardloss import _torch_private
 from shardloss._api import checks
-from shardloss._contract.options import make_options
-from shardloss._contract.plan import locate
-from shardloss._contract.tensors import Targets
-from shardloss._engine import layers
-from shardloss._engine.head.products import Head
-from shardloss._placement.data_parallel import agreement_for, data_ranks
-from shardloss._placement.plain import PLAIN, Group, is_dtensor
+from shardloss._buffer.options import make_options
+from shardloss._buffer.plan import locate
+from shardloss._buffer.tensors import Targets
+from shardloss._dtensor.data_parallel import agreement_for, data_layout
+from shardloss._dtensor.plain import Group, Layout, is_dtensor, require_plain
+from shardloss._head import layers
+from shardloss._head.products import Head
 
 
 def _shard(
     target: Tensor, given: dict[str, Any], group: Group, vocab_size: int | None, mode: str | None
 ) -> tuple[layers.Shard, str | None]:
     """Take this rank's rows of the `given` parameters, and say what is wrong with their number."""
-    options, weight = make_options(vocab_size=vocab_size, data_parallel=mode), given["weight"]
+    options = make_options(vocab_size=vocab_size, data_parallel=mode)
+    weight = given["weight"]
     if weight.dim() != 2:
         raise ValueError(f"weight must be (classes, hidden), got {tuple(weight.shape)}")
-    sharding: Any
-    sharding, ranks = (PLAIN, None) if mode is None else data_ranks("weight", weight, group, mode)
-    if is_dtensor(weight) and mode is None:
-        from shardloss._placement.dtensor import RowSharding  # importing DTensor takes a second
+    ranks = None
+    if mode is not None:
+        layout, ranks = data_layout("weight", weight, options, group)
+    elif is_dtensor(weight):
+        from shardloss._dtensor import placement  # importing DTensor takes a second
 
-        sharding = RowSharding(weight)
-    call = sharding.call(options, Targets(target), group)
-    local = [sharding.local_parameter(name, parameter) for name, parameter in given.items()]
+        layout = placement.of_rows(weight, options, group)
+    else:
+        layout = Layout(options, group)
+    call = layout.call(Targets(target))._replace(wrappers=())
+    local = [layout.per_class(name, parameter) for name, parameter in given.items()]
     rank = 0 if call.group is None else call.group.rank()
     start, size, refusal = locate(call.options, len(local[0]), rank, call.world())
     return layers.Shard(call, local, start, size, None if target.is_meta else ranks), refusal
@@ -43,7 +47,7 @@ def _embedding(
 ) -> Tensor:
     checks.check_rows("weight", weight)
     checks.check_integers("ids", ids, weight)
-    ids = PLAIN.whole("ids", ids).long().contiguous()
+    ids = require_plain("ids", ids).long().contiguous()
     shard, refusal = _shard(ids, {"weight": weight}, *where)
     misfit = None
     if padding is not None:
@@ -67,7 +71,7 @@ def _linear(
     checks.check_rows("input", input)
     for name, parameter in given.items():
         checks.check_floats(name, parameter, input)
-    target = PLAIN.whole("input", input).new_zeros(input.shape[:-1], dtype=torch.int64)
+    target = require_plain("input", input).new_zeros(input.shape[:-1], dtype=torch.int64)
     shard, refusal = _shard(target, given, *where)
     misfit = Head(input, *shard.parameters).shape_error(("input", "weight", "bias"))
     if checks.autocasts(input) and input.dtype != torch.float64:  # before anything is sent

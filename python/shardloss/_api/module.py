@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardloss._api.functional import cross_entropy
-from shardloss._contract.options import OPTION_TYPES, make_options
-from shardloss._placement.plain import Group, process_group
+from shardloss._buffer.options import OPTION_TYPES, make_options
+from shardloss._dtensor.plain import Group, process_group
 
 _OPTIONS = tuple(name for name in cross_entropy.__kwdefaults__ or () if name in OPTION_TYPES)
 

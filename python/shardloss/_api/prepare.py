@@ -1,11 +1,11 @@
-"""From a caller's arguments to the engine: checks them, and takes this rank's part of each tensor.
+"""From a caller's arguments to a `Call`: checks them, and takes this rank's part of each tensor.
 
-`on_logits` and `on_head` serve every public function. They return the fields of its results.
+`on_logits` and `on_head` serve every public loss.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -14,42 +14,43 @@ from torch import Tensor
 from shardloss import _torch_private
 from shardloss._api import checks
 from shardloss._backends.reference.ids import first_ids as traceable_first_ids
+from shardloss._buffer.options import Options, make_options
+from shardloss._buffer.tensors import Results, Support, Targets
 from shardloss._checks.agreement import Agreement
-from shardloss._contract.options import Options, make_options
-from shardloss._contract.tensors import Support, Targets, make
-from shardloss._engine.call import Call, backend_for
-from shardloss._engine.head.function import data_parallel_head_loss, head_loss
-from shardloss._engine.head.objectives import TokenLoss
-from shardloss._engine.head.products import ALIGNMENT, STUDENT, TEACHER, Head
-from shardloss._engine.logits import apply_directly, logits_loss
-from shardloss._engine.ops import is_traced
-from shardloss._engine.teacher import aligned
-from shardloss._placement.data_parallel import agreement_for, data_ranks
-from shardloss._placement.plain import PLAIN, Group, Placed, is_dtensor, process_group
-
-if TYPE_CHECKING:
-    from shardloss._placement.dtensor import ContextOptions
+from shardloss._dtensor.data_parallel import agreement_for, data_layout
+from shardloss._dtensor.plain import Group, Layout, is_dtensor
+from shardloss._head.data_parallel import DataRanks
+from shardloss._head.function import data_parallel_head_loss, head_loss
+from shardloss._head.objectives import TokenLoss
+from shardloss._head.products import ALIGNMENT, STUDENT, TEACHER, Head
+from shardloss._loss.call import Call, backend_for
+from shardloss._loss.function import logits_loss
+from shardloss._loss.ops import is_traced
+from shardloss._loss.teacher import aligned
 
 Weight: TypeAlias = Tensor | tuple[Tensor, Tensor]
 Linear: TypeAlias = tuple[Tensor, Weight, Tensor | None]  # the input, the weight and the bias
+Kept: TypeAlias = tuple[Tensor | None, Tensor | None]  # a support, and its offsets
 
 
 def _options(target: Tensor | None, keywords: dict[str, Any]) -> tuple[Targets, Options]:
-    """Takes the tensors out of `keywords`, and makes options of the rest."""
-    weight, temperature = keywords.pop("weight", None), None
-    is_distillation = keywords.get("kind") == "distillation"
-    if is_distillation:
+    """Take the tensors out of `keywords`, and make options of the rest."""
+    weight = keywords.pop("weight", None)
+    temperature = None
+    if keywords.get("kind") == "distillation":
         hard_weight = keywords["hard_weight"]
         keywords["cross_entropy"] = not isinstance(hard_weight, Tensor) and bool(hard_weight != 0)
     elif isinstance(keywords.get("temperature"), Tensor):
         temperature = keywords.pop("temperature")
+    if target is None and keywords.get("kind") in ("top_k", "distillation"):  # every token counts
+        keywords["ignore_index"] = -100
     options = make_options(**keywords)
-    if options.distillation.cross_entropy and target is None:
+    if options.cross_entropy and target is None:
         raise ValueError("hard_weight needs a target")
-    return make(Targets, (target, weight, temperature)), options
+    return Targets(target, weight, temperature), options  # type: ignore[arg-type]
 
 
-def _local_support(sharding: Placed, like: Tensor, ids: Tensor, offsets: Tensor | None) -> Support:
+def _local_support(layout: Layout, like: Tensor, ids: Tensor, offsets: Tensor | None) -> Support:
     """Padded and ragged sets both become ragged ones."""
     shape = tuple(like.shape[:-1])
     checks.check_integers("support", ids, like)
@@ -59,7 +60,7 @@ def _local_support(sharding: Placed, like: Tensor, ids: Tensor, offsets: Tensor 
                 f"support must have the tokens' shape {shape} and one more dimension for the ids, "
                 f"got {tuple(ids.shape)}. Flat ids need support_offsets"
             )
-        ids = sharding.per_token("support", ids)
+        ids = layout.per_token("support", ids)
         offsets = torch.arange(math.prod(ids.shape[:-1]) + 1, device=ids.device) * ids.shape[-1]
         return Support(ids.long().contiguous().view(-1), offsets)
     checks.check_integers("support_offsets", offsets, like, "places in support")
@@ -68,43 +69,37 @@ def _local_support(sharding: Placed, like: Tensor, ids: Tensor, offsets: Tensor 
             f"with support_offsets, support must be flat and the offsets one more than the "
             f"{math.prod(shape)} tokens, got shapes {tuple(ids.shape)} and {tuple(offsets.shape)}"
         )
-    local = sharding.ragged("support", ids), sharding.ragged("support_offsets", offsets)
-    return Support._make(each.long().contiguous() for each in local)
+    ids = layout.ragged("support", ids)
+    offsets = layout.ragged("support_offsets", offsets)
+    return Support(ids.long().contiguous(), offsets.long().contiguous())
 
 
-def _make_call(
-    sharding: Placed,
-    like: Tensor,
-    given: Targets,
-    options: Options,
-    group: Group,
-    support: Tensor | None,
-    offsets: Tensor | None,
-) -> Call:
+def _make_call(layout: Layout, like: Tensor, given: Targets, kept: Kept) -> Call:
     """Return the call on the tokens of `like`, which holds logits or hidden states."""
-    shape, kind = like.shape[:-1], options.kind
+    shape, kind = like.shape[:-1], layout.options.kind
+    support, offsets = kept
     if support is None and offsets is not None:
         raise ValueError("support_offsets needs support, the ids that it divides among the tokens")
-    if given.target is None and kind in ("top_k", "distillation"):  # every token counts
-        checks.check_token_count(math.prod(shape))
-        target = torch.zeros(shape, dtype=torch.int64, device=like.device)
-        given, options = given._replace(target=target), options._replace(ignore_index=-100)
-    elif kind == "token_stats" and checks.has_several_ids(given.target, like):
-        checks.check_token_count(math.prod(shape))
-        ids = sharding.per_token("target", given.target).long().contiguous()
+    checks.check_token_count(math.prod(shape))
+    if given.target is None and kind in ("top_k", "distillation"):
+        given = given._replace(target=torch.zeros(shape, dtype=torch.int64, device=like.device))
+    if kind == "token_stats" and checks.has_several_ids(given.target, like):
+        ids = layout.per_token("target", given.target).long().contiguous()
         first_ids = traceable_first_ids if is_traced(ids) else backend_for(like).first_ids
-        given = given._replace(target=first_ids(ids, options.ignore_index))
-        targets = checks.beside_target(sharding, like, shape, given)
-        stats = options.stats._replace(ids=ids.shape[-1])
-        kind = "several_ids" if support is None else "ids_over_support"
-        call = sharding.call(options._replace(kind=kind, stats=stats), targets, group)
-        sets = None if support is None else _local_support(sharding, like, support, offsets)
-        return call._replace(ids=ids, support=sets)
-    targets = checks.local_targets(sharding, like, shape, given)
+        given = given._replace(target=first_ids(ids, layout.options.ignore_index))
+        call = layout.call(checks.beside_target(layout, like, shape, given))
+        call = call._replace(options=call.options._replace(ids=ids.shape[-1]), ids=ids)
+    else:
+        call = layout.call(checks.local_targets(layout, like, shape, given))
     if support is None:
-        return sharding.call(options, targets, group)
-    call = sharding.call(options._replace(kind="support"), targets, group)
-    return call._replace(support=_local_support(sharding, like, support, offsets))
+        return call
+    options = call.options._replace(has_support=True)
+    return call._replace(options=options, support=_local_support(layout, like, support, offsets))
+
+
+def _with_teacher_size(call: Call, layout: Layout, classes: int) -> Call:
+    size = layout.teacher_vocab_size(classes)
+    return call._replace(options=call.options._replace(teacher_vocab_size=size))
 
 
 def _teacher_dtype(dtype: torch.dtype, student: torch.dtype) -> torch.dtype:
@@ -118,80 +113,96 @@ def on_logits(
     *,
     group: Group,
     teacher: Any = None,
-    support: Tensor | None = None,
-    support_offsets: Tensor | None = None,
+    kept: Kept = (None, None),
     **keywords: Any,
-) -> Sequence[Any]:
+) -> Results:
     given, options = _options(target, keywords)
-    only_target = given.weight is given.temperature is support is support_offsets is None
-    if only_target and options.kind != "distillation" and checks.are_usual(logits, target):
-        return apply_directly(logits, Call(options, given, process_group(group)), PLAIN, False)
     checks.check_rows("logits", logits)
     if options.invariant and logits.dtype == torch.float64:
         raise TypeError("invariant=True takes float32, bfloat16 or float16 logits, got float64")
-    sharding: Placed = PLAIN
+    layout: Layout
     if is_dtensor(logits):
-        from shardloss._placement import dtensor  # importing DTensor takes a second
+        from shardloss._dtensor.placement import LogitsOnMesh  # importing DTensor takes a second
 
-        sharding = dtensor.LogitsSharding(logits, -1, options.reduction, dtensor.ContextOptions())  # type: ignore[arg-type]
-    call = _make_call(sharding, logits, given, options, group, support, support_offsets)
+        layout = LogitsOnMesh(logits, -1, options, group)  # type: ignore[arg-type]
+    else:
+        layout = Layout(options, group)
+    call = _make_call(layout, logits, given, kept)
+    local = layout.activation("logits", logits)
     if options.kind == "distillation":
         checks.check_teacher("teacher_logits", teacher, logits)
+        call = _with_teacher_size(call, layout, teacher.shape[-1])
         with torch.no_grad():
-            local = sharding.local_teacher(teacher).detach()
-            local = local.to(_teacher_dtype(teacher.dtype, logits.dtype))
-            if (size := sharding.teacher_vocab_size(options, teacher.shape[-1])) is not None:
-                width = sharding.local(logits).shape[-1]
-                (local,) = aligned(call, size, [local], -1, width, logits.dtype)
-        call = call._replace(teacher=local)
-    return logits_loss(call, logits, sharding)
+            teacher = layout.activation("teacher_logits", teacher).detach()
+            teacher = teacher.to(_teacher_dtype(teacher.dtype, logits.dtype))
+            if call.options.teacher_vocab_size is not None:
+                teacher = aligned(call, -1, local.shape[-1], logits.dtype, teacher, None, None)[0]
+        call = call._replace(teacher=teacher)
+    return layout.wrap(logits_loss(call, local))
 
 
 def _as_head(input: Tensor, weight: Any, bias: Tensor | None) -> Head:
-    """Unchecked. A pair of weights is the dense one and a low-rank term's."""
+    """A pair of weights is the dense one and a low-rank term's. Nothing is checked yet."""
     if isinstance(weight, tuple) and len(weight) == 2:
         return Head(input, weight[0], bias, weight[1])
     return Head(input, weight, bias)
 
 
-def _local_head(head: Head, input: Tensor, sharding: Placed, names: Sequence[str]) -> Head:
+def _local_head(layout: Layout, head: Head, input: Tensor, names: Sequence[str]) -> Head:
     """Return this rank's rows of the head, beside its local `input`."""
     _, of_weight, of_bias = names
-    weight = sharding.local_parameter(of_weight, head.weight)
-    bias = None if head.bias is None else sharding.local_parameter(of_bias, head.bias)
+    weight = layout.per_class(of_weight, head.weight)
+    bias = None if head.bias is None else layout.per_class(of_bias, head.bias)
     if head.low_rank is None or not head.low_rank.shape[1]:
         return Head(input, weight, bias)
     if padding := -head.low_rank.shape[1] % ALIGNMENT:  # so that the input's rows stay aligned
         input = F.pad(input, (0, padding))
-    return Head(input, weight, bias, sharding.local_parameter(of_weight, head.low_rank))
+    return Head(input, weight, bias, layout.per_class(of_weight, head.low_rank))
 
 
-def _local_teacher(teacher: Head, student: Tensor, dtype: torch.dtype, sharding: Placed) -> Head:
-    own_dtype = checks.check_head(teacher, TEACHER)
+def _local_teacher(layout: Layout, teacher: Head, student: Tensor, dtype: torch.dtype) -> Head:
+    dtype = _teacher_dtype(checks.check_head(teacher, TEACHER), dtype)
     checks.check_teacher("teacher_input", teacher.input, student)
     with torch.no_grad():
-        input = sharding.per_token("teacher_input", teacher.input)
-        local = _local_head(teacher, input, sharding, TEACHER)
-        local = local._replace(weight=local.weight.to(_teacher_dtype(own_dtype, dtype)))
-        return Head._make(None if each is None else each.detach() for each in local)
+        input = layout.per_token("teacher_input", teacher.input)
+        local = _local_head(layout, teacher, input, TEACHER)
+        local = local._replace(weight=local.weight.to(dtype))
+        return Head._make(None if tensor is None else tensor.detach() for tensor in local)
 
 
-def _with_logits_dtype(options: Options, products: torch.dtype) -> Options:
-    """Return the options with `logits_dtype` as the engine takes it: float32, or None to round."""
-    asked = options.head.logits_dtype
-    if asked not in (None, torch.float32, products):
+def _with_logits_dtype(options: Options, operands: torch.dtype) -> Options:
+    """Return the options with `logits_dtype` as the head takes it: float32, or None to round."""
+    asked = options.logits_dtype
+    if asked not in (None, torch.float32, operands):
         raise ValueError(
             f"logits_dtype must be None, torch.float32 or the dtype of the head's products, "
-            f"{products}, got {asked}"
+            f"{operands}, got {asked}"
         )
     # A loss averages the rounding away. A token's own result and a divergence do not.
     widens = options.kind != "cross_entropy" if asked is None else asked == torch.float32
-    dtype = torch.float32 if widens else None
-    return (
-        options
-        if dtype == asked
-        else options._replace(head=options.head._replace(logits_dtype=dtype))
-    )
+    return options._replace(logits_dtype=torch.float32 if widens else None)
+
+
+def _head_layout(
+    head: Head, options: Options, group: Group, result_dtype: torch.dtype | None
+) -> tuple[Layout, DataRanks | None]:
+    """Return how the head lies on the ranks, and those among which its tokens travel, if any do."""
+    if options.data_parallel is not None:
+        layout, ranks = data_layout("linear_weight", head.weight, options, group)
+        if ranks is not None and not head.input.is_meta:
+            return layout, ranks
+        options = options._replace(data_parallel=None)
+        if ranks is not None:  # on the meta device only the shapes count, which are the same
+            layout.options = layout.options._replace(data_parallel=None)
+            return layout, None
+    if not (is_dtensor(head.input) or is_dtensor(head.weight)):
+        return Layout(options, group), None
+    from shardloss._dtensor import fsdp, placement
+
+    on_mesh = placement.HeadOnMesh(head.input, head.weight, options, group)
+    on_mesh.result_dtype = result_dtype
+    fsdp.refuse_averaged_body(head.input)
+    return on_mesh, None
 
 
 def _on_head(
@@ -201,50 +212,32 @@ def _on_head(
     group: Group,
     teacher: Linear | None = None,
     loss: TokenLoss | None = None,
-    support: Tensor | None = None,
-    support_offsets: Tensor | None = None,
-    context_for: "Callable[[torch.dtype], ContextOptions] | None" = None,
+    kept: Kept = (None, None),
+    result_dtype: torch.dtype | None = None,
     agreement: Agreement | None = None,
     **keywords: Any,
-) -> Sequence[Any]:
+) -> Results:
     given, options = _options(target, keywords)
-    head, sharding, ranks = _as_head(*linear), PLAIN, None
-    input, dtype = head.input, checks.check_head(head, STUDENT)
-    options = _with_logits_dtype(options, dtype)
-    if (mode := options.head.data_parallel) is not None:
-        sharding, ranks = data_ranks("linear_weight", head.weight, group, mode)
-    if ranks is not None:
-        sharding.whole("input", input)
-    elif is_dtensor(input) or is_dtensor(head.weight):
-        from shardloss._placement import dtensor, fsdp
-
-        context = dtensor.ContextOptions() if context_for is None else context_for(dtype)
-        sharding = dtensor.HeadSharding(input, head.weight, options, context)
-        fsdp.refuse_averaged_body(input)
-    if mode and (ranks is None or input.is_meta):  # no tokens travel, and the shapes are the same
-        ranks, options = None, options._replace(head=options.head._replace(data_parallel=None))
-    call = _make_call(sharding, input, given, options, group, support, support_offsets)
-    head = _local_head(head, sharding.local_input(input), sharding, STUDENT)
-    of_teacher, teacher_size = None, None
+    head = _as_head(*linear)
+    dtype = checks.check_head(head, STUDENT)
+    layout, ranks = _head_layout(head, _with_logits_dtype(options, dtype), group, result_dtype)
+    local = _local_head(layout, head, layout.activation("input", head.input), STUDENT)
+    call = _make_call(layout, head.input, given, kept)
+    local_teacher = None
     if teacher is not None:
-        whole = _as_head(*teacher)
-        of_teacher = _local_teacher(whole, input, dtype, sharding)
-        teacher_size = sharding.teacher_vocab_size(options, whole.weight.shape[0])
+        teacher_head = _as_head(*teacher)
+        local_teacher = _local_teacher(layout, teacher_head, head.input, dtype)
+        call = _with_teacher_size(call, layout, teacher_head.weight.shape[0])
     if loss is not None:
         if not callable(loss.function):
             raise TypeError(f"loss_fn must be callable, got {type(loss.function).__name__}")
-        loss = loss._replace(per_token=checks.local_per_token(sharding, input, loss.per_token))
-    arguments = call, dtype, head, of_teacher, teacher_size, loss, sharding
+        loss = loss._replace(per_token=checks.local_per_token(layout, head.input, loss.per_token))
     if ranks is None or agreement is None:
-        results = head_loss(*arguments)
-    else:
-        results = data_parallel_head_loss(*arguments, ranks, agreement)
-    if loss is None:
-        return sharding.results(results)
-    return sharding.total(results[0]), *sharding.results(results[1:])
+        return layout.wrap(head_loss(call, dtype, local, local_teacher, loss))
+    return data_parallel_head_loss(call, dtype, local, local_teacher, loss, ranks, agreement)
 
 
-def _on_own_tokens(linear: Linear, target: Tensor | None, **keywords: Any) -> Sequence[Any]:
+def _on_own_tokens(linear: Linear, target: Tensor | None, **keywords: Any) -> Results:
     """Whatever raises in here, the other ranks get an error too."""
     input, *parameters = linear
     agreement = agreement_for(parameters, [input, target], keywords["group"])
@@ -252,8 +245,7 @@ def _on_own_tokens(linear: Linear, target: Tensor | None, **keywords: Any) -> Se
         return _on_head(linear, target, agreement=agreement, **keywords)
 
 
-def on_head(linear: Linear, target: Tensor | None, **keywords: Any) -> Sequence[Any]:
-    """With a `loss`, its sum comes before the other results."""
+def on_head(linear: Linear, target: Tensor | None, **keywords: Any) -> Results:
     if keywords.get("data_parallel") is not None:  # the host waits for the ranks' counts
         if torch.compiler.is_exporting():
             raise NotImplementedError("shardloss cannot export a head with data_parallel")

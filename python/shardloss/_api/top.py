@@ -5,8 +5,8 @@ from torch import Tensor
 
 from shardloss._api import prepare
 from shardloss._api.prepare import Weight
-from shardloss._contract.results import TopLogprobs
-from shardloss._placement.plain import Group
+from shardloss._buffer.results import TopLogprobs
+from shardloss._dtensor.plain import Group
 
 
 def top_logprobs(
@@ -45,7 +45,7 @@ def top_logprobs(
             softcap=softcap,
             valid_vocab_size=valid_vocab_size,
         )
-    return TopLogprobs(*top)
+    return TopLogprobs._make((top.value, top.ids))
 
 
 def linear_top_logprobs(
@@ -91,4 +91,4 @@ def linear_top_logprobs(
             softcap=softcap,
             valid_vocab_size=valid_vocab_size,
         )
-    return TopLogprobs(*top)
+    return TopLogprobs._make((top.value, top.ids))

@@ -10,10 +10,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from shardloss._checks.ledger import Ledger
-from shardloss._contract.plan import Plan
-from shardloss._contract.tensors import (
-    ForwardOutputs,
+from shardloss._buffer.plan import Plan
+from shardloss._buffer.tensors import (
     Outputs,
     Pattern,
     Reporting,
@@ -22,6 +20,7 @@ from shardloss._contract.tensors import (
     Targets,
     Upstream,
 )
+from shardloss._checks.ledger import Ledger
 
 _MODULES = {
     "triton": "shardloss.triton_kernels",
@@ -50,7 +49,7 @@ class Kernels(Protocol):
     def statistics(self, logits: Tensor, targets: Targets) -> Tensor:
         """Returns this rank's share of the buffer, followed by any maxima that `select` wants."""
 
-    def merge(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> ForwardOutputs:
+    def merge(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> Outputs:
         """Reads the summed buffer, once."""
 
     def gradient(
@@ -78,7 +77,7 @@ class Kernels(Protocol):
         buffer: Tensor,
         ids: Tensor,
         targets: Targets,
-        outputs: ForwardOutputs,
+        outputs: Outputs,
         reporting: Reporting,
     ) -> tuple[Tensor, Tensor]:
         """Checks the ids, and returns what `new_id_results` describes."""
@@ -194,7 +193,7 @@ class Kernels(Protocol):
         self,
         buffer: Tensor,
         targets: Targets,
-        hard: ForwardOutputs,
+        hard: Outputs,
         sums: Tensor | None,
         reduction: str,
     ) -> Outputs:

@@ -16,12 +16,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from shardloss._buffer.fields import ENTRY
+from shardloss._buffer.plan import Plan
+from shardloss._buffer.tensors import to_device
 from shardloss._checks import judge
 from shardloss._checks.facts import Facts, encode
 from shardloss._checks.history import history_of, is_capturing
-from shardloss._contract.fields import ENTRY
-from shardloss._contract.plan import Plan
-from shardloss._contract.tensors import to_device
 
 _SIZE = ENTRY.notes + 13  # an entry without its notes, a ticket, and the caller's numbers
 _REFUSED = -1  # in place of the shard's first class

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from shardloss._buffer.fields import ENTRY, FINGERPRINT_SIZE, NO_CLASS, RECORD
+from shardloss._buffer.plan import Plan
+from shardloss._buffer.tensors import Targets
 from shardloss._checks.faults import DIGEST_FACTORS, LARGEST_SCALE, SMALLEST_FACTOR
 from shardloss._checks.ledger import Ledger
-from shardloss._contract.fields import ENTRY, FINGERPRINT_SIZE, NO_CLASS, RECORD
-from shardloss._contract.plan import Plan
-from shardloss._contract.tensors import Targets
 
 
 def entries_of(buffer: Tensor, plan: Plan) -> Tensor:

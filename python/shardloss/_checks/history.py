@@ -21,10 +21,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, Store
 
 from shardloss import _torch_private
+from shardloss._buffer.fields import ENTRY, NOTES, SECTIONS
 from shardloss._checks.facts import Facts, encode
 from shardloss._checks.judge import disagreement
 from shardloss._checks.ledger import Ledger
-from shardloss._contract.fields import ENTRY, NOTES, SECTIONS
 
 COMPARED_CALLS = 32  # a backward pass that communicates counts as one more
 PATIENCE = 10.0  # seconds. It halves whenever a peer is late, so twice this is all a job can lose.

@@ -11,14 +11,13 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from shardloss._buffer.fields import ENTRY, FAULTS, FINGERPRINT_SIZE, NOTES, RECORD, SUPPORT_TAIL
+from shardloss._buffer.plan import REFUSED_FIT, Plan
+from shardloss._buffer.tensors import Targets
 from shardloss._checks import facts, faults
 from shardloss._checks.buffer import bad_ids, bad_tokens, entries_of, records_of
 from shardloss._checks.faults import ROUNDING, Fault
 from shardloss._checks.ledger import DIGESTS
-from shardloss._contract.fields import ENTRY, FAULTS, FINGERPRINT_SIZE, NOTES, RECORD, SUPPORT_TAIL
-from shardloss._contract.options import SUPPORT_KINDS
-from shardloss._contract.plan import REFUSED_FIT, Plan
-from shardloss._contract.tensors import Targets
 
 Findings = Iterator[tuple[Fault, Tensor]]  # with their flags, causes before their symptoms
 
@@ -188,7 +187,7 @@ def raise_fault(
     found = list(findings(buffer, targets, plan))
     if ids is not None:
         found += id_findings(buffer, ids, plan)
-    if plan.options.kind in SUPPORT_KINDS:
+    if plan.options.has_support:
         found += support_findings(buffer, plan)
     for fault, flags in found:
         if not flags.any():

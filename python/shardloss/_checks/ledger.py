@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardloss import _torch_private
-from shardloss._contract.fields import NOTES
+from shardloss._buffer.fields import NOTES
 
 DIGESTS = slice(NOTES.calls, NOTES.squares)
 CALLS_MASK = 2**23 - 1

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from shardloss._contract.revision import REVISION
 from shardloss._dispatch import activation
+from shardloss._loss.ops import REVISION
 
 _CACHE_TAG = "+shardloss.loss_parallel"
 

@@ -1,7 +1,8 @@
 """What PyTorch's loss functions do with class-sharded DTensors under `loss_parallel()`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,12 +12,12 @@ from torch.distributed.tensor import DTensor
 
 from shardloss import _torch_private
 from shardloss._api import checks, prepare
-from shardloss._contract.options import Options, make_options
-from shardloss._contract.tensors import Targets
+from shardloss._buffer.options import Options, make_options
+from shardloss._buffer.tensors import Targets
 from shardloss._dispatch import activation, unfused
-from shardloss._engine.call import Call
-from shardloss._engine.logits import logits_loss
-from shardloss._placement.dtensor import ContextOptions, LogitsSharding, axes_sharding
+from shardloss._dtensor.placement import LogitsOnMesh, axes_sharding
+from shardloss._loss.call import Call
+from shardloss._loss.function import logits_loss
 
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's numbers
 _library = torch.library.Library("aten", "IMPL")
@@ -40,26 +41,42 @@ def _class_dim(logits: Tensor) -> int:
 
 def _is_class_sharded(tensor: DTensor, dim: int) -> bool:
     return (
-        len(axes_sharding(tensor.placements, tensor.dim(), dim)) == 1
+        len(axes_sharding(tensor, dim)) == 1
         and tensor.is_floating_point()
         and not any(placement.is_partial() for placement in tensor.placements)
     )
 
 
-def _context_options(like: Tensor, dtype: torch.dtype) -> ContextOptions:
-    """Gives the result PyTorch's dtype, and lets a checkpoint recompute after the context."""
-    if checks.autocasts(like):
-        dtype = torch.promote_types(dtype, torch.float32)
-    hooked = not torch.compiler.is_dynamo_compiling() and _torch_private.saved_tensor_hooks_active()
-    return ContextOptions(dtype, activation.Inside if hooked else None)
+@contextmanager
+def _resuming() -> Iterator[None]:
+    """Let a checkpoint that holds these operations recompute them after the context has ended."""
+    hooks = None if torch.compiler.is_dynamo_compiling() else _torch_private.saved_tensor_hooks()
+    if hooks is None:
+        yield
+        return
+    pack, unpack = hooks
+
+    def unpack_inside(packed: object) -> Any:
+        with activation.Inside():
+            return unpack(packed)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack_inside):
+        yield
 
 
-def _sharding(logits: DTensor, dim: int, reduction: str, dtype: torch.dtype) -> LogitsSharding:
+def _result_dtype(like: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype of PyTorch's own result."""
+    return torch.promote_types(dtype, torch.float32) if checks.autocasts(like) else dtype
+
+
+def _layout(logits: DTensor, dim: int, options: Options, dtype: torch.dtype) -> LogitsOnMesh:
     checks.check_rows("logits", logits)
     try:
-        return LogitsSharding(logits, dim, reduction, _context_options(logits, dtype))
+        layout = LogitsOnMesh(logits, dim, options, None)
     except ValueError as error:
         raise ValueError(f"under loss_parallel(), {error}") from None
+    layout.result_dtype = _result_dtype(logits, dtype)
+    return layout
 
 
 def _options(reduction: int, ignore_index: int, label_smoothing: float = 0.0) -> Options:
@@ -68,17 +85,11 @@ def _options(reduction: int, ignore_index: int, label_smoothing: float = 0.0) ->
     )
 
 
-def _call(
-    sharding: LogitsSharding,
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: Options,
-) -> Call:
+def _call(layout: LogitsOnMesh, logits: Tensor, target: Tensor, weight: Tensor | None) -> Call:
     if logits.dim() == 1 and target.shape == (1,):  # PyTorch takes that for a single row
         target = target.squeeze(0)
-    targets = checks.local_targets(sharding, logits, sharding.token_shape, Targets(target, weight))
-    return sharding.call(options, targets)
+    given = Targets(target, weight)
+    return layout.call(checks.local_targets(layout, logits, layout.token_shape, given))
 
 
 def _cross_entropy(
@@ -97,21 +108,24 @@ def _cross_entropy(
     options = _options(reduction, ignore_index, label_smoothing)
     soft = target.is_floating_point() and target.shape == logits.shape
     dtype = torch.promote_types(logits.dtype, target.dtype) if soft else logits.dtype
-    sharding = _sharding(logits, dim, options.reduction, dtype)
-    if sharding.class_axis is None:
+    layout = _layout(logits, dim, options, dtype)
+    if layout.class_axis is None:
         raise ValueError(
             f"loss_parallel() needs logits that are sharded on the class dimension ({dim}), got "
             f"placements {logits.placements}. Shard them so, or call the loss outside the context"
         )
-    if soft:
-        return unfused.soft_cross_entropy(logits, target, weight, options, sharding)
-    return logits_loss(_call(sharding, logits, target, weight, options), logits, sharding)[0]
+    with _resuming():
+        if soft:
+            return unfused.soft_cross_entropy(layout, logits, target, weight)
+        call = _call(layout, logits, target, weight)
+        return layout.result(logits_loss(call, layout.activation("logits", logits)).value)
 
 
 def _log_softmax(logits: DTensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     if _is_ours(logits) and -logits.dim() <= dim < logits.dim() and _is_class_sharded(logits, dim):
-        sharding = _sharding(logits, dim, "none", logits.dtype)
-        return unfused.log_softmax(logits, dtype or logits.dtype, sharding)
+        layout = _layout(logits, dim, Options(), logits.dtype)
+        with _resuming():
+            return layout.like_logits(unfused.log_softmax(layout, logits, dtype or logits.dtype))
     return NotImplemented
 
 
@@ -125,8 +139,9 @@ def _nll_loss(
     if not (_is_ours(logprobs) and _is_class_sharded(logprobs, _class_dim(logprobs))):
         return NotImplemented
     options = _options(reduction, ignore_index)
-    sharding = _sharding(logprobs, _class_dim(logprobs), options.reduction, logprobs.dtype)
-    return unfused.nll_loss(logprobs, _call(sharding, logprobs, target, weight, options), sharding)
+    layout = _layout(logprobs, _class_dim(logprobs), options, logprobs.dtype)
+    with _resuming():
+        return unfused.nll_loss(layout, logprobs, _call(layout, logprobs, target, weight))
 
 
 @functools.cache
@@ -145,9 +160,7 @@ def _fused_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         label_smoothing: float = 0.0,
         options: Any = None,
     ) -> Tensor:
-        sharded = isinstance(linear_weight, DTensor) and bool(
-            axes_sharding(linear_weight.placements, linear_weight.dim(), 0)
-        )
+        sharded = isinstance(linear_weight, DTensor) and bool(axes_sharding(linear_weight, 0))
         if not sharded or linear_weight.dim() != 2 or target.is_floating_point():
             # Without `options`, that is a product and then the sharded `F.cross_entropy`.
             return stock(
@@ -161,18 +174,18 @@ def _fused_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
                 label_smoothing=label_smoothing,
                 options=None if sharded else options,
             )
-        (loss,) = prepare.on_head(
-            (input, linear_weight, linear_bias),
-            target,
-            group=None,
-            weight=weight,
-            reduction=reduction,
-            ignore_index=-100 if ignore_index is None else ignore_index,
-            label_smoothing=label_smoothing,
-            chunk_size=getattr(options, "batch_chunk_size", None),
-            context_for=lambda dtype: _context_options(input, dtype),
-        )
-        return loss
+        with _resuming():
+            return prepare.on_head(
+                (input, linear_weight, linear_bias),
+                target,
+                group=None,
+                weight=weight,
+                reduction=reduction,
+                ignore_index=-100 if ignore_index is None else ignore_index,
+                label_smoothing=label_smoothing,
+                chunk_size=getattr(options, "batch_chunk_size", None),
+                result_dtype=_result_dtype(input, input.dtype),
+            ).value
 
     return linear_cross_entropy
 

@@ -10,17 +10,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardloss._api import checks
+from shardloss._buffer.fields import RECORD, SAVED, TOTALS
+from shardloss._buffer.options import Options
+from shardloss._buffer.tensors import Targets
 from shardloss._checks import judge
 from shardloss._checks.buffer import new_buffer, records_of
-from shardloss._contract.fields import RECORD, SAVED, TOTALS
-from shardloss._contract.options import Options
-from shardloss._contract.tensors import Targets
-from shardloss._engine.autograd import OnceDifferentiable, check_backward, saved_tensors
-from shardloss._engine.batch import fail, global_totals
-from shardloss._engine.call import Call, kernels_for, open_call
-from shardloss._engine.logits import traced_forward
-from shardloss._engine.ops import Op
-from shardloss._placement.dtensor import LogitsSharding
+from shardloss._dtensor.placement import LogitsOnMesh
+from shardloss._loss import passes
+from shardloss._loss.autograd import OnceDifferentiable, check_backward, wrappers_of
+from shardloss._loss.call import Call, kernels_for
+from shardloss._loss.function import traced_forward
+from shardloss._loss.ops import Op
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def _widened(tensor: Tensor) -> Tensor:
 def _sum(call: Call, tensor: Tensor, over_batch: bool) -> list[Tensor]:
     total = tensor.clone(memory_format=torch.contiguous_format)
     if over_batch:
-        global_totals(total, call)
+        passes.sum_over_batch(call, total)
     else:
         dist.all_reduce(total, group=call.group)
     return [total]
@@ -41,13 +41,11 @@ def _pick(call: Call, values: Tensor) -> tuple[Tensor, Tensor]:
 
     The buffer is the loss's without slots, so wrong shards and targets fail in the same way.
     """
-    kernels, target = (
-        kernels_for(call, values.dtype, values.shape[1]),
-        call.targets.target.flatten(),
-    )
+    kernels = kernels_for(call, values.dtype, values.shape[1])
+    target = call.targets.target.flatten()
     plan = kernels.plan._replace(record_size=RECORD.slots)
     if plan.world > 1:
-        open_call(call, kernels, plan.buffer_size(len(target)), trains=False)
+        passes.open_call(call, kernels, plan.buffer_size(len(target)), passes.Opening(trains=False))
     dtype = torch.promote_types(values.dtype, torch.float32)
     buffer = new_buffer(call.targets, plan, dtype, kernels.ledger)
     picked = records_of(buffer, plan)[:, RECORD.picked]
@@ -58,7 +56,7 @@ def _pick(call: Call, values: Tensor) -> tuple[Tensor, Tensor]:
     dist.all_reduce(buffer, group=call.group)
     found = judge.count_faults(judge.findings(buffer, call.targets, plan))
     if plan.refusal or (found.is_cpu and found):
-        fail(buffer, plan, call)
+        passes.fail(call, plan, buffer)
     return picked.clone(memory_format=torch.contiguous_format), column
 
 
@@ -86,25 +84,13 @@ class _Summed(OnceDifferentiable):
         return grad, None, None
 
 
-class _Local(OnceDifferentiable):
-    """`frame.local`. Under `to_local`, older releases give uneven shards' gradients odd strides."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, sharding: LogitsSharding) -> Tensor:
-        ctx.sharding = sharding
-        return sharding.local(tensor).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.sharding.like_logits(grad, None), None
-
-
 class _Picked(OnceDifferentiable):
     @staticmethod
     def forward(ctx: Any, values: Tensor, call: Call) -> Any:
         picked, column = pick_op(call, values)
         ctx.save_for_backward(column)
-        ctx.width, ctx.dtype = values.shape[1], values.dtype
+        ctx.width = values.shape[1]
+        ctx.dtype = values.dtype
         return picked
 
     @staticmethod
@@ -115,83 +101,81 @@ class _Picked(OnceDifferentiable):
         return torch.where(hit, grad.to(ctx.dtype)[:, None], 0), None
 
 
-def _any_class(local: Tensor, sharding: LogitsSharding) -> Call:
-    return sharding.call(Options(), Targets(local.new_zeros(local.shape[:-1], dtype=torch.int64)))
+def _any_class(layout: LogitsOnMesh, local: Tensor) -> Call:
+    call = layout.call(Targets(local.new_zeros(local.shape[:-1], dtype=torch.int64)))
+    return call._replace(options=Options(vocab_size=layout.vocab_size))
 
 
 class _LogSoftmax(OnceDifferentiable):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, dtype: torch.dtype, sharding: LogitsSharding) -> Tensor:
-        local = sharding.local(logits)
-        local = local.double() if dtype == torch.float64 else local
-        saved = traced_forward(_any_class(local, sharding), local, trains=False).saved
+    def forward(ctx: Any, logits: Tensor, dtype: torch.dtype, call: Call) -> Tensor:
+        wide = logits.double() if dtype == torch.float64 else logits
+        saved = traced_forward(call, wide, trains=False).saved
         max_logit, sum_exp = (
-            saved[:, at].reshape(*local.shape[:-1], 1) for at in (SAVED.max_logit, SAVED.sum_exp)
+            saved[:, at].reshape(*logits.shape[:-1], 1) for at in (SAVED.max_logit, SAVED.sum_exp)
         )
-        ctx.save_for_backward(logits, max_logit, sum_exp)
-        ctx.sharding = sharding
-        return sharding.like_logits((local - max_logit).sub_(sum_exp.log()).to(dtype), logits)
+        ctx.save_for_backward(logits, max_logit, sum_exp, *wrappers_of(call, [logits]))
+        ctx.call = call._replace(wrappers=())
+        return (wide - max_logit).sub_(sum_exp.log()).to(dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        sharding, (logits, max_logit, sum_exp) = ctx.sharding, saved_tensors(ctx)
-        grad = sharding.local(grad).to(max_logit.dtype)
-        row_sum = sum_op(_any_class(grad, sharding), grad.sum(-1, keepdim=True), False)
+        check_backward()
+        logits, max_logit, sum_exp, *_ = ctx.saved_tensors
+        grad = grad.to(max_logit.dtype)
+        row_sum = sum_op(ctx.call, grad.sum(-1, keepdim=True), False)
         # From the logits: a log-probability rounded to 16 bits has lost its small complement.
-        result = (sharding.local(logits) - max_logit).exp_().mul_(-row_sum / sum_exp).add_(grad)
-        return sharding.like_logits(result.to(logits.dtype), logits), None, None
+        result = (logits - max_logit).exp_().mul_(-row_sum / sum_exp).add_(grad)
+        return result.to(logits.dtype), None, None
 
 
-def log_softmax(logits: Tensor, dtype: torch.dtype, sharding: LogitsSharding) -> Any:
+def log_softmax(layout: LogitsOnMesh, logits: Tensor, dtype: torch.dtype) -> Any:
+    """Return this rank's shard of the result, classes last."""
+    local = layout.activation("logits", logits)
     if torch.promote_types(dtype, logits.dtype) != dtype:
-        logits = logits.to(dtype)
-    return _LogSoftmax.apply(logits, dtype, sharding)
+        local = local.to(dtype)
+    return _LogSoftmax.apply(local, dtype, _any_class(layout, local))
 
 
-def _reduced(losses: Tensor, weight: Tensor, call: Call, sharding: LogitsSharding) -> Tensor:
-    if sharding.reduction != "mean":
-        return sharding.result(losses if sharding.reduction == "none" else losses.sum())
+def _reduced(layout: LogitsOnMesh, call: Call, losses: Tensor, weight: Tensor) -> Tensor:
+    if (reduction := layout.options.reduction) != "mean":
+        return layout.result(losses if reduction == "none" else losses.sum())
     totals = [losses.new_zeros(())] * TOTALS.size
-    totals[TOTALS.loss], totals[TOTALS.weight] = losses.sum(), weight.sum()
+    totals[TOTALS.loss] = losses.sum()
+    totals[TOTALS.weight] = weight.sum()
     summed = torch.stack(totals)
     summed = _Summed.apply(summed, call, True) if call.batch_groups else summed
-    return sharding.result(summed[TOTALS.loss] / summed[TOTALS.weight].detach())
+    return layout.result(summed[TOTALS.loss] / summed[TOTALS.weight].detach())
 
 
 def soft_cross_entropy(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: Options,
-    sharding: LogitsSharding,
+    layout: LogitsOnMesh, logits: Tensor, target: Tensor, weight: Tensor | None
 ) -> Tensor:
     checks.check_floats("target", target, logits)
-    classes = sharding.vocab_size
-    if options.ignore_index >= 0:
+    if layout.options.ignore_index >= 0:
         raise ValueError("ignore_index does not apply to a target of probabilities; leave it out")
     # Copies, because autograd would not see a DTensor change under its local tensor.
-    shares = sharding.local(target).to(torch.promote_types(target.dtype, torch.float32), copy=True)
-    if options.loss.label_smoothing:
-        shares = (
-            shares * (1 - options.loss.label_smoothing) + options.loss.label_smoothing / classes
-        )
+    dtype = torch.promote_types(target.dtype, torch.float32)
+    shares = layout.activation("target", target).to(dtype, copy=True)
+    if smoothing := layout.options.label_smoothing:
+        shares = shares * (1 - smoothing) + smoothing / layout.vocab_size
     if weight is not None:
         checks.check_class_weights(weight, logits)
-        if weight.shape[0] != classes:
-            raise ValueError(f"weight must have {classes} entries, got {weight.shape[0]}")
-        shares = shares * sharding.per_class("weight", weight).clone()
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    logprobs = _Local.apply(log_softmax(logits, dtype, sharding), sharding)
-    call = _any_class(logprobs, sharding)
+        if len(weight) != layout.vocab_size:
+            raise ValueError(f"weight must have {layout.vocab_size} entries, got {len(weight)}")
+        shares = shares * layout.per_class("weight", weight).clone()
+    logprobs = log_softmax(layout, logits, torch.promote_types(logits.dtype, torch.float32))
+    call = _any_class(layout, logprobs)
     losses = _Summed.apply(-(shares * logprobs).sum(-1), call, False)
-    return _reduced(losses, torch.ones_like(losses), call, sharding)
+    return _reduced(layout, call, losses, torch.ones_like(losses))
 
 
-def nll_loss(logprobs: Tensor, call: Call, sharding: LogitsSharding) -> Tensor:
-    local, (target, class_weight, _) = _Local.apply(logprobs, sharding), call.targets
+def nll_loss(layout: LogitsOnMesh, logprobs: Tensor, call: Call) -> Tensor:
+    local = layout.activation("logprobs", logprobs)
+    target, class_weight, _ = call.targets
     picked = _Picked.apply(local.reshape(target.numel(), local.shape[-1]), call).view(target.shape)
     counted = target != call.options.ignore_index
     weight = counted.to(picked.dtype)
     if class_weight is not None:
         weight = torch.where(counted, torch.take(class_weight, target * counted), 0)
-    return _reduced(torch.where(counted, -picked * weight, 0), weight, call, sharding)
+    return _reduced(layout, call, torch.where(counted, -picked * weight, 0), weight)

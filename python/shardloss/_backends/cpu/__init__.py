@@ -20,9 +20,8 @@ from shardloss._backends.cpu.support import SupportKernels
 from shardloss._backends.reference.head import HeadKernels
 from shardloss._backends.reference.ids import first_ids
 from shardloss._backends.reference.pairs import merge_pair
-from shardloss._contract.fields import PAIR_SAVED, PAIR_TOTALS, SAVED, TOTALS
-from shardloss._contract.tensors import (
-    ForwardOutputs,
+from shardloss._buffer.fields import PAIR_SAVED, PAIR_TOTALS, SAVED, TOTALS
+from shardloss._buffer.tensors import (
     Outputs,
     Reporting,
     Targets,
@@ -75,11 +74,14 @@ class Kernels(SupportKernels, HeadKernels):
     def _buffer(self, buffer: Tensor, rows: int) -> int:
         return address_of("the buffer", buffer, torch.float32, self.plan.buffer_size(rows))
 
-    def merge(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> ForwardOutputs:
+    def merge(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> Outputs:
         rows = targets.target.numel()
         address = self._buffer(buffer, rows)
         outputs = new_outputs(buffer, targets.target, self.plan.options)
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in outputs]
+        addresses = [
+            0 if tensor is None else tensor.data_ptr()
+            for tensor in (*outputs.results[:4], *outputs[1:])
+        ]
         compiled.merge(*self._call(targets, rows), address, *addresses)
         return outputs
 
@@ -121,11 +123,11 @@ class Kernels(SupportKernels, HeadKernels):
         )
 
     def _ids(self, ids: Tensor, targets: Targets) -> tuple[bytes | int, ...]:
-        rows, count = targets.target.numel(), self.plan.options.stats.ids
+        rows, count = targets.target.numel(), self.plan.options.ids
         return *self._call(targets, rows), address_of("target", ids, torch.int64, rows * count)
 
     def _of_ids(self, saved: Tensor, grad: Tensor | None, rows: int) -> tuple[int, ...]:
-        count = self.plan.options.stats.ids
+        count = self.plan.options.ids
         if grad is None or grad.shape != (rows, count):
             raise ValueError(f"the CPU kernels need an upstream gradient of {rows} x {count}")
         address = address_of(
@@ -143,14 +145,14 @@ class Kernels(SupportKernels, HeadKernels):
         buffer: Tensor,
         ids: Tensor,
         targets: Targets,
-        outputs: ForwardOutputs,
+        outputs: Outputs,
         reporting: Reporting,
     ) -> tuple[Tensor, Tensor]:
         rows, (logprob, saved) = targets.target.numel(), new_id_results(buffer, ids)
         compiled.merge_ids(
             *self._ids(ids, targets),
             self._buffer(buffer, rows),
-            address_of("the log-probabilities", outputs.value, torch.float32, rows),
+            address_of("the log-probabilities", outputs.results.value, torch.float32, rows),
             saved_of(outputs.saved, rows * SAVED.size),
             logprob.data_ptr(),
             saved.data_ptr(),
@@ -189,7 +191,7 @@ class Kernels(SupportKernels, HeadKernels):
 
     def select(self, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
         rows = targets.target.numel()
-        best = maxima.new_empty(rows, self.plan.options.top_k.k, 2)
+        best = maxima.new_empty(rows, self.plan.options.k, 2)
         compiled.select_top(
             *self._call(targets, rows),
             *self._rows("logits", logits, rows),
@@ -201,7 +203,7 @@ class Kernels(SupportKernels, HeadKernels):
     def merge_top(
         self, candidates: Tensor, targets: Targets, saved: Tensor
     ) -> tuple[Tensor, Tensor]:
-        rows, k = targets.target.numel(), self.plan.options.top_k.k
+        rows, k = targets.target.numel(), self.plan.options.k
         logprobs, ids = new_top(saved, targets.target, k)
         compiled.merge_top(
             *self._call(targets, rows),
@@ -231,7 +233,7 @@ class Kernels(SupportKernels, HeadKernels):
         self,
         buffer: Tensor,
         targets: Targets,
-        hard: ForwardOutputs,
+        hard: Outputs,
         sums: Tensor | None,
         reduction: str,
     ) -> Outputs:

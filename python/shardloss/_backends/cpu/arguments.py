@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 import shardloss._cpu_kernels as compiled
+from shardloss._buffer import fields
+from shardloss._buffer.plan import Plan
+from shardloss._buffer.tensors import Targets, Upstream, row_strides
 from shardloss._checks import faults, ledger
 from shardloss._checks.ledger import Ledger
-from shardloss._contract import fields
-from shardloss._contract.plan import Plan
-from shardloss._contract.tensors import Targets, Upstream, row_strides
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of `Dtype` in kernels.h
 # From this size on, malloc maps a buffer afresh, so the advice touches no one else's memory.

@@ -14,8 +14,8 @@ from shardloss._backends.cpu.arguments import (
 )
 from shardloss._backends.reference.ids import SparseIdKernels
 from shardloss._backends.reference.support import SupportChecks
-from shardloss._contract.fields import SAVED
-from shardloss._contract.tensors import Pattern, SparseRows, Support, Targets, Upstream, row_strides
+from shardloss._buffer.fields import SAVED
+from shardloss._buffer.tensors import Pattern, SparseRows, Support, Targets, Upstream, row_strides
 
 
 def _support(support: Support, rows: int) -> tuple[int, ...]:
@@ -47,7 +47,7 @@ class SupportKernels(Prepared, SupportChecks, SparseIdKernels):
 
     def pattern_of(self, support: Support, targets: Targets, ids: Tensor | None = None) -> Pattern:
         count = targets.target.numel()
-        lead = count * (self.plan.options.stats.ids or 1)
+        lead = count * (self.plan.options.ids or 1)
         leading = address_of("target", targets.target if ids is None else ids, torch.int64, lead)
         starts = support.ids.new_empty(count + 1)
         rows, columns = starts.new_empty((2, len(support.ids) + lead), dtype=torch.int32)

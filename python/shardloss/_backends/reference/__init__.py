@@ -12,10 +12,10 @@ from shardloss._backends.reference.pairs import PairKernels
 from shardloss._backends.reference.rows import packed, pieces
 from shardloss._backends.reference.support import SupportKernels
 from shardloss._backends.reference.top import TopKernels
+from shardloss._buffer.fields import FAULTS, RECORD, SAVED, TOTALS
+from shardloss._buffer.tensors import Outputs, Reporting, Results, Targets, Upstream
 from shardloss._checks import judge
 from shardloss._checks.buffer import new_buffer, records_of, scales, target_weights
-from shardloss._contract.fields import FAULTS, RECORD, SAVED, TOTALS
-from shardloss._contract.tensors import ForwardOutputs, Reporting, Targets, Upstream
 
 __all__ = ["Kernels", "describe", "first_ids"]
 
@@ -45,13 +45,13 @@ class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
             gap = others - max_logit[:, None]
             exp = torch.exp(gap * scale[rows])
             sums = {"max_logit": max_logit, "sum_exp": exp.sum(1)}
-            if options.loss.label_smoothing:
+            if options.label_smoothing:
                 weights = torch.where(is_target, 0, self._class_weights(targets, gap))
                 sum_logits = (gap.masked_fill(is_target, 0) * weights).sum(1)
                 sums.update(sum_logits=sum_logits, sum_weights=weights.sum(1))
-            if options.stats.entropy:
+            if options.entropy:
                 sums.update(moment=(exp * gap.clamp(min=self.lowest)).sum(1))
-            if options.stats.argmax:
+            if options.argmax:
                 best, column = x.max(1)
                 sums.update(best=best, winner=(column + plan.start + 1).to(self.dtype))
             counted = target[rows] != options.ignore_index
@@ -63,7 +63,7 @@ class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
             records[rows, own : own + slot.size] = torch.where(counted, fields, 0)
         return buffer
 
-    def merge(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> ForwardOutputs:
+    def merge(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> Outputs:
         plan, options, at = self.plan, self.plan.options, self.plan.fields.slot
         records = records_of(buffer, plan)
         slots = records[:, RECORD.slots : plan.tail].unflatten(1, (-1, at.size)).unbind(2)
@@ -85,23 +85,25 @@ class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
 
         weight = target_weights(targets, plan, self.dtype)
         # A log-probability is the loss of a class that weighs -1.
-        on_target = -weight if options.token_stats else weight * (1 - options.loss.label_smoothing)
+        on_target = (
+            -weight if options.kind == "token_stats" else weight * (1 - options.label_smoothing)
+        )
         value, on_all = on_target * (log_sum - scale * gap), torch.zeros_like(max_logit)
-        if options.loss.label_smoothing:
-            share = options.loss.label_smoothing / max(plan.classes, 1)
+        if options.label_smoothing:
+            share = options.label_smoothing / max(plan.classes, 1)
             sum_weights = slots[at.sum_weights].sum(1) + weight
             sum_logits = (slots[at.sum_logits] + slots[at.sum_weights] * drop).sum(1) + weight * gap
             value = value + share * (sum_weights * log_sum - scale * sum_logits)
             on_all = share * sum_weights
-        if options.loss.z_loss:
-            value = value + options.loss.z_loss * logsumexp.square()
-            on_all = on_all + 2 * options.loss.z_loss * logsumexp
+        if options.z_loss:
+            value = value + options.z_loss * logsumexp.square()
+            on_all = on_all + 2 * options.z_loss * logsumexp
         excess = torch.zeros_like(max_logit)
-        if options.stats.entropy:
+        if options.entropy:
             moment = (keep * slots[at.moment] + keep * slots[at.sum_exp] * drop).sum(1)
             excess = -scale * (moment + own * gap.clamp(min=self.lowest)) / sum_exp
         argmax = None
-        if options.stats.argmax:
+        if options.argmax:
             winner = slots[at.winner]
             best = torch.where(winner == 0, -math.inf, slots[at.best])
             losing = (winner == 0) | (best < best.amax(1, keepdim=True))
@@ -120,11 +122,14 @@ class Kernels(IdKernels, SupportKernels, TopKernels, PairKernels, HeadKernels):
         }
         saved = packed(SAVED, max_logit=max_logit, sum_exp=sum_exp, excess=excess, **coefficients)
         totals = packed(TOTALS, loss=loss, weight=weight, faults=buffer[FAULTS])
-        return ForwardOutputs(
+        results = Results(
             value={"none": value, "sum": loss, "mean": loss / weight}[options.reduction],
-            logsumexp=per_token(logsumexp) if options.token_stats else None,
-            entropy=per_token(log_sum + excess) if options.stats.entropy else None,
-            argmax=None if argmax is None else per_token(argmax, -1),
+            logsumexp=per_token(logsumexp) if options.kind == "token_stats" else None,
+            entropy=per_token(log_sum + excess) if options.entropy else None,
+            ids=None if argmax is None else per_token(argmax, -1),
+        )
+        return Outputs(
+            results,
             saved=torch.where(counted[:, None], saved, 0),
             totals=None if options.reduction == "none" else totals,
         )

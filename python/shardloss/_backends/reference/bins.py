@@ -13,7 +13,7 @@ import math
 import torch
 from torch import Tensor
 
-from shardloss._contract.fields import BIN_BITS, BINS
+from shardloss._buffer.fields import BIN_BITS, BINS
 
 _BASE = 2**BIN_BITS
 _DEEPEST = -100  # as a power of two: far below the last bin

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from shardloss._backends.reference.rows import Rows
+from shardloss._buffer.fields import ENTRY, FAULTS, SAMPLE_STEP, SAMPLES
 from shardloss._checks import faults, judge
 from shardloss._checks.buffer import entries_of, fill
-from shardloss._contract.fields import ENTRY, FAULTS, SAMPLE_STEP, SAMPLES
 
 
 def _samples(message: Tensor) -> Tensor:

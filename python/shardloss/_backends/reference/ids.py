@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from shardloss._backends.reference.rows import Rows
+from shardloss._buffer.fields import FAULTS, FINGERPRINT_SIZE, NO_CLASS, SAVED
+from shardloss._buffer.tensors import Outputs, Pattern, Reporting, Targets, Upstream
 from shardloss._checks import judge
 from shardloss._checks.buffer import digest, fingerprint, id_codes, records_of, scales
-from shardloss._contract.fields import FAULTS, FINGERPRINT_SIZE, NO_CLASS, SAVED
-from shardloss._contract.tensors import ForwardOutputs, Pattern, Reporting, Targets, Upstream
 
 
 def first_ids(ids: Tensor, ignore_index: int) -> Tensor:
@@ -105,14 +105,16 @@ class IdKernels(SparseIdKernels):
         buffer: Tensor,
         ids: Tensor,
         targets: Targets,
-        outputs: ForwardOutputs,
+        outputs: Outputs,
         reporting: Reporting,
     ) -> tuple[Tensor, Tensor]:
         plan = self.plan
         buffer[FAULTS] += judge.count_faults(judge.id_findings(buffer, ids, plan))
         v = records_of(buffer, plan)[:, plan.tail + FINGERPRINT_SIZE :][:, : ids.shape[-1]]
         logprob = self._logprobs(v, targets, outputs.saved).view(ids.shape)
-        logprob = torch.where(ids == targets.target[..., None], outputs.value[..., None], logprob)
+        logprob = torch.where(
+            ids == targets.target[..., None], outputs.results.value[..., None], logprob
+        )
         logprob.masked_fill_(ids == plan.options.ignore_index, 0)
         return logprob, torch.cat([outputs.saved, v], 1)
 

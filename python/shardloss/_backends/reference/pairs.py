@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from shardloss._backends.reference.rows import Rows, packed, pieces
-from shardloss._checks.buffer import new_buffer, records_of
-from shardloss._contract.fields import (
+from shardloss._buffer.fields import (
     CROSS_SCALE,
     FARTHEST,
     PAIR_SAVED,
@@ -21,9 +20,9 @@ from shardloss._contract.fields import (
     SAVED,
     TOTALS,
 )
-from shardloss._contract.plan import FORWARD_KL, JSD, REVERSE_KL, TOTAL_VARIATION, Plan, Soft
-from shardloss._contract.results import Distillation
-from shardloss._contract.tensors import ForwardOutputs, Outputs, Targets, Upstream
+from shardloss._buffer.plan import FORWARD_KL, JSD, REVERSE_KL, TOTAL_VARIATION, Plan, Soft
+from shardloss._buffer.tensors import Outputs, Results, Targets, Upstream
+from shardloss._checks.buffer import new_buffer, records_of
 
 
 class _Distribution(NamedTuple):
@@ -83,7 +82,7 @@ def _class_terms(plan: Plan, q: Tensor, p: Tensor, ratio: Tensor) -> tuple[Tenso
 
 
 def _terms(
-    plan: Plan, buffer: Tensor, targets: Targets, hard: ForwardOutputs, sums: Tensor | None
+    plan: Plan, buffer: Tensor, targets: Targets, hard: Outputs, sums: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     at, soft, records = plan.fields.slot, plan.soft, records_of(buffer, plan)
     slots = records[:, RECORD.slots : plan.tail].unflatten(1, (-1, at.size)).unbind(2)
@@ -121,7 +120,10 @@ def _terms(
         else:
             divergence, at_target = 0 - mean, lead
 
-    divergence, cross_entropy = divergence.clamp(min=0), hard.value.flatten().to(buffer.dtype)
+    divergence, cross_entropy = (
+        divergence.clamp(min=0),
+        hard.results.value.flatten().to(buffer.dtype),
+    )
     loss, at_target = soft.soft_weight * divergence, soft.soft_weight * soft.scale * at_target
     if soft.hard_weight:
         loss = loss + soft.hard_weight * cross_entropy
@@ -153,7 +155,7 @@ def merge_pair(
     plan: Plan,
     buffer: Tensor,
     targets: Targets,
-    hard: ForwardOutputs,
+    hard: Outputs,
     sums: Tensor | None,
     reduction: str,
 ) -> Outputs:
@@ -166,9 +168,11 @@ def merge_pair(
         values[at].view(shape).to(dtype, copy=True)
         for at in (PAIR_TOTALS.loss, PAIR_TOTALS.divergence, PAIR_TOTALS.cross_entropy)
     )
-    hard_loss = cross_entropy if plan.options.distillation.cross_entropy else None
+    hard_loss = cross_entropy if plan.options.cross_entropy else None
     summed = None if reduction == "none" else totals.to(dtype)
-    return Outputs(Distillation(loss, divergence, hard_loss), saved.to(dtype), summed)
+    return Outputs(
+        Results(loss, divergence=divergence, cross_entropy=hard_loss), saved.to(dtype), summed
+    )
 
 
 class _Classes(NamedTuple):
@@ -229,7 +233,7 @@ class PairKernels(Rows):
         self,
         buffer: Tensor,
         targets: Targets,
-        hard: ForwardOutputs,
+        hard: Outputs,
         sums: Tensor | None,
         reduction: str,
     ) -> Outputs:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from shardloss._buffer.fields import NOTES, PROJECTIONS, SAVED, TOTALS
+from shardloss._buffer.plan import Plan
+from shardloss._buffer.tensors import Targets, Upstream
 from shardloss._checks import faults, ledger
 from shardloss._checks.buffer import hashed, scales
 from shardloss._checks.ledger import Ledger
-from shardloss._contract.fields import NOTES, PROJECTIONS, SAVED, TOTALS
-from shardloss._contract.plan import Plan
-from shardloss._contract.tensors import Targets, Upstream
 
 BLOCK_ELEMENTS = 1 << 21  # bounds the float32 temporaries
 
@@ -114,8 +114,8 @@ class Rows:
             # Below the clamp the probability is 0, and 0 * -inf must not become NaN.
             factor = factor - of_entropy * (shifted.clamp(min=-1e3) + kept[SAVED.excess])
         grad = shifted.exp() * (factor / kept[SAVED.sum_exp])
-        if options.loss.label_smoothing:
-            share = options.loss.label_smoothing / plan.classes
+        if options.label_smoothing:
+            share = options.label_smoothing / plan.classes
             grad -= of_value * share * self._class_weights(targets, grad)
         grad += torch.where(is_target, of_value * kept[SAVED.at_target], 0)
         grad *= scale * plan.tanh_scale * (1 - v * v) if plan.tanh_scale else scale

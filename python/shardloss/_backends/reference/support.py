@@ -8,6 +8,8 @@ from torch import Tensor
 
 from shardloss._backends.reference import bins as invariant
 from shardloss._backends.reference.rows import BLOCK_ELEMENTS, Rows, packed
+from shardloss._buffer.fields import FAULTS, NO_CLASS, RECORD
+from shardloss._buffer.tensors import Pattern, Reporting, SparseRows, Support, Targets, Upstream
 from shardloss._checks import judge
 from shardloss._checks.buffer import (
     bad_ids,
@@ -18,8 +20,6 @@ from shardloss._checks.buffer import (
     records_of,
     scales,
 )
-from shardloss._contract.fields import FAULTS, NO_CLASS, RECORD
-from shardloss._contract.tensors import Pattern, Reporting, SparseRows, Support, Targets, Upstream
 
 
 def _by_row(values: Tensor, starts: Tensor, reduction: str = "sum") -> Tensor:
@@ -115,9 +115,9 @@ class SupportKernels(SupportChecks):
         gap, scale = others - max_logit[rows], scales(targets, plan, self.dtype)[rows]
         exp = torch.where(present, torch.exp(gap * scale), 0).double()
         sums = {"max_logit": max_logit, "sum_exp": _by_row(exp, starts)}
-        if options.stats.entropy:
+        if options.entropy:
             sums.update(moment=_by_row(exp * gap.clamp(min=self.lowest), starts))
-        if options.stats.argmax:
+        if options.argmax:
             best = _by_row(values.masked_fill(~present, -math.inf), starts, "max")
             winners = (columns + plan.start + 1).to(self.dtype)
             hits = torch.where(present & (values == best[rows]), winners, math.inf)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from shardloss._backends.reference.rows import Rows, pieces
-from shardloss._contract.fields import NO_CLASS
-from shardloss._contract.plan import Plan
-from shardloss._contract.tensors import Targets
+from shardloss._buffer.fields import NO_CLASS
+from shardloss._buffer.plan import Plan
+from shardloss._buffer.tensors import Targets
 
 
 def _descending(x: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def _descending(x: Tensor) -> Tensor:
 
 
 def select_by_sorting(plan: Plan, logits: Tensor, targets: Targets) -> Tensor:
-    k, dtype = plan.options.top_k.k, torch.promote_types(logits.dtype, torch.float32)
+    k, dtype = plan.options.k, torch.promote_types(logits.dtype, torch.float32)
     best = logits.new_full((targets.target.numel(), k, 2), NO_CLASS, dtype=dtype)
     best[..., 0].fill_(-torch.inf)
     if own := min(k, plan.valid_width):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
-from shardloss._placement.guard import guard
+from shardloss._dtensor.guard import guard
 from shardloss.integrations._patch import Patch
 from shardloss.integrations.transformers._head import forward_name, linears
 from shardloss.integrations.transformers._modules import plain

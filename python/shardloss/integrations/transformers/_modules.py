@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import shardloss
-from shardloss._placement.guard import guard
+from shardloss._dtensor.guard import guard
 from shardloss.integrations._patch import Patch
 
 

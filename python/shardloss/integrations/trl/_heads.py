@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import shardloss
-from shardloss._placement.guard import admitted
+from shardloss._dtensor.guard import admitted
 from shardloss.integrations._fsdp import autocasts, for_own_tokens, in_dtype_of, matmul_dtype
 from shardloss.integrations._status import Status
 from shardloss.integrations.transformers._modules import plain

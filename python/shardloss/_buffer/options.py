@@ -1,0 +1,168 @@
+"""What a call asks for. Each option is declared once, here, with its check."""
+
+import math
+import numbers
+from functools import lru_cache
+from typing import Annotated, Any, NamedTuple, cast, get_type_hints
+
+import torch
+
+# Class indices travel as float32, which holds integers up to 2**24.
+MAX_VOCAB_SIZE = 2**24 - 2
+
+
+def _flag(name: str, value: object) -> bool:
+    return bool(value)
+
+
+def _reduction(name: str, value: object) -> object:
+    if value not in ("mean", "sum", "none"):
+        raise ValueError(f"{name} must be 'mean', 'sum' or 'none', got {value!r}")
+    return value
+
+
+def _data_parallel(name: str, value: object) -> object:
+    if value not in ("mean", "sum"):
+        raise ValueError(f"{name} must be 'mean', 'sum' or None, got {value!r}")
+    return value
+
+
+def _divergence(name: str, value: object) -> object:
+    if value != "tv":
+        raise ValueError(f"{name} must be 'tv' or None, got {value!r}. beta picks a KL or the JSD")
+    return value
+
+
+def _logits_dtype(name: str, value: object) -> object:
+    if not isinstance(value, torch.dtype):
+        raise ValueError(f"{name} must be a torch.dtype or None, got {value!r}")
+    return value
+
+
+def _integer(name: str, value: object) -> int:
+    if isinstance(value, torch.SymInt):
+        return cast(int, value)  # `int` would tie a compiled graph to this value
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not -(2**63) <= int(value) < 2**63:
+        raise ValueError(f"{name} must fit in int64, got {value}")
+    return int(value)
+
+
+def _count(name: str, value: object) -> int:
+    if (number := _integer(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 1, got {number}")
+    return number
+
+
+def _classes(name: str, value: object) -> int:
+    if (number := _count(name, value)) > MAX_VOCAB_SIZE:
+        raise ValueError(f"{name} must be at most {MAX_VOCAB_SIZE}, got {number}")
+    return number
+
+
+def _amount(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
+    number = value if type(value) is float else float(value)
+    if not 0.0 <= number < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, got {number}")
+    return number
+
+
+def _share(name: str, value: object) -> float:
+    if (number := _amount(name, value)) > 1.0:
+        raise ValueError(f"{name} must be from 0 to 1, got {number}")
+    return number
+
+
+def _scale(name: str, value: object) -> float:
+    # Scales reach the kernels as float32, multiplied by one another.
+    if not 1e-12 <= (number := _amount(name, value)) <= 1e12:
+        raise ValueError(f"{name} must be positive, from 1e-12 to 1e12, got {number}")
+    return number
+
+
+def _kind(name: str, value: object) -> object:
+    return value
+
+
+class Options(NamedTuple):
+    """The keywords that are no tensor or group, and what follows from the tensors' shapes."""
+
+    # "cross_entropy", "token_stats", "top_k" or "distillation"
+    kind: Annotated[str, _kind] = "cross_entropy"
+    reduction: Annotated[str, _reduction] = "none"
+    ignore_index: Annotated[int, _integer] = -100
+    vocab_size: Annotated[int | None, _classes] = None
+    vocab_start: Annotated[int | None, _integer] = None
+    valid_vocab_size: Annotated[int | None, _count] = None
+    logit_scale: Annotated[float, _scale] = 1.0
+    softcap: Annotated[float | None, _scale] = None
+    temperature: Annotated[float, _scale] = 1.0
+    inplace_backward: Annotated[bool, _flag] = False
+    invariant: Annotated[bool, _flag] = False
+    label_smoothing: Annotated[float, _share] = 0.0
+    z_loss: Annotated[float, _amount] = 0.0
+    # Of results per token.
+    entropy: Annotated[bool, _flag] = False
+    argmax: Annotated[bool, _flag] = False
+    ids: Annotated[int, _integer] = 0  # per token, in a target that has a dimension for them
+    has_support: Annotated[bool, _flag] = False
+    k: Annotated[int, _count] = 0
+    # Of a distillation.
+    divergence: Annotated[str | None, _divergence] = None
+    beta: Annotated[float | None, _share] = None
+    cross_entropy: Annotated[bool, _flag] = False  # beside the divergence
+    soft_weight: Annotated[float, _amount] = 1.0
+    hard_weight: Annotated[float, _amount] = 0.0
+    teacher_logit_scale: Annotated[float, _scale] = 1.0
+    teacher_softcap: Annotated[float | None, _scale] = None
+    teacher_vocab_size: Annotated[int | None, _classes] = None
+    # Of a head.
+    chunk_size: Annotated[int | None, _count] = None
+    skip_ignored: Annotated[bool, _flag] = False
+    reduce_input_grad: Annotated[bool, _flag] = True
+    data_parallel: Annotated[str | None, _data_parallel] = None
+    logits_dtype: Annotated[torch.dtype | None, _logits_dtype] = None
+    dtensor_reduces: Annotated[bool, _flag] = False  # the partial gradient that is left otherwise
+
+
+_HINTS = get_type_hints(Options, include_extras=True)
+OPTION_TYPES = {name: hint.__origin__ for name, hint in _HINTS.items()}
+_CHECKS = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
+_OPTIONAL = tuple(name for name, kind in OPTION_TYPES.items() if isinstance(None, kind))
+
+
+def _checked(**given: Any) -> Options:
+    for name, value in list(given.items()):
+        if value is not None or name not in _OPTIONAL:
+            given[name] = _CHECKS[name](name, value)
+    options = Options(**given)
+    if options.vocab_start is not None and options.vocab_size is None:
+        raise ValueError("vocab_start needs vocab_size, the size of the whole vocabulary")
+    if options.divergence and options.beta is not None:
+        raise ValueError("beta picks a KL or the JSD, so leave it out with divergence='tv'")
+    if options.invariant and options.label_smoothing:
+        raise ValueError(
+            "invariant=True cannot be combined with label_smoothing, whose sum over the logits "
+            "depends on their order"
+        )
+    if options.data_parallel and not options.reduce_input_grad:
+        raise ValueError(
+            "data_parallel gives each rank its input's whole gradient, so it cannot be combined "
+            "with reduce_input_grad=False"
+        )
+    return options
+
+
+_remembered = lru_cache(maxsize=512, typed=True)(_checked)
+
+
+def make_options(**given: Any) -> Options:
+    if not torch.compiler.is_dynamo_compiling():
+        try:
+            return _remembered(**given)
+        except TypeError:
+            pass  # a value that cannot be hashed: the checks know whether it is wrong
+    return _checked(**given)

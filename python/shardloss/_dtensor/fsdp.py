@@ -1,0 +1,140 @@
+"""Heads beside FSDP2: `data_parallel` on a weight as FSDP2 leaves it, and DTensor inputs."""
+
+import math
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Shard
+
+from shardloss import _torch_private
+from shardloss._buffer.options import Options
+from shardloss._buffer.plan import chunk_span
+from shardloss._dtensor.guard import admitted
+from shardloss._dtensor.placement import WeightOnMesh, axes_sharding
+from shardloss._dtensor.plain import Group, is_dtensor
+from shardloss._dtensor.replicas import summed_over
+from shardloss._head.data_parallel import DataRanks
+
+
+def _group(mesh: DeviceMesh, axes: list[int]) -> ProcessGroup:
+    if len(axes) == 1:
+        return mesh.get_group(axes[0])
+    if math.prod(map(mesh.size, axes)) == dist.get_world_size():
+        return cast(ProcessGroup, dist.group.WORLD)
+    names = cast(tuple[str, ...], mesh.mesh_dim_names)  # FSDP needs them under tensor parallelism
+    return _torch_private.flattened(mesh[tuple(names[i] for i in axes)]).get_group()
+
+
+def groups_of(parameter: DTensor) -> list[ProcessGroup]:
+    """Return the group that shards a parameter, and then those that replicate it."""
+    mesh, placements = parameter.device_mesh, parameter.placements
+    axes = [i for i, p in enumerate(placements) if not p.is_replicate()] or [0]
+    others = [i for i in range(mesh.ndim) if i not in axes and mesh.size(i) > 1]
+    return [_group(mesh, axes), *map(mesh.get_group, others)]
+
+
+def _averaged_parameters(ranks: set[int]) -> set[int]:
+    """Return the ids of the gathered parameters whose gradients FSDP averages over these ranks."""
+    found = set()
+    for reference in list(_module_state_mapping.values()):
+        state = reference()
+        # Newer releases of torch give a unit several groups of parameters.
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in filter(None, groups or [getattr(state, "_fsdp_param_group", None)]):
+            mesh = group.mesh_info.mesh
+            averages = group.gradient_divide_factor in (None, mesh.size())
+            if averages and len(ranks.intersection(mesh.mesh.flatten().tolist())) > 1:
+                trained = (x for x in group.fsdp_params if x.sharded_param.requires_grad)
+                found |= {id(x._unsharded_param) for x in trained if hasattr(x, "_unsharded_param")}
+    return found
+
+
+def refuse_averaged_body(input: Tensor) -> None:
+    """Refuse tokens that are sharded over the ranks of an FSDP unit that has produced them.
+
+    The loss is then over all ranks' tokens, so each rank's gradient is a share that must be added.
+    """
+    if torch.compiler.is_compiling() or not isinstance(input, DTensor):
+        return
+    if input.grad_fn is None or not torch.is_grad_enabled():
+        return
+    mesh = input.device_mesh
+    averaged: set[int] = set()
+    for axis, placement in enumerate(input.placements):
+        if getattr(placement, "dim", input.dim()) < input.dim() - 1:
+            averaged |= _averaged_parameters({*dist.get_process_group_ranks(mesh.get_group(axis))})
+    pending: list[Any] = [input.grad_fn] if averaged else []
+    seen = set(pending)
+    for node in pending:  # it grows as the graph is walked
+        if id(getattr(node, "variable", None)) in averaged:
+            raise ValueError(
+                "input is a DTensor whose tokens are sharded over the ranks of the FSDP unit that "
+                "produced it. FSDP would average their shares of one loss, and the gradients would "
+                "be too small by the number of ranks. Pass input.to_local() with "
+                "data_parallel='mean', or call set_gradient_divide_factor(1.0) on the FSDP units"
+            )
+        following = {earlier for earlier, _ in node.next_functions if earlier is not None} - seen
+        seen |= following
+        pending += following
+
+
+class FsdpWeight(WeightOnMesh):
+    """Under tensor parallelism, FSDP cuts each tensor-parallel shard again, as a strided shard."""
+
+    def __init__(self, weight: DTensor, options: Options, group: Group) -> None:
+        mesh = weight.device_mesh
+        self.placements = placements = weight.placements
+        axes = axes_sharding(weight, 0)
+        strided = [i for i in axes if type(placements[i]) is not Shard]
+        data = strided or axes[:1]
+        tensor = [i for i in axes if i not in data and (strided or mesh.size(i) == 1)]
+        others = (p for i, p in enumerate(placements) if i not in data + tensor)
+        if not axes or not all(placement.is_replicate() for placement in others):
+            raise ValueError(
+                "with data_parallel, linear_weight must be sharded on its rows as fully_shard does "
+                f"it, and otherwise replicated, got placements {placements}"
+            )
+        super().__init__(options, group, mesh, axes[0] if len(axes) == 1 else None, len(weight))
+        if self.class_axis is None:
+            rows = range(len(weight))
+            for axis in (*tensor, *data):
+                span = chunk_span(len(rows), mesh.get_local_rank(axis), mesh.size(axis))
+                rows = range(rows.start + span.start, rows.start + span.stop)
+            self.options = self.options._replace(vocab_start=rows.start)
+        batches = mesh.size() // math.prod(map(mesh.size, tensor))
+        self.group, *replicas = groups_of(weight)
+        self.ranks = DataRanks(
+            classes=self.group,
+            tokens=_group(mesh, data),
+            tensor=_group(mesh, tensor) if tensor else None,
+            scale=1 / batches if options.data_parallel == "mean" else 1.0,
+            replicas=tuple(replicas),
+        )
+
+    def teacher_vocab_size(self, classes: int) -> int | None:
+        if self.class_axis is None and classes != self.vocab_size:
+            raise ValueError(
+                f"teacher_weight has {classes} rows and linear_weight {self.vocab_size}. Where "
+                "several mesh dimensions shard them, pad both alike"
+            )
+        return super().teacher_vocab_size(classes)
+
+    def whole(self, name: str, tensor: Tensor) -> Tensor:
+        if is_dtensor(tensor):
+            raise TypeError(
+                f"with data_parallel, {name} must be a plain tensor of this rank's own, got a "
+                "DTensor. Pass its to_local(), or leave data_parallel out"
+            )
+        return tensor
+
+    def per_class(self, name: str, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            of_grad = tuple(Partial() if p.is_replicate() else p for p in self.placements)
+            return self.local(name, tensor, self.placements, of_grad)
+        shard = self.local(name, admitted(tensor), self.placements)
+        return summed_over(self.ranks.replicas, tensor, shard) if self.ranks.replicas else shard

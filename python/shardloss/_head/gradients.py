@@ -1,0 +1,137 @@
+"""A head's gradients, while they are summed over tiles of the logits' gradient."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardloss._head.products import Head, Sum
+from shardloss._head.step import Step
+from shardloss._head.tokens import InputGrad
+from shardloss._loss.sparse import SparseMatrix
+
+
+class Tile(NamedTuple):
+    """A part of the logits' gradient, in the matmuls' dtype."""
+
+    grad: Tensor | SparseMatrix
+    input: Tensor  # its rows' hidden states
+    rows: slice
+    classes: slice
+
+
+class Gradients:
+    """The sums over all tiles. It holds none of the caller's tensors, so it may await `backward()`.
+
+    The last tile's matmul for the weight is put off, so that the ranks can add up the input's
+    gradient meanwhile.
+    """
+
+    def __init__(self, step: Step, tiles: Iterator[Tile], unscaled: bool) -> None:
+        """`unscaled` means that the upstream gradient is not applied yet."""
+        self.input: InputGrad | None = None
+        self.parameters: list[Tensor | None] = []  # the weight, the bias and the low-rank term
+        self.sums: list[Sum | None] = []
+        self.last: Tile | None = None
+        for tile in tiles:
+            is_last = (tile.rows.stop, tile.classes.stop) == (step.rows.stop, step.classes.stop)
+            if is_last:
+                next(tiles, None)  # which frees the logits, perhaps before any sum is allocated
+            if step.needs.grads[0]:
+                self.input = self.input or _new_input_grad(step, unscaled)
+                self.input.add(step.projections[0], tile.grad, tile.rows, tile.classes)
+            if not is_last:
+                self._add_to_parameters(step, tile)
+            elif any(step.needs.grads[1:]):
+                self.last = tile
+            del tile
+
+    def _allocate_parameters(self, step: Step) -> None:
+        needs, width = step.needs, step.classes.stop
+        # A sum over all ranks' tokens may overflow float16 where their mean does not.
+        is_divided = step.dtype == torch.float16 and step.tokens.parameter_scale != 1
+        has_runs = len(step.schedule.runs) > 1  # float32 costs the two narrow ones nothing
+        wides = step.schedule.float32_sum, has_runs, has_runs
+        for like, needed, in_float32, wide in zip(
+            step.head[1:], needs.grads[1:], needs.float32_grads[1:], wides, strict=True
+        ):
+            grad = total = None
+            if like is not None and needed:
+                grad = like.new_empty(like.shape, dtype=torch.float32 if in_float32 else None)
+                if width < len(grad):
+                    grad[width:].zero_()
+                matrix = grad if grad.dim() == 2 else grad[:, None]
+                total = Sum(matrix[:width], wide or is_divided)
+            self.parameters.append(grad)
+            self.sums.append(total)
+
+    def _add_to_parameters(self, step: Step, tile: Tile) -> None:
+        if not self.sums:
+            self._allocate_parameters(step)
+        (weight, bias, low_rank), (grad, input, rows, classes) = self.sums, tile
+        if weight is not None:
+            weight.add(classes, grad.t(), input, rows.start == 0)
+        if bias is not None:
+            bias.add(classes, grad.t(), input.new_ones((len(input), 1)), rows.start == 0)
+        if low_rank is not None:
+            low_rank.add(classes, grad.t(), input[:, step.projections[0].hidden :], rows.start == 0)
+
+    def end_forward(self, step: Step) -> None:
+        """Keep the last tile only if its matmul hides an all-reduce, or spares the whole sum."""
+        if self.input is not None:
+            self.input.wait()
+        if (tile := self.last) is None:
+            return
+        if self.sums and not step.tokens.sums_grad:
+            self._add_to_parameters(step, tile)
+            self.last = None
+        elif tile.input.untyped_storage() is step.projections[0].input.untyped_storage():
+            self.last = tile._replace(input=tile.input.clone())
+
+    def finish_parameters(self, step: Step, factor: Tensor | None) -> list[Tensor | None]:
+        """Return the parameters' gradients, times `factor`."""
+        if (scale := step.tokens.parameter_scale) != 1:
+            factor = (step.one() if factor is None else factor) * scale
+        factors = [factor] * 3
+        if (tile := self.last) is not None:
+            if factor is not None and self._may_scale_input(step):
+                step.shard_kernels.round_sum(tile.input, [tile.input], factor)
+                factors = [None, factor, None]
+            self._add_to_parameters(step, tile)
+            self.last = None
+        for total, own_factor in zip(self.sums, factors, strict=False):
+            if total is not None:
+                total.finish(step.shard_kernels, own_factor)
+        return self.parameters or [None] * 3
+
+    def _may_scale_input(self, step: Step) -> bool:
+        """Whether the factor can go into the only matmul, which saves a pass over its result.
+
+        Either way rounds once more, so a gradient that is wider than the input does not.
+        """
+        is_as_wide = step.head.weight.dtype == step.dtype and not any(step.needs.float32_grads)
+        is_only = len(step.schedule.runs) == 1 and step.needs.grads[1]
+        is_smaller = step.rows.stop < step.classes.stop
+        return is_only and is_as_wide and is_smaller and step.dtype != torch.float16
+
+    def finish(self, step: Step, of_input: Tensor | None, of_parameters: Tensor | None) -> Head:
+        """Return all gradients, times their factors. The ranks sum the input's here alone."""
+        if self.input is not None:
+            self.input.send(step.shard_kernels, of_input)
+        parameters = self.finish_parameters(step, of_parameters)
+        return Head._make([self.input and self.input.result(), *parameters])
+
+    def drop_parameters(self) -> None:
+        self.parameters, self.sums, self.last = [], [], None
+
+
+def _new_input_grad(step: Step, unscaled: bool) -> InputGrad:
+    needs_range = unscaled and step.dtype == torch.float16
+    # An op returns finished tensors, so their own dtype must have that range.
+    dtype = torch.float32 if needs_range and step.needs.traced else None
+    # A frozen head's only matmul is far faster in float32 on CPUs without 16-bit arithmetic.
+    is_slow = step.head.weight.is_cpu and unscaled and not step.objective.is_sum
+    wide = len(step.schedule.tile_classes) > 1 or needs_range or is_slow
+    input = step.projections[0].input
+    return step.tokens.input_grad(input.new_empty(input.shape, dtype=dtype), wide)

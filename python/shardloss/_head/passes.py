@@ -1,0 +1,211 @@
+"""A head's two passes.
+
+The forward pass goes by chunks of tokens. If the gradients are known up to a factor, it forms them
+while it has each chunk's logits, and the backward pass scales them. That is so for a sum, and for
+each token of a frozen head. Otherwise it leaves nothing, and the backward pass recomputes them.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardloss._buffer.tensors import Outputs, Results, Upstream
+from shardloss._checks.facts import ANY
+from shardloss._head.gradients import Gradients, Tile
+from shardloss._head.products import ALIGNMENT, Head
+from shardloss._head.step import Step
+from shardloss._loss import passes
+from shardloss._loss.call import Call
+
+
+class _Chunk(NamedTuple):
+    rows: slice
+    call: Call  # with its targets, and any teacher's logits
+    inputs: list[Tensor]  # the student's, and any teacher's
+    logits: Any  # the student's: a tensor, or a support's `SparseMatrix`
+
+
+def _new_logits(step: Step, width: int, first_head: int = 0) -> list[Tensor]:
+    """Return room for one chunk's logits of each head. A support needs none."""
+    rows = max(chunk.stop - chunk.start for chunk in step.schedule.chunks)
+    heads = step.projections[first_head:] if step.call.support is None else []
+    return [head.new_logits(rows, width, step.logits_dtype(head.dtype)) for head in heads]
+
+
+def _project(
+    step: Step, rows: slice, call: Call, inputs: list[Tensor], rooms: list[Tensor], classes: slice
+) -> _Chunk:
+    """Form a chunk's logits for these classes, always in the schedule's blocks."""
+    if call.support is not None:
+        sparse = step.projections[0].project_sparse(call, step.kernels(call, classes), inputs[0])
+        return _Chunk(rows, call, inputs, sparse)
+    logits = [room[: rows.stop - rows.start, : classes.stop - classes.start] for room in rooms]
+    blocks = step.schedule.blocks if classes == step.classes else [classes]
+    for projection, out, input in zip(step.projections, logits, inputs, strict=True):
+        for block in blocks:
+            columns = slice(block.start - classes.start, block.stop - classes.start)
+            projection.project(out[:, columns], input, block)
+    return _Chunk(
+        rows, call._replace(teacher=logits[1]) if step.teacher else call, inputs, logits[0]
+    )
+
+
+def _tiles(step: Step, upstream_of: Callable[[_Chunk], tuple[Tensor, Upstream]]) -> Iterator[Tile]:
+    """Yield the logits' gradient. `upstream_of` gives a chunk's saved numbers and its gradients."""
+    runs, _, tile_classes, _ = step.schedule
+    # In the forward pass a block is not contiguous, and by that cuBLAS chooses how to add a bias.
+    width = tile_classes[0].stop + ALIGNMENT * (len(tile_classes) > 1)
+    longest = max(chunks[-1].stop - chunks[0].start for chunks in runs)
+    is_dense = step.call.support is None
+    grads = step.projections[0].new_logits(longest * is_dense, width, step.dtype)
+    # Logits in the gradient's dtype are formed where their gradient will lie.
+    rooms = _new_logits(step, width, first_head=0 if step.is_widened else 1)
+    for chunks in runs:
+        run = slice(chunks[0].start, chunks[-1].stop)
+        # In this order, nothing that this run needs queues behind the next one's hidden states.
+        calls = [step.tokens.gather_call(step.call, rows) for rows in chunks]
+        inputs = step.inputs(run, for_gradients=True)
+        for classes in tile_classes:
+            grad: Any = grads[: run.stop - run.start, : classes.stop - classes.start]
+            for rows, call in zip(chunks, calls, strict=True):
+                place = slice(rows.start - run.start, rows.stop - run.start)
+                outs = rooms if step.is_widened else [grad[place], *rooms]
+                chunk = _project(step, rows, call, [x[place] for x in inputs], outs, classes)
+                saved, upstream = upstream_of(chunk)
+                if is_dense:
+                    kernels = step.kernels(call, classes)
+                    passes.backward(chunk.call, kernels, chunk.logits, grad[place], saved, upstream)
+                else:
+                    grad = chunk.logits.differentiated(call, saved, upstream)
+            yield Tile(grad, inputs[0], run, classes)
+        del inputs, chunk  # before the next run's copy is made
+
+
+def _opening(step: Step, chunk: _Chunk) -> passes.Opening:
+    """Return what decides a head's collectives, or the scale of its summed gradient."""
+    tokens, options = step.tokens, step.call.options
+    target, inputs = chunk.call.targets.target, chunk.inputs
+    if not options.data_parallel:  # then all tokens are compared, not just the first chunk's
+        target = step.call.targets.target
+        inputs = [projection.input for projection in step.projections]
+    needs_input = step.needs.grads[0]
+    summed_by = 0  # of the input's gradient: nobody, the head or DTensor
+    if needs_input and (tokens.sums_grad or options.dtensor_reduces):
+        summed_by = 1 if tokens.sums_grad else 2
+    plan = step.kernels(chunk.call, step.classes).plan
+    facts = plan.facts._replace(
+        hidden_size=step.head.input.shape[-1],
+        dtypes=(step.dtype, step.head.input.dtype) if summed_by else ANY,
+        tokens=target.numel(),
+        token_digest=tokens.digest,
+        chunk=zlib.crc32(repr(step.schedule.chunks).encode()),
+        objective=step.objective.name if needs_input else ANY,
+        checkpoint=step.needs.in_checkpoint,
+        gradients=summed_by,
+    )
+    size = plan.first_message_size(target.numel())
+    return passes.Opening(any(step.needs.grads), facts, size, inputs, target)
+
+
+def _score(step: Step, chunk: _Chunk) -> Outputs:
+    """Return a chunk's results, from all ranks' statistics. The first brings the head's checks."""
+    rows, call, _, logits = chunk
+    opening = _opening(step, chunk) if call.world() > 1 and rows.start == 0 else None
+    outputs = passes.forward(call, step.kernels(call, step.classes), logits, opening)
+    results = step.tokens.own_results(outputs.results, rows)
+    step.objective.of_chunk(step.tokens, results, rows, any(step.needs.grads))
+    return outputs._replace(results=results)
+
+
+def _joined(step: Step, parts: list[Outputs]) -> Outputs:
+    """Return the call's outputs, from those of its chunks."""
+
+    def cat(tensors: tuple[Tensor, ...]) -> Tensor:
+        return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+    results, saved, totals = zip(*parts, strict=True)
+    outputs = parts[0]._replace(saved=cat(saved))
+    if outputs.totals is None:
+        fields = zip(*results, strict=True)
+        joined = Results._make(None if field[0] is None else cat(field) for field in fields)
+        return outputs._replace(results=joined.map(step.tokens.spread))
+    if len(parts) == 1 and not step.call.batch_groups:
+        return outputs
+    return passes.reduced(step.call, outputs, torch.stack(totals).sum(0))
+
+
+def forward(step: Step) -> tuple[Outputs, Gradients | None]:
+    """Return the outputs, and any gradients that lack their factor."""
+    tokens = step.tokens
+    parts: list[Outputs] = []
+
+    def provisional_upstream(chunk: _Chunk) -> tuple[Tensor, Upstream]:
+        parts.append(_score(step, chunk))
+        upstream = step.objective.unscaled_upstream(tokens, chunk.rows, step.provisional_divisor)
+        return parts[-1].saved, upstream
+
+    with passes.profiled("head_forward", step.shard_kernels):
+        tokens.cut(step.call, step.schedule.chunks)
+        if step.needs.in_forward:
+            gradients = Gradients(step, _tiles(step, provisional_upstream), unscaled=True)
+            gradients.end_forward(step)
+            return _joined(step, parts), gradients
+        rooms = _new_logits(step, step.classes.stop)
+        for rows in step.schedule.chunks:
+            call = tokens.gather_call(step.call, rows)
+            inputs = step.inputs(rows, for_gradients=False)
+            parts.append(_score(step, _project(step, rows, call, inputs, rooms, step.classes)))
+        return _joined(step, parts), None
+
+
+def note(step: Step, saved: Tensor, upstream: Upstream) -> None:
+    """Add this backward pass to the group's ledger, if there is one."""
+    if step.tokens.shares_upstream and step.call.world() > 1:
+        call, upstream = step.tokens.shared(step.call, step.objective.of_results(upstream))
+        passes.note(call, step.shard_kernels, saved, upstream)
+
+
+def _recompute(step: Step, saved: Tensor, upstream: Upstream) -> Head:
+    upstream = step.tokens.gather_upstream(step.objective.of_results(upstream))
+    of_chunks = {
+        rows.start: (saved[rows], step.tokens.of_rows(upstream, rows))
+        for rows in step.schedule.chunks
+    }
+    tiles = _tiles(step, lambda chunk: of_chunks[chunk.rows.start])
+    return Gradients(step, tiles, unscaled=False).finish(step, None, None)
+
+
+def backward(step: Step, formed: Gradients | None, saved: Tensor, upstream: Upstream) -> Head:
+    """Return the gradient of each of the head's tensors."""
+    with passes.profiled("head_backward", step.shard_kernels):
+        return _scale_or_recompute(step, formed, saved[step.rows], upstream)
+
+
+def _scale_or_recompute(
+    step: Step, formed: Gradients | None, saved: Tensor, upstream: Upstream
+) -> Head:
+    objective = step.objective
+    factor = objective.factor(upstream) if formed is not None and objective.is_sum else None
+    value, *others = upstream
+    has_others = value is None or any(grad is not None for grad in others)
+    common, has_others = step.tokens.open_backward(factor, has_others)
+    note(step, saved, upstream)
+    if formed is None:
+        return _recompute(step, saved, upstream)
+    if common is not None:
+        return formed.finish(step, factor, common)
+    formed.drop_parameters()
+    if factor is not None:  # the parameters' gradients mix tokens that have different factors
+        input_grad = formed.finish(step, factor, None).input
+        needs = step.needs._replace(grads=[False, *step.needs.grads[1:]])
+        return _recompute(replace(step, needs=needs), saved, upstream)._replace(input=input_grad)
+    if has_others:  # than a frozen head's first result
+        step.recompute_from_now_on()
+        formed.input = None
+        return _recompute(step, saved, upstream)
+    of_tokens = step.tokens.of_selected(objective.factor(upstream).reshape(-1))
+    return formed.finish(step, of_tokens, None)

@@ -1,0 +1,77 @@
+"""What every autograd function here shares."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardloss import _torch_private
+from shardloss._buffer.tensors import Outputs, Upstream
+from shardloss._loss.call import Call
+
+
+class OnceDifferentiable(torch.autograd.Function):
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError("shardloss does not support forward-mode differentiation")
+
+
+def check_backward() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "shardloss does not support double backward: its gradient cannot be differentiated. "
+            "Call backward without create_graph=True"
+        )
+    if _torch_private.batches_gradients() or _torch_private.under_transform():
+        raise NotImplementedError(
+            "shardloss does not support batched gradients, as from is_grads_batched, vectorize or "
+            "vmap. Run a backward pass for each"
+        )
+
+
+def wrappers_of(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    """Return what to save beside `tensors`, so that autograd sees every change to those."""
+    if not call.wrappers or _torch_private.saved_tensor_hooks() is not None:
+        return []  # under hooks autograd counts no changes, and they would copy these as well
+    return [wrapper for wrapper in call.wrappers if _torch_private.shares_memory(tensors, wrapper)]
+
+
+def save(ctx: Any, call: Call, outputs: Outputs, *inputs: Tensor | None) -> None:
+    """End a forward pass, so that a tensor which changes before its backward pass is noticed."""
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*outputs.results.constants())
+    tensors = [*call.tensors(), *inputs]
+    for index, tensor in enumerate(tensors):
+        # Such a tensor cannot be saved, because nothing counts its changes.
+        if tensor is not None and tensor.is_inference() and ctx.next_functions:
+            tensors[index] = tensor.clone()
+    totals = outputs.totals if call.options.reduction == "mean" else None
+    ctx.save_for_backward(outputs.saved, totals, *tensors, *wrappers_of(call, tensors))
+    ctx.call = call._replace(teacher=None, support=None, wrappers=())  # the node outlives them
+
+
+class Restored(NamedTuple):
+    call: Call
+    saved: Tensor
+    upstream: Upstream
+    inputs: list[Tensor]  # followed by the wrappers
+
+
+def restore(ctx: Any, grads: Sequence[Tensor | None]) -> Restored:
+    """Start a backward pass, from the gradients of the `Results`."""
+    check_backward()
+    saved, totals, *tensors = ctx.saved_tensors
+    count = len(ctx.call.tensors())
+    call = ctx.call.with_tensors(tensors[:count])
+    value, logsumexp, entropy, *_, total = grads
+    if call.ids is None or value is None:
+        value = _per_row(value) if total is None else total
+    else:
+        value = value.reshape(-1, value.shape[-1])
+    upstream = Upstream(value, _per_row(logsumexp), _per_row(entropy), totals)
+    return Restored(call, saved, upstream, tensors[count:])
+
+
+def _per_row(grad: Tensor | None) -> Tensor | None:
+    return grad if grad is None or grad.dim() < 2 else grad.reshape(-1)

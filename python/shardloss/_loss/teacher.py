@@ -1,0 +1,114 @@
+"""Lines a teacher's shard up with the student's, where their vocabularies are padded differently.
+
+Only the classes that lie on another rank travel.
+"""
+
+import zlib
+from itertools import permutations
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardloss._buffer.plan import Plan, chunk_span
+from shardloss._loss import ops
+from shardloss._loss.call import Call, header_kernels, kernels_for
+from shardloss._loss.passes import Opening, compare_calls
+
+
+def _common(*spans: range) -> range:
+    return range(max(span.start for span in spans), min(span.stop for span in spans))
+
+
+def _resized(tensor: Tensor, dim: int, width: int) -> tuple[int, ...]:
+    return (*tensor.shape[:-1], width) if dim else (width, *tensor.shape[1:])
+
+
+def _refusal(plan: Plan, size: int, teacher_size: int, widths: list[int]) -> str | None:
+    expected = len(chunk_span(teacher_size, plan.rank, plan.world))
+    if any(width != expected for width in widths):
+        return (
+            f"teacher_vocab_size={teacher_size} over {plan.world} rank(s) gives rank {plan.rank} "
+            f"{expected} classes, but its teacher has {' and '.join(map(str, widths))}"
+        )
+    valid = plan.options.valid_vocab_size
+    if size != teacher_size and (valid is None or valid > teacher_size):
+        return (
+            f"the student has {size} classes and the teacher {teacher_size}. They may differ only "
+            "in padding: pass a valid_vocab_size that both reach"
+        )
+    return None
+
+
+def _exchange(
+    call: Call, plan: Plan, teacher: Tensor, dim: int, size: int, teacher_size: int
+) -> Tensor:
+    wanted = [chunk_span(size, rank, plan.world) for rank in range(plan.world)]
+    held = [chunk_span(teacher_size, rank, plan.world) for rank in range(plan.world)]
+    valid = range(plan.classes)
+    aligned = teacher.new_zeros(_resized(teacher, dim, plan.width))
+
+    def part(tensor: Tensor, spans: list[range], classes: range) -> Tensor:
+        first = min(classes.start - spans[plan.rank].start, len(spans[plan.rank]))
+        return tensor.movedim(dim, 0)[first : first + len(classes)]
+
+    stays = _common(held[plan.rank], wanted[plan.rank], valid)
+    part(aligned, wanted, stays).copy_(part(teacher, held, stays))
+    moves = [
+        (source, destination, classes)
+        for source, destination in permutations(range(plan.world), 2)
+        if (classes := _common(held[source], wanted[destination], valid))
+    ]
+    if not moves:
+        return aligned
+    # An all-reduce with zeros is exact, and opens no point-to-point channel.
+    sizes = [len(classes) for _, _, classes in moves]
+    moved = teacher.new_zeros((sum(sizes), *teacher.movedim(dim, 0).shape[1:]))
+    for (source, _, classes), rows in zip(moves, moved.split(sizes), strict=True):
+        if source == plan.rank:
+            rows.copy_(part(teacher, held, classes))
+    dist.all_reduce(moved, group=call.group)
+    for (_, destination, classes), rows in zip(moves, moved.split(sizes), strict=True):
+        if destination == plan.rank:
+            part(aligned, wanted, classes).copy_(rows)
+    return aligned
+
+
+def _align(
+    call: Call, dim: int, width: int, dtype: torch.dtype, *given: Tensor | None
+) -> list[Tensor | None]:
+    plan = kernels_for(call, dtype, width).plan
+    size = call.options.vocab_size or plan.world * width
+    teacher_size = call.options.teacher_vocab_size
+    assert teacher_size is not None
+    tensors = [tensor for tensor in given if tensor is not None]
+    refusal = _refusal(plan, size, teacher_size, [tensor.shape[dim] for tensor in tensors])
+    if plan.world > 1:
+        tokens = call.targets.target.numel()
+        shapes = [(x.dtype, tuple(x.movedim(dim, 0).shape[1:])) for x in tensors]
+        digest = zlib.crc32(repr((size, teacher_size, shapes)).encode())
+        # The message is as large as the loss's own, so it also meets a rank that aligns nothing.
+        length = plan.buffer_size(tokens) if dim else plan.first_message_size(tokens)
+        kernels = header_kernels(call, dtype, width, None if plan.refusal else refusal)
+        facts = kernels.plan.facts._replace(teacher=digest, tokens=tokens)
+        compare_calls(call, kernels, Opening(False, facts, length))
+    elif plan.refusal or refusal:
+        raise ValueError(plan.refusal or refusal)
+    return [x if x is None else _exchange(call, plan, x, dim, size, teacher_size) for x in given]
+
+
+def _fake(
+    call: Call, dim: int, width: int, dtype: torch.dtype, *given: Tensor | None
+) -> list[Tensor | None]:
+    return [x if x is None else x.new_empty(_resized(x, dim, width)) for x in given]
+
+
+# It returns a teacher's tensors with the student's classes: its logits with `dim=-1`, or its head's
+# parameters with `dim=0`. `width` and `dtype` are the student's.
+aligned = ops.Op(
+    "align_teacher",
+    "int dim, SymInt width, ScalarType dtype, Tensor tensor, Tensor? bias, Tensor? low_rank",
+    3,
+    _align,
+    _fake,
+)

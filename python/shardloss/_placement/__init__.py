@@ -1,1 +1,0 @@
-"""From plain shards and DTensors to local tensors, and back."""
