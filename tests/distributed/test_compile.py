@@ -227,7 +227,7 @@ def test_a_change_in_any_layer_is_another_release(tmp_path):
     for name in ("_buffer/options", "_loss/ops", "_dtensor/placement", "_dispatch/routes"):
         path = copy / f"{name}.py"
         path.write_text(path.read_text() + "\n")
-        revisions.add(runpy.run_path(copy / "_buffer/revision.py")["REVISION"])
+        revisions.add(runpy.run_path(copy / "_loss/revision.py")["REVISION"])
     assert len(revisions) == 4
 
 

@@ -104,7 +104,8 @@ def inside():
     x = DTensor.from_local(logits, mesh, [Shard(1)]).requires_grad_()
     with shardloss.loss_parallel():
         loss = F.cross_entropy(x, target)
-    assert "LogitsLoss" in str(loss.grad_fn) and torch.allclose(loss.to_local(), right)
+    assert "LogitsLoss" in str(loss.grad_fn.next_functions)
+    assert torch.allclose(loss.to_local(), right)
     loss.backward()
 
 def only_enter():

@@ -171,7 +171,9 @@ def test_autocast_makes_no_float32_copy(ranks):
     leaf = spread(logits, ranks.mesh(), Shard(1)).requires_grad_()
     with shardloss.loss_parallel(), torch.autocast("cpu", torch.bfloat16):
         loss = F.cross_entropy(leaf, target)
-    assert loss.grad_fn.saved_tensors[-1] is leaf
+    node, _ = loss.grad_fn.next_functions[0]
+    large = {x.to_local() if x is leaf else x for x in node.saved_tensors if x is not None}
+    assert {x.data_ptr() for x in large if x.numel() >= 4000} == {leaf.to_local().data_ptr()}
 
 
 @on_ranks(4)

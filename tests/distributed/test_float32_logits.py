@@ -78,7 +78,7 @@ def test_a_mean_in_every_mode(any_device, dtype, run):
     if run == "compiled":
         loss_of = torch.compile(loss_of, backend="aot_eager", fullgraph=True)
     with mock.patch.object(schedule, "make_schedule", watched):
-        for tokens, chunk_size in [(20, None), (120, 80), (400, 256), (400, 20)]:
+        for tokens, chunk_size in [(20, None), (120, 80), (700, 256), (400, 20)]:
             tensors, target = sharp_head(tokens, dtype)
             given = [each.float() for each in tensors] if run == "autocast" else tensors
             loss = loss_of(

@@ -51,19 +51,21 @@ def test_the_last_matmul_hides_the_sum_of_the_inputs_gradient(ranks):
     backends.select("cpu")
     tensors, target = head(12, classes=20, bias=False)
     leaves, events = leaves_on("cpu", [tensors[0], tensors[1][ranks.span(20)]]), []
-    all_reduce = dist.all_reduce
+    all_reduce = dist.ProcessGroup.allreduce
 
-    def started(tensor, **options):
-        work = all_reduce(tensor, **options)
-        events.append("start" if work else "sum")
-        return work and mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
+    def started(group, tensors, options):
+        work = all_reduce(group, tensors, options)
+        events.append("start" if options.asyncOp else "sum")
+        if not options.asyncOp:
+            return work
+        return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
 
     def logged(owner, name, event):
         real = getattr(owner, name)
         return mock.patch.object(owner, name, lambda *a: (events.append(event), real(*a))[1])
 
     with (
-        mock.patch.object(dist, "all_reduce", started),
+        mock.patch.object(dist.ProcessGroup, "allreduce", started),
         logged(products, "project", "logits"),
         logged(products.Projection, "add_input_grad", "input"),
         logged(gradients.Gradients, "_add_to_parameters", "weight"),

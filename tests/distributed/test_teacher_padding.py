@@ -94,7 +94,7 @@ def test_only_the_misaligned_classes_travel(ranks):
         shardloss.distillation_loss(
             torch.randn(5, 48), torch.randn(5, 64), valid_vocab_size=VALID, **options
         )
-    _, moved = (call.args[0] for call in exchange.call_args_list)  # the first compares the calls
+    (moved,) = (call.args[0] for call in exchange.call_args_list)
     assert moved.shape == (16, 5)
 
 

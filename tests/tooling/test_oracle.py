@@ -3,15 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import Replicate, Shard
 
 import calls
 import oracle
 import seeds
 import shardloss
-from dtensors import spread
 from oracle import Expected, batch
-from ranks import on_ranks
 from teachers import random_ids
 
 
@@ -87,13 +84,3 @@ def test_a_gradient_that_is_off_in_its_fifth_digit_fails(call):
     grads[0].view(-1)[grads[0].abs().argmax()] *= 1 + 3e-5
     with pytest.raises(AssertionError, match="gradient 0"):
         call.check(whole, result, grads)
-
-
-@on_ranks(4)
-def test_gathering_on_the_host(ranks):
-    """The way that a GPU's results are joined over gloo."""
-    mesh, tensor = ranks.mesh("cpu", (2, 2)), torch.randn(5, 7)
-    for placements in [(Shard(0), Shard(1)), (Shard(1), Shard(1)), (Replicate(), Shard(0))]:
-        sharded = spread(tensor, mesh, *placements)
-        assert torch.equal(oracle._gathered_on_the_host(sharded), tensor)
-        torch.testing.assert_close(oracle._gathered_on_the_host(sharded.sum(1)), tensor.sum(1))

@@ -42,11 +42,11 @@ def _options(target: Tensor | None, keywords: dict[str, Any]) -> tuple[Targets, 
         keywords["cross_entropy"] = not isinstance(hard_weight, Tensor) and bool(hard_weight != 0)
     elif isinstance(keywords.get("temperature"), Tensor):
         temperature = keywords.pop("temperature")
-    if target is None and keywords.get("kind") in ("top_k", "distillation"):  # every token counts
-        keywords["ignore_index"] = -100
     options = make_options(**keywords)
     if options.cross_entropy and target is None:
         raise ValueError("hard_weight needs a target")
+    if target is None:  # every token counts, with 0 in place of its target
+        options = options._replace(ignore_index=-100)
     return Targets(target, weight, temperature), options  # type: ignore[arg-type]
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from shardloss._dispatch import activation
-from shardloss._loss.ops import REVISION
+from shardloss._loss.revision import REVISION
 
 _CACHE_TAG = "+shardloss.loss_parallel"
 

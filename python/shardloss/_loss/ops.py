@@ -4,9 +4,7 @@ An op holds its collective, and looks up its rank when it runs: ranks share comp
 the fused head's loop has a length that depends on the token count.
 """
 
-import zlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -17,11 +15,7 @@ from shardloss._buffer import tensors
 from shardloss._buffer.options import OPTION_TYPES, Options
 from shardloss._buffer.tensors import Outputs, Results, Targets
 from shardloss._loss.call import Call, Scheduled
-
-# Tells this source of shardloss from any other, in the keys of PyTorch's compile caches. They know
-# an op by its name and arguments alone, whatever code stands behind it.
-_SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
-REVISION = zlib.crc32(b"".join(map(Path.read_bytes, _SOURCES)))
+from shardloss._loss.revision import REVISION
 
 UPSTREAM = (
     "Tensor saved, Tensor? of_value, Tensor? of_logsumexp, Tensor? of_entropy, Tensor? totals"
