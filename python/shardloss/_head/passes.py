@@ -135,7 +135,7 @@ def _joined(step: Step, parts: list[Outputs]) -> Outputs:
         return outputs._replace(results=joined.map(step.tokens.spread))
     if len(parts) == 1 and not step.call.batch_groups:
         return outputs
-    return passes.reduced(step.call, outputs, torch.stack(totals).sum(0))
+    return passes.reduced(step.call, outputs.saved, torch.stack(totals).sum(0))
 
 
 def forward(step: Step) -> tuple[Outputs, Gradients | None]:

@@ -23,7 +23,7 @@ def _forward(call: Call, kernels: Kernels, logits: Tensor, trains: bool) -> Outp
             rows = logits.flatten(0, -2)
         outputs = passes.forward(call, kernels, rows, passes.Opening(trains))
         if call.batch_groups and outputs.totals is not None:
-            return passes.reduced(call, outputs, outputs.totals)
+            return passes.reduced(call, outputs.saved, outputs.totals)
         return outputs
 
 

@@ -170,20 +170,19 @@ def _most_probable(
     return Outputs(Results(logprobs, ids=ids), saved)
 
 
-def reduced(call: Call, outputs: Outputs, totals: Tensor) -> Outputs:
+def reduced(call: Call, saved: Tensor, totals: Tensor) -> Outputs:
     """Return the outputs with the sums or the means that follow from this group's `totals`."""
     sum_over_batch(call, totals)
-    values = totals / totals[TOTALS.weight] if call.options.reduction == "mean" else totals
+    is_mean = call.options.reduction == "mean"
 
-    def reduce(result: Tensor | None, place: int) -> Tensor | None:
-        return None if result is None else values[place].clone()
+    def reduce(place: int) -> Tensor:
+        return totals[place] / totals[TOTALS.weight] if is_mean else totals[place].clone()
 
-    results = Results(
-        values[TOTALS.loss].clone(),
-        divergence=reduce(outputs.results.divergence, PAIR_TOTALS.divergence),
-        cross_entropy=reduce(outputs.results.cross_entropy, PAIR_TOTALS.cross_entropy),
-    )
-    return Outputs(results, outputs.saved, totals)
+    results = Results(reduce(TOTALS.loss))
+    if call.options.kind == "distillation":
+        hard = reduce(PAIR_TOTALS.cross_entropy) if call.options.cross_entropy else None
+        results = results._replace(divergence=reduce(PAIR_TOTALS.divergence), cross_entropy=hard)
+    return Outputs(results, saved, totals)
 
 
 def sum_over_batch(call: Call, totals: Tensor) -> None:
