@@ -13,33 +13,38 @@ import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import checkout  # noqa: F401
-
-import compared
 import marks
-from shardloss._bench.tables import markdown_table
+from compared import readme_table
+from shardloss._bench.tables import Row, table
 
 _TAIL = 20000  # characters of a failed part's log, enough for every rank's stack
+_COLUMNS = {
+    "Part": "{name}",
+    "Status": "{status}",
+    "Its last line": "{last}",
+    "Seconds": "{seconds:d}",
+}
 
 
-def _for_the_readme(results: dict[str, Any]) -> str:
+def _for_the_readme(results: Row) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     clocks = [row["mhz"] for row in results["rows"] if "mhz" in row]
     speed = f" at {min(clocks)} to {max(clocks)} MHz" if clocks else ""
     use = "A rehearsal at tiny shapes, of the table for" if results["changes"] else "For"
     origin = f"Measured on one {results['device']}{speed}, with {versions}."
-    return f"## {use} the README\n\n{origin}\n\n{compared.table(results['rows'])}"
+    return f"## {use} the README\n\n{origin}\n\n{readme_table(results['rows'])}"
 
 
 class Report:
     """The parts write into `scratch`, from where `publish` collects."""
 
     def __init__(self, out: Path, scratch: Path) -> None:
-        self.out, self.scratch, self.failures = out, scratch, out / "failures.txt"
-        self.parts: dict[str, dict[str, Any]] = {}
-        self.benchmarks: dict[str, Any] = {}
+        self.out = out
+        self.scratch = scratch
+        self.failures = out / "failures.txt"
+        self.parts: dict[str, Row] = {}
+        self.benchmarks: dict[str, Row] = {}
         out.mkdir(parents=True, exist_ok=True)
         self.failures.write_text("")
 
@@ -48,7 +53,7 @@ class Report:
         return path.read_text(errors="replace") if path.exists() else ""
 
     def expect(self, names: Iterable[str]) -> None:
-        self.parts = {name: {"status": "not started", "seconds": 0} for name in names}
+        self.parts = {name: {"status": "not started"} for name in names}
         self.publish()
 
     def start(self, name: str) -> Path:
@@ -64,15 +69,15 @@ class Report:
                 file.write(f"===== {name}: {status}\n{self._log(name)[-_TAIL:]}\n\n")
 
     def summary(self) -> str:
-        lines = [["Part", "Status", "Its last line", "Seconds"]]
-        for name, part in self.parts.items():
-            last = self._log(name).strip().rpartition("\n")[2].strip("= ")[:100]
-            lines.append([name, part["status"], last, str(part["seconds"])])
-        sections = [markdown_table(lines, text_columns=3)]
+        parts = [
+            dict(part, name=name, last=self._log(name).strip().split("\n")[-1].strip("= ")[:100])
+            for name, part in self.parts.items()
+        ]
+        sections = [table(parts, _COLUMNS)]
         for stem, results in self.benchmarks.items():
             rows = [row for row in results.get("rows", []) if "error" in row]
             notes = [f"FAILED: {row['case']}, {row['contender']}: {row['error']}" for row in rows]
-            notes += results.get("marks") or marks.judge(results)
+            notes += results.get("marks") or marks.verdicts(results)
             if notes:
                 sections.append("\n".join([f"## {stem}", "```", *notes, "```"]))
             if results.get("suite") == "table":

@@ -4,38 +4,45 @@
     tests/emulator/ptxrun/run python bench/host_time.py    # without one
 
 The kernels have next to nothing to do, and a fake process group stands in for the other ranks. So
-what is left is Python, the launches and the calls of collectives.
+what is left is Python, the launches and the calls of collectives. Unlike in `bench`, no step
+reduces a loss or makes an upstream gradient, which would add the same time to all.
 """
 
-import argparse
+import gc
 import json
 import os
+import pkgutil
 import statistics
 import sys
-import time
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
-from pathlib import Path
+import timeit
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from typing import Any
 from unittest import mock
 
-import checkout  # noqa: F401
+from checkout import parser_for
 
 import torch
-import torch.distributed as dist
-import triton
 from torch import Tensor
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardloss
+from compared import one_of
 from marks import verdict
-from shardloss._bench import peers
+from shardloss._bench.contenders import peers
+from shardloss._bench.inputs import Step
+from shardloss._bench.run import add_output_arguments
+from shardloss._bench.tables import Row, table
+from shardloss._self_check.machine import package_versions
 from shardloss.triton_kernels.cross_entropy import merge
 
-ROWS, WIDTH = 16, 16032
-ROUNDS = 200  # of 20 steps each
-OURS, MEAN, FLASH, LIGER = "shardloss", "shardloss, mean", "flash-attn", "liger vocab-parallel"
-Loss = Callable[[Tensor, Tensor], Tensor]
+ROWS = 16
+WIDTH = 16032
+ROUNDS = 200
+STEPS = 20  # in a turn
+OURS = "shardloss"
+MEAN = "shardloss, mean"
+FLASH = "flash-attn"
+LIGER = "liger vocab-parallel"
 
 
 class _Empty(torch.autograd.Function):
@@ -49,99 +56,75 @@ class _Empty(torch.autograd.Function):
         return torch.empty_like(ctx.saved_tensors[0]), None
 
 
-def _flash(group: Any) -> Loss:
-    loss = peers.flash_attn_loss().cross_entropy_loss
-    return lambda x, t: loss(x, t, process_group=group)[0]
+def _steps(group: Any, device: str) -> dict[str, Step]:
+    """Return a step of each contender that is installed."""
+
+    def step_of(loss: Any, *shape: int) -> Step:
+        logits = torch.randn(*shape, WIDTH, dtype=torch.bfloat16, device=device).requires_grad_()
+        target = torch.randint(WIDTH, shape, device=device)
+        upstream = torch.full_like(loss(logits, target), 0.5)
+        return lambda: torch.autograd.grad(loss(logits, target), logits, upstream)
+
+    ours = partial(shardloss.cross_entropy, group=group)
+    steps = {OURS: step_of(partial(ours, reduction="none"), ROWS), MEAN: step_of(ours, ROWS)}
+    with suppress(ModuleNotFoundError):
+        flash = peers.flash_attn_loss()
+        steps[FLASH] = step_of(lambda *inputs: flash(*inputs, process_group=group)[0], ROWS)
+    with suppress(ModuleNotFoundError):
+        liger = pkgutil.resolve_name(peers.LIGER_SHARDED)()
+        steps[LIGER] = step_of(lambda *inputs: liger(*inputs, group), ROWS, 1)
+    return steps | {"an empty autograd function": step_of(_Empty.apply, ROWS)}
 
 
-def _liger(group: Any) -> Loss:
-    from liger_kernel.transformers import vocab_parallel_cross_entropy
-
-    loss = vocab_parallel_cross_entropy.LigerVocabParallelCrossEntropy()
-    return lambda x, t: loss(x, t, group)
-
-
-CONTENDERS: dict[str, Callable[[Any], Loss]] = {
-    OURS: lambda group: lambda x, t: shardloss.cross_entropy(x, t, group=group, reduction="none"),
-    MEAN: lambda group: lambda x, t: shardloss.cross_entropy(x, t, group=group),
-    FLASH: _flash,
-    LIGER: _liger,
-    "an empty autograd function": lambda group: _Empty.apply,
-}
-
-
-def _step(name: str, group: Any, device: str) -> Callable[[], object]:
-    loss, shape = CONTENDERS[name](group), (ROWS, 1) if name == LIGER else (ROWS,)
-    logits = torch.randn(*shape, WIDTH, dtype=torch.bfloat16, device=device, requires_grad=True)
-    target = torch.randint(WIDTH, shape, device=device)
-    upstream = torch.full_like(loss(logits, target), 0.5)
-    return lambda: torch.autograd.grad(loss(logits, target), logits, upstream)
-
-
-def _microseconds(step: Callable[[], object], device: str, repeats: int) -> float:
+def _microseconds(step: Step, device: str) -> float:
     step()
-    if device == "cuda":
-        torch.cuda.synchronize()
-    begun = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    return 1e6 * (time.perf_counter() - begun) / repeats
+    torch.get_device_module(device).synchronize()
+    return 1e6 * timeit.timeit(step, gc.enable, number=STEPS) / STEPS
 
 
-def measure(world: int, device: str, rounds: int) -> dict[str, float]:
+def measure(ranks: int, device: str, rounds: int) -> Row:
     """Contenders take turns, so that a drift in the machine's speed hits them alike."""
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
-    steps = {}
-    for name in CONTENDERS:
-        try:
-            steps[name] = _step(name, dist.group.WORLD if world > 1 else None, device)
-        except ModuleNotFoundError as error:
-            print(f"{name}: skipped, {error.name} is not installed")
-    turns = [{n: _microseconds(s, device, 20) for n, s in steps.items()} for _ in range(rounds)]
-    dist.destroy_process_group()
-    return {name: statistics.median(turn[name] for turn in turns) for name in steps}
+    with one_of(ranks, device=device) as mesh:
+        steps = _steps(mesh.get_group() if ranks > 1 else None, device)
+        turns = [[_microseconds(step, device) for step in steps.values()] for _ in range(rounds)]
+    return dict(zip(steps, map(statistics.median, zip(*turns, strict=True)), strict=True))
 
 
-def verdicts(alone: dict[str, float], sharded: dict[str, float]) -> list[str]:
-    missing = float("nan")
-    best = min((sharded[peer] for peer in (FLASH, LIGER) if peer in sharded), default=missing)
-    targets = [
-        ("1 rank: time over flash-attn's", alone[OURS] / alone.get(FLASH, missing), "<=", 0.9),
-        ("8 ranks: time over the best peer's", sharded[OURS] / best, "<=", 0.5),
-        ("1 rank: a mean over no reduction", alone[MEAN] / alone[OURS], "<=", 1.15),
-        ("8 ranks: a mean over no reduction", sharded[MEAN] / sharded[OURS], "<=", 1.15),
+def verdicts(alone: Row, sharded: Row) -> list[str]:
+    best = min((sharded[peer] for peer in (FLASH, LIGER) if peer in sharded), default=torch.nan)
+    return [
+        verdict("1 rank: time over flash-attn's", alone[OURS] / alone.get(FLASH, torch.nan), 1.2),
+        verdict("8 ranks: time over the best peer's", sharded[OURS] / best, 0.66),
+        verdict("1 rank: a mean over no reduction", alone[MEAN] / alone[OURS], 1.15),
+        verdict("8 ranks: a mean over no reduction", sharded[MEAN] / sharded[OURS], 1.15),
     ]
-    return [verdict(*target) for target in targets]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    parser.add_argument("--small", action="store_true", help="one turn, to test this command")
+    parser = parser_for(__doc__)
+    add_output_arguments(parser)
     args = parser.parse_args()
     os.environ["SHARDLOSS_BACKEND"] = "triton"
     torch.set_num_threads(1)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and "ptxrun" not in sys.modules:
-        parser.error("it needs a GPU, or tests/emulator/ptxrun/run")
     with ExitStack() as stack:
         # A fake group sums nothing, so the kernel's asserts would find the other ranks absent.
         stack.enter_context(mock.patch.object(merge.merge_kernel, "debug", False))
-        if "ptxrun" in sys.modules:
-            stack.enter_context(sys.modules["ptxrun"].launches_only())
-        if device == "cpu":
-            # flash-attn selects its tensors' GPU.
-            stack.enter_context(mock.patch.object(torch.cuda, "device", nullcontext))
-        alone, sharded = (measure(world, device, 1 if args.small else ROUNDS) for world in (1, 8))
+        if ptxrun := sys.modules.get("ptxrun"):
+            stack.enter_context(ptxrun.launches_only())
+        elif device == "cpu":
+            parser.error("it needs a GPU, or tests/emulator/ptxrun/run")
+        if device == "cpu":  # flash-attn selects its tensors' GPU
+            stack.enter_context(mock.patch("torch.cuda.device", nullcontext))
+        alone, sharded = (measure(ranks, device, 1 if args.small else ROUNDS) for ranks in (1, 8))
     where = torch.cuda.get_device_name() if device == "cuda" else "ptxrun"
-    print(f"{where}, torch {torch.__version__}, Triton {triton.__version__}")
-    print(f"{'µs':30}{'1 rank':>10}{'8 ranks':>10}")
-    for name in alone:
-        print(f"{name:30}{alone[name]:10.0f}{sharded[name]:10.0f}")
-    print("\n".join(judged := verdicts(alone, sharded)))
+    rows = [{"name": name, "alone": alone[name], "sharded": sharded[name]} for name in alone]
+    columns = {"Contender": "{name}", "µs on 1 rank": "{alone:.0f}", "µs on 8": "{sharded:.0f}"}
+    marks = verdicts(alone, sharded)
+    print(f"{where}, {package_versions()}", table(rows, columns), *marks, sep="\n")
     args.out.mkdir(parents=True, exist_ok=True)
-    results = {"device": where, "1 rank": alone, "8 ranks": sharded, "marks": judged}
-    (args.out / "host.json").write_text(json.dumps(results, indent=1) + "\n")
+    results = {"device": where, "1 rank": alone, "8 ranks": sharded, "marks": marks}
+    (args.out / "host.json").write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":

@@ -5,233 +5,169 @@
 `gpu_check.py` does so for each suite that it runs.
 """
 
-import argparse
 import json
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
+from math import isnan, nan
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import checkout  # noqa: F401
+from checkout import parser_for
 
-from shardloss._bench import cases
-from shardloss._bench.cases import (
-    ALL_OPTIONS,
-    COMPILED,
-    CONTEXT,
-    COPY,
-    EAGER,
-    FLOOR,
-    FUSED,
-    INPLACE,
-    OURS,
-)
-from shardloss._bench.tables import Row
+from shardloss._bench.contenders import CONTENDERS, is_ours
+from shardloss._bench.inputs import Case
+from shardloss._bench.suites import SUITES
 
-Target = tuple[str, float, str, float]  # what, measured, ">=" or "<=", goal
-_MISSING = float("nan")
+OURS = "shardloss"
+HEAD = "shardloss fused head"
+IN_PLACE = "shardloss, in place"
+EAGER = "torch loss_parallel"
+PEAK = "peak_bytes"
 
 
-class _Results:
-    def __init__(self, rows: list[Row]) -> None:
-        self.rows = {(row["case"], row["contender"]): row for row in rows}
+class Mark(NamedTuple):
+    """In each of these cases, the contender's figure is at most `goal` times the other's."""
 
-    def get(self, case: str, contender: str, field: str = "ms") -> float:
-        return float(self.rows.get((case, contender), {}).get(field, _MISSING))
-
-    def ratio(self, case: str, contender: str, other: str, field: str = "ms") -> float:
-        return self.get(case, contender, field) / self.get(case, other, field)
-
-    def lead(self, case: str, peers: tuple[str, ...], ours: str) -> Iterator[Target]:
-        ratios = [self.ratio(case, peer, ours) for peer in peers]
-        best = min((ratio for ratio in ratios if ratio == ratio), default=_MISSING)
-        yield f"{case}: speed-up over the best peer", best, ">=", 1
+    cases: Iterable[int]  # places in the suite
+    contender: str
+    goal: float
+    other: str = "the best peer"  # a contender, or a figure that `_reference` works out
+    field: str = "ms"
+    other_case: int | None = None
 
 
-def _loss(results: _Results) -> Iterator[Target]:
-    names = [case.name for case in cases.SUITES["loss"]]
-    for name in names[:2]:
+_HEAD = [
+    Mark([0], HEAD, 1),
+    Mark([0], HEAD, 1, "linear + shardloss"),
+    Mark([0], HEAD, 1.15, "three bare products"),
+    Mark([1], HEAD, 1 / 1.8, HEAD, other_case=0),
+    Mark([0], "shardloss linear_token_loss, policy", 1.15, HEAD),
+]
+_DISTIL = [
+    *(Mark([0], f"shardloss, {loss}", 2.5, OURS) for loss in ("forward KL", "reverse KL", "JSD")),
+    Mark([0], "shardloss, forward KL", 1 / 10, "KL from DTensor log_softmax"),
+    Mark([0], "shardloss, 64 ids", 1.2, OURS),
+    Mark([1], "shardloss two heads, KL", 1, "trl chunked KL"),
+    Mark([1], "shardloss two heads, JSD", 1, "trl chunked JSD"),
+]
+_KEPT = "shardloss linear_token_stats, 8 kept ids"
+_SAMPLER = [
+    Mark([0, 1], "shardloss, invariant, in place", 1.5, IN_PLACE),
+    Mark([2], _KEPT, 1 / 25, "shardloss linear_token_stats"),
+    Mark([2], _KEPT, 1 / 25, "trl chunked head, 8 support_ids"),
+]
+_TINY = Mark([-1], "shardloss.loss_parallel", 1 / 5, EAGER)
+_SWEEP = [  # of the last six cases, whose dtype has 16 bits
+    Mark(range(-6, 0), HEAD, 1.05, "linear + shardloss", PEAK),
+    Mark(range(-6, 0), HEAD, 1.05, "the manual's peak", PEAK),
+    Mark(range(-6, 0), f"{HEAD}, none", 1.05, "the manual's peak", PEAK),
+]
+MARKS = {
+    "loss": [
         # The loss moves three shards' worth of bytes where a copy moves two.
-        yield f"{name}: share of copy bandwidth", 1.5 * results.ratio(name, COPY, OURS), ">=", 0.9
-        yield f"{name}: speed-up over {EAGER}", results.ratio(name, EAGER, OURS), ">=", 8
-        peer = "liger vocab-parallel"
-        yield f"{name}: speed-up over {peer}", results.ratio(name, peer, OURS), ">=", 3
-    for case in cases.SUITES["loss"]:
-        if not case.beside_previous:
-            yield from results.lead(case.name, (cases.TORCH, *cases.PEERS), OURS)
-    odd = results.get(names[2], OURS) / results.get(names[3], OURS)
-    yield "odd width over aligned", odd * 50304 / 50257, "<=", 1.05
-    yield (
-        "half ignored: speed-up",
-        results.get(names[1], OURS) / results.get(f"{names[1]}, half ignored", OURS),
-        ">=",
-        1.35,
-    )
-
-
-def _options(results: _Results) -> Iterator[Target]:
-    name = cases.SUITES["options"][0].name
-    for contender in (ALL_OPTIONS, cases.ENTROPY):
-        yield f"{contender}: time over plain", results.ratio(name, contender, OURS), "<=", 1.15
-    ratio = results.ratio(name, cases.LIGER_SOFTCAP, cases.SOFTCAP)
-    yield "soft cap: speed-up over liger", ratio, ">=", 1
-
-
-def _compiled(results: _Results) -> Iterator[Target]:
-    for case in cases.SUITES["compiled"]:
-        yield from results.lead(case.name, (cases.TORCH_COMPILED, COMPILED), OURS)
-
-
-def _head(suite: str, results: _Results) -> Iterator[Target]:
-    name, half = (case.name for case in cases.SUITES[suite])
-    yield "time over the bare products", results.ratio(name, FUSED, cases.PRODUCTS), "<=", 1.15
-    yield from results.lead(name, cases.HEAD_PEERS, FUSED)
-    yield "half ignored: speed-up", results.get(name, FUSED) / results.get(half, FUSED), ">=", 1.8
-    yield "policy: time over the mean's", results.ratio(name, cases.POLICY, FUSED), "<=", 1.15
-    if suite == "cpu-head":
-        over_trl = results.ratio(name, cases.TRL_POLICY, cases.POLICY)
-        yield "policy: speed-up over TRL", over_trl, ">=", 2.7
-
-
-def _sweep(suite: str, results: _Results) -> Iterator[Target]:
-    for case in cases.SUITES[suite]:
-        if case.dtype.itemsize == 2:
-            for contender in (FUSED, cases.FUSED_NONE):
-                ratio = results.ratio(case.name, contender, cases.UNFUSED, "peak_bytes")
-                yield f"{case.name}: {contender}: peak over unfused", ratio, "<=", 1.05
-            chunks = results.get(case.name, FUSED, "chunks")
-            yield f"{case.name}: chunks beside the gradients", chunks, "<=", 2.5
-
-
-def _cpu_fsdp(results: _Results) -> Iterator[Target]:
-    name, ours = cases.SUITES["cpu-fsdp"][1].name, cases.OWN_TOKENS
-    peak = results.ratio(name, ours, cases.GATHERED, "peak_bytes") * results.get(
-        name, ours, "ranks"
-    )
-    yield f"{name}: peak over one rank's share of the gathered head's", peak, "<=", 1
-    speed_up = results.ratio(name, cases.GATHERED, ours)
-    yield f"{name}: speed-up over the gathered head", speed_up, ">=", 2
-
-
-def _fsdp(results: _Results) -> Iterator[Target]:
-    for case in cases.SUITES["fsdp"]:
-        if case.tokens <= 8192:  # beyond that, 8 ranks have more tokens than there are classes
-            yield from results.lead(case.name, case.contenders[1:], cases.OWN_TOKENS)
-
-
-def _distil(results: _Results) -> Iterator[Target]:
-    for contender in (cases.KL, cases.REVERSE_KL, cases.JSD):
-        yield (
-            f"{contender}: time over the plain loss",
-            results.ratio("logits", contender, OURS),
-            "<=",
-            2.5,
-        )
-    yield (
-        "KL: speed-up over log_softmax",
-        results.ratio("logits", cases.KL_BY_HAND, cases.KL),
-        ">=",
-        10,
-    )
-    yield "64 ids: time over the plain loss", results.ratio("logits", cases.IDS, OURS), "<=", 1.2
-    yield (
-        "two heads, KL: speed-up over TRL",
-        results.ratio("heads", cases.TRL_KL, cases.KL_HEAD),
-        ">=",
-        1,
-    )
-    yield (
-        "two heads, JSD: speed-up over TRL",
-        results.ratio("heads", cases.TRL_JSD, cases.JSD_HEAD),
-        ">=",
-        1,
-    )
-
-
-def _sampler(results: _Results) -> Iterator[Target]:
-    for name in ("bfloat16", "float32"):
-        ratio = results.ratio(name, cases.INVARIANT, INPLACE)
-        yield f"{name}: invariant: time over plain", ratio, "<=", 1.5
-    for other in (cases.DENSE_HEAD, cases.TRL_SUPPORT):
-        ratio = results.ratio("heads", other, cases.SUPPORT_HEAD)
-        yield f"8 kept ids: speed-up over {other}", ratio, ">=", 25
-
-
-def _tiny(results: _Results) -> Iterator[Target]:
-    yield "tiny: speed-up of the context", results.ratio("tiny", EAGER, CONTEXT), ">=", 5
-
-
-def _cpu(results: _Results) -> Iterator[Target]:
-    for name in ("bfloat16", "float32"):
-        yield f"{name}: speed-up over eager", results.ratio(name, EAGER, OURS), ">=", 10
-        yield f"{name}: the same in place", results.ratio(name, EAGER, INPLACE), ">=", 25
-        yield f"{name}: speed-up over compiled", results.ratio(name, COMPILED, OURS), ">=", 4
-        yield f"{name}: time over the floor", results.ratio(name, OURS, FLOOR), "<=", 1.4
-        yield f"{name}: extra shards", results.get(name, OURS, "shards"), "<=", 1.1
-        yield f"{name}: extra shards in place", results.get(name, INPLACE, "shards"), "<=", 0.1
-    for contender, field in [(OURS, "ms"), (INPLACE, "ms"), (OURS, "peak_bytes")]:
-        larger, base = (
-            results.get(name, contender, field) for name in ("ten times the tokens", "bfloat16")
-        )
-        yield f"ten times the tokens: {contender}: growth of {field}", larger / base, "<=", 10
-    yield from _tiny(results)
-
-
-def _cpu_alone(results: _Results) -> Iterator[Target]:
-    for contender in (OURS, INPLACE):
-        gain = results.get("one thread", contender) / results.get("two threads", contender)
-        yield f"{contender}: speed-up on two threads", gain, ">=", 1.7
-    yield from _tiny(results)
-
-
-_TARGETS: dict[str, Callable[[_Results], Iterator[Target]]] = {
-    "loss": _loss,
-    "options": _options,
-    "head": partial(_head, "head"),
-    "sweep": partial(_sweep, "sweep"),
-    "compiled": _compiled,
-    "distil": _distil,
-    "cpu-distil": _distil,
-    "sampler": _sampler,
-    "cpu-sampler": _sampler,
-    "fsdp": _fsdp,
-    "cpu-fsdp": _cpu_fsdp,
-    "cpu": _cpu,
-    "cpu-alone": _cpu_alone,
-    "cpu-head": partial(_head, "cpu-head"),
-    "cpu-sweep": partial(_sweep, "cpu-sweep"),
+        Mark([0, 1], OURS, 1.5 / 0.9, "device copy"),
+        Mark([0, 1], OURS, 1 / 8, EAGER),
+        Mark([0, 1], OURS, 1 / 3, "liger vocab-parallel"),
+        Mark([0, 1, 2, *range(4, 9)], OURS, 1),
+        Mark([2], OURS, 1.05 * 50257 / 50304, OURS, other_case=3),
+        Mark([6], OURS, 1 / 1.35, OURS, other_case=1),
+    ],
+    "options": [
+        Mark([0], "shardloss, all options", 1.15, OURS),
+        Mark([0], "shardloss token_stats, entropy", 1.15, OURS),
+        Mark([0], "shardloss, soft cap", 1, "liger, soft cap"),
+    ],
+    "compiled": [Mark(range(5), OURS, 1)],
+    "head": _HEAD,
+    "sweep": _SWEEP,
+    "distil": _DISTIL,
+    "sampler": _SAMPLER,
+    # In the last case, 8 ranks have more tokens than there are classes.
+    "fsdp": [
+        Mark(range(3), "shardloss data_parallel", 1),
+        Mark(range(3), "shardloss data_parallel", 1, "FSDP2, shardloss head"),
+    ],
+    "cpu": [
+        Mark([0, 2], OURS, 1 / 10, EAGER),
+        Mark([0, 2], IN_PLACE, 1 / 25, EAGER),
+        Mark([0, 2], OURS, 1 / 4, "torch loss_parallel, compiled"),
+        Mark([0, 2], OURS, 1.4, "one read and one clone"),
+        Mark([0, 2], OURS, 1.1, "a shard", PEAK),
+        Mark([0, 2], IN_PLACE, 0.1, "a shard", PEAK),
+        Mark([1], OURS, 10, OURS, PEAK, other_case=0),
+        *(Mark([1], name, 10, name, other_case=0) for name in (OURS, IN_PLACE)),
+        _TINY,
+    ],
+    "cpu-alone": [*(Mark([1], n, 1 / 1.7, n, other_case=0) for n in (OURS, IN_PLACE)), _TINY],
+    "cpu-head": [
+        *_HEAD,
+        Mark([0], "shardloss linear_token_loss, policy", 1 / 2.7, "trl chunked head, policy"),
+    ],
+    "cpu-sweep": _SWEEP,
+    "cpu-distil": _DISTIL,
+    "cpu-sampler": _SAMPLER,
+    "cpu-fsdp": [
+        Mark([1], "shardloss data_parallel", 1, "a rank's share of the gathered head", PEAK),
+        Mark([1], "shardloss data_parallel", 1 / 2, "FSDP2, shardloss head"),
+    ],
 }
 
 
-def verdict(what: str, measured: float, relation: str, goal: float) -> str:
-    met = measured >= goal if relation == ">=" else measured <= goal
-    word = "unmeasured" if measured != measured else "met" if met else "MISSED"
-    return f"{word:11}{measured:8.2f} {relation} {goal:<5} {what}"
+def _figures(results: dict[str, Any], case: Case, field: str) -> dict[str, float]:
+    rows = results["rows"]
+    return {r["contender"]: r[field] for r in rows if r["case"] == case.name and field in r}
 
 
-def verdicts(suite: str, rows: list[Row]) -> list[str]:
-    return [verdict(*target) for target in _TARGETS[suite](_Results(rows))]
+def _reference(mark: Mark, case: Case, results: dict[str, Any]) -> float:
+    """Return the figure with which the mark compares its contender's."""
+    figures = _figures(results, case, mark.field)
+    row_bytes = -(-case.vocab // results["ranks"]) * case.dtype.itemsize  # of a token's logits
+    match mark.other:
+        case "the best peer":
+            peers = (n for n in figures if not is_ours(n) and CONTENDERS[n].loss)
+            return min(map(figures.__getitem__, peers), default=nan)
+        case "a shard":
+            return case.tokens * row_bytes
+        case "a rank's share of the gathered head":
+            return figures.get("FSDP2, shardloss head", nan) / results["ranks"]
+        case "the manual's peak":  # docs/head.md
+            least = 32 << 20 if results["suite"].startswith("cpu") else 256 << 20
+            room = max(least, row_bytes * max(1024, min(case.tokens / 6, case.hidden + 2048)))
+            inputs = 1 if mark.contender == HEAD else 3
+            return room + case.hidden * (row_bytes + inputs * case.tokens * case.dtype.itemsize)
+    return figures.get(mark.other, nan)
 
 
-def judge(results: dict[str, Any]) -> list[str]:
-    """The verdicts on a JSON file of `bench`. There are none unless it has a suite's own shapes."""
-    as_defined = results["suite"] in _TARGETS and not results["changes"]
-    return verdicts(results["suite"], results["rows"]) if as_defined else []
+def verdict(what: str, ratio: float, goal: float) -> str:
+    word = "unmeasured" if isnan(ratio) else "met" if ratio <= goal else "MISSED"
+    return f"{word:11}{ratio:8.3f} <= {goal:<7.3f}{what}"
+
+
+def verdicts(results: dict[str, Any]) -> Iterator[str]:
+    """Judge a JSON file of `bench`. There are no marks unless it has a suite's own shapes."""
+    for mark in () if results["changes"] else MARKS.get(results["suite"], ()):
+        suite = SUITES[results["suite"]]
+        for place in mark.cases:
+            case = suite[place]
+            other_case = suite[place if mark.other_case is None else mark.other_case]
+            figure = _figures(results, case, mark.field).get(mark.contender, nan)
+            other = mark.other if other_case is case else other_case.name
+            what = f"{case.name}: {mark.contender}: {mark.field} over {other}"
+            yield verdict(what, figure / _reference(mark, other_case, results), mark.goal)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = parser_for(__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="JSON from `bench`")
     missed = False
     for path in parser.parse_args().files:
         try:
-            lines = judge(json.loads(path.read_text()))
+            lines = "\n".join(verdicts(json.loads(path.read_text())))
         except (OSError, ValueError, KeyError) as error:
             parser.error(f"{path} is no JSON file from `bench`: {error!r}")
-        print(path, *lines or ["No marks: they are for a suite at its own shapes."], sep="\n")
-        missed |= any(line.startswith("MISSED") for line in lines)
-    return int(missed)
+        print(path, lines or "No marks: they are for a suite at its own shapes.", sep="\n")
+        missed |= "MISSED" in lines
+    return missed
 
 
 if __name__ == "__main__":

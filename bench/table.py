@@ -6,74 +6,113 @@ A rank of several runs the kernels of a sharded job, with all their checks, but 
 pay for a copy in each all-reduce's place. `gpu_check.py` runs this, and writes the table.
 """
 
-import argparse
-import os
 import sys
-from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
-import checkout  # noqa: F401
+from checkout import parser_for
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
-from compared import CALLS, CONTENDERS, HEADLINE, TORCHTITAN, gradient_error
-from other_ranks import one_of, with_true_sums
-from shardloss._bench import cases, memory, tables
-from shardloss._bench.inputs import Inputs
+from compared import CALLS, HEADLINE, LLAMA, gradient_error, one_of
+from shardloss._bench import memory
+from shardloss._bench.contenders import CONTENDERS, is_ours
+from shardloss._bench.contenders.registry import Contender
+from shardloss._bench.inputs import Case, Inputs, Step
 from shardloss._bench.results import Results
-from shardloss._bench.trial import ONCE, PACES, Pace, Trial, is_our_failure
+from shardloss._bench.run import add_output_arguments, run_in_turns, trials_of
+from shardloss._bench.trial import ONCE, PACES, Pace, is_our_failure
 from shardloss._self_check import machine
 
 
-def jobs(small: bool) -> list[tuple[str, int, cases.Case]]:
-    """Return each call's name, ranks and case."""
-    found = []
-    for name, ranks in HEADLINE:
-        names = tuple(n for n in CALLS[name].contenders(ranks) if n not in TORCHTITAN)
-        found.append((name, ranks, replace(CALLS[name].case(), contenders=names)))
-    # On a narrow shard, only a graph keeps the host's time from hiding the kernels'.
-    graph = replace(CALLS["loss"].case(), contenders=(cases.OURS, cases.COPY), graph=True)
-    found += [("graph", ranks, graph) for ranks in (8, 64)]
-    return [(name, ranks, case.shrunk() if small else case) for name, ranks, case in found]
+class _NoSumYet(BaseException):
+    """Its argument is the buffer of an all-reduce whose sum is unknown."""
 
 
-def measure(name: str, ranks: int, case: cases.Case, pace: Pace) -> list[tables.Row]:
-    case = replace(case, name=f"{case.name}{', graph' * case.graph}, 1 of {ranks} ranks")
-    makers = {contender: CONTENDERS[contender] for contender in case.contenders}
-    for contender in makers:
-        if ranks > 1 and "shardloss" in contender:
-            makers[contender] = with_true_sums(makers[contender], case, ranks)
-    torch.compiler.reset()
+def _given(sums: list[Tensor], step: Step) -> Step:
+    """Give the step's all-reduces these sums in turn, except that of the input's gradient."""
+    kind: Any = dist.ProcessGroup
+    fake = kind.allreduce
+    method = vars(kind)["allreduce"]  # unlike `fake`, it binds its group
+
+    def replaying() -> object:
+        pending = list(sums)
+
+        def allreduce(group: Any, tensors: list[Tensor], *options: Any) -> Any:
+            (buffer,) = tensors
+            if buffer.dim() == 1:
+                if not pending:
+                    raise _NoSumYet(buffer.clone())
+                buffer.copy_(pending.pop(0))
+            return fake(group, tensors, *options)
+
+        kind.allreduce = allreduce
+        try:
+            return step()
+        finally:
+            kind.allreduce = method
+
+    return replaying
+
+
+def with_true_sums(name: str, case: Case, ranks: int) -> Contender:
+    """Return a contender of ours whose all-reduces give what all ranks would have added up.
+
+    Its kernels check those sums, and would stop at the other ranks' absence. So this process takes
+    every rank's step up to the first all-reduce whose sum is unknown, until there is none.
+    """
+    sums: list[Tensor] = []
+
+    def make_step(inputs: Inputs) -> Step:
+        return _given(sums, CONTENDERS[name].make_step(inputs))
+
+    while True:
+        buffers: list[Tensor] = []
+        for rank in range(ranks):
+            with one_of(ranks, rank) as mesh:
+                try:
+                    make_step(Inputs(case, mesh))()
+                    return CONTENDERS[name]._replace(make_step=make_step)
+                except _NoSumYet as reached:
+                    buffers += reached.args
+        sums.append(sum(buffers[1:], buffers[0]))
+
+
+def measure(key: str, ranks: int, case: Case, results: Results, pace: Pace) -> None:
+    names = tuple(name for name in case.contenders if "torchtitan" not in name)
+    ours = {
+        name: with_true_sums(name, case, ranks) for name in names if is_ours(name) and ranks > 1
+    }
     with one_of(ranks) as mesh:
-        inputs = Inputs(case, mesh)
-        trials = [Trial(contender, inputs, maker) for contender, maker in makers.items()]
-        for trial in trials * pace.rounds:
-            trial.run_round(pace)
-    rows = [trial.row | {"call": name} for trial in trials]
-    for row in rows:
+        trials = trials_of([case._replace(contenders=names)], mesh)
+        for name, trial in zip(names, trials, strict=True):
+            trial.contender = ours.get(name, trial.contender)
+            trial.row.update(call=key, case=f"{key}, 1 of {ranks} ranks: {case.name}")
+        run_in_turns(trials, results, pace)
+    for row in results.rows[-len(names) :]:
         if ranks > 1 and "ms" in row and not case.graph:
             row |= gradient_error(row["contender"], case)
-    return rows
+    results.save()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    parser.add_argument("--small", action="store_true", help="tiny shapes, to test this command")
+    parser = parser_for(__doc__)
+    add_output_arguments(parser)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("it needs a GPU. bench/roofline.py estimates the same calls")
     args.out.mkdir(parents=True, exist_ok=True)
-    device, versions = torch.cuda.get_device_name(), machine.package_versions()
-    described = machine.Machine(device, 1, "fake", os.cpu_count(), "triton", versions)
-    results = Results(args.out, "table", ["small"] * args.small, [], described)
+    with one_of(1):
+        results = Results(args.out, "table", ["small"] * args.small, machine.describe("cuda"))
+    jobs = [(key, ranks, CALLS[key].case(*LLAMA, ranks)) for key, ranks in HEADLINE]
+    # On a narrow shard, only a graph keeps the host's time from hiding the kernels'.
+    graph = Case(*LLAMA, ("shardloss", "device copy"), graph=True)._replace(hidden=0)
+    pace = ONCE if args.small else PACES["cuda"]
     with memory.old_objects_frozen():
-        for job in jobs(args.small):
-            rows = measure(*job, ONCE if args.small else PACES["cuda"])
-            results.rows += rows
-            results.save()
-            print(tables.text(rows), flush=True)
-    return int(any(map(is_our_failure, results.rows)))
+        for key, ranks, case in [*jobs, ("graph", 8, graph), ("graph", 64, graph)]:
+            measure(key, ranks, case.shrunk() if args.small else case, results, pace)
+    return any(map(is_our_failure, results.rows))
 
 
 if __name__ == "__main__":

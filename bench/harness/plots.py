@@ -1,103 +1,59 @@
-"""The benchmark's plots."""
+"""The benchmark's plots. Only this module needs matplotlib."""
 
 from pathlib import Path
-from typing import Any
 
-from shardloss._bench import cases
-from shardloss._bench.tables import Row
+from matplotlib.figure import Figure
+
+from shardloss._bench.contenders import is_ours
+from shardloss._bench.tables import Row, grouped
+
+# Each field's label, and the unit in which it is shown.
+_UNITS = {"ms": ("ms", 1), "peak_bytes": ("peak MiB", 2**20), "sent_bytes": ("MiB sent", 2**20)}
 
 
-def _bars(rows: list[Row]) -> Any:
-    from matplotlib.figure import Figure
-
-    groups: dict[str, list[Row]] = {}
-    for row in rows:
-        if "ms" in row:
-            groups.setdefault(row["case"], []).append(row)
-    if not groups:
-        return None
-    heights = [len(group) + 1 for group in groups.values()]
-    figure = Figure(
-        figsize=(10, 0.24 * sum(heights) + 0.45 * len(heights) + 0.7), layout="constrained"
-    )
-    axes = figure.subplots(len(groups), 2, squeeze=False, sharey="row", height_ratios=heights)
-    for pair, (case, group) in zip(axes, groups.items(), strict=True):
-        names = [row["contender"] for row in group]
-        colours = ["tab:blue" if "shardloss" in name else "tab:gray" for name in names]
-        for axis, field, scale, unit in zip(
-            pair, ("ms", "peak_bytes"), (1, 2**20), ("ms", "extra MiB"), strict=True
-        ):
-            bars = axis.barh(names, [row[field] / scale for row in group], color=colours)
-            axis.bar_label(bars, fmt=lambda x: f"{x:.0f}" if x >= 100 else f"{x:.3g}", padding=2)
-            axis.set_title(f"{case}: {unit}", loc="left", fontsize=10)
-            axis.set_xticks([])
-            axis.margins(x=0.12)
+def _bars(figure: Figure, rows: list[Row]) -> None:
+    """Draw each case's contenders one above the other."""
+    cases = grouped(rows, "case")
+    heights = [len(alike) + 1 for alike in cases.values()]
+    figure.set_figheight(0.24 * sum(heights) + 0.45 * len(heights) + 0.7)
+    panels = figure.subplots(len(cases), 2, squeeze=False, sharey="row", height_ratios=heights)
+    for pair, (case, alike) in zip(panels, cases.items(), strict=True):
+        names = [row["contender"] for row in alike]
+        colours = ["tab:blue" if is_ours(name) else "tab:gray" for name in names]
+        for axis, (field, (label, unit)) in zip(pair, _UNITS.items(), strict=False):
+            bars = axis.barh(names, [row.get(field, 0) / unit for row in alike], color=colours)
+            axis.bar_label(bars, fmt="%.4g", padding=2)
+            axis.set(xticks=[], xmargin=0.2)
+            axis.set_title(label, loc="right", fontsize=10)
+        pair[0].annotate(case, (0.5, 1.02), xycoords="axes fraction", ha="right")
         pair[0].invert_yaxis()
-    return figure
 
 
-def _curves(sweep: list[cases.Case], rows: list[Row]) -> Any:
-    """Over the token counts, relative to the unfused loss."""
-    from matplotlib.figure import Figure
-
-    found = {(row["case"], row["contender"]): row for row in rows}
+def _curves(figure: Figure, rows: list[Row]) -> None:
+    """Draw each field of each dtype over the token counts."""
     panels = [
-        (dtype, field)
-        for dtype, timed in dict.fromkeys((case.dtype, case.timed) for case in sweep)
-        for field in ("ms", "peak_bytes")[not timed :]
+        (field, known)
+        for alike in grouped(rows, "dtype").values()
+        for field in _UNITS
+        if (known := [row for row in alike if field in row])
     ]
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    for axis, (dtype, field) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
-    ):
-        for index, contender in enumerate(sweep[0].contenders):
-            points = [
-                (case.tokens / case.hidden, row[field] / base[field])
-                for case in sweep
-                if case.dtype == dtype
-                and field in (row := found.get((case.name, contender), {}))
-                and field in (base := found.get((case.name, cases.UNFUSED), {}))
-            ]
-            if points:
-                axis.plot(*zip(*points, strict=True), "o-", color=f"C{index}", label=contender)
-        what = "time" if field == "ms" else "whole peak"
-        axis.set(xscale="log", xlabel="tokens / hidden", ylim=(0, None))
-        axis.set_xticks([0.5, 1, 2, 4, 8, 16], ["1/2", "1", "2", "4", "8", "16"])
-        axis.minorticks_off()
-        axis.set_title(f"{str(dtype).removeprefix('torch.')}: {what} over unfused", fontsize=10)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    return figure
+    names = list(grouped(rows, "contender"))
+    for place, (field, known) in enumerate(panels, start=1):
+        label, unit = _UNITS[field]
+        axis = figure.add_subplot(1, len(panels), place, title=f"{known[0]['dtype']}: {label}")
+        for name, points in grouped(known, "contender").items():
+            tokens = [row["tokens"] for row in points]
+            values = [row[field] / unit for row in points]
+            # A peer's line is dashed, since it may hide one of ours.
+            style = f"C{names.index(name)}" + ("o-" if is_ours(name) else "x--")
+            axis.loglog(tokens, values, style, label=name)
+        axis.set_xlabel("tokens a rank")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
 
 
-def _over_own_tokens(rows: list[Row]) -> Any:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    panels = [("ms", 1, "ms"), ("peak_bytes", 2**20, "peak MiB"), ("sent_bytes", 2**20, "MiB sent")]
-    counts = sorted({row["tokens"] for row in rows})
-    for axis, (field, scale, unit) in zip(figure.subplots(1, 3), panels, strict=True):
-        for contender in dict.fromkeys(row["contender"] for row in rows):
-            own = [row for row in rows if row["contender"] == contender and field in row]
-            values = [row[field] / scale for row in own]
-            style = "x--" if contender == cases.FSDP_STOCK else "o-"  # it may hide another line
-            axis.plot([row["tokens"] for row in own], values, style, label=contender)
-        axis.set(xscale="log", xlabel="tokens a rank", ylim=(0, None))
-        axis.set_xticks(counts, map(str, counts))
-        axis.minorticks_off()
-        axis.set_title(unit, fontsize=10)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    return figure
-
-
-def _figure(chosen: list[cases.Case], rows: list[Row]) -> Any:
-    if not all(case.hidden for case in chosen) or len({case.tokens for case in chosen}) == 1:
-        return _bars(rows)
-    return _over_own_tokens(rows) if chosen[0].own_tokens else _curves(chosen, rows)
-
-
-def plot(chosen: list[cases.Case], rows: list[Row], title: str, path: Path) -> bool:
-    """Returns False if there is nothing to draw."""
-    if (figure := _figure(chosen, rows)) is not None:
-        figure.suptitle(title, fontsize=11)
-        figure.savefig(path, dpi=100)
-    return figure is not None
+def plot(rows: list[Row], title: str, path: Path) -> None:
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    is_sweep = all(row["hidden"] for row in rows) and len(grouped(rows, "tokens")) > 1
+    (_curves if is_sweep else _bars)(figure, rows)
+    figure.suptitle(title, fontsize=11)
+    figure.savefig(path, dpi=100)

@@ -1,49 +1,89 @@
 """The files that hold one suite's results."""
 
-import importlib.util
+import csv
 import json
 from pathlib import Path
 
-import torch
-
-from shardloss._bench import plots, tables
-from shardloss._bench.cases import Case
+from shardloss._bench.contenders import CONTENDERS
+from shardloss._bench.tables import Row, grouped, sections
 from shardloss._self_check.machine import Machine
 
+COLUMNS = {
+    "Contender": "{contender}",
+    "ms": "{ms:.3f}",
+    "Speed-up": "{speed_up:.2f}",
+    "Peak MiB": "{peak_mib:.1f}",
+    "Grad error": "{gradient_error:.1e}",
+    "GB/s": "{gb_per_s:.1f}",
+    "Of a copy": "{share_of_copy:.0%}",
+    "Other MiB": "{outside_mib:.1f}",
+    "Sent MiB": "{sent_mib:.1f}",
+    "MHz": "{mhz:.0f}",
+    "Watts": "{watts:.0f}",
+    "Loss": "{loss:.4f}",
+}
+_CSV_FIELDS = (
+    "case tokens vocab hidden dtype contender ms ms_p20 ms_p80 repeats gb_per_s share_of_copy "
+    "peak_bytes outside_bytes sent_bytes loss skipped error device ranks backend "
+    "shardloss_version torch_version triton_version speed_up gradient_error mhz watts"
+)
+_METHOD = (
+    "Times are medians of forward plus backward on the slowest rank, with the contenders taking "
+    "turns. A speed-up is over stock PyTorch, whose row has 1.00. Peak memory is beyond the "
+    "inputs, and includes the gradients. Their error is in relative norm, against PyTorch in "
+    "float32. GB/s counts the bytes that one rank must move at least, alike for all contenders. "
+    "Other memory is what a GPU came to hold outside PyTorch's allocator during the contender's "
+    "first steps, such as NCCL's buffers; later contenders reuse it. Bytes sent are one rank's."
+)
 
-def file_stem(suite: str, ranks: int, changes: list[str]) -> str:
-    """Runs that measure different things get different files."""
-    return "-".join([suite, f"{ranks}rank{'s' * (ranks > 1)}", *changes])
+
+def _add_ratios(rows: list[Row]) -> None:
+    """Relate one case's times to its copy and to its baselines."""
+    timed = {row["contender"]: row for row in rows if "ms" in row}
+    baselines = {CONTENDERS[n].loss: timed[n] for n in reversed(timed) if CONTENDERS[n].baseline}
+    for name, row in timed.items():
+        if copy := timed.get("device copy"):
+            row["share_of_copy"] = row["gb_per_s"] / copy["gb_per_s"]
+        if baseline := baselines.get(CONTENDERS[name].loss):
+            row["speed_up"] = baseline["ms"] / row["ms"]
 
 
 class Results:
-    """Rewritten after every turn, so that a run that is cut short leaves what it has."""
+    """A suite's rows. `changes` names what the user changed in its shapes."""
 
-    def __init__(
-        self, folder: Path, suite: str, changes: list[str], cases: list[Case], machine: Machine
-    ) -> None:
-        self.suite, self.changes, self.cases, self.machine = suite, changes, cases, machine
-        self.path = folder / file_stem(suite, machine.ranks, changes)
-        self.rows: list[tables.Row] = []
-        self.can_plot = importlib.util.find_spec("matplotlib") is not None
-        self.has_plot = False
+    def __init__(self, folder: Path, suite: str, changes: list[str], machine: Machine) -> None:
+        ranks = f"{machine.ranks}rank" + "s" * (machine.ranks > 1)
+        # Runs that measure different things get different files.
+        self.path = folder / "-".join([suite, ranks, *changes])
+        self.machine = machine
+        self.rows: list[Row] = []
+        self.facts = machine._asdict() | {"suite": suite, "changes": changes, "rows": self.rows}
 
     def save(self) -> None:
-        tables.add_ratios(self.rows)
-        facts = {"suite": self.suite, "changes": self.changes, "rows": self.rows}
-        self.path.with_suffix(".json").write_text(
-            json.dumps(self.machine._asdict() | facts, indent=1) + "\n"
-        )
-        self.path.with_suffix(".md").write_text(tables.markdown(self.rows, self.machine))
-        tables.write_csv(self.rows, self.machine, self.path.with_suffix(".csv"))
+        for alike in grouped(self.rows, "case").values():
+            _add_ratios(alike)
+        self.path.with_suffix(".json").write_text(json.dumps(self.facts, indent=1) + "\n")
+        machine = "\n- ".join(self.machine.lines())
+        tables = sections(self.rows, COLUMNS, aligned=False)
+        self.path.with_suffix(".md").write_text(f"- {machine}\n\n{_METHOD}\n\n{tables}")
+        # Each line names the machine, so that files from several can be joined.
+        versions = {f"{name}_version": text for name, text in self.machine.versions.items()}
+        with self.path.with_suffix(".csv").open("w", newline="") as file:
+            writer = csv.DictWriter(file, _CSV_FIELDS.split(), extrasaction="ignore")
+            writer.writeheader()
+            writer.writerows(self.facts | versions | row for row in self.rows)
 
-    def plot(self) -> None:
+    def plot(self) -> str:
+        """Draw what was measured. Return a line that names the plot, or says why there is none."""
         path = self.path.with_suffix(".png")
         path.unlink(missing_ok=True)  # an earlier run's would pass for this one's
-        title = f"{self.machine.device}, {self.machine.ranks} rank(s), torch {torch.__version__}"
-        self.has_plot = self.can_plot and plots.plot(self.cases, self.rows, title, path)
-
-    def report(self) -> str:
-        suffixes = [".csv", ".json", ".md", *[".png"] * self.has_plot]
-        text = "Wrote " + ", ".join(str(self.path.with_suffix(each)) for each in suffixes)
-        return text if self.can_plot else f"{text}\nFor a plot too: pip install matplotlib"
+        try:
+            from shardloss._bench.plots import plot
+        except ImportError:
+            return "For a plot too: pip install matplotlib"
+        if not (measured := [row for row in self.rows if "peak_bytes" in row]):
+            return "There is nothing to plot."
+        machine = self.machine
+        title = f"{machine.device}, {machine.ranks} rank(s), torch {machine.versions['torch']}"
+        plot(measured, title, path)
+        return f"The plot is {path}"

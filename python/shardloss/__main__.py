@@ -3,7 +3,6 @@
 import argparse
 import sys
 
-from shardloss._bench import arguments as bench_arguments
 from shardloss._bench import run as bench
 from shardloss._self_check import machine
 from shardloss._self_check import run as check
@@ -14,7 +13,7 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("check", help=check.SUMMARY, description=check.SUMMARY)
     of_bench = commands.add_parser("bench", help=bench.SUMMARY, description=bench.SUMMARY)
-    bench_arguments.add_to(of_bench)
+    bench.add_arguments(of_bench)
     args = parser.parse_args()
     try:
         return check.main() if args.command == "check" else bench.main(args)

@@ -14,13 +14,15 @@ import backends
 import breadth
 from manual import ROOT
 from ranks import TORCHRUN
-from shardloss._bench import cases, trial
-from shardloss._bench.contenders import CONTENDERS
+from shardloss._bench.contenders import CONTENDERS, named
+from shardloss._bench.contenders.registry import Contender
+from shardloss._bench.inputs import Case
 from shardloss._bench.memory import wait_for_autograd
-from shardloss._bench.trial import PACES, Pace
+from shardloss._bench.suites import SUITES
+from shardloss._bench.trial import PACES, Pace, Trial
 
-CPU_SUITES = [suite for suite in cases.SUITES if suite.startswith("cpu")]
-GPU_SUITES = [suite for suite in cases.SUITES if suite not in CPU_SUITES]
+CPU_SUITES = [suite for suite in SUITES if suite.startswith("cpu")]
+GPU_SUITES = [suite for suite in SUITES if suite not in CPU_SUITES]
 COMPILED = [name for name in CONTENDERS if name.endswith("compiled")]
 UNCOMPILED = [f"--without={name}" for name in COMPILED]
 
@@ -32,6 +34,10 @@ def read_rows(folder, stem):
     return results["rows"]
 
 
+def bare(make_step):
+    return Contender(make_step, loss=None, passes=3, baseline=False)
+
+
 def by_contender(rows):
     return {row["contender"]: row for row in reversed(rows)}
 
@@ -40,23 +46,35 @@ def assert_complete(folder, suite, ranks, without=()):
     """Every contender ran or says why not, ours ran, and all have about the right gradients."""
     stem = f"{suite}-{ranks}-small"
     rows = read_rows(folder, stem)
-    small = cases.reshaped(cases.SUITES[suite], {}, small=True)
-    expected = [
-        (case.name, name) for case in small for name in case.contenders if name not in without
-    ]
+    small = {}
+    for case in SUITES[suite]:
+        small.setdefault(case.shrunk().name, case.contenders)
+    expected = [(case, name) for case in small for name in small[case] if name not in without]
     assert [(row["case"], row["contender"]) for row in rows] == expected
     for row in rows:
-        is_ours = "shardloss" in row["contender"] and row["contender"] != cases.FUSED_FLOAT32
+        is_ours = (
+            "shardloss" in row["contender"]
+            and row["contender"] != "shardloss fused head, float32 logits"
+        )
         assert "peak_bytes" in row or ("skipped" in row and not is_ours), row
         assert row["case"].startswith(f"{row['tokens']} tokens")
-        if cases.loss_of(row["contender"]) and "loss" in row and "sent_bytes" not in row:
+        if CONTENDERS[row["contender"]].loss and "loss" in row and "sent_bytes" not in row:
             assert row["gradient_error"] < 0.02, row
     assert (folder / f"{stem}.png").stat().st_size > 1000
 
 
 @pytest.fixture
 def no_matplotlib(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.delitem(sys.modules, "shardloss._bench.plots", raising=False)
+
+
+def test_a_peers_name_lists_its_settings_and_a_misspelt_one_is_refused():
+    (name,) = named("liger fused linear, chunk*=4")
+    assert name == "liger fused linear, chunk_mem_const=4"
+    assert CONTENDERS[name].make_step.keywords == {"chunk_mem_const": 4}
+    with pytest.raises(KeyError, match="no contender is named 'ligre'"):
+        named("shardloss", "ligre")
 
 
 @pytest.mark.gpu
@@ -80,7 +98,9 @@ def test_the_compiled_suite_on_nccl(tmp_path):
     assert_complete(tmp_path, "head", "2ranks")
     assert_complete(tmp_path, "compiled", "2ranks")
     rows = by_contender(read_rows(tmp_path, "compiled-2ranks-small"))
-    assert rows[cases.COMPILED]["loss"] == pytest.approx(rows[cases.OURS]["loss"], abs=0.05)
+    assert rows["torch loss_parallel, compiled"]["loss"] == pytest.approx(
+        rows["shardloss"]["loss"], abs=0.05
+    )
 
 
 @pytest.mark.gpu
@@ -99,7 +119,7 @@ def test_ranks_that_share_a_card_skip_graphs_and_its_other_memory(tmp_path):
     command = SHARDLOSS, "bench", "loss", "--small", "--out", tmp_path
     assert "2 gloo ranks" in run(*TORCHRUN, *command, CUDA_VISIBLE_DEVICES="0")
     for row in read_rows(tmp_path, "loss-2ranks-small"):
-        if row["contender"] == cases.OURS:
+        if row["contender"] == "shardloss":
             assert ("skipped" in row) == ("graph" in row["case"]) and "outside_bytes" not in row
 
 
@@ -118,9 +138,9 @@ def test_memory_outside_the_allocator_is_charged_to_who_took_it(tmp_path, no_mat
     def taking_tensors(inputs):
         return lambda: inputs.target.new_empty(size // 8).shape
 
-    contenders = {"buffers": taking_buffers, "tensors": taking_tensors}
-    suite = [cases.Case("memory", 8, 64, tuple(contenders))]
-    with mock.patch.dict(CONTENDERS, contenders), mock.patch.dict(cases.SUITES, options=suite):
+    contenders = {"buffers": bare(taking_buffers), "tensors": bare(taking_tensors)}
+    suite = [Case(8, 0, 64, tuple(contenders))]
+    with mock.patch.dict(CONTENDERS, contenders), mock.patch.dict(SUITES, options=suite):
         status, output = run_here("bench", "options", "--small", "--out", tmp_path)
     runtime.cudaFree(pointer)
     rows = read_rows(tmp_path, "options-1rank-small")
@@ -146,12 +166,18 @@ def test_ranks_and_one_rank_keep_their_own_results(tmp_path, suites, no_matplotl
         assert_complete(tmp_path, suite, "2ranks")
     for count, stem in enumerate(["cpu-head-1rank-small", "cpu-head-2ranks-small"], start=1):
         rows = by_contender(read_rows(tmp_path, stem))
-        assert rows[cases.FUSED]["ranks"] == count
-        assert rows[cases.UNFUSED]["loss"] == pytest.approx(rows[cases.FUSED]["loss"])
-        assert rows[cases.POLICY]["loss"] == pytest.approx(rows[cases.STATS_POLICY]["loss"])
+        assert rows["shardloss fused head"]["ranks"] == count
+        assert rows["linear + shardloss"]["loss"] == pytest.approx(
+            rows["shardloss fused head"]["loss"]
+        )
+        assert rows["shardloss linear_token_loss, policy"]["loss"] == pytest.approx(
+            rows["shardloss linear_token_stats, policy"]["loss"]
+        )
     rows = by_contender(read_rows(tmp_path, "cpu-fsdp-2ranks-small"))
-    assert rows[cases.OWN_TOKENS]["loss"] == pytest.approx(rows[cases.FSDP_STOCK]["loss"])
-    assert rows[cases.FSDP_STOCK]["sent_bytes"] == 4096 * 16 * 4
+    assert rows["shardloss data_parallel"]["loss"] == pytest.approx(
+        rows["FSDP2, stock loss"]["loss"]
+    )
+    assert rows["FSDP2, stock loss"]["sent_bytes"] == 4096 * 16 * 4
 
 
 @pytest.mark.slow
@@ -173,30 +199,36 @@ def test_the_users_own_shape(tmp_path, no_matplotlib):
     results = by_contender(read_rows(tmp_path, stem))
     with (tmp_path / f"{stem}.csv").open() as file:
         rows = by_contender(list(csv.DictReader(file)))
-    ours, report = rows[cases.OURS], (tmp_path / f"{stem}.md").read_text()
+    ours, report = rows["shardloss"], (tmp_path / f"{stem}.md").read_text()
     assert [ours[name] for name in ("tokens", "vocab", "dtype")] == ["6", "300", "float32"]
     assert float(ours["gb_per_s"]) == pytest.approx(3 * 6 * 300 * 4 / float(ours["ms"]) / 1e6)
-    copy = results[cases.COPY]
+    copy = results["device copy"]
     assert float(ours["share_of_copy"]) == pytest.approx(1.5 * copy["ms"] / float(ours["ms"]))
-    assert int(ours["peak_bytes"]) >= 6 * 300 * 4 and rows[cases.FUSED]["hidden"] == "8"
-    assert results[cases.OURS]["loss"] == pytest.approx(results[cases.TORCH]["loss"])
+    assert int(ours["peak_bytes"]) >= 6 * 300 * 4 and rows["shardloss fused head"]["hidden"] == "8"
+    assert results["shardloss"]["loss"] == pytest.approx(results["F.cross_entropy"]["loss"])
     assert ours["device"] in report and f"torch {ours['torch_version']}" in report
-    assert f"| {cases.OURS} | {float(ours['ms']):.3f} |" in report
+    assert f"| shardloss | {float(ours['ms']):.3f} |" in report
 
 
 def test_without_arguments_it_times_the_head_too_with_speed_ups(tmp_path, no_matplotlib):
     status, output = run_here("bench", "--small", *UNCOMPILED, "--out", tmp_path)
     rows = by_contender(read_rows(tmp_path, "bench-1rank-small"))
-    for ours, stock in [(cases.OURS, cases.TORCH), (cases.FUSED, cases.LINEAR)]:
+    for ours, stock in [
+        ("shardloss", "F.cross_entropy"),
+        ("shardloss fused head", "F.linear + F.cross_entropy"),
+    ]:
         assert rows[ours]["speed_up"] == rows[stock]["ms"] / rows[ours]["ms"]
         assert rows[stock]["speed_up"] == 1
-    assert "speed_up" not in rows[cases.COPY] and 1e-3 < rows[cases.OURS]["gradient_error"] < 3e-3
+    assert (
+        "speed_up" not in rows["device copy"] and 1e-3 < rows["shardloss"]["gradient_error"] < 3e-3
+    )
     assert status == 0 and "Speed-up" in output and "32768" not in output
 
 
-def _only(tmp_path, contender, name):
-    suite = [cases.Case("", 8, 64, (name,), torch.float32, hidden=4)]
-    with mock.patch.dict(CONTENDERS, {name: contender}), mock.patch.dict(cases.SUITES, cpu=suite):
+def _only(tmp_path, make_step, name):
+    suite = [Case(8, 4, 64, (name,), torch.float32)]
+    contender = CONTENDERS[name]._replace(make_step=make_step)
+    with mock.patch.dict(CONTENDERS, {name: contender}), mock.patch.dict(SUITES, cpu=suite):
         status, output = run_here("bench", "cpu", "--small", "--out", tmp_path)
     (row,) = json.loads((tmp_path / "cpu-1rank-small.json").read_text())["rows"]
     return status, output, row
@@ -204,16 +236,20 @@ def _only(tmp_path, contender, name):
 
 @pytest.mark.parametrize("leaf", [0, 1])
 def test_the_error_is_that_of_the_worse_gradient(tmp_path, no_matplotlib, leaf):
-    right = CONTENDERS[cases.LINEAR]
+    right = CONTENDERS["F.linear + F.cross_entropy"].make_step
 
     def wrong(inputs):
         inputs.leaves[leaf].register_hook(lambda grad: grad * 1.25)
         return right(inputs)
 
-    assert _only(tmp_path, wrong, cases.LINEAR)[2]["gradient_error"] == pytest.approx(0.25, 1e-4)
+    assert _only(tmp_path, wrong, "F.linear + F.cross_entropy")[2][
+        "gradient_error"
+    ] == pytest.approx(0.25, 1e-4)
 
 
-@pytest.mark.parametrize("name, is_ours", [(cases.TRL, False), (cases.FUSED, True)])
+@pytest.mark.parametrize(
+    "name, is_ours", [("trl chunked head", False), ("shardloss fused head", True)]
+)
 def test_only_our_own_failure_prints_a_traceback(tmp_path, no_matplotlib, capsys, name, is_ours):
     status, output, row = _only(tmp_path, lambda inputs: 1 / 0, name)
     assert "FAILED: ZeroDivisionError" in output and "1 / 0" in row["traceback"]
@@ -224,16 +260,16 @@ def test_only_our_own_failure_prints_a_traceback(tmp_path, no_matplotlib, capsys
 def test_a_gpus_turn_counts_its_second_half_and_notes_the_clock(tmp_path, no_matplotlib):
     steps = []
 
-    def timed(step, inputs, repeats, pace):
+    def timed(trial, repeats, pace, on_gpu=Trial._time_on_gpu):
         steps.append(repeats)
-        _, state = on_gpu(step, inputs, repeats, pace)
-        return [100.0] if repeats == 1 else [1.0] * 4 + [2.0] * 4, state
+        on_gpu(trial, repeats, pace)
+        return [100.0] if repeats == 1 else [1.0] * 4 + [2.0] * 4
 
-    on_gpu, suite = trial._on_gpu, [cases.Case("copy", 8, 64, (cases.COPY,))]
+    suite = [Case(8, 0, 64, ("device copy",))]
     with (
-        mock.patch.dict(cases.SUITES, options=suite),
+        mock.patch.dict(SUITES, options=suite),
         mock.patch.dict(PACES, cuda=PACES["cuda"]._replace(seconds=0.4, flushed_bytes=0)),
-        mock.patch.object(trial, "_on_gpu", timed),
+        mock.patch.object(Trial, "_time_on_gpu", timed),
         mock.patch.object(torch.cuda, "clock_rate", return_value=1755),
         mock.patch.object(torch.cuda, "power_draw", return_value=690000),
     ):
@@ -248,7 +284,7 @@ def whole_suite(tmp_path, no_matplotlib):
     """The output of a suite at its own shapes, in a folder that has an earlier run's plot."""
     (tmp_path / "cpu-alone-1rank.png").touch()
     with (
-        mock.patch.dict(cases.SUITES, {"cpu-alone": cases.SUITES["cpu-alone"][-1:]}),
+        mock.patch.dict(SUITES, {"cpu-alone": SUITES["cpu-alone"][-1:]}),
         mock.patch.dict(PACES, cpu=Pace(1, 0)),
     ):
         return run_here("bench", "cpu-alone", "--out", tmp_path)[1]
@@ -256,7 +292,7 @@ def whole_suite(tmp_path, no_matplotlib):
 
 def test_users_see_no_pass_marks(whole_suite, tmp_path):
     everything = whole_suite + "".join(path.read_text() for path in tmp_path.iterdir())
-    assert cases.EAGER in whole_suite
+    assert "torch loss_parallel" in whole_suite
     assert not {"met", "MISSED", "unmeasured"} & set(everything.replace('"', " ").split())
 
 

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,11 +16,11 @@ import torch.nn.functional as F
 
 import compared
 import gpu_check
-from gpu_check import Check, Stage
 from gpu_report import Report
 from manual import ROOT
-from other_ranks import one_of, with_true_sums
-from shardloss._bench.inputs import Inputs
+from shardloss._bench.inputs import Case, Inputs
+from shardloss._bench.suites import SUITES
+from table import with_true_sums
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the GPU check reads /proc")
 SLEEP = "import time; time.sleep(60)"
@@ -61,7 +60,7 @@ def ends_soon(pid):
 @on_linux
 def test_a_part_that_fails_or_hangs_leaves_the_later_ones_their_time(report):
     first = {"hangs": ["-c", SLEEP], "fails": ["-c", "raise SystemExit('broken')"]}
-    Check(report).run([Stage(1, first), Stage(29, {"passes": ["-c", ""]})], seconds=60)
+    gpu_check.run([(1, first), (29, {"passes": ["-c", ""]})], 60, report)
     assert statuses(report.out) == {"hangs": "timed out", "fails": "failed", "passes": "passed"}
     failures = report.failures.read_text()
     assert "broken" in failures and 'File "<string>", line 1' in failures  # where it hung
@@ -71,8 +70,8 @@ def test_a_part_that_fails_or_hangs_leaves_the_later_ones_their_time(report):
 @on_linux
 @pytest.mark.parametrize("launcher_lives, status", [(60, "timed out"), (1, "passed")])
 def test_no_rank_outlives_its_part(report, launcher_lives, status):
-    stage = Stage(1, {"ranks": ["-c", LAUNCH, str(launcher_lives)]})
-    Check(report).run([stage], seconds=2 if status == "timed out" else 60)
+    parts = {"ranks": ["-c", LAUNCH, str(launcher_lives)]}
+    gpu_check.run([(1, parts)], 2 if status == "timed out" else 60, report)
     assert statuses(report.out) == {"ranks": status}
     assert ends_soon(int((report.out / "log.txt").read_text().splitlines()[1]))
 
@@ -87,13 +86,12 @@ def test_a_run_that_is_killed_leaves_its_failures_and_results(tmp_path):
         f"    while not pathlib.Path('{tmp_path}/end').exists(): time.sleep(0.1)\n"
     )
     script = f"""
-from dataclasses import replace
 from pathlib import Path
-from gpu_check import Check, Report, Stage
+from gpu_check import Report, run
 report = Report(Path("{tmp_path}/out"), Path("{tmp_path}/scratch"))
 tests = ["-m", "pytest", "-v", "-p", "tests.conftest", "-o", "pythonpath={ROOT}/tests/support"]
 tests += [f"--failures={{report.failures}}", "{tmp_path}/test_two.py"]
-Check(report).run([Stage(1, {{"tests": tests}}), Stage(1, {{"later": ["-c", ""]}})], 600)"""
+run([(1, {{"tests": tests}}), (1, {{"later": ["-c", ""]}})], 600, report)"""
     (tmp_path / "scratch").mkdir()
     details = tmp_path / "out/details.zip"
     with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT / "bench") as process:
@@ -115,9 +113,10 @@ Check(report).run([Stage(1, {{"tests": tests}}), Stage(1, {{"later": ["-c", ""]}
 
 def test_a_benchmark_is_judged_by_what_it_wrote(report):
     times = {"shardloss": 2, "shardloss, all options": 2.2, "shardloss token_stats, entropy": 3}
-    rows = [{"case": "8192 x 128256", "contender": name, "ms": ms} for name, ms in times.items()]
-    rows.append({"case": "8192 x 128256", "contender": "liger, soft cap", "error": "its cause"})
-    text = json.dumps({"suite": "options", "changes": [], "rows": rows})
+    case = SUITES["options"][0].name
+    rows = [{"case": case, "contender": name, "ms": ms} for name, ms in times.items()]
+    rows.append({"case": case, "contender": "liger, soft cap", "error": "its cause"})
+    text = json.dumps({"suite": "options", "changes": [], "ranks": 1, "rows": rows})
     for written in (text, text[:20]):  # the second is caught as it is being rewritten
         (report.scratch / "options.json").write_text(written)
         report.publish()
@@ -135,7 +134,7 @@ def test_the_readmes_table_has_each_measurement_beside_its_estimate(report):
     rows = json.loads(compared.ESTIMATES.read_text())["rows"]
     (estimate,) = (row["ms"] for row in rows if place.items() <= row.items())
     summary = (report.out / "summary.md").read_text()
-    assert f"**shardloss fused head** | 12.3 | {estimate:.1f} | 5 | 0.25% |" in summary
+    assert f"**shardloss fused head** | 12.34 | {estimate:.2f} | 5 | 0.25% |" in summary
     assert "Measured on one H100 at 1755 to 1755 MHz" in summary
 
 
@@ -143,22 +142,21 @@ def test_the_readmes_table_has_each_measurement_beside_its_estimate(report):
 def test_the_manual_shows_the_stored_estimates(page, is_whole):
     """A page with measured times has them in the GPU check's own table."""
     text = (ROOT / page).read_text()
-    assert "| Measured ms |" in text or compared.table(is_whole=is_whole) in text
+    assert "| Measured ms |" in text or compared.readme_table(is_whole=is_whole) in text
 
 
 @pytest.mark.gpu
 def test_one_rank_of_several_gets_the_whole_groups_loss():
     """Its kernels would stop at a sum without the other ranks, and give another loss."""
-    case = compared.CALLS["mean"].case(24, 16, 3 * 4099)
-    contender = compared.CONTENDERS["shardloss fused head"]
+    case = Case(24, 16, 3 * 4099, chunk_size=8)
     shards = []
     for rank in range(3):
-        with one_of(3, rank) as mesh:
+        with compared.one_of(3, rank) as mesh:
             shards.append(Inputs(case, mesh).original)
-    with_sums = with_true_sums(contender, replace(case, chunk_size=8), 3)
-    with one_of(3) as mesh:
-        inputs = Inputs(replace(case, chunk_size=8), mesh)
-        step = with_sums(inputs)
+    with_sums = with_true_sums("shardloss fused head", case, 3)
+    with compared.one_of(3) as mesh:
+        inputs = Inputs(case, mesh)
+        step = with_sums.make_step(inputs)
         losses = [step().loss.detach() for _ in range(3)]
     logits = F.linear(inputs.hidden.detach(), torch.cat(shards))
     torch.testing.assert_close(losses, [F.cross_entropy(logits.float(), inputs.target)] * 3)
@@ -166,9 +164,12 @@ def test_one_rank_of_several_gets_the_whole_groups_loss():
 
 @pytest.mark.parametrize("gpus, cores", [(1, 2), (1, 16), (8, 128)])
 def test_every_stage_is_in_one_group_and_names_what_exists(report, gpus, cores):
-    stages = gpu_check.all_stages(gpus, cores, report, small=False)
-    assert sorted(stages) == sorted(name for names in gpu_check.GROUPS.values() for name in names)
-    commands = [arguments for stage in stages.values() for arguments in stage.parts.values()]
+    names = [name for group in gpu_check.GROUPS.values() for name in group]
+    assert len(names) == len(set(names))
+    stages = [gpu_check.parts_of(name, gpus, cores, report, small=False) for name in names]
+    commands = [arguments for parts in stages for arguments in parts.values()]
+    suites = {command[command.index("bench") + 1] for command in commands if "bench" in command}
+    assert len(suites) == 7 and suites <= set(SUITES)
     paths = {
         word for command in commands for word in command if word.startswith(("tests", "bench/"))
     }

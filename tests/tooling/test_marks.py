@@ -9,30 +9,40 @@ from commands import run
 import backends
 import marks
 from manual import ROOT
-from shardloss._bench import cases
-from shardloss._bench.results import Results
-from shardloss._self_check.machine import Machine
+from shardloss._bench.suites import SUITES
 
-ALIKE = {"ms": 1, "peak_bytes": 1, "shards": 1, "chunks": 3, "ranks": 1}
+ALIKE = {"ms": 1, "peak_bytes": 1}
+NO_SPEED_UPS = ["options", "compiled", "fsdp", "sweep", "cpu-sweep"]
 
 
-def rows_of(suite, **figures):
-    return [
-        {"case": case.name, "contender": name, **case.shape(), **figures}
-        for case in cases.SUITES[suite]
+def results_of(suite, **figures):
+    rows = [
+        {"case": case.name, "contender": name, **figures}
+        for case in SUITES[suite]
         for name in case.contenders
     ]
+    return {"suite": suite, "changes": [], "ranks": 1, "rows": rows}
 
 
-@pytest.mark.parametrize("suite", cases.SUITES)
+@pytest.mark.parametrize("suite", SUITES)
 def test_verdicts(suite):
     def verdicts(**figures):
-        return {line.split()[0] for line in marks.verdicts(suite, rows_of(suite, **figures))}
+        return {line.split()[0] for line in marks.verdicts(results_of(suite, **figures))}
 
     assert verdicts(skipped="") == {"unmeasured"}
     # All contenders alike: a mark to be faster is missed, and one to be no slower is met.
-    alike = {"cpu-alone": {"MISSED"}} | {s: {"met"} for s in ("options", "compiled", "fsdp")}
+    alike = {"cpu-alone": {"MISSED"}} | dict.fromkeys(NO_SPEED_UPS, frozenset(["met"]))
     assert verdicts(**ALIKE) == alike.get(suite, {"met", "MISSED"})
+
+
+@pytest.mark.parametrize("mib, word", [(909, "met"), (912, "MISSED")])
+def test_a_sweep_is_held_to_the_manuals_peak(mib, word):
+    """At 8192 x 2048 x 128256, the gradients take 533 MiB and the room is 334."""
+    lines = marks.verdicts(results_of("sweep", peak_bytes=mib * 2**20))
+    (line,) = (
+        line for line in lines if "8192 tokens" in line and "head: peak_bytes over the" in line
+    )
+    assert line.startswith(word)
 
 
 @pytest.mark.parametrize(
@@ -42,9 +52,8 @@ def test_verdicts(suite):
 def test_the_command_judges_benchs_files(
     suite, changes, status, text, tmp_path, monkeypatch, capsys
 ):
-    results = Results(tmp_path, suite, changes, [], Machine("a CPU", 2, "gloo", 2, "cpu", {}))
-    results.rows = rows_of(suite, **ALIKE)
-    results.save()
+    results = results_of(suite, **ALIKE) | {"changes": changes}
+    (tmp_path / "results.json").write_text(json.dumps(results))
     monkeypatch.setattr(sys, "argv", ["", *map(str, tmp_path.glob("*.json"))])
     assert marks.main() == status and capsys.readouterr().out.splitlines()[1].startswith(text)
 

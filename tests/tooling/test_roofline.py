@@ -8,7 +8,6 @@ from commands import run
 
 import backends
 import compared
-import recorded
 from manual import ROOT
 
 pytestmark = [
@@ -42,8 +41,8 @@ def test_the_loss_and_a_mean_on_eight_ranks(tmp_path):
     assert mean["over_floor"] == mean["ms"] / mean["floor_ms"] > 1
     assert found["loss", "torch loss_parallel"]["ms"] > 2 * loss["ms"]
     assert not [row for row in rows if "error" in row]
-    cells = [f"{row['over_floor']:.2f}, {row['launches']}" for row in (loss, mean)]
-    assert output.endswith(f"x {8 * WIDTH} / 8 | {' | '.join(cells)} |\n")
+    cells = [f"{row['over_floor']:.2f}" for row in (loss, mean)]
+    assert output.endswith(f"| {8 * WIDTH} | 8 | {' | '.join(cells)} |\n")
 
 
 def test_the_heads_calls_are_near_their_floor(tmp_path):
@@ -55,7 +54,7 @@ def test_the_heads_calls_are_near_their_floor(tmp_path):
     # The manual's figures are today's. `roofline.py --table` renews them.
     stored = json.loads(compared.ESTIMATES.read_text())["rows"]
     stored = {(row["call"], row["ranks"], row["contender"]): row for row in stored}
-    for row in (row for row in rows if row["vocab"] == compared.VOCAB):
+    for row in (row for row in rows if row["vocab"] == compared.LLAMA[2]):
         earlier = stored[row["call"], row["ranks"], row["contender"]]
         for field in ("ms", "peak_bytes"):
             assert row[field] == pytest.approx(earlier[field], rel=0.02), row
@@ -64,8 +63,8 @@ def test_the_heads_calls_are_near_their_floor(tmp_path):
 def test_the_estimate_beside_times_that_others_recorded():
     output = run("bench/roofline.py", "--recorded", launcher=OUTSIDE)
     page = (ROOT / "docs/benchmarks.md").read_text()
-    lines = [line for line in output.splitlines()[-9:] if "not installed" not in line]
-    assert len(lines) >= 5 and recorded.CREDIT in output
+    lines = [line.rstrip("| ") for line in output.splitlines()[-9:] if "not installed" not in line]
+    assert len(lines) >= 5 and "the Liger-Kernel project's" in output
     assert [line for line in lines if line not in page] == []
 
 
