@@ -6,184 +6,130 @@
 Every processor core compiles at first, and then the kernels have the card to themselves.
 """
 
-import argparse
 import itertools
 import json
 import multiprocessing
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from typing import Any
 from unittest import mock
 
-import checkout  # noqa: F401
+from checkout import parser_for
 
 import torch
-import triton
 from torch import Tensor
+from torch.utils.benchmark import Timer
 
-from shardloss import triton_kernels
-from shardloss._buffer.options import Options, make_options
-from shardloss._buffer.plan import make_plan
-from shardloss._buffer.tensors import AT_ONCE, Targets, Upstream
+from shardloss._bench.run import add_output_arguments
+from shardloss._self_check.machine import package_versions
 from shardloss.triton_kernels.tuning import TUNINGS, WIDE_ROW, Tuning
+from workloads import VARIANTS, Workload
 
-CANDIDATES = [
-    Tuning(*each) for each in itertools.product((8, 16, 32, 64), (4, 8, 16), (None, 48, 64, 128))
-]
+_SETTINGS = itertools.product((8, 16, 32, 64), (4, 8, 16), (None, 48, 64, 128))
+CANDIDATES = list(map(Tuning._make, _SETTINGS))
 NOISE = 0.01  # a candidate must win by more than this to replace the present entry
 SUM_TOLERANCE = 2**-14  # of a float32 sum; at 128256 classes, what 8 of them add
-_ALONE = {
-    "": Options(),
-    "medium": make_options(softcap=30.0),
-    "heavy": make_options(softcap=30.0, label_smoothing=0.1),
-    "invariant": make_options(invariant=True),
-    "invariant, medium": make_options(kind="token_stats", invariant=True, entropy=True),
-    "invariant, heavy": make_options(invariant=True, softcap=30.0),
+# A variant for each load that an entry of the table names after its kernel.
+_LOADS = {
+    "": "plain",
+    "medium": "soft cap",
+    "heavy": "all loss options",
+    "invariant": "invariant",
+    "invariant, medium": "invariant, entropy",
+    "invariant, heavy": "invariant, soft cap",
 }
-Step = Callable[[], Tensor]
 
 
-class Workload:
-    """A call that uses one entry of the table, with the inputs that its kernel needs."""
+class Entry(Workload):
+    """A workload that uses one entry of the table."""
 
-    def __init__(self, entry: str, rows: int, width: int, device: str) -> None:
-        self.entry, (self.kernel, _, load) = entry, entry.partition(", ")
-        paired = self.kernel not in ("statistics", "gradient")
-        options = _ALONE[load]
-        if paired:
-            options = make_options(
-                kind="distillation",
-                beta=0.5 * (self.kernel == "pair_sums"),
-                softcap=30.0 if load else None,
-            )
-        self.plan = make_plan(options, width, parts=1)
+    def __init__(self, name: str, rows: int, width: int, device: str) -> None:
+        self.name = name
+        self.kernel, _, load = name.partition(", ")
+        variant = _LOADS[load]
+        if self.kernel.startswith("pair"):
+            divergence = "JSD" if self.kernel == "pair_sums" else "forward KL"
+            variant = f"{divergence} with both soft caps" if load else divergence
         torch.manual_seed(0)
-        self.both = torch.randn(2, rows, width, dtype=torch.bfloat16, device=device).unbind()
-        self.out = torch.empty_like(self.both[0])
-        self.tokens = Targets(torch.randint(width, (rows,), device=device))
-        self.upstream = Upstream(torch.ones(rows, device=device))
-        kernels = self._kernels()
-        buffer = self._step(kernels, "pair_statistics" if paired else "statistics")
-        hard = kernels.merge(buffer, self.tokens, AT_ONCE)
-        self.saved = hard.saved
-        if paired:
-            self.saved = kernels.pair_merge(buffer, self.tokens, hard, None, "none").saved
+        with torch.device(device):
+            super().__init__(VARIANTS[variant]._replace(width=width, rows=rows, world=1, parts=1))
 
-    def _kernels(self) -> triton_kernels.Kernels:
-        return triton_kernels.Kernels(self.plan, self.out.dtype, self.out.device)
-
-    def _step(self, kernels: triton_kernels.Kernels, name: str) -> Tensor:
-        logits, teacher = self.both
-        match name:
-            case "statistics":
-                return kernels.statistics(logits, self.tokens)
-            case "pair_statistics":
-                return kernels.pair_statistics(logits, teacher, self.tokens)
-            case "pair_sums":
-                return kernels.pair_sums(logits, teacher, self.tokens, self.saved)
-            case "gradient":
-                kernels.gradient(logits, self.out, self.tokens, self.saved, self.upstream)
-            case "pair_gradient":
-                kernels.pair_gradient(
-                    logits, teacher, self.out, self.tokens, self.saved, self.upstream
-                )
-        return self.out
-
-    def compiled(self, tuning: Tuning) -> Step:
-        kernels = self._kernels()
-        with mock.patch.dict(TUNINGS, {self.entry: tuning}):
-            self._step(kernels, self.kernel)
-        return lambda: self._step(kernels, self.kernel)
+    def compiled(self, tuning: Tuning) -> Callable[[], Tensor]:
+        """Return a function that launches the kernel with this tuning, and gives its result."""
+        with mock.patch.dict(TUNINGS, {self.name: tuning}):
+            launch = self.run(self.make_kernels())[self.kernel]
+        return lambda: self.out if (result := launch()) is None else result
 
 
-def _compile(entry: str, tunings: list[Tuning], width: int) -> None:
-    """Into Triton's cache on the disk."""
-    workload = Workload(entry, 2, width, "cuda")
-    for tuning in tunings:
-        workload.compiled(tuning)
+def _compile(name: str, width: int, tuning: Tuning) -> None:
+    """Fill Triton's cache on the disk."""
+    Entry(name, 2, width, "cuda").compiled(tuning)
 
 
-def _milliseconds(step: Step, device: str, repeats: int) -> float:
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    wait()
-    begun = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    wait()
-    return 1e3 * (time.perf_counter() - begun) / repeats
-
-
-def assert_same_result(workload: Workload, found: Tensor, expected: Tensor) -> None:
-    """Allows for another order of the sums, at each number's own scale."""
-    if "gradient" in workload.kernel:  # one 16-bit place; most elements are tiny
-        place = torch.finfo(expected.dtype).eps
-        slack = place * expected.abs().median().item()
-        return torch.testing.assert_close(found, expected, rtol=place, atol=slack)
-    if workload.kernel == "pair_sums":
-        found, expected = found.t(), expected.t()
+def assert_same_result(entry: Entry, found: Tensor, expected: Tensor) -> None:
+    """Allow for another order of the sums, at each number's own scale."""
+    limits = torch.finfo(expected.dtype)
+    if "gradient" in entry.kernel:  # one 16-bit place; most elements are tiny
+        slack = limits.eps * expected.abs().median().item()
+        return torch.testing.assert_close(found, expected, rtol=limits.eps, atol=slack)
+    if entry.kernel == "pair_sums":
+        found, expected = found.T, expected.T
     else:
-        first, size = workload.plan.records, workload.plan.record_size
-        torch.testing.assert_close(found[:first], expected[:first], rtol=0, atol=0)
-        found, expected = (each[first:].view(-1, size) for each in (found, expected))
+        first = entry.plan.records
+        assert torch.equal(found[:first], expected[:first]), "the headers differ"
+        found, expected = (x[first:].view(-1, entry.plan.record_size) for x in (found, expected))
     # A row's terms may cancel, and the fields differ in scale by many orders of magnitude.
-    scales = expected.abs().amax(0).clamp(min=torch.finfo(expected.dtype).tiny)
+    scales = expected.abs().amax(0).clamp(min=limits.tiny)
     torch.testing.assert_close(found / scales, expected / scales, rtol=0, atol=SUM_TOLERANCE)
 
 
-def sweep(workload: Workload, candidates: list[Tuning], repeats: int) -> dict[Tuning, float]:
-    """The candidates take turns, and each keeps its best time. All must give the same result."""
-    present, device = TUNINGS[workload.entry], workload.out.device.type
-    steps = {tuning: workload.compiled(tuning) for tuning in (present, *candidates)}
+def sweep(entry: Entry, candidates: list[Tuning], repeats: int) -> dict[Tuning, float]:
+    """Return each candidate's best milliseconds over three turns. All must give the same result."""
+    present = TUNINGS[entry.name]
+    steps = {tuning: entry.compiled(tuning) for tuning in (present, *candidates)}
     expected = steps[present]().clone()
     for step in steps.values():
-        workload.out.fill_(torch.nan)
-        assert_same_result(workload, step(), expected)
-    turns = [{t: _milliseconds(s, device, repeats) for t, s in steps.items()} for _ in range(3)]
-    return {tuning: min(turn[tuning] for turn in turns) for tuning in steps}
-
-
-def pick(times: dict[Tuning, float], present: Tuning) -> Tuning:
-    best = min(times, key=times.__getitem__)
-    return best if times[best] < times[present] * (1 - NOISE) else present
+        entry.out.fill_(torch.nan)
+        assert_same_result(entry, step(), expected)
+    times = dict.fromkeys(steps, torch.inf)
+    for tuning, step in list(steps.items()) * 3:
+        seconds = Timer("step()", globals={"step": step}).timeit(repeats).mean
+        times[tuning] = min(times[tuning], 1e3 * seconds)
+    return times
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--vocab", type=int, default=128256, help="classes of one shard")
-    parser.add_argument("--only", nargs="+", choices=TUNINGS, default=list(TUNINGS))
-    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
-    parser.add_argument("--small", action="store_true", help="two rows and one other candidate")
+    parser = parser_for(__doc__)
+    add = parser.add_argument
+    add("--tokens", type=int, default=4096)
+    add("--vocab", type=int, default=128256, help="classes of one shard")
+    add("--only", nargs="+", choices=TUNINGS, default=TUNINGS)
+    add_output_arguments(parser)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("no GPU was found; try --small under tests/emulator/cudarun/run")
     if args.vocab < WIDE_ROW or args.tokens < 1:
         parser.error(f"it needs a token, and a --vocab of at least {WIDE_ROW}")
-    candidates, rows = (CANDIDATES[:1], 2) if args.small else (CANDIDATES, args.tokens)
+    candidates = CANDIDATES[:1] if args.small else CANDIDATES
+    rows = 2 if args.small else args.tokens
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        quarters = [some for first in range(4) if (some := candidates[first::4])]
-        jobs = itertools.product(args.only, quarters)
-        for job in [pool.submit(_compile, name, some, args.vocab) for name, some in jobs]:
-            job.result()
+        jobs = itertools.product(args.only, [args.vocab], candidates)
+        for future in [pool.submit(_compile, *job) for job in jobs]:
+            future.result()
 
-    where = torch.cuda.get_device_name()
-    title = (
-        f"{where}, torch {torch.__version__}, Triton {triton.__version__}, {rows} x {args.vocab}"
-    )
+    title = f"{torch.cuda.get_device_name()}, {rows} x {args.vocab}, {package_versions()}"
     print(f"# {title}\nTUNINGS = {{")
-    results: dict[str, Any] = {"title": title}
+    results: dict[str, object] = {"title": title}
     args.out.mkdir(parents=True, exist_ok=True)
-    for entry in args.only:
-        times = sweep(
-            Workload(entry, rows, args.vocab, "cuda"), candidates, 1 if args.small else 10
-        )
-        best, present = pick(times, TUNINGS[entry]), TUNINGS[entry]
+    for name in args.only:
+        times = sweep(Entry(name, rows, args.vocab, "cuda"), candidates, 1 if args.small else 10)
+        present = TUNINGS[name]
+        best = min(times, key=times.__getitem__)
+        if times[best] >= times[present] * (1 - NOISE):
+            best = present
         figures = f"{times[best]:.3f} ms, {times[best] / times[present]:.2f} of the present entry's"
-        print(f'    "{entry}": Tuning{tuple(best)},  # {figures}', flush=True)
-        results[entry] = [tuning._asdict() | {"ms": ms} for tuning, ms in times.items()]
-        (args.out / "tune.json").write_text(json.dumps(results, indent=1) + "\n")
+        print(f'    "{name}": Tuning{tuple(best)},  # {figures}', flush=True)
+        results[name] = [dict(tuning._asdict(), ms=ms) for tuning, ms in times.items()]
+        (args.out / "tune.json").write_text(json.dumps(results, indent=1))
     print("}")
 
 

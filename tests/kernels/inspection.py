@@ -16,8 +16,14 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from listings import cuobjdump, sass
-from machine_code import CAPS, HARD, MAIN, SM_90, Variant, compiling_for, run_launchers
-from shardloss._buffer.options import make_options
+from machine_code import SM_90, compiling_for
+from shardloss import triton_kernels
+from shardloss._buffer.fields import ENTRY, NOTES, OF_LOSSES, SECTIONS
+from shardloss._buffer.options import Options, make_options
+from shardloss._buffer.tensors import AT_ONCE, SparseRows, Support, Targets, Upstream
+from shardloss._checks.ledger import Ledger
+from shardloss._head.products import Sum
+from workloads import VARIANTS, Variant, Workload
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -28,6 +34,77 @@ TARGETS = {
 DTYPES = ("bfloat16", "float16", "float32")
 WIDTHS = (24, 200, 1000, 2004, 6400, 16032, 131072)  # between them, every tile, contiguous or not
 MOST_WARPS = 64
+HARD = {"temperature": 2.0, "hard_weight": 0.5, "cross_entropy": True}
+CAPS = {"softcap": 30.0, "teacher_softcap": 30.0}
+HEAD = Variant(Options())  # stands for the kernels that only a head has
+MAIN = VARIANTS | {
+    "all, with class weights": VARIANTS["all loss options"]._replace(weighted=True),
+    "soft cap, float32": VARIANTS["soft cap"]._replace(dtype=torch.float32),
+    "float32, narrowed": Variant(Options(), torch.float32, narrowed=True),
+    "narrow rows": Variant(Options(), width=100),
+    "narrow rows, entropy": VARIANTS["entropy"]._replace(width=100),
+    "strided classes": Variant(Options(), stride=2),
+    "support": Variant(
+        make_options(kind="token_stats", has_support=True, entropy=True, argmax=True, softcap=30.0)
+    ),
+    "ids over a support": Variant(make_options(kind="token_stats", has_support=True, ids=20)),
+    "several ids": Variant(make_options(kind="token_stats", ids=128)),
+    "KL and cross-entropy": Variant(make_options(kind="distillation", beta=0.0, **HARD)),
+    "head": HEAD,
+}
+
+
+def _run_over_a_support(kernels: Any, logits: torch.Tensor, tokens: Targets) -> None:
+    support = Support(torch.empty(8, dtype=torch.int64), torch.empty(3, dtype=torch.int64))
+    count = kernels.plan.options.ids
+    ids = torch.empty(2, count, dtype=torch.int64) if count else None
+    pattern, head = kernels.pattern_of(support, tokens, ids), logits.new_empty(2, 4096)
+    values = kernels.gather_values(pattern, logits)
+    buffer = kernels.support_statistics(pattern, values, support, tokens)
+    outputs = kernels.merge(buffer, tokens, AT_ONCE)
+    kernels.check_support(buffer, tokens, AT_ONCE)
+    kernels.support_gradient(pattern, values, tokens, outputs.saved, Upstream(*outputs.results[:3]))
+    if ids is not None:
+        kernels.gather_sparse_ids(pattern, values, ids, tokens, buffer)
+        grad, rest = torch.empty(ids.shape), Upstream(*outputs.results[:3])
+        kernels.scatter_sparse_ids(pattern, values, ids, tokens, outputs.saved, grad, rest)
+    kernels.scatter_values(pattern, values, logits)
+    kernels.project_values(pattern, head, head, None)
+    matrix = SparseRows(pattern.starts, pattern.columns, values.new_empty(1024))
+    kernels.multiply_sparse(head, matrix, head, head.dtype, True)
+
+
+def _run_for_a_head(kernels: Any, logits: torch.Tensor, tokens: Targets) -> None:
+    message = torch.empty(1)
+    kernels.write_head_checks(message, kernels.plan.entry[ENTRY.facts :], [logits], tokens.target)
+    kernels.compare_inputs(message)
+    kernels.note_upstream(tokens, torch.empty(len(logits), 6), Upstream(message), OF_LOSSES)
+    Sum(logits.new_empty(len(logits), 64), wide=True).finish(kernels, message)
+
+
+def run_launchers(variant: Variant) -> None:
+    """Launch every kernel of the variant. A workload launches those that walk whole rows."""
+    workload = Workload(variant)
+    options, logits, tokens = variant.options, workload.logits, workload.targets
+    kernels = workload.make_kernels()
+    kernels.ledger = Ledger(torch.empty(SECTIONS, NOTES.size))
+    kernels.prints = kernels.is_nvidia  # as for tensors on a GPU
+    if variant is HEAD:
+        return _run_for_a_head(kernels, logits, tokens)
+    if options.has_support:
+        return _run_over_a_support(kernels, logits, tokens)
+    launches = workload.run(kernels)
+    if options.k:
+        buffer, outputs = launches["statistics"](), launches["merge"]()
+        kernels.merge_top(kernels.select(logits, tokens, buffer), tokens, outputs.saved)
+    if options.ids:
+        buffer, outputs = launches["statistics"](), launches["merge"]()
+        ids = torch.empty(len(logits), options.ids, dtype=torch.int64)
+        triton_kernels.first_ids(ids, -100)
+        kernels.gather_ids(logits, ids, tokens, buffer)
+        logprobs, saved = kernels.merge_ids(buffer, ids, tokens, outputs, AT_ONCE)
+        kernels.split_upstream(ids, tokens, saved, Upstream(logprobs))
+        kernels.scatter_ids(workload.out, ids, tokens, saved, logprobs, workload.upstream)
 
 
 def all_variants(dtype: torch.dtype) -> Iterator[Variant]:

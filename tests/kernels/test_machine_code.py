@@ -21,7 +21,7 @@ import listings
 def run_compiled(*arguments):
     """In a process of its own, for this one may be interpreting its kernels."""
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    paths = [str(ROOT / "bench"), *filter(None, [environment.get("PYTHONPATH")])]
+    paths = [f"{ROOT}/bench", f"{ROOT}/tests/kernels", *filter(None, [os.getenv("PYTHONPATH")])]
     environment["PYTHONPATH"] = os.pathsep.join(paths)
     return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
 
@@ -35,9 +35,9 @@ def ratios(widths, *variants):
     """For each (variant, kernel), the instructions' time over the bytes' time at each width."""
     script = f"""
 import json
-from machine_code import MAIN, count
+from machine_code import VARIANTS, count
 for name, kernel in {variants}:
-    print(json.dumps([ratio for ratio, _ in count(MAIN[name], {widths}, [kernel])[kernel]]))
+    print(json.dumps([ratio for ratio, _ in count(VARIANTS[name], {widths}, [kernel])[kernel]]))
 """
     lines = run_compiled("-c", script).splitlines()
     return dict(zip(variants, map(json.loads, lines), strict=True))
@@ -206,7 +206,7 @@ def test_other_gpus(target, variants):
 @pytest.mark.slow
 def test_no_recompile_for_other_sizes():
     script = """
-from machine_code import *
+from inspection import SM_90, Options, Variant, compiling_for, run_launchers
 with compiling_for(SM_90) as launches:
     for rows, width in zip([1, 2, 16, 17, 1000, 2048], [32768, 40001, 50257] * 2):
         run_launchers(Variant(Options(), width=width, rows=rows))

@@ -17,32 +17,44 @@ from torch.distributed.tensor import DTensor, Shard
 import shardloss
 from shardloss._self_check import formulas
 
-_HIDDEN, _PADDING = 32, 3
+_HIDDEN = 32
+_PADDING = 3
 
 
 class Batch:
     """Random tensors, the same on every rank. The last shard is shorter, and ends in padding.
 
-    The logits are small multiples of 1/16, which every dtype and every matrix product gets exactly.
+    The logits are small multiples of 1/16, which every dtype and every matmul gets exactly.
     """
 
     def __init__(self, mesh: DeviceMesh, tokens: int, width: int, dtype: torch.dtype) -> None:
-        self.mesh, self.dtype, self.random = mesh, dtype, torch.Generator().manual_seed(0)
+        self.mesh = mesh
+        self.dtype = dtype
+        self.random = torch.Generator().manual_seed(0)
         self.classes = classes = width * mesh.size() - (mesh.size() > 1)
-        self.span = slice(mesh.get_local_rank() * width, (mesh.get_local_rank() + 1) * width)
-        self.where: dict[str, Any] = {"group": mesh, "vocab_size": classes}
-        self.hidden, self.teacher_hidden = self.integers(-1, 2, 2, tokens, _HIDDEN).to(dtype)
+        first = mesh.get_local_rank() * width
+        self.span = slice(first, first + width)
+        self.hidden, self.teacher_hidden = both = self.integers(-1, 2, 2, tokens, _HIDDEN).to(dtype)
         self.weight = (self.integers(-8, 9, classes, _HIDDEN) / 16).to(dtype)
-        self.logits, self.teacher = (
-            F.linear(each.float(), self.weight.float()).to(dtype)
-            for each in (self.hidden, self.teacher_hidden)
-        )
-        self.ids = self.integers(0, classes - _PADDING, tokens, 64)
-        self.ids[:, 9], self.ids[1::3, 5:8], self.ids[2::5] = self.ids[:, 3], -100, -100
-        self.target, self.per_token = self.ids[:, 0], self.integers(4, 17, tokens) / 8
+        self.logits, self.teacher = F.linear(both.float(), self.weight.float()).to(dtype)
+        self.ids = ids = self.integers(0, classes - _PADDING, tokens, 64)
+        ids[:, 9] = ids[:, 3]
+        ids[1::3, 5:8] = ids[2::5] = -100
+        self.target = ids[:, 0]
+        self.per_token = self.integers(4, 17, tokens) / 8
 
     def integers(self, low: int, high: int, *shape: int) -> Tensor:
         return torch.randint(low, high, shape, generator=self.random).to(self.mesh.device_type)
+
+    def call(self, name: str, *arguments: Any, **options: Any) -> Any:
+        """Call a public function on this batch's ranks. A fused head takes several chunks."""
+        if name.startswith("linear_"):
+            options["chunk_size"] = 8
+        function = getattr(shardloss, name)
+        return function(*arguments, group=self.mesh, vocab_size=self.classes, **options)
+
+    def logprob(self, logits: Tensor) -> Tensor:
+        return formulas.token_stats(logits, self.target).logprob
 
 
 class InexactBatch(Batch):
@@ -51,61 +63,61 @@ class InexactBatch(Batch):
     The first channel adds the same to all of a token's logits.
     """
 
-    def __init__(self, mesh: DeviceMesh, tokens: int, width: int, dtype: torch.dtype) -> None:
-        super().__init__(mesh, tokens, width, dtype)
-        both = self.normal(2, tokens, _HIDDEN)
-        self.weight, self.bias = self.normal(self.classes, _HIDDEN), self.normal(self.classes)
-        both[..., 0], self.weight[:, 0] = 40, 1
-        self.hidden, self.teacher_hidden = both
+    def __init__(self, mesh: DeviceMesh) -> None:
+        super().__init__(mesh, 20, 4099, torch.bfloat16)
+        self.hidden, self.teacher_hidden = both = self.normal(2, 20, _HIDDEN)
+        self.weight = self.normal(self.classes, _HIDDEN)
+        self.bias = self.normal(self.classes)
+        both[..., 0] = 40
+        self.weight[:, 0] = 1
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.random).to(self.mesh.device_type, self.dtype)
 
 
 class Case(NamedTuple):
-    name: str
+    name: str  # the public function, and after a comma what is special
     batch: Batch
     ours: Callable[..., Any]  # of this rank's logits, or of the hidden states and its weight
     formula: Callable[[Tensor], Any]  # of whole logits
-    head: bool = False
     least_error: float = 0.0  # what PyTorch's error counts as, where the formula has none
 
+    @property
+    def head(self) -> bool:
+        return self.name.startswith(("linear", "embedding"))
 
-def _on_logits(name: str, detail: str, batch: Batch, *arguments: Any, **options: Any) -> Case:
-    def ours(logits: Tensor) -> Any:
-        own = [each[:, batch.span] if each is batch.teacher else each for each in arguments]
-        return getattr(shardloss, name)(logits, *own, **batch.where, **options)
+
+def _plain(name: str, batch: Batch, argument: Any, **options: Any) -> Case:
+    """Return the case of a function that takes its operands, any teacher's, and this argument."""
+    function = name.partition(",")[0]
+    distils = "distillation" in function
+
+    def ours(*operands: Tensor) -> Any:
+        if distils and len(operands) == 2:
+            operands += batch.teacher_hidden, batch.weight[batch.span]
+        elif distils:
+            operands += (batch.teacher[:, batch.span],)
+        return batch.call(function, *operands, argument, **options)
 
     def formula(logits: Tensor) -> Any:
-        return getattr(formulas, name)(logits, *arguments, **options)
+        wholes = [logits, batch.teacher] if distils else [logits]
+        return getattr(formulas, function.removeprefix("linear_"))(*wholes, argument, **options)
 
-    return Case(f"{name}, {detail}", batch, ours, formula)
-
-
-def _on_head(name: str, batch: Batch, *arguments: Any, **options: Any) -> Case:
-    def ours(hidden: Tensor, weight: Tensor) -> Any:
-        own = arguments
-        if own[0] is batch.teacher:
-            own = batch.teacher_hidden, batch.weight[batch.span], *own[1:]
-        function = getattr(shardloss, f"linear_{name}")
-        return function(hidden, weight, *own, chunk_size=8, **batch.where, **options)
-
-    formula = _on_logits(name, "", batch, *arguments, **options).formula
-    return Case(
-        f"linear_{name}" + ", support" * ("support" in options), batch, ours, formula, head=True
-    )
+    return Case(name, batch, ours, formula)
 
 
 def _in_place(batch: Batch) -> Case:
-    module = shardloss.CrossEntropyLoss(reduction="none", inplace_backward=True, **batch.where)
+    module = batch.call("CrossEntropyLoss", reduction="none", inplace_backward=True)
     formula = partial(formulas.cross_entropy, target=batch.target, reduction="none")
     return Case("CrossEntropyLoss, in place", batch, lambda x: module(x * 1, batch.target), formula)
 
 
 def _in_context(batch: Batch) -> Case:
     def ours(logits: Tensor) -> Tensor:
-        layout: dict[str, Any] = {"shape": batch.logits.shape, "stride": batch.logits.stride()}
-        sharded = DTensor.from_local(logits, batch.mesh, [Shard(1)], **layout)
+        whole = batch.logits
+        sharded = DTensor.from_local(
+            logits, batch.mesh, [Shard(1)], shape=whole.shape, stride=whole.stride()
+        )
         with shardloss.loss_parallel():
             loss: Any = F.cross_entropy(sharded, batch.target)
         return loss.to_local()
@@ -122,19 +134,18 @@ def _token_loss(batch: Batch) -> Case:
     def policy(stats: shardloss.TokenStats, advantage: Tensor) -> Tensor:
         return -stats.logprob * advantage
 
-    def ours(hidden: Tensor, weight: Tensor) -> Tensor:
-        arguments = hidden, weight, batch.target, policy, batch.per_token
-        return shardloss.linear_token_loss(*arguments, chunk_size=8, **batch.where)[0]
+    def ours(*head: Tensor) -> Tensor:
+        return batch.call("linear_token_loss", *head, batch.target, policy, batch.per_token)[0]
 
     def formula(logits: Tensor) -> Tensor:
-        return policy(formulas.token_stats(logits, batch.target), batch.per_token).sum()
+        return (-batch.logprob(logits) * batch.per_token).sum()
 
-    return Case("linear_token_loss", batch, ours, formula, head=True)
+    return Case("linear_token_loss", batch, ours, formula)
 
 
 def _own_tokens(batch: Batch) -> Case:
     """Each rank takes some tokens. Their losses and input gradients add up to the whole's."""
-    own = slice(batch.mesh.get_local_rank(), None, batch.mesh.size())
+    tokens = slice(batch.mesh.get_local_rank(), None, batch.mesh.size())
 
     def summed(tensor: Tensor) -> Tensor:
         total = tensor.detach().clone()
@@ -143,26 +154,20 @@ def _own_tokens(batch: Batch) -> Case:
 
     def ours(hidden: Tensor, weight: Tensor) -> Tensor:
         hidden.register_hook(summed)
-        options = {"reduction": "sum", "data_parallel": "sum", "chunk_size": 8, **batch.where}
-        loss = shardloss.linear_cross_entropy(hidden[own], weight, batch.target[own], **options)
+        arguments = hidden[tokens], weight, batch.target[tokens]
+        loss = batch.call("linear_cross_entropy", *arguments, reduction="sum", data_parallel="sum")
         return loss - loss.detach() + summed(loss)
 
     formula = partial(formulas.cross_entropy, target=batch.target, reduction="sum")
-    return Case("linear_cross_entropy, own tokens", batch, ours, formula, head=True)
+    return Case("linear_cross_entropy, own tokens", batch, ours, formula)
 
 
 def _float32_logits(batch: Batch) -> Case:
     """These logits need more digits than 16 bits have, so rounding them would be a mismatch."""
     bias = (batch.integers(-2048, 2049, batch.classes) / 128).to(batch.dtype)
-
-    def ours(hidden: Tensor, weight: Tensor) -> Any:
-        options = {"linear_bias": bias[batch.span], **batch.where}
-        return shardloss.linear_token_stats(hidden, weight, batch.target, chunk_size=8, **options)
-
-    def formula(logits: Tensor) -> Any:
-        return formulas.token_stats(logits + bias, batch.target)
-
-    return Case("linear_token_stats, float32 logits", batch, ours, formula, head=True)
+    name = "linear_token_stats, float32 logits"
+    case = _plain(name, batch, batch.target, linear_bias=bias[batch.span])
+    return case._replace(formula=lambda logits: formulas.token_stats(logits + bias, batch.target))
 
 
 def _frozen(batch: Batch) -> Case:
@@ -170,105 +175,96 @@ def _frozen(batch: Batch) -> Case:
 
     def ours(hidden: Tensor, weight: Tensor) -> Tensor:
         of_input, of_weight = (
-            shardloss.linear_token_stats(*head, batch.target, chunk_size=8, **batch.where).logprob
+            batch.call("linear_token_stats", *head, batch.target).logprob
             for head in [(hidden, weight.detach()), (hidden.detach(), weight)]
         )
         return of_input + (of_weight - of_weight.detach())
 
-    def formula(logits: Tensor) -> Tensor:
-        return formulas.token_stats(logits, batch.target).logprob
-
-    return Case("linear_token_stats, frozen", batch, ours, formula, head=True)
+    return Case("linear_token_stats, frozen", batch, ours, batch.logprob)
 
 
-def _layers(batch: Batch) -> Iterator[Case]:
+def _embedding(batch: Batch) -> Case:
     ids = batch.target.clamp(min=0)
 
-    def embedded(hidden: Tensor, weight: Tensor) -> Tensor:
-        return (hidden.float() * shardloss.embedding(ids, weight, **batch.where)).sum(-1)
+    def ours(hidden: Tensor, weight: Tensor) -> Tensor:
+        return (hidden.float() * batch.call("embedding", ids, weight)).sum(-1)
 
-    def projected(hidden: Tensor, weight: Tensor) -> Tensor:
-        return shardloss.linear(hidden, weight, **batch.where)
-
-    yield Case("embedding", batch, embedded, lambda x: x.gather(1, ids[:, None])[:, 0], head=True)
-    yield Case("linear", batch, projected, lambda logits: logits, head=True)
+    return Case("embedding", batch, ours, lambda logits: logits.gather(1, ids[:, None])[:, 0])
 
 
-def _recomputed(name: str, batch: InexactBatch, **options: Any) -> Case:
+def _recomputed(function: str, batch: InexactBatch, **options: Any) -> Case:
     """The backward pass must recompute the very logits that the forward pass normalised.
 
     Only then do its probabilities add up to 1, so that the first channel has no gradient. Comparing
-    gradients with float64 would not show this: rounding the logits at all costs as much.
+    gradients with float64 would not show this: rounding the logits at all costs as much. Logits of
+    16 bits magnify a difference in the last bits.
     """
+    options.update(linear_bias=batch.bias[batch.span], logits_dtype=batch.dtype)
+    case = _plain(f"{function}, recomputed", batch, batch.target, **options)
 
-    def ours(hidden: Tensor, weight: Tensor) -> Tensor:
-        teacher = (batch.teacher_hidden, weight.detach()) * (name == "distillation_loss")
-        function = partial(getattr(shardloss, f"linear_{name}"), chunk_size=8, **batch.where)
-        bias = batch.bias[batch.span]
-        per_token = function(hidden, weight, *teacher, batch.target, linear_bias=bias, **options)[0]
-        return 1 + torch.autograd.grad(per_token.sum(), (hidden, weight))[0][:, 0].float()
-
-    def formula(logits: Tensor) -> Tensor:
-        return torch.ones_like(logits[:, 0])
+    def ours(*head: Tensor) -> Tensor:
+        return 1 + torch.autograd.grad(case.ours(*head)[0].sum(), head)[0][:, 0].float()
 
     one_rounding = torch.finfo(batch.dtype).eps / 2
-    return Case(f"linear_{name}, recomputed", batch, ours, formula, True, one_rounding)
+    return Case(case.name, batch, ours, lambda logits: torch.ones_like(logits[:, 0]), one_rounding)
 
 
 def _invariant(batch: Batch) -> Case:
     """A result is NaN unless it has the bits of a call on that token's whole logits alone."""
 
     def ours(logits: Tensor) -> Tensor:
-        stats = shardloss.token_stats(logits, batch.target, invariant=True, **batch.where)
+        logprob = batch.call("token_stats", logits, batch.target, invariant=True).logprob
         tokens = zip(batch.logits.split(1), batch.target.split(1), strict=True)
-        alone = [shardloss.token_stats(*each, invariant=True).logprob for each in tokens]
-        return stats.logprob.where(stats.logprob == torch.cat(alone), torch.nan)
+        alone = [shardloss.token_stats(*token, invariant=True).logprob for token in tokens]
+        return logprob.where(logprob == torch.cat(alone), torch.nan)
 
-    def formula(logits: Tensor) -> Tensor:
-        return formulas.token_stats(logits, batch.target).logprob
-
-    return Case("token_stats, invariant", batch, ours, formula)
+    return Case("token_stats, invariant", batch, ours, batch.logprob)
 
 
 def cases(mesh: DeviceMesh) -> Iterator[Case]:
     wide = Batch(mesh, 6, 33001, torch.bfloat16)
-    yield _on_logits("cross_entropy", "wide rows", wide, wide.target)
+    yield _plain("cross_entropy, wide rows", wide, wide.target)
     yield _in_context(wide)
     many = Batch(mesh, 1100, 101, torch.float32)
-    options = {"label_smoothing": 0.1, "z_loss": 1e-3, "logit_scale": 0.7, "softcap": 8.0}
-    extras = {
-        "weight": many.integers(1, 9, many.classes) / 4,
-        "valid_vocab_size": many.classes - _PADDING,
-    }
-    yield _on_logits("cross_entropy", "all options", many, many.target, **options, **extras)
+    yield _plain(
+        "cross_entropy, all options",
+        many,
+        many.target,
+        weight=many.integers(1, 9, many.classes) / 4,
+        label_smoothing=0.1,
+        z_loss=1e-3,
+        logit_scale=0.7,
+        softcap=8.0,
+        valid_vocab_size=many.classes - _PADDING,
+    )
     yield _in_place(Batch(mesh, 20, 4099, torch.float16))
 
     batch = Batch(mesh, 20, 4099, torch.bfloat16)
-    target, teacher = batch.target, batch.teacher
+    target = batch.target
     extras = {"entropy": True, "argmax": True, "temperature": batch.per_token}
-    yield _on_logits("token_stats", "entropy and argmax", batch, target, **extras)
-    yield _on_logits("token_stats", "64 ids", batch, batch.ids)
-    yield _on_logits("token_stats", "support", batch, target, support=batch.ids[:, 1:], **extras)
+    yield _plain("token_stats, entropy and argmax", batch, target, **extras)
+    yield _plain("token_stats, 64 ids", batch, batch.ids)
+    yield _plain("token_stats, support", batch, target, support=batch.ids[:, 1:], **extras)
     yield _invariant(batch)
-    yield _on_logits("top_logprobs", "k=20", batch, 20)
+    yield _plain("top_logprobs, k=20", batch, 20)
     soft = {"temperature": 2.0, "hard_weight": 0.5}
-    yield _on_logits("distillation_loss", "forward KL", batch, teacher, target, **soft)
-    yield _on_logits("distillation_loss", "reverse KL", batch, teacher, target, beta=1.0)
-    yield _on_logits("distillation_loss", "JSD", batch, teacher, target, beta=0.3)
-    yield _on_logits("distillation_loss", "TV", batch, teacher, target, divergence="tv")
-    yield _on_head("cross_entropy", batch, target)
+    yield _plain("distillation_loss, forward KL", batch, target, **soft)
+    yield _plain("distillation_loss, reverse KL", batch, target, beta=1.0)
+    yield _plain("distillation_loss, JSD", batch, target, beta=0.3)
+    yield _plain("distillation_loss, TV", batch, target, divergence="tv")
+    yield _plain("linear_cross_entropy", batch, target)
     yield _own_tokens(batch)
-    yield _on_head("token_stats", batch, batch.ids)
+    yield _plain("linear_token_stats", batch, batch.ids)
     yield _float32_logits(batch)
     narrow = Batch(mesh, 20, 101, torch.bfloat16)
-    yield _on_head("token_stats", narrow, narrow.target, support=narrow.ids)
-    yield _on_logits("token_stats", "ids, support", narrow, narrow.ids[:, :12], support=narrow.ids)
+    yield _plain("linear_token_stats, support", narrow, narrow.target, support=narrow.ids)
+    yield _plain("token_stats, ids, support", narrow, narrow.ids[:, :12], support=narrow.ids)
     yield _token_loss(batch)
-    yield _on_head("top_logprobs", batch, 20)
-    yield _on_head("distillation_loss", batch, teacher, target, **soft)
-    inexact = InexactBatch(mesh, 20, 4099, torch.bfloat16)
-    rounded = {"logits_dtype": inexact.dtype}  # which magnifies a difference in the last bits
-    yield _recomputed("token_stats", inexact, **rounded)
-    yield _recomputed("distillation_loss", inexact, reduction="none", **soft, **rounded)
+    yield _plain("linear_top_logprobs", batch, 20)
+    yield _plain("linear_distillation_loss", batch, target, **soft)
+    inexact = InexactBatch(mesh)
+    yield _recomputed("linear_token_stats", inexact)
+    yield _recomputed("linear_distillation_loss", inexact, reduction="none", **soft)
     yield _frozen(batch)
-    yield from _layers(narrow)
+    yield _embedding(narrow)
+    yield Case("linear", narrow, partial(narrow.call, "linear"), lambda logits: logits)

@@ -69,7 +69,7 @@ def token_stats(
         kept = torch.cat([support, ids], -1)
         kept = kept.where(kept != ignore_index, ids.where(wanted, 0).amax(-1, keepdim=True))
         outside = torch.ones_like(z, dtype=torch.bool).scatter(-1, kept, False)
-        x, z = (each[..., : z.shape[-1]].masked_fill(outside, -math.inf) for each in (x, z))
+        x, z = (row[..., : z.shape[-1]].masked_fill(outside, -math.inf) for row in (x, z))
     logprobs = z.log_softmax(-1)
     finite = logprobs.masked_fill(logprobs < -1e3, 0)  # their probability is 0
     return shardloss.TokenStats(
@@ -101,8 +101,9 @@ def distillation_loss(
     **transform: Any,
 ) -> shardloss.Distillation:
     target = x.new_zeros(x.shape[:-1], dtype=torch.long) if target is None else target
-    counted, classes = target != -100, transform.get("valid_vocab_size")
-    x, teacher = (torch.where(counted[..., None], each, 0) for each in (x, teacher.to(x)))
+    counted = target != -100
+    classes = transform.get("valid_vocab_size")
+    x, teacher = (torch.where(counted[..., None], row, 0) for row in (x, teacher.to(x)))
     logq = transformed(x, temperature=temperature, **transform).log_softmax(-1)
     logp = transformed(teacher, teacher_logit_scale, teacher_softcap, classes, temperature)
     logp = logp.log_softmax(-1)

@@ -7,7 +7,7 @@ import platform
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,12 +27,13 @@ class UsageError(Exception):
 
 @contextmanager
 def ranks_on(device: str) -> Iterator[DeviceMesh]:
-    """torchrun's ranks, or a group of one. Ranks that share a GPU use gloo, since NCCL refuses."""
-    local_ranks, backend = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), "gloo"
-    if device == "cuda":
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-        backend = "nccl" if local_ranks <= torch.cuda.device_count() else "gloo"
-    if local_ranks == int(os.environ.get("WORLD_SIZE", 1)) and sys.platform == "linux":
+    """Join torchrun's ranks, or a group of one."""
+    local_ranks = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    gpus = torch.cuda.device_count() if device == "cuda" else 0
+    if gpus:
+        torch.cuda.set_device(int(os.getenv("LOCAL_RANK", "0")) % gpus)
+    backend = "nccl" if local_ranks <= gpus else "gloo"  # NCCL refuses ranks that share a GPU
+    if local_ranks == int(os.getenv("WORLD_SIZE", "1")) and sys.platform == "linux":
         os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
     if "RANK" in os.environ:
         dist.init_process_group(backend)
@@ -64,7 +65,7 @@ def say(text: str, end: str = "\n") -> None:
 
 
 def largest(values: list[float], device: str) -> list[float]:
-    """Of each, over the ranks."""
+    """Return each value's maximum over the ranks."""
     tensor = torch.tensor(values, dtype=torch.float64, device=device)
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return tensor.tolist()
@@ -89,22 +90,14 @@ class Machine(NamedTuple):
 
 
 def package_versions() -> dict[str, str]:
-    versions = {"shardloss": shardloss.__version__, "python": platform.python_version()}
-    versions["torch"] = str(torch.__version__)
+    versions = {
+        "shardloss": shardloss.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
     for name in _PACKAGES.split():
-        if found := list(importlib.metadata.distributions(name=name)):
-            versions[name] = found[0].version
-    return versions
-
-
-def _versions(device: str) -> dict[str, str]:
-    versions = package_versions()
-    if device == "cuda":
-        versions["rocm" if torch.version.hip else "cuda"] = str(
-            torch.version.hip or torch.version.cuda
-        )
-    if dist.get_backend() == "nccl":
-        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
     return versions
 
 
@@ -126,28 +119,35 @@ def _backend(device: str) -> str:
 
 
 def _of_all_ranks(text: str) -> str:
-    """Joins the ranks' texts that are not empty. One node may lack what the others have."""
+    """Join the ranks' texts that are not empty. One node may lack what the others have."""
     texts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(texts, text)
     if len(set(texts)) == 1:
         return text
-    ranks = {each: [rank for rank, own in enumerate(texts) if own == each] for each in texts}
-    return "; ".join(f"{each} (ranks {where})" for each, where in ranks.items() if each)
+    ranks = {text: [rank for rank, other in enumerate(texts) if other == text] for text in texts}
+    return "; ".join(f"{text} (ranks {where})" for text, where in ranks.items() if text)
 
 
 def describe(device: str) -> Machine:
-    """Raises `UsageError` if any rank's SHARDLOSS_BACKEND is unknown or cannot run."""
+    """Describe the ranks, or raise `UsageError` if one's SHARDLOSS_BACKEND cannot run."""
+    backend = refusal = ""
     try:
-        backend, refusal = _backend(device), ""
+        backend = _backend(device)
     except (ValueError, RuntimeError) as error:
-        backend, refusal = "", str(error)
+        refusal = str(error)
     if refusals := _of_all_ranks(refusal):
         raise UsageError(refusals)
+    versions = package_versions()
+    if device == "cuda":
+        hip = torch.version.hip
+        versions["rocm" if hip else "cuda"] = str(hip or torch.version.cuda)
+    if has_own_gpu():
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     return Machine(
         device=_of_all_ranks(device_name(device)),
         ranks=dist.get_world_size(),
         process_group=str(dist.get_backend()),
         cores=os.cpu_count(),
         backend=_of_all_ranks(backend),
-        versions=_versions(device),
+        versions=versions,
     )

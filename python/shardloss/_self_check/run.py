@@ -21,57 +21,65 @@ _TRAINERS = ("transformers", "trl", "megatron-core", "verl", "torchtitan")
 
 
 def _differentiated(result: Any, leaves: list[Tensor]) -> list[Tensor]:
-    """The results, and then the gradients for upstream ones that differ from token to token."""
+    """Return the results, and the gradients for upstream ones that differ from token to token."""
     results = [result] if isinstance(result, Tensor) else [r for r in result if r is not None]
-    if not (outputs := [each for each in results if each.requires_grad]):
+    if not (outputs := [tensor for tensor in results if tensor.requires_grad]):
         return results
     random = torch.Generator().manual_seed(1)
     upstream = [(torch.randint(4, 17, y.shape, generator=random) * 8).to(y) for y in outputs]
     return [*results, *torch.autograd.grad(outputs, leaves, upstream)]
 
 
-def _ours(case: Case) -> list[Tensor]:
+def _shard(case: Case, whole: Tensor) -> Tensor:
+    return whole[case.batch.span] if case.head else whole[:, case.batch.span]
+
+
+def _leaves(case: Case, dtype: torch.dtype) -> list[Tensor]:
     batch = case.batch
-    inputs = (
-        (batch.hidden, batch.weight[batch.span]) if case.head else (batch.logits[:, batch.span],)
-    )
-    leaves = [each.clone(memory_format=torch.contiguous_format).requires_grad_() for each in inputs]
+    wholes = [batch.hidden, batch.weight] if case.head else [batch.logits]
+    return [whole.to(dtype, copy=True).requires_grad_() for whole in wholes]
+
+
+def _ours(case: Case) -> list[Tensor]:
+    leaves = _leaves(case, case.batch.dtype)
+    shard = _shard(case, leaves[-1].detach())
+    leaves[-1] = shard.clone(memory_format=torch.contiguous_format).requires_grad_()
     return _differentiated(case.ours(*leaves), leaves)
 
 
 def _pytorchs(case: Case, dtype: torch.dtype) -> list[Tensor]:
-    """From whole inputs of this dtype, with the loss in float32 at least."""
-    batch = case.batch
-    inputs = (batch.hidden, batch.weight) if case.head else (batch.logits,)
-    leaves = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
+    """Compute from whole inputs of this dtype, with the loss in float32 at least."""
+    leaves = _leaves(case, dtype)
     logits = F.linear(*leaves) if case.head else leaves[0]
     result = case.formula(logits.to(torch.promote_types(dtype, torch.float32)))
     tensors = _differentiated(result, leaves)
     if tensors[-1].shape == leaves[-1].shape:  # a gradient with all classes
-        tensors[-1] = tensors[-1][batch.span] if case.head else tensors[-1][:, batch.span]
+        tensors[-1] = _shard(case, tensors[-1])
     return tensors
 
 
 def _error(found: Tensor, exact: Tensor) -> float:
-    """In relative norm. NaN, or one wrong class index, counts as infinite."""
+    """Return the error in relative norm. NaN, or one wrong class index, counts as infinite."""
     if found.shape != exact.shape or not exact.is_floating_point():
         return 0.0 if torch.equal(found, exact) else math.inf
-    error = (found.detach().double() - exact.detach()).norm() / exact.detach().norm()
+    error = ((found.double() - exact).norm() / exact.norm()).detach()
     return math.inf if error.isnan() else error.item()
 
 
 def compare(case: Case) -> tuple[float, float]:
-    """The error and the bound of the tensor that comes closest to its bound, on any rank."""
-    mesh, exact = case.batch.mesh, _pytorchs(case, torch.float64)
-    errors = [_error(*pair) for pair in zip(_ours(case), exact, strict=True)]
-    stock = [_error(*pair) for pair in zip(_pytorchs(case, case.batch.dtype), exact, strict=True)]
-    errors, stock = (machine.largest(each, mesh.device_type) for each in (errors, stock))
+    """Return the error and the bound of the tensor that comes closest to its bound, on any rank."""
+    mesh = case.batch.mesh
+    exact = _pytorchs(case, torch.float64)
+    ours, stock = (
+        machine.largest(
+            [_error(*pair) for pair in zip(found, exact, strict=True)], mesh.device_type
+        )
+        for found in (_ours(case), _pytorchs(case, case.batch.dtype))
+    )
     # A head's gradients are rounded again as they are scaled, and as each rank's part is added.
     factor = 2 + case.head * math.sqrt(mesh.size())
-    pairs = zip(
-        errors, (factor * max(each, case.least_error) + _FLOOR for each in stock), strict=True
-    )
-    return max(pairs, key=lambda pair: pair[0] / pair[1])
+    bounds = [factor * max(error, case.least_error) + _FLOOR for error in stock]
+    return max(zip(ours, bounds, strict=True), key=lambda pair: pair[0] / pair[1])
 
 
 def adapters() -> Iterator[str]:
@@ -93,15 +101,18 @@ def main() -> int:
         machine.say("\n".join(machine.describe(device).lines()))
         if device == "cuda":
             machine.say("The first run compiles the kernels, which takes most of its time.")
-        failed, everything = [], list(cases(mesh))
+        everything = list(cases(mesh))
+        failed = []
         for number, case in enumerate(everything, start=1):
             dtype = str(case.batch.dtype).removeprefix("torch.")
             machine.say(f"{number:2}/{len(everything)} {case.name:38}{dtype:9}", end="")
-            begun, (error, bound) = time.perf_counter(), compare(case)
+            begun = time.perf_counter()
+            error, bound = compare(case)
             verdict = "ok" if error <= bound else "MISMATCH"
             seconds = time.perf_counter() - begun
             machine.say(f"{verdict:9}error {error:7.1e}, bound {bound:7.1e} {seconds:5.1f} s")
-            failed += [case.name] * (verdict != "ok")
+            if verdict != "ok":
+                failed.append(case.name)
         for line in adapters() if dist.get_rank() == 0 else ():
             machine.say(line)
         machine.say(f"FAILED: {'; '.join(failed)}" if failed else "Every loss matches float64.")

@@ -1,0 +1,100 @@
+"""The kernels that walk whole rows, launched without a call around them.
+
+`machine_code.py` counts their instructions, and `tune.py` times them.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from shardloss._buffer.options import Options, make_options
+from shardloss._buffer.plan import make_plan, parts_for
+from shardloss._buffer.tensors import AT_ONCE, Targets, Upstream
+from shardloss.triton_kernels import Kernels
+
+
+class Variant(NamedTuple):
+    """What decides how the kernels are compiled and launched."""
+
+    options: Options
+    dtype: torch.dtype = torch.bfloat16
+    width: int = 131072
+    stride: int = 1
+    weighted: bool = False
+    rows: int = 2
+    narrowed: bool = False  # float32 logits get a bfloat16 gradient, as in a head
+    world: int = 8
+    parts: int | None = None  # of a row. By default they follow from the rows
+
+
+def _loss(**options: Any) -> Variant:
+    return Variant(make_options(**options))
+
+
+_stats = partial(_loss, kind="token_stats")
+_pair = partial(_loss, kind="distillation")
+VARIANTS = {
+    "plain": _loss(),
+    "plain, one rank": Variant(Options(), world=1),
+    "plain, float16": Variant(Options(), torch.float16),
+    "plain, float32": Variant(Options(), torch.float32),
+    "smoothing": _loss(label_smoothing=0.1),
+    "soft cap": _loss(softcap=30.0),
+    "all loss options": _loss(label_smoothing=0.1, z_loss=1e-4, logit_scale=0.5, softcap=30.0),
+    "entropy": _stats(entropy=True),
+    "entropy and argmax": _stats(entropy=True, argmax=True),
+    "invariant": _stats(invariant=True),
+    "invariant, entropy": _stats(invariant=True, entropy=True),
+    "invariant, soft cap": _stats(invariant=True, softcap=30.0),
+    "top-k": _loss(kind="top_k", k=64),
+    "forward KL": _pair(beta=0.0),
+    "reverse KL": _pair(beta=1.0),
+    "TV": _pair(divergence="tv"),
+    "JSD": _pair(beta=0.5),
+    "forward KL with both soft caps": _pair(beta=0.0, softcap=30.0, teacher_softcap=30.0),
+    "JSD with both soft caps": _pair(beta=0.5, softcap=30.0, teacher_softcap=30.0),
+}
+
+
+class Workload:
+    """A variant's random tensors, on the default device."""
+
+    def __init__(self, variant: Variant) -> None:
+        options, dtype, width, stride, weighted, rows, narrowed, world, parts = variant
+        self.plan = make_plan(options, width, parts or parts_for(rows), rank=0, world=world)
+        self.logits, self.teacher, self.out = (
+            torch.randn(rows, width * stride, dtype=of_tensor)[:, ::stride]
+            for of_tensor in (dtype, dtype, torch.bfloat16 if narrowed else dtype)
+        )
+        self.targets = Targets(
+            torch.randint(width, (rows,)), torch.ones(width) if weighted else None
+        )
+        ones = torch.ones(rows)
+        self.upstream = Upstream(ones, entropy=ones if options.entropy else None)
+
+    def make_kernels(self) -> Kernels:
+        """Each kernel takes its tuning when it is first launched."""
+        return Kernels(self.plan, self.logits.dtype, self.logits.device)
+
+    def run(self, kernels: Kernels) -> dict[str, Callable[[], Any]]:
+        """Take a forward and a backward pass. Return a function that repeats each launch."""
+        launches: dict[str, Callable[[], Any]] = {}
+
+        def launch(name: str, *arguments: Any) -> Any:
+            launches[name] = partial(getattr(kernels, name), *arguments)
+            return launches[name]()
+
+        targets = self.targets
+        is_pair = self.plan.options.kind == "distillation"
+        prefix, rows = ("pair_", [self.logits, self.teacher]) if is_pair else ("", [self.logits])
+        buffer = launch(f"{prefix}statistics", *rows, targets)
+        outputs = launch("merge", buffer, targets, AT_ONCE)
+        if is_pair:
+            outputs = launch("pair_merge", buffer, targets, outputs, None, "none")
+        if self.plan.reads_twice:
+            launch("pair_sums", *rows, targets, outputs.saved)
+        if not self.plan.options.k:
+            launch(f"{prefix}gradient", *rows, self.out, targets, outputs.saved, self.upstream)
+        return launches
