@@ -37,7 +37,7 @@ from shardloss._bench.inputs import PADDING, Case, Skipped
 from shardloss._bench.run import LEAST_SIZES, trials_of
 from shardloss._bench.tables import Row, sections, table
 from shardloss._bench.trial import is_our_failure
-from shardloss._head.schedule import Shape, make_schedule
+from shardloss._head.schedule import Workload, make_schedule
 from shardloss._self_check.machine import package_versions
 
 BYTES_PER_MS = 2.8e9  # the emulator's rates
@@ -90,7 +90,7 @@ def estimate(name: str, case: Case, ranks: int) -> Row:
 def _error(name: str, case: Case, ranks: int) -> Row:
     """With all tokens and the same ratio of the other sizes, every head cuts as many chunks."""
     width = -(-case.vocab // ranks)
-    shape = Shape(case.tokens, case.tokens, case.hidden, width, ranks, on_cpu=False, itemsize=2)
+    shape = Workload(case.tokens, case.tokens, case.hidden, width, ranks, on_cpu=False, itemsize=2)
     run = make_schedule(shape, width, True, True).runs[-1]
     small = case._replace(
         hidden=-(-case.hidden // SHRINKING),

@@ -21,6 +21,7 @@ def _sent(collective: str, args: Any) -> int:
 
 
 class Traffic(TorchDispatchMode):
+    only_observes = True
     bytes = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

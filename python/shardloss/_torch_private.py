@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, distributed_c10d
 from torch.utils._python_dispatch import _disable_current_modes
 
-# These only look on, and should see the real products and collectives.
-_OBSERVERS = ("_FlopCounterMode", "CommDebugMode", "MemTracker", "Traffic")
+# These only look on, and should see the real matmuls and collectives. Ours set `only_observes`.
+_OBSERVERS = ("_FlopCounterMode", "CommDebugMode", "MemTracker")
 _SELECTIVE = ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode")
 # These run a model on uninitialised memory, and throw the results away.
 _REHEARSALS = {
@@ -42,8 +42,9 @@ def current_stream(device_index: int) -> int:
 
 
 def tracing_modes() -> list[str]:
-    """The names of this thread's dispatch modes that may record, cache or simulate ops."""
-    names = (type(torch._C._get_dispatch_stack_at(i)).__name__ for i in range(mode_count()))
+    """Return the names of this thread's dispatch modes that may record, cache or simulate ops."""
+    modes = map(torch._C._get_dispatch_stack_at, range(mode_count()))
+    names = (type(mode).__name__ for mode in modes if not hasattr(mode, "only_observes"))
     return [name for name in names if name not in _OBSERVERS]
 
 
@@ -109,7 +110,8 @@ def mend_flop_counters() -> None:
         if type(mode).__name__ == "_FlopCounterMode":
             from torch.utils.flop_counter import flop_registry
 
-            addmm, formulas = torch.ops.aten.addmm, mode.counter.flop_registry
+            addmm = torch.ops.aten.addmm
+            formulas = mode.counter.flop_registry
             if formulas[addmm] is flop_registry[addmm]:
                 formulas[addmm] = lambda _, a, b, *rest, **more: 2 * a.numel() * b.shape[1]
 

@@ -26,7 +26,7 @@ from heads import leaves_on
 from launching import shared_folder
 from manual import recipe
 from ranks import NCCL, on_ranks
-from shardloss._head import layers
+from shardloss import _layers as layers
 
 HIDDEN, CLASSES = 16, 9  # of four ranks, the last has no class
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from shardloss._head.schedule import Shape, make_schedule
+from shardloss._head.schedule import Workload, make_schedule
 
 # A mean in bfloat16, on one GPU, of Llama 3's head.
 MEAN = {"tokens": 8192, "hidden": 4096, "classes": 128256, "world": 1, "on_cpu": False}
@@ -43,7 +43,7 @@ OWN_TOKENS = SHARD | {"tokens": 65536, "data_parallel": True, "per_token": True}
 def test_table(changes, expected):
     facts = MEAN | changes
     own = facts["classes"], facts.pop("trains_weight"), facts.pop("is_sum")
-    found = make_schedule(Shape(**{"selected": facts["tokens"]} | facts), *own)
+    found = make_schedule(Workload(**{"selected": facts["tokens"]} | facts), *own)
     longest = max(run[-1].stop - run[0].start for run in found.runs)
     counts = len(found.chunks), len(found.blocks)
     assert (len(found.runs), longest, *counts, found.float32_sum) == expected
@@ -65,7 +65,7 @@ def test_collectives_follow_from_what_the_ranks_share():
 
     for _ in range(2000):
         tokens, classes = size(17), size(18)
-        shared = Shape(
+        shared = Workload(
             tokens=tokens,
             selected=rng.choice([tokens, rng.randint(0, tokens)]),
             hidden=size(13),

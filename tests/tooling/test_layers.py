@@ -1,7 +1,8 @@
-"""Imports run down the layers, and never in a circle."""
+"""Imports run down the layers, never in a circle, and no string gets round that."""
 
 import ast
 import graphlib
+import re
 
 from manual import ROOT
 
@@ -12,11 +13,13 @@ LAYERS = [
     {"__init__"},
     {"_dispatch"},
     {"_api"},
-    {"_placement"},
-    {"_engine"},
+    {"_dtensor"},
+    {"_layers"},
+    {"_head"},
+    {"_loss"},
     {"_backends"},
     {"triton_kernels", "_cpu_kernels"},
-    {"_contract", "_checks"},
+    {"_buffer", "_checks"},
     {"_torch_private"},
 ]
 
@@ -60,6 +63,38 @@ def test_imports_run_down():
     assert [(module, other) for module, other in edges if _depth(other) < _depth(module)] == []
 
 
+def _strings(tree):
+    docstrings = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    constants = (node for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    return [c.value for c in constants if isinstance(c.value, str) and id(c) not in docstrings]
+
+
+def _upward_names(trees):
+    """A higher layer's class anywhere in a string, or a string that is its module or function."""
+    lowest = {}  # the deepest layer that defines each name
+    for module, tree in trees.items():
+        names = [f"shardloss.{module.removesuffix('.__init__')}"]
+        names += [node.name for node in tree.body if isinstance(node, ast.ClassDef)]
+        functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
+        for name in names + [name for name in functions if name.startswith("_")]:
+            lowest[name] = max(lowest.get(name, 0), _depth(module))
+    return sorted(
+        (module, name)
+        for module, tree in trees.items()
+        for text in _strings(tree)
+        for name in {text, *re.findall(r"\b_?[A-Z]\w+[A-Z]\w*", text)}
+        if lowest.get(name, len(LAYERS)) < _depth(module)
+    )
+
+
+def test_no_layer_knows_a_higher_ones_names():
+    trees = {module: ast.parse(path.read_text()) for module, path in MODULES.items()}
+    assert _upward_names(trees) == []
+    names = ["HeadLoss", "_on_head", "shardloss.integrations.trl"]
+    trees["_loss.call"] = ast.parse(f"found = 'a {names[0]} node', *{names[1:]}")
+    assert _upward_names(trees) == [("_loss.call", name) for name in names]
+
+
 def test_no_cycle():
     graph = {module: set(_imports(module)) - {module} for module in MODULES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
@@ -69,4 +104,4 @@ def test_adapters_use_the_public_functions():
     used = {
         other for name in MODULES if name.startswith("integrations") for other in _imports(name)
     }
-    assert {other for other in used if _depth(other) > 1} - {"_placement.guard"} == {"__init__"}
+    assert {other for other in used if _depth(other) > 1} - {"_dtensor.guard"} == {"__init__"}

@@ -182,7 +182,8 @@ def beside_target(layout: Layout, like: Tensor, shape: Sequence[int], given: Tar
 
 def local_per_token(layout: Layout, input: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """This rank's rows of each tensor, with the tokens in one dimension."""
-    rows, shape = [], input.shape[:-1]
+    rows = []
+    shape = input.shape[:-1]
     for index, tensor in enumerate(tensors):
         name = f"per_token[{index}]"
         _check_tensor(name, tensor, input)

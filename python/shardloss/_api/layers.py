@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardloss import _layers as layers
 from shardloss import _torch_private
 from shardloss._api import checks
 from shardloss._buffer.options import make_options
@@ -14,7 +15,6 @@ from shardloss._buffer.plan import locate
 from shardloss._buffer.tensors import Targets
 from shardloss._dtensor.data_parallel import agreement_for, data_layout
 from shardloss._dtensor.plain import Group, Layout, is_dtensor, require_plain
-from shardloss._head import layers
 from shardloss._head.products import Head
 
 

@@ -44,11 +44,17 @@ class CrossEntropyLoss(nn.Module):
     ) -> None:
         super().__init__()
         self.register_buffer("weight", weight)
-        self.group, self.vocab_size, self.vocab_start = group, vocab_size, vocab_start
-        self.ignore_index, self.reduction = ignore_index, reduction
-        self.label_smoothing, self.z_loss = label_smoothing, z_loss
-        self.logit_scale, self.softcap = logit_scale, softcap
-        self.valid_vocab_size, self.inplace_backward = valid_vocab_size, inplace_backward
+        self.group = group
+        self.vocab_size = vocab_size
+        self.vocab_start = vocab_start
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.label_smoothing = label_smoothing
+        self.z_loss = z_loss
+        self.logit_scale = logit_scale
+        self.softcap = softcap
+        self.valid_vocab_size = valid_vocab_size
+        self.inplace_backward = inplace_backward
         self.invariant = invariant
         # Bad values fail here, not at the first step.
         process_group(group)

@@ -19,7 +19,7 @@ from shardloss._buffer.tensors import Results, Support, Targets
 from shardloss._checks.agreement import Agreement
 from shardloss._dtensor.data_parallel import agreement_for, data_layout
 from shardloss._dtensor.plain import Group, Layout, is_dtensor
-from shardloss._head.data_parallel import DataRanks
+from shardloss._head.batches import DataRanks
 from shardloss._head.function import data_parallel_head_loss, head_loss
 from shardloss._head.objectives import TokenLoss
 from shardloss._head.products import ALIGNMENT, STUDENT, TEACHER, Head
@@ -76,7 +76,8 @@ def _local_support(layout: Layout, like: Tensor, ids: Tensor, offsets: Tensor | 
 
 def _make_call(layout: Layout, like: Tensor, given: Targets, kept: Kept) -> Call:
     """Return the call on the tokens of `like`, which holds logits or hidden states."""
-    shape, kind = like.shape[:-1], layout.options.kind
+    shape = like.shape[:-1]
+    kind = layout.options.kind
     support, offsets = kept
     if support is None and offsets is not None:
         raise ValueError("support_offsets needs support, the ids that it divides among the tokens")

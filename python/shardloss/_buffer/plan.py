@@ -90,7 +90,8 @@ def chunk_span(size: int, rank: int, world: int) -> range:
 
 def locate(options: Options, width: int, rank: int, world: int) -> tuple[int, int, str | None]:
     """Return the shard's first class, the vocabulary size, and what is wrong with them."""
-    vocab_size, vocab_start = options.vocab_size, options.vocab_start
+    vocab_size = options.vocab_size
+    vocab_start = options.vocab_start
     if vocab_size is None:
         return rank * width, world * width, None
     if vocab_start is not None:

@@ -41,7 +41,8 @@ class Agreement:
     """A context around one call. `groups` are the head's, and then any that replicate it."""
 
     def __init__(self, groups: Sequence[ProcessGroup], device: torch.device) -> None:
-        self.groups, self.device = groups, device
+        self.groups = groups
+        self.device = device
         self._has_met = False
         self._facts = Facts(data_parallel="mean")
 
@@ -65,8 +66,9 @@ class Agreement:
         first = self.groups[0]
         history_of(first).compare_sizes(first, self.device, "an all-gather", self._facts)
         for group in self.groups:
-            own, rows = rows, rows.new_empty(group.size() * len(rows))
-            dist.all_gather_into_tensor(rows, own, group=group)
+            sent = rows
+            rows = sent.new_empty(group.size() * len(sent))
+            dist.all_gather_into_tensor(rows, sent, group=group)
         return rows.view(-1, _SIZE).cpu()
 
     def _meet(self, ticket: float, numbers: Sequence[float | Tensor]) -> list[list[float]]:
@@ -106,7 +108,8 @@ class Agreement:
         return judge.rank_name(index, self.groups[0].size(), count)
 
     def of_own_replica(self, rows: list[Row]) -> list[Row]:
-        replica, world = 0, self.groups[0].size()
+        replica = 0
+        world = self.groups[0].size()
         for group in reversed(self.groups[1:]):
             replica = replica * group.size() + group.rank()
         return rows[replica * world :][:world]

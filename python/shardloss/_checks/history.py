@@ -50,13 +50,14 @@ def _new_notes(device: torch.device) -> tuple[list[Tensor], torch.Event | None]:
     return notes, None if stream is None else stream.record_event()
 
 
-def _exchange(store: Store, keys: list[str], rank: int, own: object, seconds: float) -> list[Any]:
+def _exchange(store: Store, keys: list[str], rank: int, value: object, seconds: float) -> list[Any]:
     """Return every rank's value, or none if a rank is late. No call in here waits for a key.
 
     The store may hold an earlier job's keys, so values count once all ranks echo each one's nonce.
     """
-    nonce, echo = uuid.uuid4().hex, 0
-    store.set(keys[rank], json.dumps([nonce, echo, own]))
+    nonce = uuid.uuid4().hex
+    echo = 0
+    store.set(keys[rank], json.dumps([nonce, echo, value]))
     start = time.monotonic()
     while (waited := time.monotonic() - start) < seconds:
         if store.check(keys):
@@ -64,12 +65,12 @@ def _exchange(store: Store, keys: list[str], rank: int, own: object, seconds: fl
             if _GONE in echoes:
                 break
             if echo != (echo := zlib.crc32(repr(nonces).encode())):
-                store.set(keys[rank], json.dumps([nonce, echo, own]))
+                store.set(keys[rank], json.dumps([nonce, echo, value]))
                 continue
             if set(echoes) == {echo}:
                 return list(values)
         time.sleep(0.0005 + waited / 20)
-    store.set(keys[rank], json.dumps([nonce, _GONE, own]))  # so that the late rank need not wait
+    store.set(keys[rank], json.dumps([nonce, _GONE, value]))  # so that the late rank need not wait
     return []
 
 
@@ -138,10 +139,10 @@ class History:
         size = f"the input's gradient for {grad.shape[:-1].numel()} tokens"
         self.compare_sizes(group, grad.device, size, Facts(function="backward()"))
 
-    def _through_store(self, group: ProcessGroup, prefix: str, own: object) -> list[Any]:
+    def _through_store(self, group: ProcessGroup, prefix: str, value: object) -> list[Any]:
         """Run the exchange in a thread, since a frozen or busy store blocks its callers."""
         keys = [f"{prefix}/{rank}" for rank in range(group.size())]
-        arguments = group.get_group_store(), keys, group.rank(), own, self._patience
+        arguments = group.get_group_store(), keys, group.rank(), value, self._patience
         answers = []
 
         def run() -> None:

@@ -63,7 +63,8 @@ def _fingerprints_differ(rows: Tensor, at: int, world: int) -> Tensor:
 
 def findings(buffer: Tensor, targets: Targets, plan: Plan) -> Findings:
     """Yield the faults that any kind of call can have."""
-    header, rows = entries_of(buffer, plan), records_of(buffer, plan)
+    header = entries_of(buffer, plan)
+    rows = records_of(buffer, plan)
     yield faults.MISFIT, header[:, ENTRY.vocab_size] == REFUSED_FIT
     yield faults.BAD_SHARDS, _bad_shards(header, plan.world)
     yield from zip(faults.DISAGREEMENTS, _differing_facts(header), strict=True)
@@ -123,7 +124,8 @@ def rank_name(index: int, world: int, count: int) -> str:
 def disagreement(header: Tensor, world: int) -> str:
     """Return a sentence on the first fact in which the entries differ, or an empty one."""
     for index in _differing_facts(header).nonzero().flatten().tolist():
-        fact, values = facts.TABLE[index], header[:, ENTRY.facts + index]
+        fact = facts.TABLE[index]
+        values = header[:, ENTRY.facts + index]
         ends = values.argmax(), values.masked_fill(values == facts.ANY, torch.inf).argmin()
         shown = " and ".join(
             f"{fact.decode(float(values[at]))} on {rank_name(at, world, len(header))}"

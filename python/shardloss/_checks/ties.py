@@ -53,7 +53,8 @@ def _combined_dims(op: Operation, tensor: Tensor) -> Sequence[int]:
 
 def _moved(op: Operation, tensor: Tensor, tokens: range, axis: int, out: Tensor) -> range | None:
     """Return the tokens of `out`, where `op` picks from their `axis` or adds to it."""
-    given, before = op.arguments, None
+    given = op.arguments
+    before = None
     is_along = isinstance(given.get("dim"), int) and given["dim"] % tensor.dim() == axis
     if op.name == "slice" and is_along:
         return tokens[given["start"] : given["end"] : given["step"]]
@@ -95,7 +96,8 @@ class TieWatcher(TorchDispatchMode):
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         result = func(*args, **kwargs)
-        name, schema = func.overloadpacket.__name__.strip("_"), func._schema
+        name = func.overloadpacket.__name__.strip("_")
+        schema = func._schema
         arguments = {argument.name: argument.default_value for argument in schema.arguments}
         arguments.update(zip(list(arguments), args, strict=False), **kwargs)
         operands = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from shardloss._buffer.options import Options
 from shardloss._checks.agreement import Agreement
 from shardloss._dtensor.plain import Group, Layout, is_dtensor
-from shardloss._head.data_parallel import DataRanks
+from shardloss._head.batches import DataRanks
 
 # Weights that no DDP copies. A weak reference to the tensor itself would break `swap_tensors`.
 _no_ddp = weakref.WeakSet[torch.UntypedStorage]()

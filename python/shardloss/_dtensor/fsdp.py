@@ -18,7 +18,7 @@ from shardloss._dtensor.guard import admitted
 from shardloss._dtensor.placement import WeightOnMesh, axes_sharding
 from shardloss._dtensor.plain import Group, is_dtensor
 from shardloss._dtensor.replicas import summed_over
-from shardloss._head.data_parallel import DataRanks
+from shardloss._head.batches import DataRanks
 
 
 def _group(mesh: DeviceMesh, axes: list[int]) -> ProcessGroup:
@@ -32,7 +32,8 @@ def _group(mesh: DeviceMesh, axes: list[int]) -> ProcessGroup:
 
 def groups_of(parameter: DTensor) -> list[ProcessGroup]:
     """Return the group that shards a parameter, and then those that replicate it."""
-    mesh, placements = parameter.device_mesh, parameter.placements
+    mesh = parameter.device_mesh
+    placements = parameter.placements
     axes = [i for i, p in enumerate(placements) if not p.is_replicate()] or [0]
     others = [i for i in range(mesh.ndim) if i not in axes and mesh.size(i) > 1]
     return [_group(mesh, axes), *map(mesh.get_group, others)]

@@ -33,7 +33,8 @@ def _sharded_dim(placement: Placement, ndim: int) -> int | None:
 
 def axes_sharding(tensor: DTensor, dim: int) -> list[int]:
     """Return the mesh dimensions over which dimension `dim` of a tensor is split."""
-    ndim, placements = tensor.dim(), tensor.placements
+    ndim = tensor.dim()
+    placements = tensor.placements
     return [i for i, p in enumerate(placements) if ndim and _sharded_dim(p, ndim) == dim % ndim]
 
 
@@ -54,7 +55,8 @@ def _from_local(
 ) -> DTensor:
     """Return a DTensor whose dimensions lie in the order of the local tensor's."""
     order = range(len(shape)) if local.is_contiguous() else local.dim_order()
-    strides, step = [1] * len(shape), 1
+    strides = [1] * len(shape)
+    step = 1
     for dim in reversed(order):
         strides[dim] = step
         step = step * shape[dim]
@@ -68,6 +70,7 @@ class _LocalShard(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: DTensor) -> Tensor:
+        ctx.is_view = True
         ctx.like = tensor.device_mesh, tensor.placements, tensor.shape
         return tensor.to_local().detach()
 

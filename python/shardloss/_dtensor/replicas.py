@@ -37,12 +37,14 @@ class _Start(torch.autograd.Function):
     def forward(
         ctx: Any, shard: Tensor, works: list[Any], replicas: Sequence[ProcessGroup]
     ) -> Tensor:
-        ctx.works, ctx.replicas = works, replicas
+        ctx.works = works
+        ctx.replicas = replicas
         return shard.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        grad, (*others, last) = grad.contiguous(), ctx.replicas
+        grad = grad.contiguous()
+        *others, last = ctx.replicas
         for group in others:
             dist.all_reduce(grad, group=group)
         ctx.works.append(dist.all_reduce(grad, group=last, async_op=True))

@@ -15,7 +15,6 @@ from shardloss._head import passes
 from shardloss._head.objectives import Objective
 from shardloss._head.products import Head
 from shardloss._head.step import Needs, Request, Step
-from shardloss._head.tokens import ReplicatedTokens
 from shardloss._loss import ops
 from shardloss._loss.call import Call
 
@@ -49,7 +48,7 @@ def _unflatten(call: Call, dtype: torch.dtype, switches: list[bool], *tensors: A
 
 
 def _runnable(call: Call, *arguments: Any) -> Step:
-    return _unflatten(call, *arguments).on(ReplicatedTokens(call))
+    return _unflatten(call, *arguments).on_replicated_tokens()
 
 
 def _fake_grads(request: Request, dtype: torch.dtype | None = None) -> list[Tensor | None]:

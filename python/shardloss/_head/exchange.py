@@ -5,7 +5,7 @@ point-to-point channels to every peer, which take gigabytes outside PyTorch's al
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,7 @@ class Gathering(NamedTuple):
 
     padded: Tensor  # [ranks, longest, ...]
     counts: Sequence[int]
-    work: Any
+    work: dist.Work | None
 
     def wait_padded(self) -> Tensor:
         if self.work is not None:
@@ -36,43 +36,46 @@ class Gathering(NamedTuple):
 
     def wait(self) -> Tensor:
         """Return all rows, in the order of the ranks."""
-        whole, counts = self.wait_padded(), self.counts
+        whole = self.wait_padded()
+        counts = self.counts
         if all(count == self.padded.shape[1] for count in counts[:-1]):
             return whole[: sum(counts)]
         return torch.cat([rows[:count] for rows, count in zip(self.padded, counts, strict=True)])
 
 
-def start_gather(own: Tensor, counts: Sequence[int], group: ProcessGroup) -> Gathering:
-    padded, work = own.new_empty((len(counts), max(counts), *own.shape[1:])), None
+def start_gather(local: Tensor, counts: Sequence[int], group: ProcessGroup) -> Gathering:
+    padded = local.new_empty((len(counts), max(counts), *local.shape[1:]))
+    work = None
     if padded.numel():
-        own = padded_rows(own, max(counts))
-        work = dist.all_gather_into_tensor(padded.flatten(0, 1), own, group=group, async_op=True)
+        local = padded_rows(local, max(counts))
+        work = dist.all_gather_into_tensor(padded.flatten(0, 1), local, group=group, async_op=True)
     return Gathering(padded, counts, work)
 
 
 class Scattering(NamedTuple):
     """A reduce-scatter that is under way."""
 
-    own: Tensor
-    work: Any
+    local: Tensor
+    work: dist.Work | None
 
     def wait(self) -> Tensor:
         """Return the sum of all ranks' parts for this rank's rows."""
         if self.work is not None:
             self.work.wait()
-        return self.own
+        return self.local
 
 
 def start_scatter(whole: Tensor, counts: Sequence[int], group: ProcessGroup) -> Scattering:
     """`whole` has this rank's part of a sum, for `counts` rows of each rank."""
-    longest, work = max(counts), None
+    longest = max(counts)
+    work = None
     if min(counts) < longest:
         zeros = whole.new_zeros((longest - min(counts), *whole.shape[1:]))
         pieces = whole.split(list(counts))
         whole = torch.cat([x for rows in pieces for x in (rows, zeros[: longest - len(rows)])])
     if len(counts) > _MOST_ROUNDED_RANKS:
         whole = whole.to(torch.promote_types(whole.dtype, torch.float32))
-    own = whole.new_empty((longest, *whole.shape[1:]))
-    if own.numel():
-        work = dist.reduce_scatter_tensor(own, whole.contiguous(), group=group, async_op=True)
-    return Scattering(own[: counts[group.rank()]], work)
+    local = whole.new_empty((longest, *whole.shape[1:]))
+    if local.numel():
+        work = dist.reduce_scatter_tensor(local, whole.contiguous(), group=group, async_op=True)
+    return Scattering(local[: counts[group.rank()]], work)

@@ -11,11 +11,11 @@ from shardloss._buffer.results import TokenStats
 from shardloss._buffer.tensors import Results
 from shardloss._checks.agreement import Agreement
 from shardloss._head import compile, passes
-from shardloss._head.data_parallel import DataParallelTokens, DataRanks
+from shardloss._head.batches import DataRanks, agree
+from shardloss._head.data_parallel import DataParallelTokens
 from shardloss._head.objectives import Objective, OwnReduction, TokenLoss, TokenLossObjective
 from shardloss._head.products import Head
-from shardloss._head.step import Request, needs_of
-from shardloss._head.tokens import ReplicatedTokens
+from shardloss._head.step import Request, Step, needs_of
 from shardloss._loss import ops
 from shardloss._loss.autograd import OnceDifferentiable, restore, save
 from shardloss._loss.call import Call
@@ -58,15 +58,25 @@ def _apply(step: Request) -> Any:
     return HeadLoss.apply(step, *compile.flatten_heads(step.head, step.teacher))
 
 
+def _request(
+    call: Call,
+    dtype: torch.dtype,
+    head: Head,
+    teacher: Head | None,
+    loss: TokenLoss | None,
+    traced: bool,
+) -> Request:
+    objective = Objective(call, dtype) if loss is None else TokenLossObjective(call, dtype, loss)
+    needs = needs_of(call, dtype, head, objective, traced)
+    return Request(call, dtype, head, teacher, objective, needs)
+
+
 def _on_replicated_tokens(
     call: Call, dtype: torch.dtype, *tensors: Tensor | None, loss: TokenLoss | None = None
 ) -> Any:
-    head, teacher = compile.unflatten_heads(tensors)
     traced = ops.is_traced(*tensors, *call.tensors())
-    objective = Objective(call, dtype) if loss is None else TokenLossObjective(call, dtype, loss)
-    needs = needs_of(call, dtype, head, objective, traced)
-    request = Request(call, dtype, head, teacher, objective, needs)
-    return _apply(request if traced else request.on(ReplicatedTokens(call)))
+    request = _request(call, dtype, *compile.unflatten_heads(tensors), loss, traced)
+    return _apply(request if traced else request.on_replicated_tokens())
 
 
 _recorded = ops.Differentiable(
@@ -109,15 +119,15 @@ def data_parallel_head_loss(
     agreement: Agreement,
 ) -> Results:
     """Return the results for this rank's own tokens."""
-    tokens = DataParallelTokens(call, ranks, agreement)
-    objective = Objective(call, dtype) if loss is None else TokenLossObjective(call, dtype, loss)
+    request = _request(call, dtype, head, teacher, loss, traced=False)
+    batches = agree(request, ranks, agreement)
+    tokens = DataParallelTokens(call, dtype, ranks, agreement, batches)
+    objective = request.objective
     if call.options.reduction != "none":
         objective = OwnReduction(call, tokens, dtype)
-    needs = needs_of(call, dtype, head, objective, traced=False)
-    needs = tokens.agree(Request(call, dtype, head, teacher, objective, needs))
-    call = call._replace(options=call.options._replace(reduction="none"))
+        call = call._replace(options=call.options._replace(reduction="none"))
     # The kernels' faults reach a replica's own ranks anyway, and on a GPU they end the job.
     may_fail_alone = loss is not None or (ranks.replicas and head.input.is_cpu)
     with agreement.sharing_errors() if may_fail_alone else nullcontext():
         teacher = _lined_up(call.without_tokens(), dtype, head, teacher)
-        return Results(*_apply(Request(call, dtype, head, teacher, objective, needs).on(tokens)))
+        return Results(*_apply(Step(call, dtype, head, teacher, objective, batches.needs, tokens)))

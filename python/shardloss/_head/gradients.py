@@ -48,7 +48,8 @@ class Gradients:
             del tile
 
     def _allocate_parameters(self, step: Step) -> None:
-        needs, width = step.needs, step.classes.stop
+        needs = step.needs
+        width = step.classes.stop
         # A sum over all ranks' tokens may overflow float16 where their mean does not.
         is_divided = step.dtype == torch.float16 and step.tokens.parameter_scale != 1
         has_runs = len(step.schedule.runs) > 1  # float32 costs the two narrow ones nothing
@@ -69,7 +70,8 @@ class Gradients:
     def _add_to_parameters(self, step: Step, tile: Tile) -> None:
         if not self.sums:
             self._allocate_parameters(step)
-        (weight, bias, low_rank), (grad, input, rows, classes) = self.sums, tile
+        weight, bias, low_rank = self.sums
+        grad, input, rows, classes = tile
         if weight is not None:
             weight.add(classes, grad.t(), input, rows.start == 0)
         if bias is not None:
@@ -123,7 +125,9 @@ class Gradients:
         return Head._make([self.input and self.input.result(), *parameters])
 
     def drop_parameters(self) -> None:
-        self.parameters, self.sums, self.last = [], [], None
+        self.parameters = []
+        self.sums = []
+        self.last = None
 
 
 def _new_input_grad(step: Step, unscaled: bool) -> InputGrad:

@@ -192,7 +192,7 @@ class TokenLossObjective(Objective):
     def unscaled_upstream(
         self, tokens: Tokens, rows: slice, make_divisor: Callable[[], Tensor]
     ) -> Upstream:
-        return tokens.gather_chunk_upstream(self.chunks[-1][1], rows)
+        return tokens.gather_upstream(self.chunks[-1][1], rows)
 
     def finish(self, results: Results) -> Results:
         if self.error is not None:

@@ -87,8 +87,10 @@ def _tiles(step: Step, upstream_of: Callable[[_Chunk], tuple[Tensor, Upstream]])
 
 def _opening(step: Step, chunk: _Chunk) -> passes.Opening:
     """Return what decides a head's collectives, or the scale of its summed gradient."""
-    tokens, options = step.tokens, step.call.options
-    target, inputs = chunk.call.targets.target, chunk.inputs
+    tokens = step.tokens
+    options = step.call.options
+    target = chunk.call.targets.target
+    inputs = chunk.inputs
     if not options.data_parallel:  # then all tokens are compared, not just the first chunk's
         target = step.call.targets.target
         inputs = [projection.input for projection in step.projections]
@@ -164,9 +166,11 @@ def forward(step: Step) -> tuple[Outputs, Gradients | None]:
 
 def note(step: Step, saved: Tensor, upstream: Upstream) -> None:
     """Add this backward pass to the group's ledger, if there is one."""
-    if step.tokens.shares_upstream and step.call.world() > 1:
-        call, upstream = step.tokens.shared(step.call, step.objective.of_results(upstream))
-        passes.note(call, step.shard_kernels, saved, upstream)
+    tokens = step.tokens
+    if tokens.shares_upstream and step.call.world() > 1:
+        call = tokens.gather_call(step.call._replace(support=None), step.rows)
+        upstream = tokens.gather_upstream(step.objective.of_results(upstream))
+        passes.note(call, step.shard_kernels, saved, tokens.of_rows(upstream, step.rows))
 
 
 def _recompute(step: Step, saved: Tensor, upstream: Upstream) -> Head:

@@ -35,7 +35,8 @@ class Head(NamedTuple):
 
     def shape_error(self, names: Sequence[str]) -> str | None:
         """It may concern this rank alone, so it must not be raised before the all-reduce."""
-        (width, hidden), wanted = self.weight.shape, self.input.shape[-1]
+        width, hidden = self.weight.shape
+        wanted = self.input.shape[-1]
         input, weight, bias = names
         if self.low_rank is not None:
             rows, rank = self.low_rank.shape
@@ -74,7 +75,8 @@ def project(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> 
 
 def _project_in_blocks(out: Tensor, input: Tensor, weight: Tensor) -> None:
     """Widens the factors, and of the weight only a few rows at a time."""
-    classes, input = min(max(len(weight) // 16, 32), _LONGEST_BLOCK), input.to(out.dtype)
+    classes = min(max(len(weight) // 16, 32), _LONGEST_BLOCK)
+    input = input.to(out.dtype)
     for block, rows in zip(out.split(classes, 1), weight.split(classes), strict=True):
         torch.mm(input, rows.to(out.dtype).t(), out=block)
 
@@ -139,7 +141,8 @@ class Sum:
     """
 
     def __init__(self, result: Tensor, wide: bool) -> None:
-        self.result, self.pieces = result, [result]
+        self.result = result
+        self.pieces = [result]
         if wide and result.element_size() == 2:
             rows, columns = result.shape
             half = 0 if columns % 2 or not rows else columns // (2 * ALIGNMENT) * ALIGNMENT
@@ -181,7 +184,9 @@ class Projection:
     """A head's valid classes, in the dtype of the products. Padding enters none of those."""
 
     def __init__(self, head: Head, valid_width: int, dtype: torch.dtype) -> None:
-        self.head, self.valid_width, self.dtype = head, valid_width, dtype
+        self.head = head
+        self.valid_width = valid_width
+        self.dtype = dtype
         self.hidden = head.weight.shape[1]
 
     # These may be copies, which a pass that multiplies nothing can do without.
@@ -204,8 +209,9 @@ class Projection:
         """Padded like its channels of the input."""
         if self.head.low_rank is None:
             return None
-        own = self.head.low_rank[: self.valid_width].to(self.dtype)
-        return F.pad(own, (0, padding)) if (padding := -own.shape[1] % ALIGNMENT) else own
+        columns = self.head.low_rank[: self.valid_width].to(self.dtype)
+        padding = -columns.shape[1] % ALIGNMENT
+        return F.pad(columns, (0, padding)) if padding else columns
 
     def new_logits(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """Rows start at a GPU's cache lines, but cuBLAS fuses a bias only into contiguous ones."""

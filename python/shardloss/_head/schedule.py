@@ -35,7 +35,7 @@ _ON_GPU = _Sizes(256 << 20, 1024, 2048, 128 << 20, 512, 2048)
 _ON_CPU = _Sizes(32 << 20, 256, 1024, 32 << 20, 256, 256)
 
 
-class Shape(NamedTuple):
+class Workload(NamedTuple):
     """What all ranks of the group have in common. Only this may shape a collective."""
 
     tokens: int  # under `data_parallel`, as if all ranks had as many as the one with the most
@@ -68,9 +68,8 @@ class Shape(NamedTuple):
     @property
     def token_bytes(self) -> int:
         """Return what a token of a run takes: its logits' gradient, and copies of its input."""
-        if (
-            self.data_parallel
-        ):  # three chunks' inputs or their gradients are under way, in two forms
+        # Three chunks' inputs or their gradients are under way, in two forms.
+        if self.data_parallel:
             return (self.classes + 5 * self.hidden) * self.itemsize + self.logits_bytes or 1
         return (self.classes + self.hidden) * self.itemsize or 1
 
@@ -111,92 +110,97 @@ def _even(count: int, longest: int) -> int:
     return _rounded_up(count / parts)
 
 
-def _fast_run(shape: Shape, tokens: int) -> int:
+def _fast_run(work: Workload, tokens: int) -> int:
     """Return the default run's tokens. It may pass its limits by a few percent of the peak."""
-    sizes, gradients = shape.sizes, (tokens + shape.classes) * shape.hidden * shape.itemsize
+    sizes = work.sizes
+    gradients = (tokens + work.classes) * work.hidden * work.itemsize
     affordable = sizes.run_bytes + (sizes.run_bytes + gradients) // 32
-    longest = max(affordable // shape.token_bytes, sizes.run)
-    if shape.data_parallel:  # tokens that travel need several chunks, to hide behind each other
+    longest = max(affordable // work.token_bytes, sizes.run)
+    if work.data_parallel:  # tokens that travel need several chunks, to hide behind each other
         longest = min(longest, max(tokens // 4, sizes.run), LONGEST_CHUNK)
-    elif not shape.logits_bytes:  # with its copy of the input, it must not pass the unfused loss
-        logits = tokens * shape.classes * shape.itemsize
+    elif not work.logits_bytes:  # with its copy of the input, it must not pass the unfused loss
+        logits = tokens * work.classes * work.itemsize
         affordable = logits + (logits + gradients) // 22
-        longest = min(longest, max(affordable // shape.token_bytes, _SHORTEST_ROUNDED_RUN))
+        longest = min(longest, max(affordable // work.token_bytes, _SHORTEST_ROUNDED_RUN))
     return _even(tokens, longest)
 
 
-def _runs(shape: Shape, tokens: int, length: int) -> _Runs:
+def _runs(work: Workload, tokens: int, length: int) -> _Runs:
     """Return runs of this length, or those that 16 bits need in their place."""
     length = min(length, tokens)
     rounded = min(max(_rounded_up(tokens / _MOST_ROUNDED_RUNS), _SHORTEST_ROUNDED_RUN), tokens)
-    if shape.itemsize > 2 or length >= rounded:
-        return _Runs(length, length * shape.token_bytes)
+    if work.itemsize > 2 or length >= rounded:
+        return _Runs(length, length * work.token_bytes)
     # Half of a float32 sum lies in the gradient's own memory.
-    if shape.chunk_size is None:
-        fewest = shape.sizes.run if shape.data_parallel else shape.sizes.float32_run
-        fitting = (shape.sizes.run_bytes - shape.weight_bytes) // shape.token_bytes
+    if work.chunk_size is None:
+        fewest = work.sizes.run if work.data_parallel else work.sizes.float32_run
+        fitting = (work.sizes.run_bytes - work.weight_bytes) // work.token_bytes
         length = _even(tokens, max(min(fitting, length), fewest))
-    in_float32 = _Runs(length, length * shape.token_bytes + shape.weight_bytes, float32_sum=True)
-    return min(_Runs(rounded, rounded * shape.token_bytes), in_float32, key=attrgetter("bytes"))
+    in_float32 = _Runs(length, length * work.token_bytes + work.weight_bytes, float32_sum=True)
+    return min(_Runs(rounded, rounded * work.token_bytes), in_float32, key=attrgetter("bytes"))
 
 
-def _longest_chunk(shape: Shape, trains_weight: bool) -> int:
+def _longest_chunk(work: Workload, trains_weight: bool) -> int:
     """Ranks may differ in what they train, so several ranks take a frozen head's chunks."""
-    if trains_weight and shape.world == 1 and not (shape.logits_bytes or shape.per_token):
+    if trains_weight and work.world == 1 and not (work.logits_bytes or work.per_token):
         return LONGEST_CHUNK
-    copied = shape.hidden if shape.selected < shape.tokens else 0
-    token_bytes = (shape.classes + copied) * shape.itemsize + shape.logits_bytes
-    affordable = shape.sizes.chunk_bytes * (2 if shape.logits_bytes else 1) // (token_bytes or 1)
-    return min(max(affordable, shape.sizes.chunk), LONGEST_CHUNK)
+    copied = work.hidden if work.selected < work.tokens else 0
+    token_bytes = (work.classes + copied) * work.itemsize + work.logits_bytes
+    affordable = work.sizes.chunk_bytes * (2 if work.logits_bytes else 1) // (token_bytes or 1)
+    return min(max(affordable, work.sizes.chunk), LONGEST_CHUNK)
 
 
-def _for_own_tokens(shape: Shape) -> _Runs:
+def _for_own_tokens(work: Workload) -> _Runs:
     """The collectives pad every rank's piece, so uneven batches take as many runs as full ones."""
-    runs = _runs(shape, shape.tokens, shape.chunk_size or _fast_run(shape, shape.tokens))
-    share = shape.selected / (shape.tokens or 1)
+    runs = _runs(work, work.tokens, work.chunk_size or _fast_run(work, work.tokens))
+    share = work.selected / (work.tokens or 1)
     return runs._replace(length=min(_rounded_up(runs.length * share), runs.length))
 
 
-def _for_replicated_tokens(shape: Shape, chunk: int, width: int) -> tuple[_Runs, int]:
+def _for_replicated_tokens(work: Workload, chunk: int, width: int) -> tuple[_Runs, int]:
     """Return the runs, and the classes in a block."""
-    count, logits = shape.selected, min(chunk, shape.selected) * shape.logits_bytes
-    runs = _runs(shape, count, shape.chunk_size or _fast_run(shape, count))
+    count = work.selected
+    logits = min(chunk, work.selected) * work.logits_bytes
+    runs = _runs(work, count, work.chunk_size or _fast_run(work, count))
     # The logits that the gradient does not overwrite are gone before a single run's matmul.
-    single = _Runs(count, count * shape.token_bytes - min(logits, shape.weight_bytes))
+    single = _Runs(count, count * work.token_bytes - min(logits, work.weight_bytes))
     # Blocks take the runs' memory, a copy of the input, and a float32 sum of its gradient.
-    for_runs = runs.bytes if shape.chunk_size else max(runs.bytes, shape.sizes.run_bytes)
-    room = for_runs + 2 * count * shape.hidden * shape.itemsize
+    for_runs = runs.bytes if work.chunk_size else max(runs.bytes, work.sizes.run_bytes)
+    room = for_runs + 2 * count * work.hidden * work.itemsize
     longest = min(single, runs, key=attrgetter("bytes"))
-    if not shape.per_token:
+    if not work.per_token:
         return longest, width
-    for candidate in (longest, _runs(shape, count, _even(count, chunk))):
+    for candidate in (longest, _runs(work, count, _even(count, chunk))):
         if candidate.bytes + logits <= room:
             return candidate, width
-    column_bytes = count * shape.itemsize + logits // shape.classes
-    blocks = min(-(-width * column_bytes // for_runs), width // (shape.sizes.block + _MULTIPLE))
+    column_bytes = count * work.itemsize + logits // work.classes
+    blocks = min(-(-width * column_bytes // for_runs), width // (work.sizes.block + _MULTIPLE))
     return longest, _rounded_up(width / blocks) if blocks > 1 else width
 
 
-def make_schedule(shape: Shape, width: int, trains_weight: bool, is_sum: bool) -> Schedule:
+def make_schedule(work: Workload, width: int, trains_weight: bool, is_sum: bool) -> Schedule:
     """Return the schedule for a shard with `width` valid classes.
 
     `is_sum` says that the forward pass may form the weight's gradient, for which it needs runs.
     """
-    count, all_classes = shape.selected, [slice(0, width)]
-    if shape.data_parallel:
-        (length, _, float32_sum), block = _for_own_tokens(shape), width
+    count = work.selected
+    all_classes = [slice(0, width)]
+    if work.data_parallel:
+        length, _, float32_sum = _for_own_tokens(work)
+        block = width
         chunk = length
-    elif shape.sparse:  # nothing is large enough to be cut
+    elif work.sparse:  # nothing is large enough to be cut
         return Schedule([[slice(0, count)]], all_classes, all_classes)
     else:
-        chunk = shape.chunk_size or _longest_chunk(shape, trains_weight)
-        (length, _, float32_sum), block = _for_replicated_tokens(shape, chunk, width)
-        chunk = shape.chunk_size or _even(length, chunk)
+        chunk = work.chunk_size or _longest_chunk(work, trains_weight)
+        (length, _, float32_sum), block = _for_replicated_tokens(work, chunk, width)
+        chunk = work.chunk_size or _even(length, chunk)
     spans = _cut(0, count, length)
-    if shape.itemsize == 2 and len(spans) > _MOST_ROUNDED_RUNS and not float32_sum:
+    if work.itemsize == 2 and len(spans) > _MOST_ROUNDED_RUNS and not float32_sum:
         # The half run goes first, where the sum that it rounds is still small.
         spans = [slice(count - span.stop, count - span.start) for span in reversed(spans)]
-    runs, blocks = [_cut(span.start, span.stop, chunk) for span in spans], _cut(0, width, block)
+    runs = [_cut(span.start, span.stop, chunk) for span in spans]
+    blocks = _cut(0, width, block)
 
     # Results per token get the same chunks and blocks whatever is trained, and so the same bits.
     chunks = [chunk for run in runs for chunk in run]
@@ -204,4 +208,4 @@ def make_schedule(shape: Shape, width: int, trains_weight: bool, is_sum: bool) -
         return Schedule([[chunk] for chunk in chunks], blocks, all_classes)
     if len(blocks) > 1 and not is_sum:
         return Schedule([chunks], blocks, blocks)
-    return Schedule(runs, blocks, all_classes, len(runs) > 1 and (float32_sum or shape.sparse))
+    return Schedule(runs, blocks, all_classes, len(runs) > 1 and (float32_sum or work.sparse))

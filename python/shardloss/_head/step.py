@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from shardloss._head import schedule
 from shardloss._head.objectives import Objective, total_weight
 from shardloss._head.products import STUDENT, TEACHER, Head, Projection
 from shardloss._head.schedule import Schedule
-from shardloss._head.tokens import Tokens
+from shardloss._head.tokens import ReplicatedTokens, Tokens
 from shardloss._loss.call import Call, kernels_for
 
 _FLOAT16_TOP = 2.0**15
@@ -36,7 +36,8 @@ class Needs(NamedTuple):
 
 def _z_loss_bound(call: Call) -> float:
     """Return the most that z-loss can add to the gradient of a float16 logit."""
-    options, scheduled = call.options, call.scheduled
+    options = call.options
+    scheduled = call.scheduled
     if scheduled is not None and (options.z_loss or "z_loss" in scheduled.names):
         return math.inf
     largest_logit = options.softcap or torch.finfo(torch.float16).max * options.logit_scale
@@ -45,7 +46,8 @@ def _z_loss_bound(call: Call) -> float:
 
 def _class_weight_bound(call: Call) -> Tensor | float:
     """Return the largest class weight that multiplies a logit's gradient."""
-    (target, weight, _), options = call.targets, call.options
+    target, weight, _ = call.targets
+    options = call.options
     if weight is None or not (weight.numel() and target.numel()):
         return 1.0
     weight = weight[: options.valid_vocab_size].abs()
@@ -63,7 +65,8 @@ def needs_of(
     call: Call, dtype: torch.dtype, head: Head, objective: Objective, traced: bool
 ) -> Needs:
     """Read what only the caller's thread knows: the grad mode, and any checkpoint."""
-    options, grad_mode = call.options, torch.is_grad_enabled()
+    options = call.options
+    grad_mode = torch.is_grad_enabled()
     grads = [grad_mode and tensor is not None and tensor.requires_grad for tensor in head]
     is_frozen = not any(grads[1:])
     in_checkpoint = grad_mode and _torch_private.in_checkpoint()
@@ -100,8 +103,8 @@ class Request:
             self.teacher and self.teacher.shape_error(TEACHER)
         )
 
-    def on(self, tokens: Tokens) -> "Step":
-        return Step(*(getattr(self, field.name) for field in fields(Request)), tokens)  # type: ignore[call-arg]
+    def on_replicated_tokens(self) -> "Step":
+        return Step(**vars(self), tokens=ReplicatedTokens(self.call))
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,8 @@ class Step(Request):
         In float16 it fills their range. A mean takes its own, so an upstream gradient of 1 costs no
         further rounding.
         """
-        call, options = self.call, self.call.options
+        call = self.call
+        options = self.call.options
         if self.dtype == torch.float16:
             bound = self.one() * (_class_weight_bound(call) + _z_loss_bound(call))
             bound *= options.logit_scale / options.temperature / _FLOAT16_TOP
@@ -171,8 +175,10 @@ class Step(Request):
 
     @cached_property
     def schedule(self) -> Schedule:
-        call, options, width = self.call, self.call.options, len(self.head.weight)
-        shape = schedule.Shape(
+        call = self.call
+        options = self.call.options
+        width = len(self.head.weight)
+        work = schedule.Workload(
             tokens=self.tokens.padded_count,
             selected=self.rows.stop,
             hidden=self.head.input.shape[-1],
@@ -188,9 +194,7 @@ class Step(Request):
             heads=len(self.projections),
         )
         trains_weight = self.needs.grads[1]
-        return schedule.make_schedule(
-            shape, self.classes.stop, trains_weight, self.objective.is_sum
-        )
+        return schedule.make_schedule(work, self.classes.stop, trains_weight, self.objective.is_sum)
 
     def inputs(self, rows: slice, for_gradients: bool) -> list[Tensor]:
         """Return the student's hidden states, and any teacher's."""

@@ -88,23 +88,17 @@ class Tokens:
         """Return those results of `rows` that belong to the caller's tokens."""
         return results
 
-    def gather_chunk_upstream(self, upstream: Upstream, rows: slice) -> Upstream:
-        """Return the gradients of all results of `rows`, from those of `own_results`."""
-        return upstream
+    def gather_upstream(self, upstream: Upstream, rows: slice | None = None) -> Upstream:
+        """Return what `of_rows` needs, from the gradients of the caller's results.
 
-    def gather_upstream(self, upstream: Upstream) -> Upstream:
-        """Return what `of_rows` needs, from the gradients of the caller's results."""
+        With `rows`, return the gradients of all their results, from those of `own_results`.
+        """
         return upstream
 
     def of_rows(self, upstream: Upstream, rows: slice) -> Upstream:
         *grads, totals = upstream
         parts = (g if g is None or g.dim() == 0 else self.take(g, rows) for g in grads)
         return Upstream._make((*parts, totals))
-
-    def shared(self, call: Call, upstream: Upstream) -> tuple[Call, Upstream]:
-        """Return what all ranks of the group must have in common, of all rows' backward pass."""
-        rows = slice(0, self.row_count)
-        return self.gather_call(call, rows), self.of_rows(upstream, rows)
 
     def open_backward(self, factor: Tensor | None, flag: bool) -> tuple[Tensor | None, bool]:
         """Start a backward pass, on all ranks whose tokens are among the rows.
@@ -149,7 +143,8 @@ class ReplicatedTokens(Tokens):
     """Every rank of the group has all tokens, as under tensor parallelism."""
 
     def __init__(self, call: Call) -> None:
-        target, options = call.targets.target, call.options
+        target = call.targets.target
+        options = call.options
         # Only a GPU must wait for the count.
         skips = (target.is_cpu or options.skip_ignored) and not target.is_meta
         sums_grad = options.reduce_input_grad and call.world() > 1

@@ -91,7 +91,9 @@ def kernels_for(
 ) -> Kernels:
     """Return the kernels for a shard of `width` logits, or for a range of its valid `columns`."""
     target, weight, temperature = call.targets
-    rank, ledger, exact = 0, None, False
+    rank = 0
+    ledger = None
+    exact = False
     if (world := call.world()) > 1:
         assert call.group is not None
         rank = call.group.rank()

@@ -51,7 +51,8 @@ def _backward(
 
 
 def _run_backward_op(call: Call, logits: Tensor, saved: Tensor, *grads: Tensor) -> list[Tensor]:
-    kernels, out = _kernels(call, logits), torch.empty_like(logits)
+    kernels = _kernels(call, logits)
+    out = torch.empty_like(logits)
     return [_backward(call, kernels, logits, saved.contiguous(), Upstream(*grads), out)]
 
 

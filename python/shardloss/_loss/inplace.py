@@ -19,11 +19,11 @@ def _nodes(names: str) -> frozenset[str]:
     return frozenset(f"{name}Backward{n}" for name in names.split() for n in ("", 0, 1, 2))
 
 
-# Their result may share their input's memory, and they save neither.
+# Their result may share their input's memory, and they save neither. Ours set `ctx.is_view`.
 _VIEWS = _nodes(
     "Alias AsStrided Expand Permute ReshapeAlias Select Slice Split SplitWithSizes Squeeze T "
     "Transpose Unbind Unfold UnsafeView Unsqueeze View Redistribute _FromTorchTensor "
-    "_ToTorchTensor _LocalShard"
+    "_ToTorchTensor"
 )
 _SAVES_NO_RESULT = _nodes(
     "Add Addmm Baddbmm Bmm Cat Clone Div Index Linear MaskedFill Mm Mul Sub ToCopy"
@@ -83,7 +83,7 @@ def claim(ctx: Any, logits: Tensor, teacher: Tensor | None) -> Claim | None:
     if overlaps_itself(logits) or shares_memory(teacher, logits):
         return None
     producer = ctx.next_functions[0][0]
-    while type(producer).__name__ in _VIEWS:
+    while type(producer).__name__ in _VIEWS or getattr(producer, "is_view", False):
         producer = producer.next_functions[0][0]
     name = type(producer).__name__
     is_leaf = name == "AccumulateGrad" and not isinstance(producer.variable, torch.nn.Parameter)

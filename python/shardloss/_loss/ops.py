@@ -56,7 +56,8 @@ def is_traced(*arguments: Tensor | None) -> bool:
 
 def fake_outputs(call: Call, dtype: torch.dtype) -> Outputs:
     """Return empty outputs, for logits of this `dtype`."""
-    options, target = call.options, call.targets.target
+    options = call.options
+    target = call.targets.target
     like = target.new_empty(0, dtype=torch.promote_types(dtype, torch.float32))
     if options.kind == "distillation":
         return tensors.new_distilled(like, target, options.reduction, options.cross_entropy)

@@ -55,7 +55,9 @@ def forward(
 
     With a support, a head forms only those logits, and passes them as a sparse matrix.
     """
-    plan, targets, ids = kernels.plan, call.targets, call.ids
+    plan = kernels.plan
+    targets = call.targets
+    ids = call.ids
     size = plan.buffer_size(targets.target.numel())
     if plan.world == 1:
         opening = None
@@ -114,7 +116,8 @@ def backward(
     call: Call, kernels: Kernels, logits: Tensor, out: Tensor, saved: Tensor, upstream: Upstream
 ) -> None:
     """Write the logits' gradient to `out`, which may be `logits`. Nothing is sent."""
-    targets, ids = call.targets, call.ids
+    targets = call.targets
+    ids = call.ids
     if call.support is not None:
         grad = SparseMatrix.gathered(call, kernels, logits).differentiated(call, saved, upstream)
         kernels.scatter_values(grad.pattern, grad.values, out.zero_())
@@ -146,7 +149,8 @@ def _teacher(call: Call, logits: Tensor) -> Tensor:
 def _divergence(
     call: Call, kernels: Kernels, logits: Tensor, buffer: Tensor, cross_entropy: Outputs
 ) -> Outputs:
-    targets, sums = call.targets, None
+    targets = call.targets
+    sums = None
     if kernels.plan.reads_twice:
         normalisers = kernels.pair_merge(buffer, targets, cross_entropy, None, "none").saved
         sums = kernels.pair_sums(logits, _teacher(call, logits), targets, normalisers)

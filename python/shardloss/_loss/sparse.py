@@ -49,7 +49,8 @@ class SparseMatrix:
         bias: Tensor | None,
         low_rank: Tensor | None,
     ) -> "SparseMatrix":
-        pattern, hidden = _pattern(call, kernels), weight.shape[1]
+        pattern = _pattern(call, kernels)
+        hidden = weight.shape[1]
         if not kernels.plan.valid_width:  # such as a head that this rank refuses
             dtype = torch.promote_types(input.dtype, torch.float32)
             values = torch.zeros_like(pattern.columns, dtype=dtype)
@@ -70,7 +71,9 @@ class SparseMatrix:
 
     def differentiated(self, call: Call, saved: Tensor, upstream: Upstream) -> "SparseMatrix":
         """Overwrite the logits with their gradient."""
-        kernels, entries, targets = self.kernels, (self.pattern, self.values), call.targets
+        kernels = self.kernels
+        entries = (self.pattern, self.values)
+        targets = call.targets
         if call.ids is None or upstream.value is None:
             kernels.support_gradient(
                 *entries, targets, saved[:, : SAVED.size].contiguous(), upstream

@@ -47,7 +47,8 @@ def new_gradient(logits: Tensor, rows: Tensor | None) -> Tensor:
     if plain or rows is None or rows.stride(-1) != 1 or rows.numel() == 0:
         return torch.empty_like(logits)
     rows = rows if rows.dim() == 3 else rows[None]
-    (outer, inner, width), (outer_stride, row_stride, _) = rows.shape, rows.stride()
+    outer, inner, width = rows.shape
+    outer_stride, row_stride, _ = rows.stride()
     size = rows.numel()
     if torch.empty_like(rows, device="meta").stride() != rows.stride():
         row_stride = width + (row_stride - width) % vector

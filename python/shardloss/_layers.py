@@ -23,7 +23,7 @@ from shardloss._checks import judge
 from shardloss._checks.agreement import Agreement
 from shardloss._checks.buffer import digest
 from shardloss._checks.history import history_of
-from shardloss._head.data_parallel import DataRanks
+from shardloss._head.batches import DataRanks
 from shardloss._head.exchange import padded_rows, start_gather, start_scatter
 from shardloss._loss import ops
 from shardloss._loss.autograd import OnceDifferentiable, check_backward
@@ -46,7 +46,8 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, counts: Sequence[int], group: ProcessGroup) -> Tensor:
-        ctx.counts, ctx.group = counts, group
+        ctx.counts = counts
+        ctx.group = group
         return start_gather(rows, counts, group).wait()
 
     @staticmethod
@@ -65,11 +66,11 @@ class _Deliver(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, places: list[Tensor], length: int, group: ProcessGroup
     ) -> Tensor:
-        counts, arrived = (
-            [length] * group.size(),
-            rows.new_empty(len(places), length, rows.shape[1]),
-        )
-        ctx.places, ctx.counts, ctx.group = places, counts, group
+        counts = [length] * group.size()
+        arrived = rows.new_empty(len(places), length, rows.shape[1])
+        ctx.places = places
+        ctx.counts = counts
+        ctx.group = group
         for out, part, place in zip(arrived, rows.split([*map(len, places)]), places, strict=True):
             whole = rows.new_zeros(sum(counts), rows.shape[1]).index_copy_(0, place, part)
             out.copy_(start_scatter(whole, counts, group).wait())
@@ -102,7 +103,8 @@ def _join(
 ) -> list[Tensor]:
     """Compare the calls. Then add up an embedding's parts, or join the logits of an `input`."""
     trains, sums_input_grad, in_checkpoint = switches
-    kernels, ids = header_kernels(call, torch.float32, width, misfit), call.targets.target
+    kernels = header_kernels(call, torch.float32, width, misfit)
+    ids = call.targets.target
     facts = kernels.plan.facts._replace(
         function="embedding" if input is None else "linear",
         hidden_size=(part if input is None else input).shape[-1],
@@ -147,8 +149,8 @@ def _split(
     kernels = header_kernels(call._replace(options=Options()), torch.float32, 1)
     if kernels.ledger is not None and infers(call):
         _note(kernels, grad, firsts, OF_LINEAR if widths else OF_EMBEDDING)
-    own = grad.narrow(-1, sum(widths[: kernels.plan.rank]), columns)
-    return [own.clone(memory_format=torch.contiguous_format)]
+    local = grad.narrow(-1, sum(widths[: kernels.plan.rank]), columns)
+    return [local.clone(memory_format=torch.contiguous_format)]
 
 
 def _sum(call: Call, grad: Tensor) -> list[Tensor]:
@@ -177,7 +179,9 @@ class _Join(OnceDifferentiable):
     @staticmethod
     def forward(ctx: Any, call: Call, part: Tensor, input: Tensor | None, *rest: Any) -> Tensor:
         whole: Tensor = _join_op.run(call, part, input, *rest)
-        ctx.call, ctx.columns, ctx.widths = call, part.shape[-1], [] if input is None else rest[1]
+        ctx.call = call
+        ctx.columns = part.shape[-1]
+        ctx.widths = [] if input is None else rest[1]
         # All ranks have these bits, which tell this call from others.
         ctx.firsts = whole[..., :1].sum(-1).float().reshape(-1, 1)
         return whole
@@ -231,7 +235,8 @@ def _own_row(index: int | None, shard: Shard) -> int | None:
 
 def embed(shard: Shard, padding: int | None, misfit: str | None) -> Tensor:
     """Look up ids that all ranks share. A `misfit` is raised once the others know of it."""
-    (rows,), ids = shard.parameters, shard.call.targets.target - shard.start
+    (rows,) = shard.parameters
+    ids = shard.call.targets.target - shard.start
     foreign = (ids < 0) | (ids >= len(rows))
     table = rows if len(rows) else F.pad(rows, (0, 0, 0, 1))
     part = F.embedding(ids.masked_fill(foreign, 0), table, _own_row(padding, shard))
@@ -278,7 +283,8 @@ def _open(
 
 def _distinct(shard: Shard, agreement: Agreement) -> tuple[Tensor, Tensor, int]:
     """Return the distinct ids, each id's place among those, and the most that any rank has."""
-    ids, size = shard.call.targets.target, shard.size
+    ids = shard.call.targets.target
+    size = shard.size
     ordered, order = ids.flatten().sort()
     is_first = ordered != F.pad(ordered, (1, 0), value=-1)[:-1]
     ends = (ordered[0], ordered[-1]) if len(ordered) else (0, 0)
@@ -299,7 +305,8 @@ def _distinct(shard: Shard, agreement: Agreement) -> tuple[Tensor, Tensor, int]:
 
 def embed_own(shard: Shard, padding: int | None, ranks: DataRanks, agreement: Agreement) -> Tensor:
     """Look up this rank's own ids. All ranks see each distinct id, and its owner sends the row."""
-    (rows,), group = shard.parameters, ranks.tokens
+    (rows,) = shard.parameters
+    group = ranks.tokens
     distinct, places, most = _distinct(shard, agreement)
     chunks = -(-most * group.size() * rows.shape[1] // _CHUNK) or 1
     length = -(-most // chunks)
@@ -320,8 +327,11 @@ def embed_own(shard: Shard, padding: int | None, ranks: DataRanks, agreement: Ag
 
 def project_own(shard: Shard, input: Tensor, ranks: DataRanks, agreement: Agreement) -> Tensor:
     """Return whole logits of this rank's own tokens."""
-    group, tensor, head = ranks.tokens, ranks.tensor, shard.parameters
-    tokens, call = input.shape[:-1].numel(), Call(Options(), shard.call.targets, tensor)
+    group = ranks.tokens
+    tensor = ranks.tensor
+    head = shard.parameters
+    tokens = input.shape[:-1].numel()
+    call = Call(Options(), shard.call.targets, tensor)
     place = 0 if tensor is None else tensor.rank(), group.rank()
     found = _open(shard, input, agreement, [*place, tokens, len(head[0])])
     # Tensor parallelism cuts the classes first.
@@ -331,15 +341,15 @@ def project_own(shard: Shard, input: Tensor, ranks: DataRanks, agreement: Agreem
     if tensor is not None:
         input = _shared(call, input)
     if sum(counts) > input.shape[-1]:  # then the weight is smaller than all ranks' logits
-        whole = [_Gather.apply(each, widths, group) for each in head]
-        logits = F.linear(input, *(_with_scaled_gradient(each, ranks.scale) for each in whole))
+        head = [_Gather.apply(parameter, widths, group) for parameter in head]
+        logits = F.linear(input, *(_with_scaled_gradient(whole, ranks.scale) for whole in head))
     else:
         rows = _Gather.apply(input.reshape(tokens, input.shape[-1]), counts, group)
-        logits = F.linear(rows, *(_with_scaled_gradient(each, ranks.scale) for each in head))
-        own = _Gather.apply(logits.t(), widths, group).narrow(1, sum(counts[: place[1]]), tokens)
-        logits = (
-            own.t().clone(memory_format=torch.contiguous_format).view(*input.shape[:-1], len(own))
-        )
+        head = [_with_scaled_gradient(parameter, ranks.scale) for parameter in head]
+        of_all = _Gather.apply(F.linear(rows, *head).t(), widths, group)
+        logits = of_all.narrow(1, sum(counts[: place[1]]), tokens).t()
+        logits = logits.clone(memory_format=torch.contiguous_format)
+        logits = logits.view(*input.shape[:-1], len(of_all))
     if tensor is not None:
         of_parts = [sum(width for *_, width in part) for part in parts]
         logits = _joined(call, logits, input, 1, of_parts, None)

@@ -1,0 +1,166 @@
+"""How a `data_parallel` head opens: the ranks compare their calls and learn each other's counts."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from shardloss._buffer.plan import Plan
+from shardloss._checks import faults, judge
+from shardloss._checks.agreement import Agreement
+from shardloss._checks.buffer import bad_ids, bad_tokens, digest
+from shardloss._checks.facts import Facts
+from shardloss._head.step import Needs, Request
+from shardloss._loss.call import Call, kernels_for
+
+# Of a rank's own tokens. The last that applies is reported.
+_FAULTS = (
+    faults.EMPTY_SUPPORT,
+    faults.BAD_SUPPORT,
+    faults.BAD_TEMPERATURE,
+    faults.BAD_TARGET,
+    faults.BAD_OFFSETS,
+)
+
+
+class DataRanks(NamedTuple):
+    classes: ProcessGroup  # together they hold one whole head
+    tokens: ProcessGroup  # those of them that have different tokens
+    tensor: ProcessGroup | None  # those of them that have this rank's tokens, if others do
+    scale: float  # of the parameters' gradients
+    replicas: tuple[ProcessGroup, ...] = ()  # each holds copies of this rank's shard
+
+
+class Batches(NamedTuple):
+    """What the ranks of one replica have learnt of each other."""
+
+    counts: list[int]  # of each batch's counted tokens, in the order of `DataRanks.tokens`
+    has_tokens: list[bool]  # for each rank of `DataRanks.classes`
+    trains_parameters: bool  # on any rank
+    needs: Needs  # of this rank, which has a part in the others' gradients too
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others. Each field is a number, a tensor of one, or all ranks'."""
+
+    batch: Any  # its rank among those with different tokens
+    counted: Any  # tokens
+    digest: Any  # of their places
+    fault: Any  # its place in `_FAULTS`, or -1
+    faulty_token: Any
+    faulty_target: Any
+    faulty_temperature: Any
+    weight_digest: Any
+    needs_input_grad: Any
+    trains_parameters: Any
+    grads_in_forward: Any
+
+
+def running(counts: Tensor) -> Tensor:
+    return F.pad(counts.cumsum(0), (1, 0))
+
+
+def _facts(request: Request, plan: Plan) -> Facts:
+    options = request.call.options
+    teacher = request.teacher and (request.teacher.input.shape[-1], request.teacher.weight.dtype)
+    return plan.facts._replace(
+        teacher=zlib.crc32(repr((teacher, options.teacher_vocab_size)).encode()),
+        hidden_size=request.head.input.shape[-1],
+        dtypes=(request.dtype, request.dtype),
+        chunk=options.chunk_size or 0,
+        objective=request.objective.name,
+        checkpoint=request.needs.in_checkpoint,
+        gradients=any(request.needs.grads),
+        temperature=max(plan.facts.temperature, 0.0),  # a tensor takes a collective of its own
+    )
+
+
+def _worst_fault(call: Call, plan: Plan, counted: Tensor) -> tuple[Any, Any, Any, Any]:
+    """Return a fault's place in `_FAULTS`, its first token, and that one's target and temperature.
+
+    The kernels would find it too, but could not tell the replicas.
+    """
+    if not len(counted):
+        return -1, 0, 0, 0
+    target, _, temperature = call.targets
+    target = target.flatten()
+    flags = {}
+    flags[faults.BAD_TARGET], flags[faults.BAD_TEMPERATURE] = bad_tokens(call.targets, plan)
+    if call.ids is not None:
+        ids = call.ids.reshape(len(counted), -1)
+        flags[faults.BAD_TARGET], place = bad_ids(ids, plan).max(1)
+        target = ids.gather(1, place[:, None])[:, 0]
+    if call.support is not None:
+        ids, offsets = call.support
+        edges = offsets.clamp(0, len(ids))
+        kept = ids != call.options.ignore_index
+        flags[faults.EMPTY_SUPPORT] = counted & (running(kept)[edges].diff() == 0)
+        flags[faults.BAD_SUPPORT] = counted & (running(bad_ids(ids, plan))[edges].diff() > 0)
+        bad_ends = (offsets[0] != 0) | (offsets[-1] != len(ids))
+        flags[faults.BAD_OFFSETS] = bad_ends | (offsets.diff() < 0)
+    codes = torch.full_like(target, -1)
+    for code, fault in enumerate(_FAULTS):
+        if fault in flags:
+            codes.masked_fill_(flags[fault], code)
+    worst, token = codes.max(0, keepdim=True)
+    # An ignored token may hold NaN, which would trip the process group's NaN check.
+    got = 0 if temperature is None else temperature.flatten()[token].where(worst >= 0, 0)[0]
+    return worst[0], token[0], target[token][0], got
+
+
+def _weight_digest(weight: Tensor) -> Tensor:
+    rows, columns = (max(size // 16, 1) for size in weight.shape)
+    return weight.detach()[::rows, ::columns].float().contiguous().view(torch.int32).sum()
+
+
+def agree(request: Request, ranks: DataRanks, agreement: Agreement) -> Batches:
+    """Compare the ranks' calls in one all-gather, and raise on all if one of them is wrong."""
+    call = request.call
+    weight = request.head.weight
+    plan = kernels_for(call, request.dtype, len(weight)).plan
+    if refusal := request.shape_error() or plan.refusal:
+        raise ValueError(refusal)
+    needs_input, *of_parameters = request.needs.grads
+    counted = call.targets.target.flatten() != call.options.ignore_index
+    may_be_copies = call.options.vocab_size is None
+    report = _Report(
+        ranks.tokens.rank(),
+        counted.sum(),
+        0 if ranks.tensor is None else digest(counted),
+        *_worst_fault(call, plan, counted),
+        _weight_digest(weight) if may_be_copies else ranks.classes.rank(),
+        needs_input,
+        any(of_parameters),
+        request.needs.in_forward,
+    )
+    rows = agreement.open_forward(plan, _facts(request, plan), report)
+
+    for index, report in enumerate(map(_Report._make, rows)):
+        if report.fault >= 0:
+            token = f"{report.faulty_token:.0f} of {agreement.name(index, len(rows))}"
+            values = int(report.faulty_target), report.faulty_temperature
+            raise judge.token_error(_FAULTS[int(report.fault)], plan, token, *values)
+    found = _Report._make(zip(*agreement.of_own_replica(rows), strict=True))
+    if len(set(found.weight_digest)) == 1 < ranks.classes.size():
+        raise ValueError(
+            "every rank of the group has the same linear_weight, but data_parallel needs each "
+            "to have its own rows. Leave data_parallel and group out for a whole weight, as "
+            "under DDP. If these really are equal shards, pass vocab_size"
+        )
+    batches = sorted(set(zip(found.batch, found.counted, found.digest, strict=True)))
+    if len(batches) != ranks.tokens.size():
+        raise ValueError(
+            "tensor-parallel ranks differ in their tokens. With data_parallel they need the "
+            "same ones, so gather a sequence that is sharded over them"
+        )
+    # Every shard has a part in every input's gradient, whichever rank asks for one.
+    grads = [any(found.needs_input_grad), *of_parameters]
+    return Batches(
+        counts=[int(count) for _, count, _ in batches],
+        has_tokens=list(map(bool, found.counted)),
+        trains_parameters=any(found.trains_parameters),
+        needs=request.needs._replace(grads=grads, in_forward=all(found.grads_in_forward)),
+    )
