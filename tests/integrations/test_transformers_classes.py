@@ -112,7 +112,10 @@ def test_the_stand_in_gives_the_real_result_or_refuses():
     for change in taken:
         found = change(DeferredLogits(head, hidden))
         options = found.options()
-        logits = (head(found.hidden) + options.get("linear_bias", 0)) * options["logit_scale"]
+        logits = head(found.hidden)
+        if options["linear_bias"] is not None:
+            logits = logits + options["linear_bias"]
+        logits = logits * options["logit_scale"]
         if cap := options.get("softcap"):
             logits = cap * torch.tanh(logits / cap)
         torch.testing.assert_close(logits, change(head(hidden)))

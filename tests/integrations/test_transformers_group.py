@@ -30,7 +30,7 @@ from models import (
 )
 from ranks import counted_collectives, on_ranks
 from shardloss.integrations.transformers import clip_grad_norm_, use_fused_head
-from watching import watched
+from watching import quiet, watched
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
@@ -167,11 +167,22 @@ def test_resizing(ranks, kind):
     weight = switch(model, ranks.group).lm_head.weight
     model.resize_token_embeddings(CLASSES)
     assert model.lm_head.weight is weight
-    with pytest.raises(ValueError, match="leave a rank with none"):
-        model.resize_token_embeddings(1)
     alike(lambda each: each.resize_token_embeddings(CLASSES + 1, 3, False), model, stock)
     assert model.lm_head.weight.to_local().shape[0] == 27
     check_same_step(model, stock, fused(2, 54))
+
+
+@also_on_gpus
+@pytest.mark.parametrize("data_parallel", [None, "mean"])
+@on_ranks(4)
+def test_a_vocabulary_that_leaves_a_rank_no_class(ranks, data_parallel):
+    model, stock = twins("gemma2", vocab_size=5, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    switch(model, ranks.group, data_parallel=data_parallel)
+    assert len(model.lm_head.weight.to_local()) == [2, 2, 1, 0][ranks.rank]
+    ids = inputs()["input_ids"] % 5
+    for training in (True, False):
+        model.train(training), stock.train(training)
+        check_same_step(model, stock, quiet(), input_ids=ids, labels=ids)
 
 
 @untied_and_tied

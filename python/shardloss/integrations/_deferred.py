@@ -13,11 +13,10 @@ class Unsupported(TypeError, AttributeError):
     """The model does something with its logits that the fused head cannot."""
 
 
-def _refusing(operation: str) -> Callable[..., NoReturn]:
-    def refuse(*operands: object) -> NoReturn:
-        raise Unsupported(f"it applies {operation} to its logits")
-
-    return refuse
+def _dimensions_of(index: Any) -> int:
+    """Return how many of a tensor's dimensions one part of an index takes."""
+    is_mask = isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8)
+    return index.dim() if is_mask else int(index is not None)
 
 
 @dataclass(eq=False)
@@ -35,17 +34,14 @@ class DeferredLogits:
     bias: Tensor | None = None
 
     def __post_init__(self) -> None:
-        self.dtype, self.device, self.ndim = self.hidden.dtype, self.hidden.device, self.hidden.ndim
-
-    def of(self, hidden: Tensor) -> "DeferredLogits":
-        """Return the same head's logits of other tokens."""
-        return replace(self, hidden=hidden)
+        self.dtype = self.hidden.dtype
+        self.device = self.hidden.device
+        self.ndim = self.hidden.ndim
 
     def options(self) -> dict[str, Any]:
-        options = {} if self.bias is None else {"linear_bias": self.bias}
-        if self.cap is None:
-            return options | {"logit_scale": self.scale}
-        return options | {"logit_scale": self.scale * self.cap, "softcap": self.cap}
+        """Return the keywords by which a `linear_` function gives these logits."""
+        scale = self.scale * (self.cap or 1)
+        return {"linear_bias": self.bias, "logit_scale": scale, "softcap": self.cap}
 
     @property
     def shape(self) -> torch.Size:
@@ -87,21 +83,20 @@ class DeferredLogits:
         keeps_tokens = classes == -1 and torch.Size(tokens).numel() == self.shape[:-1].numel()
         if classes != self.head.out_features and not keeps_tokens:
             raise Unsupported("it reshapes its logits' classes")
-        return self.of(self.hidden.reshape(*tokens, self.hidden.shape[-1]))
+        return replace(self, hidden=self.hidden.reshape(*tokens, self.hidden.shape[-1]))
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "DeferredLogits":
         if end_dim % self.ndim == self.ndim - 1:
             raise Unsupported("it reshapes its logits' classes")
-        return self.of(self.hidden.flatten(start_dim, end_dim))
+        return replace(self, hidden=self.hidden.flatten(start_dim, end_dim))
 
     def __getitem__(self, index: Any) -> "DeferredLogits":
         parts = index if isinstance(index, tuple) else (index,)
-        masks = [x for x in parts if isinstance(x, Tensor) and x.dtype in (torch.bool, torch.uint8)]
-        reached = sum(x is not None for x in parts) + sum(mask.dim() - 1 for mask in masks)
+        reached = sum(map(_dimensions_of, parts))
         takes_all = isinstance(parts[-1], slice) and parts[-1] == slice(None)
-        if not takes_all and (reached >= self.ndim or any(x is ... for x in parts)):
+        if not takes_all and (reached >= self.ndim or any(part is ... for part in parts)):
             raise Unsupported("it indexes its logits' classes")
-        return self.of(self.hidden[index])
+        return replace(self, hidden=self.hidden[index])
 
     def to(self, *args: Any, **kwargs: Any) -> "DeferredLogits":
         """The kernels work in float32 and take any strides, so conversions change nothing."""
@@ -120,8 +115,10 @@ class DeferredLogits:
             raise Unsupported(f"it applies {func.__name__} to its logits")
         return args[0].tanh()
 
-    __rmul__, view = __mul__, reshape
-    __radd__ = __sub__ = __rsub__ = _refusing("a sum")
-    __setitem__ = _refusing("an assignment")
-    __iter__ = _refusing("a loop")
+    def _refuse(self, *operands: object) -> NoReturn:
+        raise Unsupported("it applies a sum, an assignment or a loop to its logits")
+
+    __radd__ = __sub__ = __rsub__ = __setitem__ = __iter__ = _refuse
+    __rmul__ = __mul__
+    view = reshape
     float = contiguous = to

@@ -1,31 +1,16 @@
 """For trainers that read a head's weight without calling the head, so that FSDP leaves it alone."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-MOST_RANKS = 256  # that can share a head
+from shardloss.integrations._operands import map_tensors, matmul_dtype, moved
+
+_MOST_RANKS = 256  # that can share a head
 _MOST_RANKS_FOR_NARROW_SUMS = 8  # more of them add up the input's gradient in float32
-
-
-def autocasts(tensor: Tensor) -> bool:
-    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
-
-
-def matmul_dtype(input: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype(input.device.type) if autocasts(input) else input.dtype
-
-
-def in_dtype_of(input: Tensor) -> AbstractContextManager[Any]:
-    """Have a master weight multiply in a 16-bit input's dtype, unless autocast has chosen one."""
-    if input.element_size() == 2 and not autocasts(input):
-        return torch.autocast(input.device.type, input.dtype)
-    return nullcontext()
 
 
 def _gathered(shard: DTensor, dtype: torch.dtype) -> Tensor:
@@ -42,12 +27,13 @@ def _gathered(shard: DTensor, dtype: torch.dtype) -> Tensor:
 def _is_cheaper_sharded(hidden: Tensor, weight: DTensor, tokens: Tensor | int) -> bool:
     """Return whether the tokens' trips to the shards send fewer bytes than gathering the weight."""
     mesh = weight.device_mesh
-    cuts: dict[int, Any] = {i: p for i, p in enumerate(weight.placements) if not p.is_replicate()}
+    cuts = {dim: cut for dim, cut in enumerate(weight.placements) if not cut.is_replicate()}
     shards = math.prod(map(mesh.size, cuts))
-    if shards > MOST_RANKS or any(cut.dim for cut in cuts.values()):
+    if shards > _MOST_RANKS or any(cut.dim for cut in cuts.values()):  # type: ignore[attr-defined]
         return False
     # Under tensor parallelism FSDP's cut is a strided one, and only its ranks differ in tokens.
-    ranks = math.prod(mesh.size(i) for i in [i for i in cuts if type(cuts[i]) is not Shard] or cuts)
+    strided = [dim for dim in cuts if type(cuts[dim]) is not Shard]
+    ranks = math.prod(map(mesh.size, strided or cuts))
     total = hidden.new_zeros((), dtype=torch.int64) + tokens
     for group in mesh.get_all_groups():  # so that all ranks choose alike
         dist.all_reduce(total, group=group)
@@ -60,15 +46,13 @@ def _is_cheaper_sharded(hidden: Tensor, weight: DTensor, tokens: Tensor | int) -
 
 
 def for_own_tokens(
-    hidden: Tensor, weight: Any, bias: Any, tokens: Tensor | int
-) -> tuple[Tensor, Any, str | None]:
+    hidden: Tensor, weight: DTensor, bias: Tensor | None, tokens: Tensor | int
+) -> tuple[Tensor, Tensor | None, str | None]:
     """Return the weight, the bias and `data_parallel` for a head that FSDP2 has left sharded.
 
     `tokens` counts those that this rank's head will multiply.
     """
-    # With `cpu_offload`, the shards lie on the host.
-    weight, bias = (each if each is None else each.to(hidden.device) for each in (weight, bias))
+    parameters = moved((weight, bias), hidden.device)  # `cpu_offload` keeps the shards on the host
     if _is_cheaper_sharded(hidden, weight, tokens):
-        return weight, bias, "mean"
-    dtype = matmul_dtype(hidden)
-    return _gathered(weight, dtype), bias if bias is None else _gathered(bias, dtype), None
+        return *parameters, "mean"
+    return *map_tensors(lambda shard: _gathered(shard, matmul_dtype(hidden)), parameters), None

@@ -24,6 +24,11 @@ class Misfit(RuntimeError, ValueError):
         )
 
 
+def is_a(instance: object, *names: str) -> bool:
+    """Return whether one of the classes is among the instance's, without importing a trainer."""
+    return any(kind.__name__ in names for kind in type(instance).__mro__)
+
+
 class Arguments:
     """The parameters of a function, without an autograd function's `ctx`."""
 
@@ -58,9 +63,11 @@ def stand_in(owner: Any, name: str, function: Function) -> Function:
         stock = getattr(bound_to, "forward", stock)
     elif is_method:
         stock = stock.__func__
-    theirs, ours = Arguments(stock), Arguments(function)
+    theirs = Arguments(stock)
+    ours = Arguments(function)
     ours.require(["call", *theirs.names], f"{name} has lost its argument")
-    is_twin, known = "call" not in ours.names, ["self", *ours.names]
+    is_twin = "call" not in ours.names
+    known = ["self", *ours.names]
     if is_twin:
         theirs.require(known, f"{name} has the new argument")
 

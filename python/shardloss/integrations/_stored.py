@@ -3,11 +3,11 @@
 import sys
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from shardloss.integrations import torchtitan, transformers, trl
 from shardloss.integrations._status import report
-from shardloss.integrations.transformers import _loss, _modules, _sharding
+from shardloss.integrations.transformers import _loss, _modules, _peft, _sharding, _switch
 
 
 class _LossOfFormat1(_loss.CausalLMLoss):
@@ -15,11 +15,22 @@ class _LossOfFormat1(_loss.CausalLMLoss):
 
     head: nn.Module | None = None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.head is not None and self.head.training:
             self.head = None
             report("this pickle did not keep the fused head. Call use_fused_head(model) again")
         return super().__call__(*args, **kwargs)
+
+
+class DataParallel:
+    """It held a model's `data_parallel`."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(state["model"])[_sharding.MODE] = state["mode"]
+
+    def __bool__(self) -> bool:
+        """Format 3 also holds it as `_is_distributed_loading_by_transformers`."""
+        return False
 
 
 class _Rerouted:
@@ -45,8 +56,12 @@ _MOVED = {
     "_torchtitan": torchtitan,
     "_torchtitan_head": torchtitan,
     "_transformers": transformers,
+    "_transformers.data_parallel": sys.modules[__name__],
+    "_transformers.loss": _loss,
+    "_transformers.low_rank": _peft,
+    "_transformers.modules": _modules,
+    "_transformers.sharding": _sharding,
+    "_transformers.switch": _switch,
 }
-for name in ("data_parallel", "loss", "low_rank", "modules", "sharding", "switch"):
-    _MOVED[f"_transformers.{name}"] = getattr(transformers, f"_{name}")
 for name, module in _MOVED.items():
     sys.modules[f"shardloss.integrations.{name}"] = module

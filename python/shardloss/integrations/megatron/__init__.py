@@ -7,15 +7,15 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 import shardloss
-from shardloss.integrations._arguments import check_options
+from shardloss.integrations._operands import check_options
 from shardloss.integrations._patch import Patch
 from shardloss.integrations._status import Status
-from shardloss.integrations.megatron._obstacles import (
+from shardloss.integrations.megatron._switch import (
+    Switch,
     check_head,
     in_batch_invariant_mode,
     language_models,
 )
-from shardloss.integrations.megatron._switch import Switch
 
 __all__ = ["use_fused_head", "use_fused_loss", "vocab_parallel_cross_entropy"]
 
@@ -39,8 +39,8 @@ def use_fused_loss(model: nn.Module | Sequence[nn.Module]) -> None:
     Raises:
         ValueError: naming what it cannot serve. Nothing is changed.
     """
-    for each in language_models("use_fused_loss", model):
-        _switched(each)
+    for part in language_models("use_fused_loss", model):
+        _switched(part)
 
 
 def use_fused_head(
@@ -52,10 +52,11 @@ def use_fused_head(
     """
     check_options(chunk_size=chunk_size)
     models = language_models("use_fused_head", model)
-    for each in models:
-        check_head(each)
+    for part in models:
+        check_head(part)
     for switch in map(_switched, models):
-        switch.has_head, switch.chunk_size = True, chunk_size
+        switch.has_head = True
+        switch.chunk_size = chunk_size
         switch.status.name = f"the fused head of {type(switch.model).__name__}"
 
 

@@ -66,7 +66,7 @@ def compute_logprobs(
                 return_entropy=return_entropy,
                 global_vocab_size=global_vocab_size,
             )
-    logprob, _, *entropy = losses.token_stats(
+    stats = losses.token_stats(
         logits,
         labels,
         vocab_parallel_group,
@@ -74,4 +74,4 @@ def compute_logprobs(
         entropy=return_entropy,
         temperature=1.0 if temperature is None else temperature,
     )
-    return (logprob, entropy[0].detach()) if entropy else logprob
+    return (stats.logprob, stats.entropy.detach()) if return_entropy else stats.logprob

@@ -14,7 +14,7 @@ from torchtitan.models.common.linear import Linear
 from torchtitan.training_engine import TrainingEngine
 
 import shardloss
-from shardloss.integrations._fsdp import in_dtype_of, matmul_dtype
+from shardloss.integrations._operands import map_tensors, matched, matmul_dtype
 from shardloss.integrations._patch import Function, Patch
 from shardloss.integrations._status import Status
 
@@ -32,16 +32,16 @@ def _placing(group: ProcessGroup | None, vocab_size: int | None) -> dict[str, An
 
 def token_stats(
     logits: Tensor, labels: Tensor, group: Any, vocab_size: int | None, **options: Any
-) -> list[Tensor]:
+) -> shardloss.TokenStats:
     """Return the statistics. torchtitan's type checker learns that the group's ranks share them."""
     options |= _placing(group, vocab_size)
     with spmd.no_typecheck():
         is_invariant = is_in_batch_invariant_mode()
         stats = shardloss.token_stats(logits, labels, invariant=is_invariant, **options)
-    results = [each for each in stats if each is not None]
-    for each in results * spmd.is_type_checking():
-        spmd.assert_local_type_like(each, logits, {} if group is None else {group: spmd.I})
-    return results
+    if spmd.is_type_checking():
+        shared = {} if group is None else {group: spmd.I}
+        map_tensors(lambda result: spmd.assert_local_type_like(result, logits, shared), stats)
+    return stats
 
 
 class CrossEntropyLoss(titan.CrossEntropyLoss):
@@ -74,11 +74,11 @@ class CrossEntropyLoss(titan.CrossEntropyLoss):
             return super().__call__(*args, **kwargs)
 
     def _with_logsumexp(self, pred: Tensor, labels: Tensor, global_vocab_size: int | None) -> Sums:
-        group, in_place = spmd_mesh_group("tp"), self.inplace_backward
-        logprob, logsumexp = token_stats(
-            pred, labels, group, global_vocab_size, inplace_backward=in_place
+        group = spmd_mesh_group("tp")
+        stats = token_stats(
+            pred, labels, group, global_vocab_size, inplace_backward=self.inplace_backward
         )
-        return -logprob.sum(), logsumexp
+        return -stats.logprob.sum(), stats.logsumexp
 
     def _summed_loss(self, pred: Tensor, labels: Tensor, global_vocab_size: int | None) -> Tensor:
         return self._with_logsumexp(pred, labels, global_vocab_size)[0]
@@ -115,7 +115,8 @@ class FusedHeadLoss(titan.ChunkedLossWrapper):
     def __init__(self, config: Config) -> None:
         if not isinstance(config.data_parallel, bool):
             raise TypeError(f"data_parallel must be True or False, got {config.data_parallel!r}")
-        self.vocab_size, self.data_parallel = config.global_vocab_size, config.data_parallel
+        self.vocab_size = config.global_vocab_size
+        self.data_parallel = config.data_parallel
         self.z_loss_weight = config.z_loss_weight
         self.lm_head: Any = None
 
@@ -136,9 +137,10 @@ class FusedHeadLoss(titan.ChunkedLossWrapper):
             summed = self._on_own_shard if self.data_parallel else self._inside_the_head
             results = summed(pred, labels, spmd_mesh_group("tp"))
             if global_loss_token_counts is not None:
-                results = tuple(each / global_loss_token_counts for each in results)
-        for each in results * spmd.is_type_checking():  # each batch has its part of the job's sum
-            spmd.assert_type(each, {"dp": spmd.P, "cp": spmd.P, "tp": spmd.I})
+                results = tuple(total / global_loss_token_counts for total in results)
+        if spmd.is_type_checking():
+            for total in results:  # each batch has its part of the job's sum
+                spmd.assert_type(total, {"dp": spmd.P, "cp": spmd.P, "tp": spmd.I})
         return results[0], dict(zip(("ce_loss/mean", "z_loss/mean"), results[1:], strict=False))
 
     def _sums(self, hidden: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> Sums:
@@ -181,14 +183,15 @@ class FusedHeadLoss(titan.ChunkedLossWrapper):
             hidden.register_hook(lambda grad: grad / group.size())
         # torchtitan divides by all ranks' count of tokens.
         options = _placing(None, None) | {"data_parallel": "sum"}
-        with in_dtype_of(hidden):
-            return self._sums(hidden, head.weight, labels, linear_bias=head.bias, **options)
+        weight, bias = matched((head.weight, head.bias), hidden)
+        return self._sums(hidden, weight, labels, linear_bias=bias, **options)
 
 
 def _check_data_parallel(engine: Any) -> None:
     from torchtitan.distributed.accelerator_graph import accelerator_graphs_supported
 
-    config, sizes = engine.config, engine.parallelism_context
+    config = engine.config
+    sizes = engine.parallelism_context
     has_graphs = accelerator_graphs_supported() and not config.training.disable_accelerator_graphs
     causes = {
         "CUDA graphs, which training.disable_accelerator_graphs turns off": has_graphs,

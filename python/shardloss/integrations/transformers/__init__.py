@@ -1,5 +1,6 @@
 """Hugging Face transformers: a language model's fused head, its per-token results, and a loss."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,22 +10,25 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardloss
-from shardloss.integrations._arguments import Group, check_group, check_options
+from shardloss.integrations._operands import check_options, map_tensors, plain
 from shardloss.integrations._status import Status
-from shardloss.integrations.transformers._data_parallel import shard_once
-from shardloss.integrations.transformers._distillation import Teacher
-from shardloss.integrations.transformers._head import Obstacle, switched
-from shardloss.integrations.transformers._labels import check_support, shifted_support
-from shardloss.integrations.transformers._loss import Batch, CausalLMLoss, shifts_labels
-from shardloss.integrations.transformers._modules import plain
-from shardloss.integrations.transformers._switch import (
-    FusedForward,
-    check_switched,
+from shardloss.integrations.transformers._head import (
+    TENSOR_PARALLEL_HOOKS,
+    Obstacle,
+    comes_from,
+    head_path,
     language_model,
-    obstacle,
     refusal,
-    results_of,
 )
+from shardloss.integrations.transformers._loss import Batch, CausalLMLoss, shifts_labels
+from shardloss.integrations.transformers._requests import (
+    distil,
+    results_of,
+    shifted_support,
+    switched,
+)
+from shardloss.integrations.transformers._sharding import Group, shard_once
+from shardloss.integrations.transformers._switch import FOR_LIGER, FusedForward, check_fusible
 from shardloss.integrations.transformers._trainer import trainer_patch
 
 __all__ = [
@@ -38,12 +42,23 @@ __all__ = [
 _check_release = trainer_patch
 
 
+def _check_group(group: object, most_dimensions: int = 1) -> None:
+    if not isinstance(group, Group):
+        raise TypeError(
+            f"group must be a ProcessGroup, a DeviceMesh or None, got {type(group).__name__}"
+        )
+    if isinstance(group, DeviceMesh) and group.ndim > most_dimensions:
+        raise ValueError(
+            f"group has {group.ndim} dimensions. Pass the vocabulary's, such as mesh['tp']"
+        )
+
+
 def causal_lm_loss(group: Group = None) -> Callable[..., Tensor]:
     """A `model.loss_function` for logits that are sharded over `group`, or are a DTensor.
 
     Plain shards are `torch.chunk`'s, as `ColwiseParallel` gives them. The loss is a plain tensor.
     """
-    check_group(group)
+    _check_group(group)
     group = group.get_group() if isinstance(group, DeviceMesh) else group
     return CausalLMLoss(group, status=Status("the fused loss of causal_lm_loss"))
 
@@ -83,7 +98,7 @@ def use_fused_head(
         ValueError: naming the model and the cause, if its head cannot be fused. Nothing is changed.
             What the model does with its logits shows only at its first step, which raises likewise.
     """
-    check_group(group, 1 if data_parallel is None else 2)
+    _check_group(group, 1 if data_parallel is None else 2)
     check_options(
         data_parallel=data_parallel,
         logits_dtype=logits_dtype,
@@ -92,18 +107,22 @@ def use_fused_head(
         z_loss=z_loss,
         skip_ignored=skip_ignored,
     )
-    wrapped, (model, path) = model, language_model(model)
-    if cause := obstacle(model, path, at_switch=True):
-        raise refusal(model, cause)
+    bare = language_model(model)
     try:
-        shard_once(wrapped, model, group, data_parallel)
+        if comes_from(inspect.unwrap(bare.forward), "liger_kernel"):
+            raise Obstacle(f"Liger has replaced its forward. {FOR_LIGER}")
+        path = head_path(bare)
+        check_fusible(bare, path, TENSOR_PARALLEL_HOOKS)
+        shard_once(model, bare, group, data_parallel)
     except Obstacle as error:
-        raise refusal(model, error) from error
-    forward = switched(model) or FusedForward(model, path).install()
-    forward.chunk_size, forward.logits_dtype = chunk_size, logits_dtype
-    forward.skip_ignored, forward.eval_logits = skip_ignored, eval_logits
-    loss = CausalLMLoss(None, label_smoothing, z_loss, shifts=bool(shifts_labels(model)))
-    model.loss_function = loss  # type: ignore[assignment]
+        raise refusal(bare, error) from error
+    forward = switched(bare) or FusedForward(bare, path).install()
+    forward.chunk_size = chunk_size
+    forward.logits_dtype = logits_dtype
+    forward.skip_ignored = skip_ignored
+    forward.eval_logits = eval_logits
+    shifts = bool(shifts_labels(bare.loss_function))
+    bare.loss_function = CausalLMLoss(None, label_smoothing, z_loss, shifts)
 
 
 def token_stats(
@@ -125,13 +144,12 @@ def token_stats(
     per token is indexed like the results. `support` holds each label's kept set, so it is indexed
     and shifted like the labels.
     """
-    check_switched(model, labels)
-    check_support(labels, support, support_offsets)
 
-    def stats(batch: Batch) -> list[Tensor]:
+    def stats(batch: Batch) -> Any:
         ids, offsets = support, support_offsets
-        if ids is not None and not batch.was_shifted:
-            ids, offsets = shifted_support(ids, offsets, batch.target, batch.ignore_index)
+        # The call below refuses anything but tensors.
+        if isinstance(ids, Tensor) and isinstance(offsets, Tensor | None) and not batch.was_shifted:
+            ids, offsets = shifted_support(ids, offsets, labels, batch)
         return batch.score(
             shardloss.token_stats,
             shardloss.linear_token_stats,
@@ -142,10 +160,7 @@ def token_stats(
             support_offsets=offsets,
         )
 
-    logprob, logsumexp, *extras = results_of(model, stats, labels, inputs)
-    return shardloss.TokenStats(
-        logprob, logsumexp, extras[0] if entropy else None, extras[-1] if argmax else None
-    )
+    return results_of(model, stats, labels, inputs)  # type: ignore[no-any-return]
 
 
 def distillation_loss(
@@ -168,10 +183,11 @@ def distillation_loss(
     the student's own loss, and a mean honours `num_items_in_batch`. If the heads differ by at most
     1024 classes, `valid_vocab_size` defaults to the smaller one's.
     """
-    check_switched(student, labels)
-    check_switched(teacher, labels)
-    other = Teacher(
+    results: shardloss.Distillation = distil(
+        student,
         teacher,
+        labels,
+        inputs,
         beta=beta,
         divergence=divergence,
         temperature=temperature,
@@ -180,10 +196,8 @@ def distillation_loss(
         reduction=reduction,
         valid_vocab_size=valid_vocab_size,
     )
-    with torch.no_grad():
-        results_of(teacher, other.record, labels, inputs)
-    loss, soft, *hard = results_of(student, other.distil, labels, inputs)
-    return shardloss.Distillation(loss, soft.detach(), hard[0].detach() if hard else None)
+    # Wrappers may have given the two terms a graph.
+    return map_tensors(Tensor.detach, results)._replace(loss=results.loss)
 
 
 def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
@@ -191,14 +205,12 @@ def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
 
     Returns the 2-norm of all gradients before clipping, as a plain tensor.
     """
-    by_mesh: dict[Any, list[Any]] = defaultdict(list)
+    by_mesh = defaultdict(list)
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
         if parameter.grad is not None:
             by_mesh[getattr(parameter.grad, "device_mesh", None)].append(parameter)
-    norms = [
-        plain(nn.utils.get_total_norm([each.grad for each in alike])) for alike in by_mesh.values()
-    ]
-    total = nn.utils.get_total_norm(norms)
+    grads: Any = [[parameter.grad for parameter in alike] for alike in by_mesh.values()]
+    total = nn.utils.get_total_norm(plain([*map(nn.utils.get_total_norm, grads)]))
     for alike in by_mesh.values():
         nn.utils.clip_grads_with_norm_(alike, max_norm, total)
     return total

@@ -1,65 +1,81 @@
-"""Finds the `nn.Linear`s in a model's head, or says what keeps it from being fused."""
+"""Finds a model's head and the `nn.Linear`s in it, or says what keeps it from being fused."""
 
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from torch import nn
+from torch import Tensor, nn
 
+from shardloss.integrations._deferred import Unsupported
+from shardloss.integrations._patch import Function, Patch, is_a
 from shardloss.integrations.transformers._modules import ShardedHead
 
-# Their forward hooks manage memory, and take any tensors for the output.
-_PARAMETER_HOOKS = (
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Model: TypeAlias = "PreTrainedModel"
+
+# The packages whose forward hooks manage memory, and take any tensors for the output.
+_HARMLESS_HOOKS = (
     "torch.distributed.fsdp",
     "torch.distributed._composable.replicate",
     "deepspeed.",
     "trl.models.activation_offloading",
 )
-_TENSOR_PARALLEL_HOOKS = "torch.distributed.tensor"
+TENSOR_PARALLEL_HOOKS = "torch.distributed.tensor"
 _ORDINARY_WEIGHTS = ("Parameter", "Tensor", "DTensor", "FakeTensor", "NoneType")
 
 
 class Obstacle(Exception):
-    """Why the head cannot be fused, and the way out."""
+    """Why the head cannot be fused or sharded, and the way out."""
 
 
-def _kinds(module: nn.Module) -> set[str]:
-    return {kind.__name__ for kind in type(module).__mro__}
+def refusal(model: nn.Module, reason: object) -> ValueError:
+    way_out = ". Keep its own head and loss" if isinstance(reason, Unsupported) else ""
+    return ValueError(f"use_fused_head cannot handle {type(model).__name__}: {reason}{way_out}")
 
 
-def _origin(function: object) -> str:
-    return getattr(function, "__module__", None) or ""
+def language_model(wrapped: nn.Module) -> Model:
+    """Return the model inside PEFT's, FSDP's, DDP's or a compiler's wrappers."""
+    if not isinstance(wrapped, nn.Module):
+        raise TypeError(f"use_fused_head needs a model, got {type(wrapped).__name__}")
+    models = [module for module in wrapped.modules() if is_a(module, "PreTrainedModel")]
+    if not models or not set(models) <= set(models[0].modules()):
+        raise refusal(wrapped, "it does not hold exactly one transformers model")
+    return models[0]
 
 
-def switched(model: nn.Module) -> Any:
-    """Return the `FusedForward` of `model` or of the model that it wraps, or None."""
-    found = (vars(module).get("_shardloss_forward") for module in model.modules())
-    return next(filter(None, found), None)
+def head_path(model: Model) -> str:
+    head = model.get_output_embeddings()
+    for name, module in model.named_modules():
+        if module is head:
+            return str(name)
+    raise Obstacle("its get_output_embeddings gives no language model's head")
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:
-    return not _kinds(module).isdisjoint({"FSDPModule", "FullyShardedDataParallel"})
+    return is_a(module, "FSDPModule", "FullyShardedDataParallel")
 
 
-def remove_tensor_parallel_hooks(head: nn.Module) -> bool:
-    """Remove those that `parallelize_module` added, and return whether there were any."""
-    found = False
-    for table in (head._forward_pre_hooks, head._forward_hooks):
-        for key in [key for key in table if _origin(table[key]).startswith(_TENSOR_PARALLEL_HOOKS)]:
-            del table[key]
-            found = True
-    return found
+def adapter_layers(head: nn.Module) -> list[Any]:
+    """Return PEFT's layers in the head. Each wraps a `base_layer`."""
+    return [module for module in head.modules() if is_a(module, "BaseTunerLayer")]
 
 
-def forward_name(linear: nn.Module) -> str:
+def comes_from(hook: object, *packages: str) -> bool:
+    return str(getattr(hook, "__module__", None)).startswith(packages)
+
+
+def _forward_name(module: nn.Module) -> str:
     """accelerate's offloading wraps a module's `forward`, and keeps the old one by this name."""
-    return "_old_forward" if "_old_forward" in vars(linear) else "forward"
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
-def _check_linear(linear: nn.Module) -> None:
-    own = vars(linear).get(forward_name(linear), type(linear).forward)
-    stock = getattr(own, "__func__", own) in (nn.Linear.forward, ShardedHead.forward)
+def _check_linear(linear: nn.Linear) -> None:
+    forward = vars(linear).get(_forward_name(linear), type(linear).forward)
+    is_stock = getattr(forward, "__func__", forward) in (nn.Linear.forward, ShardedHead.forward)
     weight = type(linear._parameters.get("weight")).__name__
     # With a `tp_plan`, transformers only adds the conversions that a DTensor weight needs.
-    if not stock and (getattr(own, "__name__", None), weight) != ("tp_forward", "DTensor"):
+    if not is_stock and (getattr(forward, "__name__", None), weight) != ("tp_forward", "DTensor"):
         raise Obstacle(
             f"its head, a {type(linear).__name__}, has a forward of its own. Give it a plain "
             "nn.Linear"
@@ -68,60 +84,55 @@ def _check_linear(linear: nn.Module) -> None:
         raise Obstacle(f"its head's weight is a {weight}. Leave the head unquantized")
 
 
-def is_adapter(module: nn.Module) -> bool:
-    """A layer of PEFT's that wraps a `base_layer`."""
-    return "BaseTunerLayer" in _kinds(module)
-
-
-def _check_adapter(layer: Any, hooks: tuple[str, ...]) -> None:
+def _check_adapter(layer: Any) -> None:
     # FSDP2 puts a class of its own in front.
-    own = next(each for each in type(layer).__mro__ if "FSDP" not in each.__name__)
-    kind, base = f"{own.__module__}.{own.__name__}", layer.get_base_layer()
-    if not all(_origin(each).startswith(hooks) for each in layer._forward_pre_hooks.values()):
+    kind = next(kind for kind in type(layer).__mro__ if "FSDP" not in kind.__name__)
+    name = f"{kind.__module__}.{kind.__name__}"
+    base = layer.get_base_layer()
+    if not all(comes_from(hook, *_HARMLESS_HOOKS) for hook in layer._forward_pre_hooks.values()):
         raise Obstacle("PEFT's adapter_names, or a hook, changes its head's call. Use set_adapter")
     if getattr(base, "data_parallel", None) == "sum":
         raise Obstacle("a PEFT adapter on its head needs data_parallel='mean', not 'sum'")
-    if kind == "peft.tuners.trainable_tokens.layer.TrainableTokensLayer":
+    if name == "peft.tuners.trainable_tokens.layer.TrainableTokensLayer":
         if base.weight.requires_grad:
             raise Obstacle("it trains its whole head anyway. Leave trainable_token_indices out")
-    elif kind != "peft.tuners.lora.layer.Linear" or layer.lora_variant:
-        variants = [type(each).__name__ for each in getattr(layer, "lora_variant", {}).values()]
+        return
+    for variant in getattr(layer, "lora_variant", {}).values():
+        name = type(variant).__name__
+    if name != "peft.tuners.lora.layer.Linear":
         raise Obstacle(
-            f"its head has PEFT's {next(iter(variants), kind)}, and only plain LoRA can be fused. "
+            f"its head has PEFT's {name}, and only plain LoRA can be fused. "
             "Use that, or take the head out of target_modules and train it with modules_to_save"
         )
-    else:
-        for factor in (*layer.lora_A.values(), *layer.lora_B.values()):
-            linears(factor)
+    for factor in (*layer.lora_A.values(), *layer.lora_B.values()):
+        linears(factor)
 
 
-def linears(head: Any, hooks: tuple[str, ...] = _PARAMETER_HOOKS) -> list[nn.Module]:
-    """The `nn.Linear`s in `head`, of which a call returns one's output, plus any adapters'."""
-    observed = head._backward_hooks or head._backward_pre_hooks
-    if observed or not all(
-        _origin(each).startswith(hooks) for each in head._forward_hooks.values()
-    ):
+def linears(head: Any, *allowed_hooks: str) -> list[nn.Linear]:
+    """Return the `nn.Linear`s in `head`. A call of it gives one's output, plus any adapters'."""
+    allowed_hooks += _HARMLESS_HOOKS
+    is_read = not all(comes_from(hook, *allowed_hooks) for hook in head._forward_hooks.values())
+    if is_read or head._backward_hooks or head._backward_pre_hooks:
         raise Obstacle("a hook on its head needs the logits. Remove the hook")
-    kinds, inner = _kinds(head), []
     if isinstance(head, nn.Linear):
         _check_linear(head)
         return [head]
-    if not kinds.isdisjoint({"FullyShardedDataParallel", "OptimizedModule"}):
-        inner = list(head.children())
-    elif "ModulesToSaveWrapper" in kinds:
+    if is_a(head, "FullyShardedDataParallel", "OptimizedModule"):
+        inner = head.children()
+    elif is_a(head, "ModulesToSaveWrapper"):
         inner = [head.original_module, *head.modules_to_save.children()]
-    elif "TrainableTokensWrapper" in kinds:
+    elif is_a(head, "TrainableTokensWrapper"):
         inner = [head.token_adapter]
-    elif is_adapter(head):
-        _check_adapter(head, hooks)
+    elif is_a(head, "BaseTunerLayer"):
+        _check_adapter(head)
         inner = [head.base_layer]
     else:
         raise Obstacle(f"its head is a {type(head).__name__}. Give it a plain nn.Linear")
-    return [linear for module in inner for linear in linears(module, hooks)]
+    return [linear for module in inner for linear in linears(module)]
 
 
-def check_head(model: Any, path: str, tensor_parallel: bool = False) -> None:
-    """`path` names the head. `tensor_parallel` allows the hooks of `parallelize_module`."""
+def check_head(model: Model, path: str, *allowed_hooks: str) -> None:
+    """Raise an `Obstacle` unless the model's head is still at `path`, and can be fused."""
     module = model
     for name in path.split("."):
         if module is not model and is_fsdp_unit(module):
@@ -129,9 +140,25 @@ def check_head(model: Any, path: str, tensor_parallel: bool = False) -> None:
                 f"FSDP frees the head's weight when its {type(module).__name__} returns. Leave "
                 "that module to the model's own FSDP unit"
             )
-        module = module._modules.get(name)
-        if module is None:
-            break
+        module = getattr(module, name, None)
     if module is not model.get_output_embeddings():
         raise Obstacle(f"its head is no longer at {path}. Leave the modules above it unwrapped")
-    linears(module, (*_PARAMETER_HOOKS, *[_TENSOR_PARALLEL_HOOKS] * tensor_parallel))
+    linears(module, *allowed_hooks)
+
+
+def call_with(head: nn.Module, forward: Function, input: Tensor) -> Any:
+    """Call the head with its hooks and wrappers, and run `forward(linear, input)` at its core.
+
+    FSDP and offloading act on that call: the weight is whole only during it, and their backward
+    hooks hang on what it returns. PEFT's adapters are passed over.
+    """
+    is_hooked = head._forward_pre_hooks or head._forward_hooks or "_old_forward" in vars(head)
+    if isinstance(head, nn.Linear) and not is_hooked:
+        return forward(head, input)  # this much compiles as one graph on every torch
+    patch = Patch()
+    for layer in adapter_layers(head):
+        patch.set(layer, _forward_name(layer), layer.base_layer)
+    for linear in linears(head):
+        patch.set(linear, _forward_name(linear), partial(forward, linear))
+    with patch:
+        return head(input)

@@ -11,77 +11,65 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import shardloss
 from shardloss._dtensor.guard import guard
+from shardloss.integrations._operands import plain
 from shardloss.integrations._patch import Patch
 
 
-def local_rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
-    """Every rank has loaded the same values, so each keeps its rows and nothing is sent."""
-    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
-    return distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None).clone()
+def local_rows(whole: Tensor, mesh: DeviceMesh) -> DTensor:
+    """Shard a tensor that every rank has. Each keeps its rows, and nothing is sent."""
+    placements = [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
+    return distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None).clone()  # type: ignore[return-value]
 
 
-def plain(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, DTensor):
+def _with_moved_mesh(tensor: Tensor) -> Tensor:
+    """Put a DTensor's mesh on its shard's device, since `Module.to` moves only the shard."""
+    if not isinstance(tensor, DTensor) or tensor.is_cpu or tensor.is_meta:
         return tensor
-    whole = tensor.full_tensor()
-    # Models change these in place, which autograd forbids for the view that DTensor returns.
-    return whole.clone() if whole.requires_grad else whole
-
-
-def plain_results(results: Any) -> list[Tensor]:
-    """Return the tensors in what one of shardloss's functions has returned."""
-    results = [results] if isinstance(results, Tensor) else results
-    return [plain(each) for each in results if each is not None]
-
-
-def _on_own_mesh(tensor: Tensor) -> Tensor:
-    """`Module.to` moves a DTensor's shard, but not its mesh."""
-    if not isinstance(tensor, DTensor) or tensor.device_mesh.ndim > 1:
+    mesh = tensor.device_mesh
+    if mesh.device_type != "cpu" or mesh.ndim > 1:
         return tensor
-    mesh, device = tensor.device_mesh, tensor.device.type
-    if mesh.device_type != "cpu" or device in ("cpu", "meta"):
-        return tensor
-    mesh = DeviceMesh.from_group(mesh.get_group(), device, mesh_dim_names=mesh.mesh_dim_names)
+    mesh = DeviceMesh.from_group(
+        mesh.get_group(), tensor.device.type, mesh_dim_names=mesh.mesh_dim_names
+    )
     return DTensor.from_local(
         tensor.to_local(), mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
     )
 
 
-class _ShardedRows(nn.Module):
+class ShardedRows(nn.Module):
     """Moves, loads whole state dicts and pickles as the unsharded module does."""
 
-    unpickled = False
     data_parallel: str | None = None  # as in the head's functions, if the ranks' tokens differ
-    _mixed: tuple[type, type] | None = None
+    unpickled = False
+
+    def shards(self) -> dict[str, Any]:
+        return {name: held for name, held in self._parameters.items() if isinstance(held, DTensor)}
 
     def guard_parameters(self) -> None:
-        for each in self._parameters.values():
-            if self.data_parallel and isinstance(each, DTensor):
-                guard(each)
+        if self.data_parallel:
+            for shard in self.shards().values():
+                guard(shard)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(lambda tensor: _on_own_mesh(fn(tensor)), recurse)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        super()._apply(lambda tensor: _with_moved_mesh(fn(tensor)), recurse)
         self.guard_parameters()
         return self
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        for name, own in self._parameters.items():
-            if not isinstance(own, DTensor):
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        for name, shard in self.shards().items():
+            given = state.get(prefix + name)
+            if given is None or isinstance(given, DTensor) or given.shape != shard.shape:
                 continue
-            if own.device_mesh.ndim > 1 and not self.data_parallel:  # FSDP has cut it again
-                continue
-            given: Any = state.get(prefix + name)
-            whole = isinstance(given, Tensor) and not isinstance(given, DTensor)
-            if whole and given.shape == own.shape:
-                state[prefix + name] = local_rows(given, own.device_mesh)
+            if shard.device_mesh.ndim == 1 or self.data_parallel:  # or FSDP has cut it again
+                state[prefix + name] = local_rows(given, shard.device_mesh)
         super()._load_from_state_dict(state, prefix, *args)
         self.guard_parameters()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced = super().__reduce_ex__(protocol)
-        if vars(type(self)).get("_mixed") is None:
-            return reduced
-        return _new_mixed, self._mixed, *reduced[2:]
+        if "_is_mixed" in vars(type(self)):  # pickle cannot find such a class by its name
+            return _new_mixed, type(self).__bases__, *reduced[2:]
+        return reduced
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -89,22 +77,18 @@ class _ShardedRows(nn.Module):
         self.guard_parameters()
 
 
-class ShardedHead(_ShardedRows, nn.Linear):
+class ShardedHead(ShardedRows, nn.Linear):
     """Gives whole logits on every rank: from its shard alone, each would generate other tokens."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not isinstance(self.weight, DTensor):  # as while it generates
-            bias = self.bias if self.bias is None else self.bias.to(input.dtype)
-            return nn.functional.linear(input, self.weight.to(input.dtype), bias)
-        if self.data_parallel:
-            return shardloss.linear(input, self.weight, self.bias, data_parallel=self.data_parallel)
-        mesh = self.weight.device_mesh
-        if not isinstance(input, DTensor):
-            input = DTensor.from_local(input, mesh, [Replicate()] * mesh.ndim, run_check=False)
-        return plain(super().forward(input))
+        # The weight is whole while the model generates.
+        mode = self.data_parallel if self.shards() else None
+        return shardloss.linear(plain(input), self.weight, self.bias, data_parallel=mode)
 
 
-class ShardedEmbedding(_ShardedRows, nn.Embedding):
+class ShardedEmbedding(ShardedRows, nn.Embedding):
+    """Looks ids up in the weight of the head to which it is tied."""
+
     param_dtype: torch.dtype | None = None  # what FSDP would cast the weight to, if it had it
     known_rows: dict[int, Tensor] | None = None  # those that one rank may ask for alone
 
@@ -117,21 +101,21 @@ class ShardedEmbedding(_ShardedRows, nn.Embedding):
             return super().__call__(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, dtype = self._parameters.get("weight"), self.weight.dtype
-        if not isinstance(weight, DTensor):
+        weight = self.shards().get("weight")
+        if weight is None:
             return super().forward(input)
         if self.known_rows and input.dim() == 0 and (id := int(input)) in self.known_rows:
-            return self.known_rows[id].to(dtype)
+            return self.known_rows[id]
         return shardloss.embedding(
             input, weight, padding_idx=self.padding_idx, data_parallel=self.data_parallel
-        ).to(dtype)
+        ).to(self.weight.dtype)
 
 
 @functools.cache
 def _mixed(kind: type, base: type) -> type:
     if issubclass(base, kind):
         return base
-    return type(kind.__name__, (kind, base), {"_mixed": (kind, base)})
+    return type(kind.__name__, (kind, base), {"_is_mixed": True})
 
 
 def _new_mixed(kind: type, base: type) -> object:
@@ -139,6 +123,6 @@ def _new_mixed(kind: type, base: type) -> object:
 
 
 def mix_in(module: Any, base: type) -> None:
-    """Puts `base` under the module's own class, whose `forward` may scale the result."""
+    """Put `base` under the module's own class, whose `forward` may scale the result."""
     if not isinstance(module, base):
         module.__class__ = _mixed(module.__class__, base)

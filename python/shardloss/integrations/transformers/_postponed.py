@@ -1,35 +1,28 @@
-"""Runs a `linear_` function inside the one call that a step makes of the model's head.
+"""Runs a `linear_` function inside the one call that a step makes of the model's head."""
 
-FSDP, offloading and PEFT all act on that call: the weight is whole only during it, and their
-backward hooks hang on what it returns.
-"""
-
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map
 
 from shardloss.integrations._deferred import DeferredLogits, Unsupported
-from shardloss.integrations._fsdp import autocasts, in_dtype_of
-from shardloss.integrations._patch import Function, Patch
-from shardloss.integrations.transformers._head import forward_name, is_adapter, linears
-from shardloss.integrations.transformers._low_rank import with_adapters
-from shardloss.integrations.transformers._modules import plain_results
+from shardloss.integrations._operands import Tree, autocasts, map_tensors, matched, moved, plain
+from shardloss.integrations._patch import Function
+from shardloss.integrations.transformers._head import adapter_layers, call_with, linears
+from shardloss.integrations.transformers._peft import with_adapters
 
 
-def uncast(returned: Tensor, made: Tensor) -> Tensor:
-    """Undoes FSDP's `output_dtype`, and still runs what wrappers hung on `returned`."""
-    if returned.dtype == made.dtype:
-        return returned
-    return torch.where(torch.ones_like(made, dtype=torch.bool), made, returned)
+def uncast(returned: Tree, made: Tree) -> Tree:
+    """Undo FSDP's `output_dtype`, and still run what wrappers hung on the `returned` tensors."""
 
+    def restore(cast: Tensor, exact: Tensor | None) -> Tensor:
+        if exact is None or cast.dtype == exact.dtype:
+            return cast
+        return exact.where(torch.ones_like(exact, dtype=torch.bool), cast)
 
-def _is_bare(head: nn.Module) -> bool:
-    """A call of it would run nothing but its `forward`."""
-    hooked = head._forward_pre_hooks or head._forward_hooks or "_old_forward" in vars(head)
-    return isinstance(head, nn.Linear) and not hooked
+    return tree_map(restore, returned, made)  # type: ignore[no-any-return]
 
 
 def _is_recording(tensor: Tensor) -> bool:
@@ -38,79 +31,64 @@ def _is_recording(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def _bias(linear: Any, added: Tensor | None) -> Any:
+def _total_bias(bias: Tensor | None, added: Tensor | None) -> Tensor | None:
     """Return the head's bias, plus one that the model adds to its logits."""
     if added is None:
-        return linear.bias
-    if isinstance(linear.bias, DTensor):
+        return bias
+    if isinstance(bias, DTensor):
         raise Unsupported("it adds a second bias to a sharded head's")
-    added = added.to(linear.weight.device, linear.weight.dtype)
-    return added if linear.bias is None else linear.bias + added
+    return added if bias is None else bias + added
 
 
 class PostponedHead:
     """Takes the head's place for one forward pass. The real call waits for the labels."""
 
-    def __init__(self, module: nn.Module, loss: Any, settings: Any) -> None:
-        self.module, self.settings = module, settings
-        self.cross_entropy = loss.cross_entropy
-        self.asked = self.scored = 0
-        self.autocasts = False
+    is_called = is_scored = False
+
+    def __init__(self, module: nn.Module, cross_entropy: Function, settings: Any) -> None:
+        self.module = module
+        self.cross_entropy = cross_entropy  # for a model that calls PyTorch's on the logits
+        self.settings = settings
+        self.out_features = linears(module)[0].out_features  # some of PEFT's wrappers lack it
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.module, name)
 
     def __call__(self, hidden: Tensor) -> DeferredLogits:
-        self.asked += 1
-        # Some models leave autocast for their head alone.
-        self.autocasts = autocasts(hidden)
+        self.is_called = True
+        self.autocasts = autocasts(hidden)  # some models leave autocast for their head alone
         return DeferredLogits(self, hidden)
 
-    def score(
-        self, function: Function, hidden: Tensor, target: Tensor, options: dict[str, Any]
-    ) -> list[Tensor]:
-        """The tensors that `function` returns for the head's weight."""
+    def score(self, function: Function, hidden: Tensor, options: dict[str, Any]) -> Any:
+        """Return what the `linear_` function gives for the head's weight, in plain tensors."""
         if autocasts(hidden) and not self.autocasts:
             with torch.autocast(hidden.device.type, enabled=False):
-                return self.score(function, hidden, target, options)
-        self.scored += 1
-        if self.scored > 1:
+                return self.score(function, hidden, options)
+        if self.is_scored:
             raise Unsupported("it computes two losses from its head")
-        made: list[Tensor] = []
-        added = options.pop("linear_bias", None)
-        adapters: list[Any] = [each for each in self.module.modules() if is_adapter(each)]
+        self.is_scored = True
+        made = []
+        layers = adapter_layers(self.module)
 
-        def fused(linear: Any, input: Tensor) -> tuple[Tensor, ...]:
-            input, weight = with_adapters(adapters, linear, input)
-            # FSDP's mixed precision does not cast a master weight that it ignores.
-            with in_dtype_of(input):
-                results = function(
-                    input,
-                    weight,
-                    target.to(input.device),
-                    linear_bias=_bias(linear, added),
-                    skip_ignored=self.settings.skip_ignored and not _is_recording(input),
-                    data_parallel=getattr(linear, "data_parallel", None),
-                    chunk_size=self.settings.chunk_size,
-                    logits_dtype=self.settings.logits_dtype,
-                    **{
-                        name: value.to(input.device) if isinstance(value, Tensor) else value
-                        for name, value in options.items()
-                    },
-                )
+        def fused(linear: nn.Linear, input: Tensor) -> Any:
+            input, weight = with_adapters(layers, linear, input)
+            given = moved(options, input.device)
+            bias = _total_bias(linear.bias, given.pop("linear_bias"))
+            results = function(
+                input,
+                matched(weight, input),
+                linear_bias=matched(bias, input),
+                skip_ignored=self.settings.skip_ignored and not _is_recording(input),
+                data_parallel=getattr(linear, "data_parallel", None),
+                chunk_size=self.settings.chunk_size,
+                logits_dtype=self.settings.logits_dtype,
+                **given,
+            )
             # A hook on a view is lost when a model or a trainer changes the loss in place.
-            made.extend([each.clone() for each in plain_results(results)])
-            return tuple(made)
+            made.append(map_tensors(torch.clone, plain(results)))
+            return made[0]
 
-        if _is_bare(self.module):  # this much compiles as one graph on every torch
-            return list(fused(self.module, hidden))
-        patch = Patch()
-        for layer in adapters:
-            patch.set(layer, forward_name(layer), layer.base_layer)
-        for linear in linears(self.module):
-            patch.set(linear, forward_name(linear), partial(fused, linear))
-        with patch:
-            returned = self.module(hidden)
+        returned = call_with(self.module, fused, hidden)
         if not made:
             raise Unsupported("a wrapper of its head bypassed the head's forward")
-        return [uncast(*pair) for pair in zip(returned, made, strict=True)]
+        return uncast(returned, made[0])

@@ -14,29 +14,32 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from shardloss.integrations._patch import Function, Misfit, Patch
 from shardloss.integrations._status import report
-from shardloss.integrations.transformers._data_parallel import setting
-from shardloss.integrations.transformers._head import is_fsdp_unit, linears, switched
+from shardloss.integrations.transformers._head import is_fsdp_unit, linears
 from shardloss.integrations.transformers._loss import CausalLMLoss, calls_loss_function
 from shardloss.integrations.transformers._modules import ShardedHead
-from shardloss.integrations.transformers._sharding import gather_head, own_mesh, shard
+from shardloss.integrations.transformers._requests import switched
+from shardloss.integrations.transformers._sharding import MODE, gather, given_mesh, shard
 
 _TRAINER = "transformers.trainer:Trainer"
 
 
 def _check_sharding(call: Function, self: Any) -> None:
-    """`__init__` has `self.model = model`, then `self.create_accelerator_and_postprocess()`."""
+    """Refuse a head whose sharding the trainer would not keep.
+
+    `__init__` has `self.model = model`, then `self.create_accelerator_and_postprocess()`.
+    """
     call()
     for model in () if self.model is None else self.model.modules():
-        if (mesh := own_mesh(model)) is None:
+        if (mesh := given_mesh(model)) is None:
             continue
-        if setting(model) is None and mesh.size() > 1:
+        if MODE not in vars(model) and mesh.size() > 1:
             raise ValueError(
                 "Trainer cannot run a model whose head use_fused_head sharded over a group: it "
                 "would give the group's ranks different batches. Load the model with "
                 "distributed_config=DistributedConfig(tp_size=...), and call use_fused_head(model) "
                 "without a group. Or keep the group, and write the loop yourself"
             )
-        if setting(model) is not None and not self.accelerator.is_fsdp2:
+        if MODE in vars(model) and not self.accelerator.is_fsdp2:
             raise ValueError(
                 "Trainer can keep a data_parallel head sharded only with FSDP2. Pass it fsdp=True "
                 "and fsdp_config={'version': 2}, or write the loop yourself"
@@ -79,30 +82,19 @@ def _load(call: Function, fsdp_plugin: Any, accelerator: Any, model: nn.Module) 
     """
     if type(fsdp_plugin.cpu_offload).__name__ != "CPUOffloadPolicy":
         return call()
-    heads = [x.cpu() for x in model.modules() if isinstance(x, ShardedHead) and x.data_parallel]
+    heads = nn.ModuleList(
+        head for head in model.modules() if isinstance(head, ShardedHead) and head.data_parallel
+    ).cpu()
     try:
         return call()
     finally:
-        for head in heads:
-            head.to(accelerator.device)
+        heads.to(accelerator.device)
 
 
 def _fsdp_mesh(state: Any) -> Any:
     if state.device_mesh is None:
         return init_device_mesh(state.device.type, (dist.get_world_size(),))
     return state.device_mesh[tuple(state.parallelism_config.fsdp_dim_names)]
-
-
-def _give_up_group(model: Any, plugin: Any) -> None:
-    """Gather a head that was sharded over the caller's group. accelerate's mesh replaces that."""
-    if plugin.cpu_ram_efficient_loading:
-        raise ValueError(
-            "with cpu_ram_efficient_loading, only rank 0 has the head's weight. Call "
-            "use_fused_head without a group, and accelerate's mesh will be used"
-        )
-    for head in linears(model.get_output_embeddings()):
-        gather_head(model, head)
-    del model.resize_token_embeddings, model.save_pretrained
 
 
 def _prepare(call: Function, accelerator: Any, model: nn.Module) -> Any:
@@ -113,18 +105,24 @@ def _prepare(call: Function, accelerator: Any, model: nn.Module) -> Any:
 
     By the second, it has made the float32 master weights and saved any that rank 0 alone has.
     """
-    modes: Any = {each: own.mode for each in model.modules() if (own := setting(each)) is not None}
-    if not modes or is_fsdp_unit(getattr(model, "_orig_mod", model)):
+    owners: list[Any] = [module for module in model.modules() if MODE in vars(module)]
+    if not owners or is_fsdp_unit(getattr(model, "_orig_mod", model)):
         return call()
-    plugin, heads = accelerator.state.fsdp_plugin, nn.ModuleList()
-    for each in filter(own_mesh, modes):
-        _give_up_group(each, plugin)
+    plugin = accelerator.state.fsdp_plugin
+    for owner in filter(given_mesh, owners):  # accelerate's mesh replaces the caller's group
+        if plugin.cpu_ram_efficient_loading:
+            raise ValueError(
+                "with cpu_ram_efficient_loading, only rank 0 has the head's weight. Call "
+                "use_fused_head without a group, and accelerate's mesh will be used"
+            )
+        gather(owner)
+        del owner.resize_token_embeddings, owner.save_pretrained
+    heads = nn.ModuleList()
 
     def with_heads(call: Function, device: Any) -> Any:
-        for each, mode in modes.items():
-            for head in linears(each.get_output_embeddings()):
-                shard(each, head, _fsdp_mesh(accelerator.state), mode)
-                heads.append(head)
+        for owner in owners:
+            shard(owner, _fsdp_mesh(accelerator.state))
+            heads.extend(linears(owner.get_output_embeddings()))
         return call() | set(heads.to(device).parameters())
 
     patch = Patch().replace(

@@ -8,26 +8,28 @@ TRL has no hook for its head, so this replaces names that these lines of TRL 1.2
     trainer/distillation_trainer.py, `_compute_loss`:  _chunked_divergence_loss(...)
 """
 
+import fnmatch
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardloss.integrations._arguments import ROUNDED, check_options
-from shardloss.integrations._patch import Function, Patch
+from shardloss.integrations._operands import ROUNDED, check_options
+from shardloss.integrations._patch import Function, Patch, is_a
 from shardloss.integrations._status import Status
-from shardloss.integrations.transformers._data_parallel import before_forward, shard_once
-from shardloss.integrations.transformers._head import Obstacle
-from shardloss.integrations.transformers._switch import TRL_KEY, language_model, refusal
+from shardloss.integrations.transformers._head import Model, Obstacle, language_model, refusal
+from shardloss.integrations.transformers._sharding import before_forward, shard_once
+from shardloss.integrations.transformers._switch import TRL_KEY
 from shardloss.integrations.transformers._trainer import patch_trainer
 from shardloss.integrations.trl._heads import Heads
 
 __all__ = ["use_fused_head"]
 
 _METHODS = ("SFT", "DPO", "GRPO", "AsyncGRPO", "KTO", "RLOO", "Distillation")
-_TRAINERS = {f"{name}Trainer" for name in _METHODS}
-_UTILS, _DISTILLATION = "trl.trainer.utils", "trl.trainer.distillation_trainer"
+_TRAINERS = sorted(f"{name}Trainer" for name in _METHODS)
+_UTILS = "trl.trainer.utils"
+_DISTILLATION = "trl.trainer.distillation_trainer"
 _BYPASSED = (
     "TRL computed this step's loss in another way, as it does for compute_loss_func and "
     "label_smoothing_factor, or as this release may"
@@ -50,7 +52,7 @@ def _check_release(modules: tuple[str, ...] = (_UTILS, _DISTILLATION)) -> None:
 
 def _rerouted(module: str, call: Any, self: Any) -> Any:
     """Make a call of a model's or a trainer's. TRL's module has our twins only meanwhile."""
-    model = self if module == _UTILS else language_model(self.model)[0]
+    model = self if module == _UTILS else language_model(self.model)
     heads = Heads(model, *vars(model)[TRL_KEY])
     with _with_twins(before_forward(model, heads.status, call.keywords), module, heads):
         return call()
@@ -66,7 +68,7 @@ def _input_in_float32(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0].float()
 
 
-def _shard(trainer: Any, model: Any, mode: str) -> None:
+def _shard(trainer: Any, model: Model, mode: str) -> None:
     """For `cast_lm_head_to_fp32`, GRPO has `lm_head.forward = cast_forward_to_fp32`."""
     head = model.get_output_embeddings()
     casts = getattr(vars(head).get("forward"), "__name__", None) == "cast_forward_to_fp32"
@@ -81,13 +83,13 @@ def _shard(trainer: Any, model: Any, mode: str) -> None:
     patch_trainer()
 
 
-def _stored_reference(trainer: Any, model: Any, logits_dtype: Any) -> tuple[bool, bool]:
+def _stored_reference(trainer: Any, model: Model, logits_dtype: Any) -> tuple[bool, bool]:
     """Return whether to precompute the reference anew, and else whether to round as it did.
 
     DPO and KTO precompute it as they are made, from rounded logits. Any other logits would give
     the untrained model rewards.
     """
-    dtypes = {each.dtype for each in model.get_output_embeddings().parameters()}
+    dtypes = {parameter.dtype for parameter in model.get_output_embeddings().parameters()}
     is_exact = trainer.accelerator.mixed_precision == "no" and dtypes == {torch.float32}
     was_rounded = vars(trainer).get("_shardloss_reference_rounds", True)
     if is_exact or was_rounded == (logits_dtype in ROUNDED):
@@ -108,8 +110,8 @@ def _precompute_again(trainer: Any, logits_dtype: Any) -> None:
 
     def again(dataset: Any, name: str, batch_size: int) -> Any:
         if dataset is None or isinstance(dataset, dict):
-            return dataset and {key: again(each, key, batch_size) for key, each in dataset.items()}
-        stored = [x for x in dataset.column_names if x.startswith("ref_") and x.endswith("logps")]
+            return dataset and {key: again(dataset[key], key, batch_size) for key in dataset}
+        stored = fnmatch.filter(dataset.column_names, "ref_*logps")
         size = args.precompute_ref_batch_size or batch_size
         return trainer._precompute_ref_logps(dataset.remove_columns(stored), name, size)
 
@@ -138,21 +140,21 @@ def use_fused_head(
     """
     from transformers.integrations import is_deepspeed_zero3_enabled
 
-    kinds = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
-    if not kinds & _TRAINERS:
-        names = ", ".join(sorted(_TRAINERS))
+    if not is_a(trainer, *_TRAINERS):
+        names = ", ".join(_TRAINERS)
         raise TypeError(f"use_fused_head needs one of TRL's {names}, got {type(trainer).__name__}")
     if data_parallel not in (None, "mean"):
         raise ValueError(f"data_parallel must be None or 'mean', got {data_parallel!r}")
     check_options(logits_dtype=logits_dtype, chunk_size=chunk_size)
-    model = language_model(trainer.model)[0]
+    model = language_model(trainer.model)
     if is_deepspeed_zero3_enabled():
         raise refusal(model, "ZeRO-3 frees a head that TRL reads without a call. Use FSDP2")
-    module = _DISTILLATION if "DistillationTrainer" in kinds else _UTILS
+    module = _DISTILLATION if is_a(trainer, "DistillationTrainer") else _UTILS
     _check_release((module,))
     reference = getattr(trainer, "ref_model", None)
-    models = [model] if reference is None else [model, language_model(reference)[0]]
-    status, patch = vars(trainer).get(TRL_KEY), Patch()
+    models = [model] if reference is None else [model, language_model(reference)]
+    patch = Patch()
+    status = vars(trainer).get(TRL_KEY)
     if status is None:
         status = Status(f"the fused head of {type(trainer).__name__}")
         patch.set(trainer, TRL_KEY, status)
@@ -165,8 +167,8 @@ def use_fused_head(
         is_stale, rounds = _stored_reference(trainer, model, logits_dtype)
     if data_parallel:
         _shard(trainer, model, data_parallel)
-    for each in models:
-        patch.set(each, TRL_KEY, (status, logits_dtype, chunk_size, rounds))
+    for owner in models:
+        patch.set(owner, TRL_KEY, (status, logits_dtype, chunk_size, rounds))
     patch.apply()
     if is_stale:
         _precompute_again(trainer, logits_dtype)

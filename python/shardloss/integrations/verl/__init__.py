@@ -55,8 +55,9 @@ def _forward_step(skip_prompts: bool, call: Function, self: Any, model: Any = No
     """Only Megatron's engine passes a `model`, which is one stage of a pipeline."""
     with _responses.noting(self, model is not None) if skip_prompts else Patch():
         output = call()
-    stages = [] if model is None else [x for x in model.modules() if hasattr(x, "post_process")]
-    if "ValueHead" not in type(self).__name__ and (not stages or stages[0].post_process):
+    modules = () if model is None else model.modules()
+    is_last = next((part.post_process for part in modules if hasattr(part, "post_process")), True)
+    if is_last and "ValueHead" not in type(self).__name__:
         _twins.STATUS.end_step(_BYPASSED)
     return output
 

@@ -18,21 +18,23 @@ _expected: list[Tensor] = []
 
 
 def wanted(labels: Tensor) -> Tensor | None:
-    """Of flat `labels`, if they are the ones that were marked."""
-    known = [each.flatten() for each in _expected]
-    return known[1] == _MARK if known and torch.equal(known[0], labels) else None
+    """Return which of the flat `labels` are responses', if these labels were marked."""
+    if _expected and torch.equal(_expected[0].flatten(), labels):
+        return _expected[1].flatten() == _MARK
+    return None
 
 
 def _marked(batch: Any) -> Any:
-    """Like the batch's nested `input_ids`. None if the batch has no responses, as in SFT."""
+    """Return marks in the shape of the nested `input_ids`, or None for a batch as SFT has it."""
     if not {"prompts", "responses"} <= set(batch.keys()):
         return None
-    ids, prompts = batch["input_ids"], batch["prompts"]
+    prompts = batch["prompts"]
     if prompts.is_nested:
         lengths = prompts.offsets().diff()
     else:
         lengths = batch["attention_mask"][:, : prompts.shape[1]].sum(1)
-    offsets, count = ids.offsets(), len(ids.values())
+    offsets = batch["input_ids"].offsets()
+    count = len(batch["input_ids"].values())
     starts = (offsets[:-1] + lengths).repeat_interleave(offsets.diff(), output_size=count)
     marks = (torch.arange(count, device=starts.device) >= starts) * _MARK
     return torch.nested.nested_tensor_from_jagged(marks, offsets)
@@ -44,7 +46,8 @@ def noting(engine: Any, is_megatron: bool) -> Patch:
     verl 0.9's `forward_step` calls `self.prepare_model_inputs(...)` before the model. Megatron's
     fused forward then packs the labels by `preprocess_thd_engine(labels, need_roll=True, ...)`.
     """
-    marks, expected = None, list[Tensor]()
+    marks = None
+    expected: list[Tensor] = []
 
     def preparing(call: Any) -> Any:
         nonlocal marks

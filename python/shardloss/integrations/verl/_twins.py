@@ -9,9 +9,10 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 import shardloss
-from shardloss.integrations._fsdp import for_own_tokens, in_dtype_of
+from shardloss.integrations._fsdp import for_own_tokens
+from shardloss.integrations._operands import matched
 from shardloss.integrations._status import Status
-from shardloss.integrations.megatron._obstacles import in_batch_invariant_mode
+from shardloss.integrations.megatron._switch import in_batch_invariant_mode
 from shardloss.integrations.verl import _responses
 
 STATUS = Status("the verl adapter")
@@ -30,14 +31,14 @@ def _is_batch_invariant() -> bool:
 
 
 def _logprob(logits: Tensor, labels: Tensor, group: Any, **options: Any) -> Tensor:
-    """As in Megatron, a negative label is left to the loss mask."""
+    """Return the log-probabilities. As in Megatron, a negative label is left to the loss mask."""
     STATUS.ran()
     options |= {"group": group, "ignore_index": -1, "invariant": _is_batch_invariant()}
     return shardloss.token_stats(logits, labels.clamp(min=-1), **options).logprob
 
 
 def _stats(logits: Tensor, group: Any, **wanted: Any) -> Any:
-    """Those that need no target."""
+    """Return the statistics that need no target."""
     target = torch.zeros(logits.shape[:-1], dtype=torch.int64, device=logits.device)
     return shardloss.token_stats(logits, target, group=group, **wanted)
 
@@ -49,8 +50,7 @@ def _sum_of_squares(logits: Tensor, group: Any) -> Tensor:
     divides the logits of padding by 1e-8.
     """
     top = _stats(logits.detach(), group, argmax=True).argmax
-    plain, sharpened = (_logprob(logits, top, group, temperature=each) for each in (1.0, 0.5))
-    return (2 * plain - sharpened).exp()
+    return (2 * _logprob(logits, top, group) - _logprob(logits, top, group, temperature=0.5)).exp()
 
 
 def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = False) -> Tensor:
@@ -89,19 +89,21 @@ def _VocabParallelKLDivergence(
     target_topk_indices: Tensor,
     log_prob_min_clamp: float | None,
 ) -> tuple[Tensor, ...]:
-    """The loss, both masses on the teacher's ids, and the overlap's size and advantage."""
-    group, ids = _group(), target_topk_indices
+    """Return the loss, both masses on the teacher's ids, and the overlap's size and advantage."""
+    group = _group()
+    ids = target_topk_indices
     # A teacher may have more classes than its student.
     known = (ids >= 0) & (ids < vp_logits.shape[-1] * group.size())
     teacher = target_topk_logps.detach().float()
     student = _logprob(vp_logits, ids.where(known, -1), group)
     if log_prob_min_clamp is not None:
-        teacher, student = (each.clamp(min=log_prob_min_clamp) for each in (teacher, student))
+        teacher = teacher.clamp(min=log_prob_min_clamp)
+        student = student.clamp(min=log_prob_min_clamp)
     weights = teacher.exp()
     terms = (weights * (teacher - student)).where(known & (weights > 0), 0)
     with torch.no_grad():
-        own = shardloss.top_logprobs(vp_logits, ids.shape[-1], group=group).ids
-        shared = (ids[..., None] == own[..., None, :]).any(-1)
+        likeliest = shardloss.top_logprobs(vp_logits, ids.shape[-1], group=group).ids
+        shared = (ids[..., None] == likeliest[..., None, :]).any(-1)
         count = shared.sum(-1)
         advantage = (0 - terms).where(shared, 0).sum(-1) / count.clamp(min=1)
         mass = student.exp().where(known, 0).sum(-1)
@@ -113,24 +115,24 @@ def _head(
 ) -> tuple[Tensor, Tensor]:
     """Return log-probabilities and entropies, both with the tokens flattened."""
     STATUS.ran()
-    labels, mode = labels.flatten(), None
+    labels = labels.flatten()
+    mode = None
     target = labels.clamp(min=0)  # a token without a label still has an entropy
     wanted = _responses.wanted(labels)
     if isinstance(weight, DTensor):  # FSDP2 gives an untied head a unit, which verl never calls
         tokens = len(labels) if wanted is None else wanted.sum()
         weight, _, mode = for_own_tokens(hidden, weight, None, tokens)
-    with in_dtype_of(hidden):
-        stats: Any = shardloss.linear_token_stats(
-            hidden.flatten(0, -2),
-            weight,
-            target if wanted is None else target.where(wanted, -100),
-            skip_ignored=wanted is not None,
-            group=group,
-            data_parallel=mode,
-            temperature=temperature,
-            entropy=True,
-            reduce_input_grad=group is None,  # verl sums it where it gathered the sequence
-        )
+    stats: Any = shardloss.linear_token_stats(
+        hidden.flatten(0, -2),
+        matched(weight, hidden),
+        target if wanted is None else target.where(wanted, -100),
+        skip_ignored=wanted is not None,
+        group=group,
+        data_parallel=mode,
+        temperature=temperature,
+        entropy=True,
+        reduce_input_grad=group is None,  # verl sums it where it gathered the sequence
+    )
     return stats.logprob.where(labels >= 0, 0), stats.entropy
 
 
@@ -174,4 +176,4 @@ def fused_linear_for_ppo(
         from verl.utils.experimental.torch_functional import FusedLinearForPPOFunction
 
         return FusedLinearForPPOFunction.apply(*arguments, self.chunk_size)
-    return tuple(each.view(input_ids.shape) for each in _head(*arguments, None))
+    return tuple(result.view_as(input_ids) for result in _head(*arguments, None))
