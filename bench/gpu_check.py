@@ -23,6 +23,7 @@ from checkout import ROOT, parser_for
 import torch
 
 from gpu_report import Report
+from shardloss._bench.arguments import add_out, add_small
 
 RANKS_PER_WORKER = 4  # of the distributed tests
 MOST_WORKERS = 12  # each takes memory on the GPU
@@ -159,8 +160,8 @@ def main() -> int:
     choices = [*GROUPS, *CLAIMS]
     add("--stages", nargs="+", default=["tests"], choices=choices, metavar="NAME", help=groups)
     add("--seconds", type=float, default=540, help="for all of them together; default: 540")
-    add("--small", action="store_true", help="tiny shapes in the benchmarks, for a rehearsal")
-    add("--out", type=Path, default="results/gpu-check", help="default: results/gpu-check")
+    add_out(parser, "results/gpu-check")
+    add_small(parser)
     args = parser.parse_args()
     if not (gpus := torch.cuda.device_count()):
         parser.error("no GPU was found. .ci/rehearse runs this in the emulator")

@@ -1,6 +1,6 @@
 """The results of `gpu_check.py`, in five files that are rewritten as it goes.
 
-summary.md      each part's status, the README's table, and the verdicts of `marks.py`
+summary.md      each part's status, the manual's tables, and the verdicts of `marks.py`
 failures.txt    each failure's name and traceback
 results.json    the statuses, and every benchmark's rows
 log.txt         all that the parts printed
@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import marks
-from compared import readme_table
+from compared import PAGES, table_of_page
 from shardloss._bench.tables import Row, table
 
 _TAIL = 20000  # characters of a failed part's log, enough for every rank's stack
@@ -27,13 +27,13 @@ _COLUMNS = {
 }
 
 
-def _for_the_readme(results: Row) -> str:
+def _for_page(page: str, results: Row) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     clocks = [row["mhz"] for row in results["rows"] if "mhz" in row]
     speed = f" at {min(clocks)} to {max(clocks)} MHz" if clocks else ""
     use = "A rehearsal at tiny shapes, of the table for" if results["changes"] else "For"
     origin = f"Measured on one {results['device']}{speed}, with {versions}."
-    return f"## {use} the README\n\n{origin}\n\n{readme_table(results['rows'])}"
+    return f"## {use} {page}\n\n{origin}\n\n{table_of_page(page, results['rows'])}"
 
 
 class Report:
@@ -45,7 +45,6 @@ class Report:
         self.failures = out / "failures.txt"
         self.parts: dict[str, Row] = {}
         self.benchmarks: dict[str, Row] = {}
-        out.mkdir(parents=True, exist_ok=True)
         self.failures.write_text("")
 
     def _log(self, name: str) -> str:
@@ -75,13 +74,13 @@ class Report:
         ]
         sections = [table(parts, _COLUMNS)]
         for stem, results in self.benchmarks.items():
-            rows = [row for row in results.get("rows", []) if "error" in row]
+            rows = [row for row in results["rows"] if "error" in row]
             notes = [f"FAILED: {row['case']}, {row['contender']}: {row['error']}" for row in rows]
-            notes += results.get("marks") or marks.verdicts(results)
+            notes += marks.verdicts(results)
             if notes:
                 sections.append("\n".join([f"## {stem}", "```", *notes, "```"]))
-            if results.get("suite") == "table":
-                sections.append(_for_the_readme(results))
+            if results["suite"] == "table":
+                sections += (_for_page(page, results) for page in PAGES)
         return "\n\n".join(sections) + "\n"
 
     def _replace(self, name: str, content: bytes) -> None:

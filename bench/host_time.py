@@ -4,17 +4,16 @@
     tests/emulator/ptxrun/run python bench/host_time.py    # without one
 
 The kernels have next to nothing to do, and a fake process group stands in for the other ranks. So
-what is left is Python, the launches and the calls of collectives. Unlike in `bench`, no step
-reduces a loss or makes an upstream gradient, which would add the same time to all.
+what is left is Python, the launches and the calls of collectives.
 """
 
 import gc
 import json
 import os
-import pkgutil
 import statistics
 import sys
 import timeit
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -25,24 +24,31 @@ from checkout import parser_for
 import torch
 from torch import Tensor
 
-import shardloss
 from compared import one_of
-from marks import verdict
-from shardloss._bench.contenders import peers
-from shardloss._bench.inputs import Step
-from shardloss._bench.run import add_output_arguments
+from marks import HOST_CASES, verdicts
+from shardloss._bench.arguments import add_out, add_small
+from shardloss._bench.contenders import CONTENDERS
+from shardloss._bench.contenders.registry import contender
+from shardloss._bench.inputs import UPSTREAM, Case, Inputs, Step
 from shardloss._bench.tables import Row, table
 from shardloss._self_check.machine import package_versions
 from shardloss.triton_kernels.cross_entropy import merge
 
-ROWS = 16
-WIDTH = 16032
 ROUNDS = 200
 STEPS = 20  # in a turn
-OURS = "shardloss"
-MEAN = "shardloss, mean"
-FLASH = "flash-attn"
-LIGER = "liger vocab-parallel"
+COLUMNS = {"Ranks": "{ranks:d}", "Contender": "{contender}", "µs": "{microseconds:.0f}"}
+
+
+class _BareInputs(Inputs):
+    """No step reduces a loss or makes an upstream gradient, which would add the same to all."""
+
+    def need(self, *needs: str) -> None:
+        """ptxrun runs the peers' kernels without a GPU."""
+
+    def step(self, function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Step:
+        loss = partial(function, *arguments, **options)
+        upstream = torch.full_like(loss(), UPSTREAM)
+        return lambda: torch.autograd.grad(loss(), self.shard, upstream)
 
 
 class _Empty(torch.autograd.Function):
@@ -56,24 +62,9 @@ class _Empty(torch.autograd.Function):
         return torch.empty_like(ctx.saved_tensors[0]), None
 
 
-def _steps(group: Any, device: str) -> dict[str, Step]:
-    """Return a step of each contender that is installed."""
-
-    def step_of(loss: Any, *shape: int) -> Step:
-        logits = torch.randn(*shape, WIDTH, dtype=torch.bfloat16, device=device).requires_grad_()
-        target = torch.randint(WIDTH, shape, device=device)
-        upstream = torch.full_like(loss(logits, target), 0.5)
-        return lambda: torch.autograd.grad(loss(logits, target), logits, upstream)
-
-    ours = partial(shardloss.cross_entropy, group=group)
-    steps = {OURS: step_of(partial(ours, reduction="none"), ROWS), MEAN: step_of(ours, ROWS)}
-    with suppress(ModuleNotFoundError):
-        flash = peers.flash_attn_loss()
-        steps[FLASH] = step_of(lambda *inputs: flash(*inputs, process_group=group)[0], ROWS)
-    with suppress(ModuleNotFoundError):
-        liger = pkgutil.resolve_name(peers.LIGER_SHARDED)()
-        steps[LIGER] = step_of(lambda *inputs: liger(*inputs, group), ROWS, 1)
-    return steps | {"an empty autograd function": step_of(_Empty.apply, ROWS)}
+@contender("an empty autograd function", loss=None)
+def _empty(inputs: Inputs) -> Step:
+    return inputs.step(_Empty.apply, inputs.shard, inputs.target)
 
 
 def _microseconds(step: Step, device: str) -> float:
@@ -82,31 +73,31 @@ def _microseconds(step: Step, device: str) -> float:
     return 1e6 * timeit.timeit(step, gc.enable, number=STEPS) / STEPS
 
 
-def measure(ranks: int, device: str, rounds: int) -> Row:
+def measure(case: Case, ranks: int, device: str, rounds: int) -> list[Row]:
     """Contenders take turns, so that a drift in the machine's speed hits them alike."""
+    steps = {}
     with one_of(ranks, device=device) as mesh:
-        steps = _steps(mesh.get_group() if ranks > 1 else None, device)
+        inputs = _BareInputs(case, mesh)
+        for name in case.contenders:
+            with suppress(ModuleNotFoundError):
+                steps[name] = CONTENDERS[name].make_step(inputs)
         turns = [[_microseconds(step, device) for step in steps.values()] for _ in range(rounds)]
-    return dict(zip(steps, map(statistics.median, zip(*turns, strict=True)), strict=True))
-
-
-def verdicts(alone: Row, sharded: Row) -> list[str]:
-    best = min((sharded[peer] for peer in (FLASH, LIGER) if peer in sharded), default=torch.nan)
+    medians = map(statistics.median, zip(*turns, strict=True))
     return [
-        verdict("1 rank: time over flash-attn's", alone[OURS] / alone.get(FLASH, torch.nan), 1.2),
-        verdict("8 ranks: time over the best peer's", sharded[OURS] / best, 0.66),
-        verdict("1 rank: a mean over no reduction", alone[MEAN] / alone[OURS], 1.15),
-        verdict("8 ranks: a mean over no reduction", sharded[MEAN] / sharded[OURS], 1.15),
+        {"case": case.name, "ranks": ranks, "contender": name, "microseconds": median}
+        for name, median in zip(steps, medians, strict=True)
     ]
 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    add_output_arguments(parser)
+    add_out(parser)
+    add_small(parser)
     args = parser.parse_args()
     os.environ["SHARDLOSS_BACKEND"] = "triton"
     torch.set_num_threads(1)
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    rows = []
     with ExitStack() as stack:
         # A fake group sums nothing, so the kernel's asserts would find the other ranks absent.
         stack.enter_context(mock.patch.object(merge.merge_kernel, "debug", False))
@@ -116,14 +107,11 @@ def main() -> None:
             parser.error("it needs a GPU, or tests/emulator/ptxrun/run")
         if device == "cpu":  # flash-attn selects its tensors' GPU
             stack.enter_context(mock.patch("torch.cuda.device", nullcontext))
-        alone, sharded = (measure(ranks, device, 1 if args.small else ROUNDS) for ranks in (1, 8))
+        for ranks, case in HOST_CASES.items():
+            rows += measure(case, ranks, device, 1 if args.small else ROUNDS)
     where = torch.cuda.get_device_name() if device == "cuda" else "ptxrun"
-    rows = [{"name": name, "alone": alone[name], "sharded": sharded[name]} for name in alone]
-    columns = {"Contender": "{name}", "µs on 1 rank": "{alone:.0f}", "µs on 8": "{sharded:.0f}"}
-    marks = verdicts(alone, sharded)
-    print(f"{where}, {package_versions()}", table(rows, columns), *marks, sep="\n")
-    args.out.mkdir(parents=True, exist_ok=True)
-    results = {"device": where, "1 rank": alone, "8 ranks": sharded, "marks": marks}
+    results = {"suite": "host", "changes": [], "device": where, "rows": rows}
+    print(f"{where}, {package_versions()}", table(rows, COLUMNS), *verdicts(results), sep="\n")
     (args.out / "host.json").write_text(json.dumps(results, indent=1))
 
 

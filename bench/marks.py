@@ -10,19 +10,24 @@ import sys
 from collections.abc import Iterable, Iterator
 from math import isnan, nan
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from checkout import parser_for
 
 from shardloss._bench.contenders import CONTENDERS, is_ours
 from shardloss._bench.inputs import Case
 from shardloss._bench.suites import SUITES
+from shardloss._bench.tables import Row
 
 OURS = "shardloss"
 HEAD = "shardloss fused head"
 IN_PLACE = "shardloss, in place"
 EAGER = "torch loss_parallel"
 PEAK = "peak_bytes"
+PROMISED = "the manual's peak"
+PER_TOKEN = "shardloss, none"
+_ON_THE_HOST = PER_TOKEN, OURS, "flash-attn", "liger vocab-parallel", "an empty autograd function"
+HOST_CASES = {ranks: Case(16, 0, 16032 * ranks, _ON_THE_HOST) for ranks in (1, 8)}
 
 
 class Mark(NamedTuple):
@@ -59,8 +64,8 @@ _SAMPLER = [
 _TINY = Mark([-1], "shardloss.loss_parallel", 1 / 5, EAGER)
 _SWEEP = [  # of the last six cases, whose dtype has 16 bits
     Mark(range(-6, 0), HEAD, 1.05, "linear + shardloss", PEAK),
-    Mark(range(-6, 0), HEAD, 1.05, "the manual's peak", PEAK),
-    Mark(range(-6, 0), f"{HEAD}, none", 1.05, "the manual's peak", PEAK),
+    Mark(range(-6, 0), HEAD, 1.05, PROMISED, PEAK),
+    Mark(range(-6, 0), f"{HEAD}, none", 1.05, PROMISED, PEAK),
 ]
 MARKS = {
     "loss": [
@@ -80,12 +85,17 @@ MARKS = {
     "compiled": [Mark(range(5), OURS, 1)],
     "head": _HEAD,
     "sweep": _SWEEP,
-    "distil": _DISTIL,
+    "distil": [*_DISTIL, Mark([1], "shardloss two heads, KL", 1.05, PROMISED, PEAK)],
     "sampler": _SAMPLER,
     # In the last case, 8 ranks have more tokens than there are classes.
     "fsdp": [
         Mark(range(3), "shardloss data_parallel", 1),
         Mark(range(3), "shardloss data_parallel", 1, "FSDP2, shardloss head"),
+    ],
+    "host": [
+        Mark([0], PER_TOKEN, 1.2, "flash-attn", "microseconds"),
+        Mark([1], PER_TOKEN, 0.66, field="microseconds"),
+        Mark([0, 1], OURS, 1.15, PER_TOKEN, "microseconds"),
     ],
     "cpu": [
         Mark([0, 2], OURS, 1 / 10, EAGER),
@@ -113,47 +123,51 @@ MARKS = {
 }
 
 
-def _figures(results: dict[str, Any], case: Case, field: str) -> dict[str, float]:
+def _figures(results: Row, case: Case, field: str) -> dict[str, float]:
     rows = results["rows"]
     return {r["contender"]: r[field] for r in rows if r["case"] == case.name and field in r}
 
 
-def _reference(mark: Mark, case: Case, results: dict[str, Any]) -> float:
+def _promised_peak(contender: str, case: Case, row_bytes: int, on_cpu: bool) -> float:
+    """Return what docs/head.md promises for a trained head. `row_bytes` are a token's logits."""
+    least = 32 << 20 if on_cpu else 256 << 20
+    input_bytes = case.tokens * case.hidden * case.dtype.itemsize
+    room = max(least, row_bytes * max(1024, min(case.tokens / 6, case.hidden + 2048)))
+    if "two heads" in contender:
+        room += max(least, 4 * 512 * row_bytes)
+    elif contender.endswith("none"):
+        room += 2 * input_bytes
+    return case.hidden * row_bytes + input_bytes + room
+
+
+def _reference(mark: Mark, case: Case, results: Row) -> float:
     """Return the figure with which the mark compares its contender's."""
     figures = _figures(results, case, mark.field)
-    row_bytes = -(-case.vocab // results["ranks"]) * case.dtype.itemsize  # of a token's logits
-    match mark.other:
-        case "the best peer":
-            peers = (n for n in figures if not is_ours(n) and CONTENDERS[n].loss)
-            return min(map(figures.__getitem__, peers), default=nan)
-        case "a shard":
-            return case.tokens * row_bytes
-        case "a rank's share of the gathered head":
-            return figures.get("FSDP2, shardloss head", nan) / results["ranks"]
-        case "the manual's peak":  # docs/head.md
-            least = 32 << 20 if results["suite"].startswith("cpu") else 256 << 20
-            room = max(least, row_bytes * max(1024, min(case.tokens / 6, case.hidden + 2048)))
-            inputs = 1 if mark.contender == HEAD else 3
-            return room + case.hidden * (row_bytes + inputs * case.tokens * case.dtype.itemsize)
+    ranks = results.get("ranks", 1)
+    row_bytes = -(-case.vocab // ranks) * case.dtype.itemsize
+    peers = [name for name in CONTENDERS if not is_ours(name) and CONTENDERS[name].loss]
+    figures |= {
+        "the best peer": min((figures[name] for name in peers if name in figures), default=nan),
+        "a shard": case.tokens * row_bytes,
+        "a rank's share of the gathered head": figures.get("FSDP2, shardloss head", nan) / ranks,
+        PROMISED: _promised_peak(mark.contender, case, row_bytes, "cpu" in results["suite"]),
+    }
     return figures.get(mark.other, nan)
 
 
-def verdict(what: str, ratio: float, goal: float) -> str:
-    word = "unmeasured" if isnan(ratio) else "met" if ratio <= goal else "MISSED"
-    return f"{word:11}{ratio:8.3f} <= {goal:<7.3f}{what}"
-
-
-def verdicts(results: dict[str, Any]) -> Iterator[str]:
-    """Judge a JSON file of `bench`. There are no marks unless it has a suite's own shapes."""
+def verdicts(results: Row) -> Iterator[str]:
+    """Judge a JSON file of results. There are no marks unless it has a suite's own shapes."""
     for mark in () if results["changes"] else MARKS.get(results["suite"], ()):
-        suite = SUITES[results["suite"]]
+        suite = SUITES.get(results["suite"], list(HOST_CASES.values()))
         for place in mark.cases:
             case = suite[place]
             other_case = suite[place if mark.other_case is None else mark.other_case]
             figure = _figures(results, case, mark.field).get(mark.contender, nan)
+            ratio = figure / _reference(mark, other_case, results)
+            word = "unmeasured" if isnan(ratio) else "met" if ratio <= mark.goal else "MISSED"
             other = mark.other if other_case is case else other_case.name
             what = f"{case.name}: {mark.contender}: {mark.field} over {other}"
-            yield verdict(what, figure / _reference(mark, other_case, results), mark.goal)
+            yield f"{word:11}{ratio:8.3f} <= {mark.goal:<7.3f}{what}"
 
 
 def main() -> int:

@@ -3,7 +3,7 @@
     python bench/tune.py            # on a GPU; prints the table of triton_kernels/tuning.py
     python bench/tune.py --small    # tests this command, also under the emulator
 
-Every processor core compiles at first, and then the kernels have the card to themselves.
+Every processor core compiles at first, and then the kernels have the GPU to themselves.
 """
 
 import itertools
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils.benchmark import Timer
 
-from shardloss._bench.run import add_output_arguments
+from shardloss._bench.arguments import SIZES, add_out, add_small, integer_from
 from shardloss._self_check.machine import package_versions
 from shardloss.triton_kernels.tuning import TUNINGS, WIDE_ROW, Tuning
 from workloads import VARIANTS, Workload
@@ -100,15 +100,14 @@ def sweep(entry: Entry, candidates: list[Tuning], repeats: int) -> dict[Tuning, 
 def main() -> None:
     parser = parser_for(__doc__)
     add = parser.add_argument
-    add("--tokens", type=int, default=4096)
-    add("--vocab", type=int, default=128256, help="classes of one shard")
+    add("--tokens", type=SIZES["tokens"], default=4096)
+    add("--vocab", type=integer_from(WIDE_ROW), default=128256, help="the width of one shard")
     add("--only", nargs="+", choices=TUNINGS, default=TUNINGS)
-    add_output_arguments(parser)
+    add_out(parser)
+    add_small(parser)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("no GPU was found; try --small under tests/emulator/cudarun/run")
-    if args.vocab < WIDE_ROW or args.tokens < 1:
-        parser.error(f"it needs a token, and a --vocab of at least {WIDE_ROW}")
     candidates = CANDIDATES[:1] if args.small else CANDIDATES
     rows = 2 if args.small else args.tokens
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
@@ -119,7 +118,6 @@ def main() -> None:
     title = f"{torch.cuda.get_device_name()}, {rows} x {args.vocab}, {package_versions()}"
     print(f"# {title}\nTUNINGS = {{")
     results: dict[str, object] = {"title": title}
-    args.out.mkdir(parents=True, exist_ok=True)
     for name in args.only:
         times = sweep(Entry(name, rows, args.vocab, "cuda"), candidates, 1 if args.small else 10)
         present = TUNINGS[name]

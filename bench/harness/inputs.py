@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from shardloss._buffer.plan import chunk_span
+
 Step = Callable[[], object]  # returns an `Outcome`, if it has a loss
 PADDING = 3  # classes that no target names
 UPSTREAM = 0.5  # as under gradient accumulation. Given exactly 1, some peers skip a pass
@@ -31,6 +33,7 @@ class Case(NamedTuple):
     graph: bool = False  # replayed as a CUDA graph, which leaves the host's time out
     timed: bool = True
     beside_previous: bool = False  # takes turns with the case before, to which it is compared
+    call: str = ""  # its title in the manual's tables
 
     @property
     def dtype_name(self) -> str:
@@ -39,9 +42,15 @@ class Case(NamedTuple):
     @property
     def name(self) -> str:
         hidden = f"{self.hidden} hidden x " * bool(self.hidden)
-        shape = f"{self.tokens} tokens x {hidden}{self.vocab} classes, {self.dtype_name}"
-        threads = f", {self.threads} threads" * (self.threads > 1)
-        return shape + ", half ignored" * self.ignored + ", graph" * self.graph + threads
+        parts = [
+            self.call,
+            f"{self.tokens} tokens x {hidden}{self.vocab} vocabulary",
+            self.dtype_name,
+            "half ignored" * self.ignored,
+            "graph" * self.graph,
+            f"{self.threads} threads" * (self.threads > 1),
+        ]
+        return ", ".join(filter(None, parts))
 
     def shrunk(self) -> "Case":
         """Return the same case at a size that only tests the benchmark itself.
@@ -70,12 +79,11 @@ class Inputs:
     def __init__(self, case: Case, mesh: DeviceMesh) -> None:
         self.case = case
         self.mesh = mesh
-        self.group = mesh.get_group()
+        self.group = mesh.get_group() if mesh.size() > 1 else None
         self.device = mesh.device_type
         rank = mesh.get_local_rank()
-        self.full_width = -(-case.vocab // mesh.size())
-        self.span = slice(rank * self.full_width, (rank + 1) * self.full_width)
-        width = len(range(case.vocab)[self.span])
+        owned = chunk_span(case.vocab, rank, mesh.size())
+        self.span = slice(owned.start, owned.stop)
 
         torch.manual_seed(mesh.size() + 1 + rank if case.own_tokens else 0)
         self.target = torch.randint(case.vocab - PADDING, (case.tokens,), device=self.device)
@@ -86,9 +94,9 @@ class Inputs:
         self.hidden = self._normal(case.tokens, case.hidden).requires_grad_()
         torch.manual_seed(1 + rank)
         if case.hidden:
-            self.original = self._normal(width, case.hidden).mul_(case.hidden**-0.5)
+            self.original = self._normal(len(owned), case.hidden).mul_(case.hidden**-0.5)
         else:
-            self.original = self._normal(case.tokens, width).mul_(2)
+            self.original = self._normal(case.tokens, len(owned)).mul_(2)
         self.shard = self.original.clone().requires_grad_(not case.frozen)
         self.operands = [self.hidden, self.shard] if case.hidden else [self.shard]
         self.leaves = [operand for operand in self.operands if operand.requires_grad]

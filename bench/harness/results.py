@@ -4,9 +4,12 @@ import csv
 import json
 from pathlib import Path
 
+import torch.distributed as dist
+
 from shardloss._bench.contenders import CONTENDERS
 from shardloss._bench.tables import Row, grouped, sections
-from shardloss._self_check.machine import Machine
+from shardloss._bench.trial import Pace, Trial
+from shardloss._self_check.machine import Machine, say
 
 COLUMNS = {
     "Contender": "{contender}",
@@ -58,6 +61,20 @@ class Results:
         self.machine = machine
         self.rows: list[Row] = []
         self.facts = machine._asdict() | {"suite": suite, "changes": changes, "rows": self.rows}
+
+    def take_turns(self, trials: list[Trial], pace: Pace) -> list[Row]:
+        """Time the trials, and return their rows. The files are rewritten after every turn.
+
+        Only rows may outlive this call: NCCL cannot end a group while a graph holds its collective.
+        """
+        rows = [trial.row for trial in trials]
+        self.rows += rows
+        for trial in trials * pace.rounds:
+            trial.take_turn(pace)
+            if dist.get_rank() == 0:
+                self.save()
+        say(sections(rows, COLUMNS))
+        return rows
 
     def save(self) -> None:
         for alike in grouped(self.rows, "case").values():

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardloss._bench import memory
 from shardloss._bench.accuracy import gradient_error
 from shardloss._bench.contenders import CONTENDERS, is_ours
-from shardloss._bench.inputs import Inputs, Outcome, Skipped, Step
+from shardloss._bench.inputs import Case, Inputs, Outcome, Skipped, Step
 from shardloss._bench.tables import Row
 from shardloss._bench.traffic import Traffic
 from shardloss._self_check import machine
@@ -58,6 +59,7 @@ class Trial:
         self.times: list[float] = []
         self.row: Row = {
             "case": case.name,
+            "call": case.call,
             "contender": name,
             "tokens": case.tokens,
             "vocab": case.vocab,
@@ -172,11 +174,19 @@ class Trial:
     def take_turn(self, pace: Pace) -> None:
         if "skipped" in self.row or "error" in self.row:
             return
+        torch.set_num_threads(self.inputs.case.threads)
         with self.noting_failure():
             if "peak_bytes" not in self.row:
                 self._prepare()
             if self.inputs.case.timed:
                 self._time(pace)
+
+
+def trials_of(cases: list[Case], mesh: DeviceMesh) -> list[Trial]:
+    """Return a trial for each contender of each case."""
+    torch.compiler.reset()  # or after a few shapes it would stop compiling
+    inputs = {case: Inputs(case, mesh) for case in cases}
+    return [Trial(name, inputs[case]) for case in cases for name in case.contenders]
 
 
 def is_our_failure(row: Row) -> bool:

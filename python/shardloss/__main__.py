@@ -13,7 +13,8 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("check", help=check.SUMMARY, description=check.SUMMARY)
     of_bench = commands.add_parser("bench", help=bench.SUMMARY, description=bench.SUMMARY)
-    bench.add_arguments(of_bench)
+    of_bench.add_argument("suites", nargs="*", metavar="SUITE", help=bench.SUITES_HELP)
+    bench.add_options(of_bench)
     args = parser.parse_args()
     try:
         return check.main() if args.command == "check" else bench.main(args)

@@ -12,7 +12,6 @@ from commands import SHARDLOSS, run, run_here, torchrun
 
 import backends
 import breadth
-from manual import ROOT
 from ranks import TORCHRUN
 from shardloss._bench.contenders import CONTENDERS, named
 from shardloss._bench.contenders.registry import Contender
@@ -304,25 +303,26 @@ def test_a_missing_matplotlib_is_mentioned(whole_suite, tmp_path):
 @pytest.mark.parametrize(
     "arguments, text",
     [
-        ("--tokens 0", "--tokens must be at least 1"),
-        ("--vocab 99999999", "--vocab must be at most"),
+        ("--tokens 0", "--tokens: must be from 1 to"),
+        ("--vocab 99999999", "--vocab: must be from 4 to 16777214"),
         ("cpu --hidden 8", "has no head"),
         ("cpu losses", "must be among loss, "),
         ("loss", "needs a GPU"),
         ("cpu-fsdp --small", "cpu-fsdp needs several ranks"),
         ("cpu fsdp --small", "fsdp needs several ranks"),
-        ("--out README.md", "--out must be a folder"),
+        ("--out README.md", "--out: must be a folder"),
     ],
 )
-def test_a_bad_argument_is_named(arguments, text, capsys, monkeypatch):
-    monkeypatch.chdir(ROOT)
+def test_a_bad_argument_is_named(arguments, text, capsys, monkeypatch, tmp_path):
+    (tmp_path / "README.md").touch()
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match="2"):
         run_here("bench", *arguments.split())
     assert text in capsys.readouterr().err
 
 
 @pytest.mark.gpu
-def test_suites_for_a_cpu_and_for_a_gpu_do_not_mix(capsys):
+def test_suites_for_a_cpu_and_for_a_gpu_do_not_mix(capsys, tmp_path):
     with pytest.raises(SystemExit, match="2"):
-        run_here("bench", "cpu", "loss")
+        run_here("bench", "cpu", "loss", "--out", tmp_path)
     assert "need a command each" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """The examples, and the benchmark of a step in TRL, at small sizes."""
 
+import json
 import re
 import sys
 from unittest import mock
@@ -54,11 +55,11 @@ def test_three_kinds_of_parallelism():
 
 
 @pytest.mark.trainers
-def test_the_benchmark_of_a_step_in_trl():
+def test_the_benchmark_of_a_step_in_trl(tmp_path):
     pytest.importorskip("trl")
-    output = run("bench/trl_step.py", "--tokens=32", "--vocab=99", "--hidden=16", "--rounds=1")
-    ours, stock = map(float, re.findall(r"GFLOP, loss (\S+)", output))
-    assert ours == pytest.approx(stock, abs=2e-4)
+    run("bench/trl_step.py", "--small", "--out", tmp_path)
+    stock, ours = json.loads((tmp_path / "trl-1rank-small.json").read_text())["rows"]
+    assert ours["loss"] == pytest.approx(stock["loss"], abs=2e-4)
 
 
 def save_a_model(tmp_path):

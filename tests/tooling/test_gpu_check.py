@@ -18,6 +18,7 @@ import compared
 import gpu_check
 from gpu_report import Report
 from manual import ROOT
+from shardloss._bench.contenders import CONTENDERS
 from shardloss._bench.inputs import Case, Inputs
 from shardloss._bench.suites import SUITES
 from table import with_true_sums
@@ -38,6 +39,7 @@ FILES = {"summary.md", "failures.txt", "results.json", "log.txt", "details.zip"}
 @pytest.fixture
 def report(tmp_path):
     (tmp_path / "scratch").mkdir()
+    (tmp_path / "out").mkdir()
     return Report(tmp_path / "out", tmp_path / "scratch")
 
 
@@ -93,6 +95,7 @@ tests = ["-m", "pytest", "-v", "-p", "tests.conftest", "-o", "pythonpath={ROOT}/
 tests += [f"--failures={{report.failures}}", "{tmp_path}/test_two.py"]
 run([(1, {{"tests": tests}}), (1, {{"later": ["-c", ""]}})], 600, report)"""
     (tmp_path / "scratch").mkdir()
+    (tmp_path / "out").mkdir()
     details = tmp_path / "out/details.zip"
     with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT / "bench") as process:
         try:
@@ -126,23 +129,23 @@ def test_a_benchmark_is_judged_by_what_it_wrote(report):
 
 
 def test_the_readmes_table_has_each_measurement_beside_its_estimate(report):
-    place = {"call": "mean", "ranks": 1, "contender": "shardloss fused head"}
+    place = {"call": "Head, mean loss, 1 GPU", "contender": "shardloss fused head"}
     row = place | {"ms": 12.34, "peak_bytes": 5 << 20, "gradient_error": 0.0025, "mhz": 1755}
     results = {"suite": "table", "changes": [], "rows": [row], "device": "H100", "versions": {}}
     (report.scratch / "table.json").write_text(json.dumps(results))
     report.publish()
     rows = json.loads(compared.ESTIMATES.read_text())["rows"]
-    (estimate,) = (row["ms"] for row in rows if place.items() <= row.items())
+    (estimate,) = (row["estimated_ms"] for row in rows if place.items() <= row.items())
     summary = (report.out / "summary.md").read_text()
     assert f"**shardloss fused head** | 12.34 | {estimate:.2f} | 5 | 0.25% |" in summary
     assert "Measured on one H100 at 1755 to 1755 MHz" in summary
 
 
-@pytest.mark.parametrize("page, is_whole", [("README.md", False), ("docs/benchmarks.md", True)])
-def test_the_manual_shows_the_stored_estimates(page, is_whole):
+@pytest.mark.parametrize("page", compared.PAGES)
+def test_the_manual_shows_the_stored_estimates(page):
     """A page with measured times has them in the GPU check's own table."""
     text = (ROOT / page).read_text()
-    assert "| Measured ms |" in text or compared.readme_table(is_whole=is_whole) in text
+    assert "| Measured ms |" in text or f"\n\n{compared.table_of_page(page)}\n\n" in text
 
 
 @pytest.mark.gpu
@@ -153,7 +156,7 @@ def test_one_rank_of_several_gets_the_whole_groups_loss():
     for rank in range(3):
         with compared.one_of(3, rank) as mesh:
             shards.append(Inputs(case, mesh).original)
-    with_sums = with_true_sums("shardloss fused head", case, 3)
+    with_sums = with_true_sums(CONTENDERS["shardloss fused head"], case, 3)
     with compared.one_of(3) as mesh:
         inputs = Inputs(case, mesh)
         step = with_sums.make_step(inputs)

@@ -35,14 +35,36 @@ def test_verdicts(suite):
     assert verdicts(**ALIKE) == alike.get(suite, {"met", "MISSED"})
 
 
-@pytest.mark.parametrize("mib, word", [(909, "met"), (912, "MISSED")])
-def test_a_sweep_is_held_to_the_manuals_peak(mib, word):
-    """At 8192 x 2048 x 128256, the gradients take 533 MiB and the room is 334."""
-    lines = marks.verdicts(results_of("sweep", peak_bytes=mib * 2**20))
-    (line,) = (
-        line for line in lines if "8192 tokens" in line and "head: peak_bytes over the" in line
-    )
+@pytest.mark.parametrize(
+    "suite, tokens, contender, promised_mib",
+    [
+        # At 8192 x 2048 x 128256, the gradients take 533 MiB, the room 334 and the input 32.
+        ("sweep", 8192, "shardloss fused head", 867),
+        ("sweep", 8192, "shardloss fused head, none", 931),
+        # At 4096 x 4096 x 128256, they take 1034, the room 256, and four chunks of logits 501.
+        ("distil", 4096, "shardloss two heads, KL", 1791),
+    ],
+)
+@pytest.mark.parametrize("factor, word", [(1.048, "met"), (1.052, "MISSED")])
+def test_a_head_is_held_to_the_manuals_peak(suite, tokens, contender, promised_mib, factor, word):
+    lines = marks.verdicts(results_of(suite, peak_bytes=factor * promised_mib * 2**20))
+    wanted = f"{contender}: peak_bytes over the manual's"
+    (line,) = (line for line in lines if f"{tokens} tokens" in line and wanted in line)
     assert line.startswith(word)
+
+
+def test_the_hosts_time_is_judged_against_the_best_peer():
+    times = {"shardloss, none": 200, "shardloss": 240, "flash-attn": 400}
+    times |= {"liger vocab-parallel": 500, "an empty autograd function": 60}
+    rows = [
+        {"case": case.name, "contender": name, "microseconds": times[name]}
+        for case in marks.HOST_CASES.values()
+        for name in case.contenders
+    ]
+    lines = marks.verdicts({"suite": "host", "changes": [], "rows": rows})
+    assert [line.split()[:2] for line in lines] == [["met", "0.500"]] * 2 + [
+        ["MISSED", "1.200"]
+    ] * 2
 
 
 @pytest.mark.parametrize(
@@ -63,8 +85,14 @@ def test_the_command_judges_benchs_files(
 @pytest.mark.skipif(backends.CARD, reason="the emulator does not run beside a card")
 def test_the_hosts_time_under_ptxrun_alone(tmp_path):
     """The GPU check's test runs it on cuda tensors."""
-    launcher = ["env", "-u", "PYTHONPATH", "-u", "CUDARUN", ROOT / "tests/emulator/ptxrun/run"]
+    launcher = [
+        "env",
+        "-u",
+        "CUDARUN",
+        f"PYTHONPATH={ROOT}/python",
+        ROOT / "tests/emulator/ptxrun/run",
+    ]
     run("bench/host_time.py", "--small", "--out", tmp_path, launcher=launcher)
     results = json.loads((tmp_path / "host.json").read_text())
     assert results["device"] == "ptxrun"
-    assert results["8 ranks"]["shardloss"] > 0 and len(results["marks"]) == 4
+    assert results["rows"][0]["microseconds"] > 0 and len(list(marks.verdicts(results))) == 4

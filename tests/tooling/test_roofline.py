@@ -12,10 +12,11 @@ from manual import ROOT
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(backends.CARD, reason="the emulator does not run beside a card"),
+    pytest.mark.skipif(backends.CARD, reason="the emulator does not run beside a GPU"),
 ]
 TOKENS, HIDDEN, WIDTH = 4096, 1024, 16384
-OUTSIDE = ["env", "-u", "PYTHONPATH", "-u", "CUDARUN"]
+HEADS = ["mean", "mean32", "frozen-mean", "stats", "frozen", "kl"]
+OUTSIDE = ["env", "-u", "CUDARUN", f"PYTHONPATH={ROOT}/python"]
 BYTES_PER_MS, FLOPS_PER_MS, LAUNCH_MS = 2.8e9, 650e9, 4e-3
 
 
@@ -29,35 +30,41 @@ def roofline(folder, *arguments):
 def test_the_loss_and_a_mean_on_eight_ranks(tmp_path):
     shape = [f"--tokens={TOKENS}", f"--hidden={HIDDEN}", f"--vocab={8 * WIDTH}", "--ranks=8"]
     output, rows = roofline(tmp_path, *shape, "--calls", "loss", "mean")
-    found, logits = {(row["call"], row["contender"]): row for row in rows}, TOKENS * WIDTH
-    loss, mean = found["loss", "shardloss"], found["mean", "shardloss fused head"]
-    passes, products = 6 * logits / BYTES_PER_MS, 3 * 2 * logits * HIDDEN / FLOPS_PER_MS
-    assert loss["floor_ms"] == pytest.approx(passes, rel=1e-4)
-    assert mean["floor_ms"] == pytest.approx(products + passes, rel=1e-4)
+    found = {row["contender"]: row for row in rows}
+    loss = found["shardloss"]
+    mean = found["shardloss fused head"]
+    logits = TOKENS * WIDTH
+    passes = 6 * logits / BYTES_PER_MS
+    matmuls = 3 * 2 * logits * HIDDEN / FLOPS_PER_MS
+    assert loss["over_floor"] == pytest.approx(loss["estimated_ms"] / passes)
+    assert mean["over_floor"] == pytest.approx(mean["estimated_ms"] / (matmuls + passes))
     # Four kernels, and the fill of the upstream gradient.
-    assert (loss["launches"], loss["waits"]) == (5, 0)
-    assert loss["ms"] == pytest.approx(passes + 5 * LAUNCH_MS, rel=0.01)
+    assert (loss["launches"], loss["syncs"]) == (5, 0)
+    assert loss["estimated_ms"] == pytest.approx(passes + 5 * LAUNCH_MS, rel=0.01)
     assert loss["peak_bytes"] == pytest.approx(2 * logits, rel=0.01)
-    assert mean["over_floor"] == mean["ms"] / mean["floor_ms"] > 1
-    assert found["loss", "torch loss_parallel"]["ms"] > 2 * loss["ms"]
+    assert mean["over_floor"] > 1
+    assert found["torch loss_parallel"]["estimated_ms"] > 2 * loss["estimated_ms"]
     assert not [row for row in rows if "error" in row]
-    cells = [f"{row['over_floor']:.2f}" for row in (loss, mean)]
-    assert output.endswith(f"| {8 * WIDTH} | 8 | {' | '.join(cells)} |\n")
+    assert f" {mean['over_floor']:.2f} |" in output
 
 
 def test_the_heads_calls_are_near_their_floor(tmp_path):
     """The estimate follows from counts of launches, bytes and operations, so it never varies."""
-    _, rows = roofline(tmp_path, "--no-peers")
-    heads = [row for row in rows if row["call"] != "loss"]
-    assert len(heads) == 24
-    assert [row for row in heads if not 1 < row["over_floor"] <= 1.08 or row["waits"]] == []
+    _, llama = roofline(tmp_path, "--no-peers", "--calls", "loss", *HEADS)
+    rows = [row for row in llama if row["hidden"]]
+    for shape in [
+        "--vocab=100352 --ranks=8",
+        "--tokens=16384 --hidden=1024 --vocab=151936 --ranks=1",
+    ]:
+        rows += roofline(tmp_path, "--no-peers", *shape.split(), "--calls", *HEADS)[1]
+    assert len(rows) == 4 * len(HEADS)
+    assert [row for row in rows if not 1 < row["over_floor"] <= 1.08 or row["syncs"]] == []
     # The manual's figures are today's. `roofline.py --table` renews them.
-    stored = json.loads(compared.ESTIMATES.read_text())["rows"]
-    stored = {(row["call"], row["ranks"], row["contender"]): row for row in stored}
-    for row in (row for row in rows if row["vocab"] == compared.LLAMA[2]):
-        earlier = stored[row["call"], row["ranks"], row["contender"]]
-        for field in ("ms", "peak_bytes"):
-            assert row[field] == pytest.approx(earlier[field], rel=0.02), row
+    stored = compared.beside_estimates([])
+    for row in llama:
+        for field in ("estimated_ms", "peak_bytes"):
+            earlier = stored[row["call"], row["contender"]][field]
+            assert row[field] == pytest.approx(earlier, rel=0.02), row
 
 
 def test_the_estimate_beside_times_that_others_recorded():
@@ -81,12 +88,14 @@ def test_the_gradients_errors(tmp_path):
 @pytest.mark.slow
 def test_every_call_on_a_grid(tmp_path):
     _, rows = roofline(tmp_path, "--tokens", "2048", "4096", "--vocab=50257", "--ranks", "1", "3")
-    ours = [row for row in rows if row["contender"] == compared.CALLS[row["call"]].ours]
+    names = {compared.CALLS[key].ours for key in ("loss", *HEADS)}
+    ours = [row for row in rows if row["contender"] in names]
     assert len(ours) == 4 * 7 and not [row for row in rows if "error" in row]
-    assert all(row["over_floor"] > 1 and row["waits"] == 0 for row in ours)
+    assert all(row["over_floor"] > 1 and row["syncs"] == 0 for row in ours)
     # A frozen head has no gradient of its weight to multiply or to hold.
-    trained, frozen = (next(r for r in ours if r["call"] == call) for call in ("stats", "frozen"))
-    assert trained["ms"] - frozen["ms"] > 0.99 * 2 * 2048 * 4096 * 50257 / FLOPS_PER_MS
+    trained, frozen, *_ = (row for row in ours if "log-probabilities" in row["call"])
+    matmul_ms = 2 * 2048 * 4096 * 50257 / FLOPS_PER_MS
+    assert trained["estimated_ms"] - frozen["estimated_ms"] > 0.99 * matmul_ms
     assert frozen["peak_bytes"] < 2 * 4096 * 50257 < trained["peak_bytes"]
     trl = [row for row in rows if row["contender"].startswith("trl") and row["ranks"] == 1]
-    assert {"ms" in row for row in trl} == {importlib.util.find_spec("trl") is not None}
+    assert {"estimated_ms" in row for row in trl} == {importlib.util.find_spec("trl") is not None}

@@ -21,6 +21,7 @@ def _bound(name: str, inputs: Inputs, **options: Any) -> partial[Any]:
 
 
 @contender("shardloss")
+@contender("shardloss, none", reduction="none")
 @contender("shardloss, in place", inplace_backward=True)
 @contender("shardloss, invariant, in place", inplace_backward=True, invariant=True)
 @contender("shardloss, soft cap", loss=None, softcap=30.0)

@@ -13,9 +13,6 @@ from shardloss._bench.contenders.registry import contender, variant
 from shardloss._bench.inputs import Inputs, Step, policy_loss
 
 _LIGER = "liger_kernel.transformers.functional"
-LIGER_SHARDED = (
-    "liger_kernel.transformers.vocab_parallel_cross_entropy:LigerVocabParallelCrossEntropy"
-)
 _TRL_CHUNK = 32768  # classes, as its trainers ask for
 
 
@@ -44,16 +41,15 @@ def _liger(inputs: Inputs, **settings: Any) -> Step:
 @variant("liger fused linear", chunk_mem_const=8, accum_dtype=torch.float32)
 @variant("liger fused linear", reduction="none")
 @variant("liger fused linear", reduction="none", chunk_mem_const=4)
-@variant("liger fused linear", reduction="none", chunk_mem_const=8, accum_dtype=torch.float32)
 def _liger_head(inputs: Inputs, **settings: Any) -> Step:
     return _on_one_gpu(f"{_LIGER}:liger_fused_linear_cross_entropy", inputs, **settings)
 
 
 @contender("liger vocab-parallel")
 def _liger_sharded(inputs: Inputs) -> Step:
-    loss = _load(LIGER_SHARDED, inputs, "a GPU", "equal shards")()
-    target = inputs.target[:, None]
-    return inputs.step(lambda: loss(inputs.shard.unsqueeze(1), target, inputs.group))
+    path = "liger_kernel.transformers.vocab_parallel_cross_entropy:LigerVocabParallelCrossEntropy"
+    loss = _load(path, inputs, "a GPU", "equal shards")()
+    return inputs.step(loss, inputs.shard.unsqueeze(1), inputs.target[:, None], inputs.group)
 
 
 @variant("liger tensor-parallel head")
@@ -63,7 +59,7 @@ def _liger_sharded_head(inputs: Inputs, **settings: Any) -> Step:
     module = "liger_kernel.ops.fused_linear_scaled_cross_entropy"
     path = f"{module}:LigerFusedLinearScaledCrossEntropyTPFunction.apply"
     head = _load(path, inputs, "a GPU", "equal shards")
-    return inputs.step(head, *inputs.operands, inputs.target, inputs.group, **settings)
+    return inputs.step(head, *inputs.operands, inputs.target, inputs.mesh.get_group(), **settings)
 
 
 @contender("liger KL", "KL", passes=5, function="kl_div", reduction="batchmean", log_target=True)
@@ -97,7 +93,7 @@ def _quack(inputs: Inputs) -> Step:
 
 
 @cache
-def flash_attn_loss() -> Any:
+def _flash_attn_loss() -> Any:
     """Load the file by its path, since importing the package would need its CUDA extension."""
     package = importlib.util.find_spec("flash_attn")
     if package is None or package.origin is None:
@@ -111,18 +107,17 @@ def flash_attn_loss() -> Any:
 
 @contender("flash-attn")
 def _flash_attn(inputs: Inputs) -> Step:
-    loss = flash_attn_loss()
+    loss = _flash_attn_loss()
     inputs.need("a GPU", "equal shards")
-    group = inputs.group if inputs.mesh.size() > 1 else None
-    return inputs.step(lambda: loss(inputs.shard, inputs.target, process_group=group)[0])
+    return inputs.step(lambda: loss(inputs.shard, inputs.target, process_group=inputs.group)[0])
 
 
-@contender("transformer-engine", reduce_loss=True)
-def _transformer_engine(inputs: Inputs, **settings: Any) -> Step:
+@contender("transformer-engine")
+def _transformer_engine(inputs: Inputs) -> Step:
     path = "transformer_engine.pytorch.cross_entropy:parallel_cross_entropy"
     loss = _load(path, inputs, "a GPU", "equal shards")
-    settings["dist_process_group"] = inputs.group
-    return inputs.step(lambda: loss(inputs.shard.unsqueeze(0), inputs.target[None], **settings))
+    arguments = inputs.shard.unsqueeze(0), inputs.target[None]
+    return inputs.step(loss, *arguments, reduce_loss=True, dist_process_group=inputs.group)
 
 
 @contender("trl chunked head")
