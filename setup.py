@@ -30,10 +30,10 @@ def ninja_file(target: Path) -> str:
         "module.o": ("module.cpp", f"{includes} {LIMITED_API}" + " -DSHARDLOSS_X86" * x86),
         "plan.o": ("plan.cpp", f"{includes} {LIMITED_API}"),
     }
-    for name in ("merge", "ledger", "several_ids", "top_k"):
+    for name in ("merge", "ledger"):
         objects[f"{name}.o"] = (f"{name}.cpp", "-ffp-contract=off")
     for name, flags in {**(X86_SETS if x86 else {}), "portable": ""}.items():
-        for kind in ("row", "pair", "support"):
+        for kind in ("row", "pair"):
             objects[f"{kind}_{name}.o"] = (f"{kind}_kernels.cpp", f"{flags} -DSHARDLOSS_SET={name}")
 
     def escaped(path: Path) -> str:

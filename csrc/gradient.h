@@ -12,16 +12,16 @@ struct Coefficients {
   float max_logit, rate, tanh_scale, on_exp, on_power, on_class, target_on_exp, at_target;
 };
 
-inline Coefficients coefficients_at(const GradientCall& call, int64_t row, float scale) {
+inline Coefficients coefficients_at(const Call& call, int64_t row, float scale) {
   const Plan& plan = call.plan;
   const auto& at = plan.saved;
   const float* saved = call.saved + row * at.size;
   const double chain = plan.tanh_scale != 0 ? scale * plan.tanh_scale : scale, sum_exp = saved[at.sum_exp];
   const auto upstream = [&](Strided of) { return of.data ? of.data[row * of.stride] * chain : 0.0; };
-  const double divisor = call.totals ? call.totals[plan.totals.weight] : 1.0f;
-  const double of_value = upstream(call.of_value) / divisor;
-  const double of_entropy = upstream(call.of_entropy);
-  const double on_all = upstream(call.of_logsumexp) - of_entropy * saved[at.excess];
+  const double divisor = call.upstream.totals ? call.upstream.totals[plan.totals.weight] : 1.0f;
+  const double of_value = upstream(call.upstream.value) / divisor;
+  const double of_entropy = upstream(call.upstream.entropy);
+  const double on_all = upstream(call.upstream.logsumexp) - of_entropy * saved[at.excess];
   return {saved[at.max_logit],
           scale * kLog2E,
           float(plan.tanh_scale),

@@ -7,12 +7,12 @@
 
 namespace shardloss {
 
-void note_upstream(const GradientCall& call, int64_t saved_size, float* notes, uint32_t turn) {
+void note_upstream(const Call& call, int64_t saved_size, float* notes, uint32_t turn) {
   const Plan& plan = call.plan;
   const auto& at = plan.notes;
   const auto [of_id, of_place, mixing] = plan.digest_factors;
   const int projections = at.size - at.projections;
-  const float divisor = call.totals ? call.totals[plan.totals.weight] : 1.0f;
+  const float divisor = call.upstream.totals ? call.upstream.totals[plan.totals.weight] : 1.0f;
   double sums[kMostEntryFields] = {};
   uint32_t calls[2];
   std::memcpy(calls, notes + at.calls, sizeof calls);
@@ -28,7 +28,7 @@ void note_upstream(const GradientCall& call, int64_t saved_size, float* notes, u
     calls[0] += mixed;
     calls[1] += mixed >> plan.calls_shift;
     int bit = 16;
-    for (const Strided& of : {call.of_value, call.of_logsumexp, call.of_entropy}) {
+    for (const Strided& of : {call.upstream.value, call.upstream.logsumexp, call.upstream.entropy}) {
       const float grad = of.data ? of.data[row * of.stride] * (token.scale / divisor) : 0.0f;
       sums[at.squares] += grad * grad;
       for (int i = 0; i < projections; ++i, ++bit) sums[at.projections + i] += mixed >> bit & 1 ? -grad : grad;

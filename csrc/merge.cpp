@@ -84,6 +84,13 @@ bool ranks_disagree(const float* header, const Plan& plan) {
   return false;
 }
 
+// The ranks' summed bytes have no variance only if all wrote the same.
+bool fingerprints_differ(const float* summed, int64_t world) {
+  double variance = double(summed[3]) * double(world);
+  for (int byte = 0; byte < 3; ++byte) variance -= double(summed[byte]) * summed[byte];
+  return variance != 0;
+}
+
 bool tokens_differ(const float* record, const Plan& plan) {
   const auto& at = plan.record;
   const double world = double(plan.world);

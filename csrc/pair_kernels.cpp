@@ -8,13 +8,13 @@ namespace {
 // One block at a time of a row in any format.
 class Reader {
  public:
-  Reader(const Rows& rows, int dtype, double tanh_scale, int64_t row)
-      : rows_(rows), dtype_(dtype), tanh_scale_(float(tanh_scale)), row_(row) {}
+  Reader(const Rows& rows, double tanh_scale, int64_t row)
+      : rows_(rows), tanh_scale_(float(tanh_scale)), row_(row) {}
 
   // Fills `values`, with -inf for the target and up to a whole step, and returns their maximum.
   float load(int64_t column, int64_t count, int64_t target) {
     float top = 0;
-    with_format(dtype_, [&](auto format) {
+    with_format(rows_.dtype, [&](auto format) {
       using Element = typename decltype(format)::Element;
       alignas(64) Element spare[kBlock];
       const Element* source = row_at<const Element>(rows_, row_) + column * rows_.stride;
@@ -36,7 +36,6 @@ class Reader {
 
  private:
   const Rows& rows_;
-  const int dtype_;
   const float tanh_scale_;
   const int64_t row_;
   const void* source_ = nullptr;
@@ -45,9 +44,9 @@ class Reader {
 
 struct Pair {
   Reader q, p;
-  Pair(const PairCall& call, int64_t row)
-      : q(call.logits, call.plan.dtype, call.plan.tanh_scale, row),
-        p(call.teacher, call.teacher_dtype, call.plan.soft.teacher_tanh_scale, row) {}
+  Pair(const Call& call, int64_t row)
+      : q(call.logits, call.plan.tanh_scale, row),
+        p(call.teacher, call.plan.soft.teacher_tanh_scale, row) {}
   void fetch_ahead(int64_t i) const { q.fetch_ahead(i), p.fetch_ahead(i); }
 };
 
@@ -107,7 +106,7 @@ void add_block(const Pair& pair, int64_t count, const Plan& plan, Sums& sums) {
   sums.cross += sum_of(cross);
 }
 
-void row_statistics(const PairCall& call, int64_t row) {
+void row_statistics(const Call& call, int64_t row) {
   const Plan& plan = call.plan;
   float* record = call.result + plan.records + row * plan.record_size;
   const Token token = token_at(call.targets, plan, row);
@@ -199,7 +198,7 @@ Terms terms_of(const Pair& pair, int64_t i, const Normalised& both) {
 }
 
 template <bool kVariation>
-void row_sums(const PairCall& call, int64_t row) {
+void row_sums(const Call& call, int64_t row) {
   const Plan& plan = call.plan;
   const Token token = token_at(call.targets, plan, row);
   const Normalised both(plan, call.saved + row * plan.pair_saved.size);
@@ -248,7 +247,7 @@ void gradient_block(Pair& pair, int64_t count, const Normalised both, const Coef
 }
 
 template <class Format>
-void row_gradient(const PairCall& call, int64_t row) {
+void row_gradient(const Call& call, int64_t row) {
   using Element = typename Format::Element;
   const Plan& plan = call.plan;
   const Token token = token_at(call.targets, plan, row);
@@ -258,8 +257,9 @@ void row_gradient(const PairCall& call, int64_t row) {
 
   const auto& at = plan.pair_saved;
   const float* saved = call.saved + row * at.size;
-  double of_loss = call.of_loss.data ? call.of_loss.data[row * call.of_loss.stride] : 0.0f;
-  of_loss *= (plan.tanh_scale != 0 ? plan.tanh_scale : 1) / (call.totals ? call.totals[plan.totals.weight] : 1);
+  double of_loss = call.upstream.value.data ? call.upstream.value.data[row * call.upstream.value.stride] : 0.0f;
+  if (call.upstream.totals) of_loss /= call.upstream.totals[plan.totals.weight];
+  if (plan.tanh_scale != 0) of_loss *= plan.tanh_scale;
   const bool mixture = plan.divergence == kJsd;
   const Coefficients c{
       float(of_loss * plan.soft.soft_weight * plan.soft.scale * (mixture ? plan.soft.one_minus_beta : 1)),
@@ -286,17 +286,12 @@ void row_gradient(const PairCall& call, int64_t row) {
   }
 }
 
-template <void (*kRow)(const PairCall&, int64_t)>
-void over_rows(int64_t begin, int64_t end, void* call) {
-  for (int64_t row = begin; row < end; ++row) kRow(*static_cast<const PairCall*>(call), row);
-}
-
-void any_row_sums(const PairCall& call, int64_t row) {
+void any_row_sums(const Call& call, int64_t row) {
   (call.plan.divergence == kTotalVariation ? row_sums<true> : row_sums<false>)(call, row);
 }
 
-void any_row_gradient(const PairCall& call, int64_t row) {
-  with_format(call.out_dtype, [&](auto format) { row_gradient<decltype(format)>(call, row); });
+void any_row_gradient(const Call& call, int64_t row) {
+  with_format(call.out.dtype, [&](auto format) { row_gradient<decltype(format)>(call, row); });
 }
 
 }  // namespace

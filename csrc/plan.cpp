@@ -1,43 +1,9 @@
-// `describe(plan, fields, faults, ledger, dtype)`: a Python plan as the bytes of a `Plan`.
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
-#include <type_traits>
-
+// From a Python plan to the bytes of a `Plan`.
+#include "objects.h"
 #include "plan.h"
 
 namespace shardloss {
 namespace {
-
-// An owned attribute. After an error it is null, and reading it changes nothing.
-class Object {
- public:
-  explicit Object(PyObject* owned) : object_(owned) {}
-  Object(const Object&) = delete;
-  ~Object() { Py_XDECREF(object_); }
-
-  Object operator[](const char* name) const {
-    return Object(usable() ? PyObject_GetAttrString(object_, name) : nullptr);
-  }
-  Object item(int index) const {
-    return Object(usable() ? PySequence_GetItem(object_, index) : nullptr);
-  }
-  bool is(const char* text) const {
-    return usable() && PyUnicode_CompareWithASCIIString(object_, text) == 0;
-  }
-  template <class Number>
-  void into(Number& number) const {
-    if (!usable() || object_ == Py_None) return;
-    if constexpr (std::is_floating_point_v<Number>)
-      number = Number(PyFloat_AsDouble(object_));
-    else
-      number = Number(PyLong_AsLongLong(object_));
-  }
-
- private:
-  bool usable() const { return object_ && !PyErr_Occurred(); }
-  PyObject* object_;
-};
 
 void read_options(const Object& options, Plan& p) {
   p.reduces = !options["reduction"].is("none");
@@ -49,8 +15,6 @@ void read_options(const Object& options, Plan& p) {
   options["ignore_index"].into(p.ignore_index);
   options["label_smoothing"].into(p.smoothing);
   options["z_loss"].into(p.z_loss);
-  options["ids"].into(p.ids);
-  options["k"].into(p.k);
 }
 
 void read_fields(const Object& fields, Plan& p) {
@@ -75,19 +39,26 @@ void read_fields(const Object& fields, Plan& p) {
   OFFSET(pair_saved, share), OFFSET(pair_saved, teacher_share), OFFSET(pair_saved, hard_share);
   OFFSET(pair_saved, shift), OFFSET(pair_saved, mean), OFFSET(pair_saved, at_target);
   OFFSET(pair_saved, size), OFFSET(slot, bins);
-  OFFSET(support_tail, bad_offsets), OFFSET(support_tail, bad_id), OFFSET(support_tail, empty);
-  OFFSET(support_tail, size);
 #undef OFFSET
 }
 
 }  // namespace
 
-PyObject* describe(PyObject*, PyObject* arguments) {
+int dtype_of(const Object& dtype) {
+  static PyObject* known[kOtherDtype];  // kept for good
+  const char* names[kOtherDtype] = {"float32", "bfloat16", "float16", "int32", "int64"};
+  for (int i = 0; i < kOtherDtype && dtype.get(); ++i) {
+    if (!known[i]) known[i] = Py_XNewRef(Object(PyImport_ImportModule("torch"))[names[i]].get());
+    if (known[i] == dtype.get()) return i;
+  }
+  return kOtherDtype;
+}
+
+PyObject* pack(PyObject*, PyObject* arguments) {
+  const Object given(Py_NewRef(arguments));
+  const Object plan = given.item(0), fields = given.item(1), faults = given.item(2), ledger = given.item(3);
   Plan p{};
-  PyObject* given[4];
-  if (!PyArg_ParseTuple(arguments, "OOOOi", given, given + 1, given + 2, given + 3, &p.dtype)) return nullptr;
-  const Object plan(Py_NewRef(given[0])), fields(Py_NewRef(given[1]));
-  const Object faults(Py_NewRef(given[2])), ledger(Py_NewRef(given[3]));
+  p.dtype = dtype_of(given.item(4));
 #define NUMBER(name) plan[#name].into(p.name)
   NUMBER(rank), NUMBER(world), NUMBER(classes), NUMBER(start), NUMBER(width), NUMBER(valid_width);
   NUMBER(parts), NUMBER(records), NUMBER(record_size), NUMBER(scale), NUMBER(tanh_scale);
@@ -100,7 +71,6 @@ PyObject* describe(PyObject*, PyObject* arguments) {
   read_options(plan["options"], p);
   read_fields(plan["fields"], p);
   fields["NO_CLASS"].into(p.no_class);
-  fields["FINGERPRINT_SIZE"].into(p.fingerprint_size);
   for (int i = 0; i < 3; ++i) faults["DIGEST_FACTORS"].item(i).into(p.digest_factors[i]);
   faults["ROUNDING"].into(p.rounding);
   faults["FACTOR_SPREAD"].into(p.factor_spread);

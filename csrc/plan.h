@@ -5,7 +5,8 @@
 
 namespace shardloss {
 
-enum Dtype : int { kFloat32, kBFloat16, kFloat16 };
+enum Dtype : int { kFloat32, kBFloat16, kFloat16, kInt32, kInt64, kOtherDtype };
+constexpr int kElementBytes[] = {4, 2, 2, 4, 8};
 enum Divergence : int { kForwardKl, kJsd, kReverseKl, kTotalVariation };
 constexpr int kMostEntryFields = 48;
 
@@ -13,12 +14,12 @@ struct Plan {
   int dtype, divergence;
   bool reduces, mean, token_stats, entropy, argmax, invariant;
   int64_t rank, world, classes, start, width, valid_width, parts, records, tail, record_size, ignore_index;
-  int64_t ids, k, block, blocks;
+  int64_t block, blocks;
   double scale, tanh_scale, smoothing, z_loss;
   struct {
     double scale, teacher_scale, teacher_tanh_scale, beta, one_minus_beta, soft_weight, hard_weight;
   } soft;
-  int64_t no_class, fingerprint_size;
+  int64_t no_class;
   uint32_t digest_factors[3];
   double rounding, factor_spread, smallest_factor, farthest, cross_scale;
   uint32_t calls_mask, calls_shift, turn_factor;
@@ -33,7 +34,6 @@ struct Plan {
     int max_logit, sum_exp, sum_logits, sum_weights, moment, best, winner;
     int soft_sum_exp, teacher_max, teacher_sum_exp, cross, bins, size;
   } slot;
-  struct { int bad_offsets, bad_id, empty, size; } support_tail;
   struct { int max_logit, sum_exp, on_softmax, at_target, excess, size; } saved;
   struct { int loss, weight, faults; } totals;
   struct {

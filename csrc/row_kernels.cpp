@@ -34,7 +34,7 @@ inline void write_maxima(const float* values, int64_t count, int64_t block, floa
 }
 
 template <class Format>
-Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, const Token& token,
+Sums scan_row(const typename Format::Element* row, const Call& call, const Token& token,
               float* maxima) {
   const Plan& plan = call.plan;
   const float scale = token.scale;
@@ -73,9 +73,9 @@ Sums scan_row(const typename Format::Element* row, const StatisticsCall& call, c
 }
 
 template <class Format>
-void row_statistics(const StatisticsCall& call, int64_t row) {
+void row_statistics(const Call& call, int64_t row) {
   const Plan& plan = call.plan;
-  float* record = call.buffer + plan.records + row * plan.record_size;
+  float* record = call.result + plan.records + row * plan.record_size;
   const Token token = token_at(call.targets, plan, row);
   open_record(record, token, call.targets, plan);
   if (!token.counted || token.invalid || plan.valid_width == 0) return;
@@ -86,12 +86,42 @@ void row_statistics(const StatisticsCall& call, int64_t row) {
     const float x = load_one<Format>(logits + column * call.logits.stride);
     record[plan.record.picked] = plan.tanh_scale != 0 ? softcap_one(x, float(plan.tanh_scale)) : x;
   }
-  float* maxima = call.buffer + plan.records + call.targets.rows * plan.record_size;
+  float* maxima = call.result + plan.records + call.targets.rows * plan.record_size;
   write_slot(record, scan_row<Format>(logits, call, token, maxima + row * plan.blocks), plan);
 }
 
+// An invariant sum over a support needs the very exponentials of a whole row's.
+void support_statistics(const Call& call, int64_t row) {
+  const Plan& plan = call.plan;
+  float* record = call.result + plan.records + row * plan.record_size;
+  const Token token = token_at(call.targets, plan, row);
+  open_record(record, token, call.targets, plan);
+  if (!token.counted || token.invalid) return;
+
+  const auto& [starts, columns, logits, size] = call.entries;
+  const int64_t end = smaller(starts[row + 1], size);
+  alignas(64) float values[kBlock];
+  Sums sums(token.scale);
+  for (int64_t entry = starts[row] > 0 ? starts[row] : 0; entry < end;) {
+    int64_t count = 0, target = -1;
+    for (; entry < end && count < kBlock; ++entry) {
+      if (columns[entry] == plan.no_class) continue;
+      const int64_t id = plan.start + columns[entry];
+      if (id == token.target) target = count;
+      // The columns rise, so the lower id wins a tie.
+      if (sums.index == 0 || logits[entry] > sums.best) sums.best = logits[entry], sums.index = id + 1;
+      values[count++] = logits[entry];
+    }
+    for (int64_t i = count; i % kStep; ++i) values[i] = -kInfinity;
+    if (plan.tanh_scale != 0) softcap_block(values, count, float(plan.tanh_scale));
+    if (target >= 0) record[plan.record.picked] = values[target], values[target] = -kInfinity;
+    add_block(values, count, largest(values, count), token.scale, values, plan, sums);
+  }
+  write_slot(record, sums, plan);
+}
+
 template <class Format, class Out, bool kSoftcap, bool kEntropy, bool kSmoothing>
-void row_gradient(const GradientCall& call, int64_t row) {
+void row_gradient(const Call& call, int64_t row) {
   using Element = typename Format::Element;
   const Plan& plan = call.plan;
   const Token token = token_at(call.targets, plan, row);
@@ -122,22 +152,22 @@ void row_gradient(const GradientCall& call, int64_t row) {
 }
 
 void statistics(int64_t begin, int64_t end, void* context) {
-  const auto& call = *static_cast<const StatisticsCall*>(context);
+  const auto& call = *static_cast<const Call*>(context);
   with_format(call.plan.dtype, [&](auto format) {
     for (int64_t row = begin; row < end; ++row) row_statistics<decltype(format)>(call, row);
   });
 }
 
 void gradient(int64_t begin, int64_t end, void* context) {
-  const auto& call = *static_cast<const GradientCall*>(context);
+  const auto& call = *static_cast<const Call*>(context);
   const auto run = [&](auto format, auto out) {
     const auto rows = [&](auto softcap, auto entropy, auto smoothing) {
       for (int64_t row = begin; row < end; ++row)
         row_gradient<decltype(format), decltype(out), softcap.on, entropy.on, smoothing.on>(call, row);
     };
-    with_flags(rows, call.plan.tanh_scale != 0, call.of_entropy.data != nullptr, call.plan.smoothing != 0);
+    with_flags(rows, call.plan.tanh_scale != 0, call.upstream.entropy.data != nullptr, call.plan.smoothing != 0);
   };
-  with_format(call.out_dtype, [&](auto out) {
+  with_format(call.out.dtype, [&](auto out) {
     if (call.plan.dtype == kFloat32)
       run(Float32{}, out);
     else
@@ -147,6 +177,6 @@ void gradient(int64_t begin, int64_t end, void* context) {
 
 }  // namespace
 
-const Kernels SHARDLOSS_TABLE(kernels_, SHARDLOSS_SET) = {statistics, gradient};
+const Kernels SHARDLOSS_TABLE(kernels_, SHARDLOSS_SET) = {statistics, over_rows<support_statistics>, gradient};
 
 }  // namespace shardloss

@@ -74,13 +74,6 @@ float load_one(const typename Format::Element* source) {
   return Format::load(one)[0];
 }
 
-template <class Format>
-void store_one(typename Format::Element* destination, float x) {
-  typename Format::Element all[kLanes];
-  Format::store(all, splat(x));
-  *destination = all[0];
-}
-
 // Writes the block's values, with -inf up to a whole step, and returns their maximum.
 template <class Format>
 float widen_block(const typename Format::Element* source, int64_t count, float* values) {
@@ -120,6 +113,15 @@ inline float leave_out(float* values, int64_t count, int64_t column) {
   return largest(values, count);
 }
 
+// Three centred bytes of a 24-bit number, and the sum of their squares.
+inline void write_fingerprint(float* fingerprint, int64_t code) {
+  fingerprint[3] = 0;
+  for (int byte = 0; byte < 3; ++byte) {
+    fingerprint[byte] = float(((code >> 8 * byte) & 255) - 128);
+    fingerprint[3] += fingerprint[byte] * fingerprint[byte];
+  }
+}
+
 // Starts a record: zeros, but for the checks.
 inline void open_record(float* record, const Token& token, const Targets& targets, const Plan& plan) {
   std::memset(record, 0, plan.record_size * sizeof(float));
@@ -131,6 +133,11 @@ inline void open_record(float* record, const Token& token, const Targets& target
   const float factor = __builtin_log2f(size < least ? least : size);
   record[plan.record.factor] = factor;
   record[plan.record.factor_squared] = factor * factor;
+}
+
+template <void (*kRow)(const Call&, int64_t)>
+void over_rows(int64_t begin, int64_t end, void* call) {
+  for (int64_t row = begin; row < end; ++row) kRow(*static_cast<const Call*>(call), row);
 }
 
 // Zeros the gradient from column `valid_width` on.

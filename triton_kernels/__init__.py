@@ -1,4 +1,4 @@
-"""The GPU back end. Each kernel sits beside its launcher; `shardloss._contract` binds them.
+"""The GPU back end. Each kernel sits beside its launcher; `Kernels` binds them.
 
 It is installed as `shardloss.triton_kernels`, because Triton has a top-level package of this name.
 The symlink in `python/shardloss/` serves mypy and uninstalled checkouts.

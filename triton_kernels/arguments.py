@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardloss._backends import reference
 from shardloss._buffer.fields import Fields
 from shardloss._buffer.options import MAX_VOCAB_SIZE
 from shardloss._buffer.plan import Plan
 from shardloss._buffer.tensors import MAX_ROWS, Reporting, Targets, Upstream, row_strides
-from shardloss._checks.ledger import Ledger
 
 from . import launch
 from .launch import INTERPRETED, Int64, Launcher
@@ -168,14 +168,13 @@ def gradients_of(upstream: Upstream, stand_in: Tensor) -> Gradients:
     return Gradients(*fields)
 
 
-class Prepared:
+class Prepared(reference.Kernels):
     """A plan, with its launch arguments and launchers ready."""
 
     asserts = not INTERPRETED
-    ledger: Ledger | None = None
 
     def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
-        self.plan, self.dtype, self.device = plan, dtype, device
+        super().__init__(plan, dtype, device)
         options = plan.options
         self.params = KernelParams(
             rank=plan.rank,

@@ -104,8 +104,7 @@ def test_the_gil_is_released():
         torch.zeros(500, dtype=torch.long),
     )
     kernels = kernels_of(100_000)
-    buffer = torch.empty(kernels.plan.buffer_size(500))
-    fields = *kernels._call(Targets(target), 500), *kernels._rows("logits", logits, 500)
+    arguments = Targets(target), logits, torch.empty(kernels.plan.buffer_size(500)), None
     go, seen = threading.Event(), []
     other = threading.Thread(target=lambda: seen.append(go.wait()))
     interval = sys.getswitchinterval()
@@ -115,7 +114,7 @@ def test_the_gil_is_released():
         go.set()
         for _ in range(200):
             if not seen:
-                cpu.compiled.statistics(*fields, buffer.data_ptr())
+                cpu.compiled.statistics(kernels.packed_plan, *arguments)
         assert seen
     finally:
         sys.setswitchinterval(interval)

@@ -17,8 +17,8 @@ LAYERS = [
     {"_layers"},
     {"_head"},
     {"_loss"},
-    {"_backends"},
-    {"triton_kernels", "_cpu_kernels"},
+    {"_backends", "triton_kernels"},
+    {"_cpu_kernels"},
     {"_buffer", "_checks"},
     {"_torch_private"},
 ]

@@ -40,7 +40,7 @@ from ..formulas import (
 from ..launch import Launcher
 from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
 from ..tuning import Tile, split_gradient
-from .launchers import NO_WEIGHTS, Weights, class_weights, row_launcher
+from .launchers import NO_WEIGHTS, Weights, class_weights, row_launcher, row_variant
 
 
 class Coefficients(NamedTuple):
@@ -167,7 +167,8 @@ def gradient_kernel(
 def _launcher(
     call: Prepared, lined_up: bool, weights: Weights, entropy: bool, out: torch.dtype
 ) -> tuple[Launcher, Tile]:
-    return row_launcher(call, gradient_kernel, lined_up, weights, entropy, out=out)
+    variant = row_variant(call, weights)._replace(entropy=entropy, dtypes=str(out))
+    return row_launcher(call, gradient_kernel, variant, lined_up, out.itemsize)
 
 
 def gradient(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..arguments import Prepared, Rows, Variant
 from ..launch import Launcher
-from ..tuning import TUNINGS, Tile, registers_for, tile_for
+from ..tuning import TUNINGS, Tile, Tuning, registers_for, tile_for
 
 
 class Weights(NamedTuple):
@@ -26,51 +26,52 @@ def class_weights(call: Prepared, logits: Rows, weight: Tensor) -> Weights:
     return Weights(True, (offsets | logits.outer_stride | logits.row_stride) % 4 == 0)
 
 
-def row_launcher(
-    call: Prepared,
-    kernel: Any,
-    contiguous: bool,
-    weights: Weights,
-    entropy: bool,
-    argmax: bool = False,
-    block: int = 0,
-    invariant: bool = False,
-    out: torch.dtype | None = None,
-) -> tuple[Launcher, Tile]:
-    plan, (weighted, aligned) = call.plan, weights
-    smoothing, capped = plan.options.label_smoothing > 0, plan.tanh_scale > 0
-    # With a column or a class weight beside each element, there are registers for half as many.
-    tensors = 1 + (argmax or weighted)
-    name = kernel.__name__.removesuffix("_kernel")
-    extra = smoothing or entropy or block or call.dtype.itemsize == 4
-    if invariant:
-        name += ", invariant" + (", heavy" if capped or argmax else ", medium" if extra else "")
-    elif tensors > 1 or (capped and extra):
-        name += ", heavy"
-    elif capped or extra:
-        name += ", medium"
-    tuning = TUNINGS[name]
-    # These two would spill registers.
-    if invariant and argmax:
-        tensors *= 2
-    elif capped and entropy and argmax and call.dtype.itemsize == 4:
-        tuning = tuning._replace(elements=tuning.elements // 2)
-    element_size = (out or call.dtype).itemsize
-    tile = tile_for(plan.width, element_size, contiguous, tensors, tuning)
-    if block:  # which must start at the row's first column
-        tile = tile._replace(align=tile.vector)
-    variant = Variant(
-        plan.fields,
-        smoothing=smoothing,
-        entropy=entropy,
-        argmax=argmax,
-        tile=tile,
-        class_weights=weighted,
-        weights_aligned=aligned and tile.vector > 1 and tile.rows == 1,
-        block=block,
-        dtypes=str(out),
-        invariant=invariant,
+def row_variant(call: Prepared, weights: Weights) -> Variant:
+    """Return the switches that both kernels share."""
+    return Variant(
+        call.plan.fields,
+        smoothing=call.plan.options.label_smoothing > 0,
+        class_weights=weights.read,
+        weights_aligned=weights.aligned,
         **call.own_tanh(),
     )
-    registers = registers_for(tile, tuning)
-    return call.launcher(kernel, variant, registers, num_warps=tile.warps), tile
+
+
+def _load_class(variant: Variant, dtype: torch.dtype) -> str:
+    """Return how much work the variant adds to the plain kernel, as `TUNINGS` names it."""
+    extra = variant.smoothing or variant.entropy or variant.block or dtype.itemsize == 4
+    if variant.argmax or variant.class_weights:
+        return ", heavy"
+    if variant.softcap and (extra or variant.invariant):
+        return ", heavy"
+    return ", medium" if variant.softcap or extra else ""
+
+
+def _tuning(kernel: Any, variant: Variant, dtype: torch.dtype) -> Tuning:
+    name = kernel.__name__.removesuffix("_kernel")
+    if variant.invariant:
+        return TUNINGS[f"{name}, invariant{_load_class(variant, dtype)}"]
+    tuning = TUNINGS[name + _load_class(variant, dtype)]
+    if variant.softcap and variant.entropy and variant.argmax and dtype.itemsize == 4:
+        return tuning._replace(elements=tuning.elements // 2)  # or it would spill registers
+    return tuning
+
+
+def _values_per_column(variant: Variant) -> int:
+    """Count the registers that a column takes: its logit, and any index or class weight."""
+    if variant.argmax and variant.invariant:
+        return 4  # with the bins, it would spill at 2
+    return 2 if variant.argmax or variant.class_weights else 1
+
+
+def row_launcher(
+    call: Prepared, kernel: Any, variant: Variant, in_vectors: bool, element_size: int
+) -> tuple[Launcher, Tile]:
+    """Pick the variant's tile. `element_size` is that of the kernel's narrowest tensor."""
+    tuning = _tuning(kernel, variant, call.dtype)
+    tile = tile_for(call.plan.width, element_size, in_vectors, _values_per_column(variant), tuning)
+    if variant.block:  # which must start at the row's first column
+        tile = tile._replace(align=tile.vector)
+    weights_aligned = variant.weights_aligned and tile.vector > 1 and tile.rows == 1
+    variant = variant._replace(tile=tile, weights_aligned=weights_aligned)
+    return call.launcher(kernel, variant, registers_for(tile, tuning), num_warps=tile.warps), tile

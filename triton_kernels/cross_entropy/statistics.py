@@ -30,7 +30,7 @@ from ..tiles import EDGE, PARTIAL, WHOLE, Step
 from ..tuning import VECTOR_BYTES, split
 from . import binned
 from .binned import Bins
-from .launchers import NO_WEIGHTS, Weights, class_weights, row_launcher
+from .launchers import NO_WEIGHTS, Weights, class_weights, row_launcher, row_variant
 
 
 class Source(NamedTuple):
@@ -193,9 +193,14 @@ def _starts_aligned(rows: Rows) -> bool:
 
 def _launcher(call: Prepared, in_vectors: bool, weights: Weights) -> tuple[Launcher, int, int, int]:
     """With a program's rows and columns, and the programs that share a row."""
-    plan, options = call.plan, call.plan.options
-    switches = options.entropy, options.argmax, plan.block, options.invariant
-    launch, tile = row_launcher(call, statistics_kernel, in_vectors, weights, *switches)
+    plan = call.plan
+    variant = row_variant(call, weights)._replace(
+        entropy=plan.options.entropy,
+        argmax=plan.options.argmax,
+        block=plan.block,
+        invariant=plan.options.invariant,
+    )
+    launch, tile = row_launcher(call, statistics_kernel, variant, in_vectors, call.dtype.itemsize)
     return launch, tile.rows, *split(plan.valid_width, tile, plan.parts)
 
 

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from shardloss import _torch_private
 from shardloss._backends import Kernels
-from shardloss._backends.reference.top import select_by_sorting
 from shardloss._buffer.fields import ENTRY, OF_LOSSES, PAIR_TOTALS, SAMPLES, SAVED, TOTALS
-from shardloss._buffer.plan import LARGEST_K_FOR_KERNELS, Plan
+from shardloss._buffer.plan import Plan
 from shardloss._buffer.tensors import Outputs, Results, Upstream
 from shardloss._checks import judge
 from shardloss._checks.buffer import entries_of
@@ -163,10 +162,7 @@ def _most_probable(
     call: Call, kernels: Kernels, logits: Tensor, maxima: Tensor, saved: Tensor
 ) -> Outputs:
     """Each rank selects its k best classes, and all ranks merge those."""
-    if call.options.k <= LARGEST_K_FOR_KERNELS:
-        candidates = best = kernels.select(logits, call.targets, maxima)
-    else:
-        candidates = best = select_by_sorting(kernels.plan, logits, call.targets)
+    candidates = best = kernels.select(logits, call.targets, maxima)
     if (world := kernels.plan.world) > 1:
         candidates = best.new_empty((world * len(best), *best.shape[1:]))
         dist.all_gather_into_tensor(candidates, best, group=call.group)

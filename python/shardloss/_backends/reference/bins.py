@@ -39,27 +39,29 @@ def _term(v: Tensor, anchor: Tensor, scale: Tensor) -> Tensor:
     return mantissa * ((exponent + 1023) << 52).view(torch.float64)
 
 
-def binned(v: Tensor, max_logit: Tensor, scale: Tensor) -> Tensor:
-    """Each term's digits, in a new last dimension. The ordinary sum beside them shows any NaN."""
-    rest, digits = _term(v, _anchor(max_logit, scale), scale).nan_to_num(0), []
+def digits(v: Tensor, max_logit: Tensor, scale: Tensor) -> Tensor:
+    """Return each term's digits in a new last dimension. Their sums are exact in float64."""
+    rest = _term(v, _anchor(max_logit, scale), scale).nan_to_num(0)  # `sum_exp` shows any NaN
+    places = []
     for _ in range(BINS):
-        digits.append(rest.round())
-        rest = (rest - digits[-1]) * _BASE
-    return torch.stack(digits, -1).long()
+        places.append(rest.round())
+        rest = (rest - places[-1]) * _BASE
+    return torch.stack(places, -1)
 
 
 def packed(bins: Tensor) -> Tensor:
-    """From `[rows, BINS]` to a slot's fields."""
-    return torch.stack([bins >> BIN_BITS, bins & _BASE - 1], -1).flatten(1).float()
+    """Turn `[rows, BINS]` sums of digits into a slot's fields."""
+    return torch.stack([bins // _BASE, bins % _BASE], -1).flatten(1).float()
 
 
 def merged(fields: Tensor, maxima: Tensor, scale: Tensor) -> Tensor:
-    """The sum over `[rows, slots]`, measured from the largest of their `maxima`."""
-    bins = fields[..., 0::2].long() * _BASE + fields[..., 1::2].long()
-    max_logit = maxima.amax(1, keepdim=True)
+    """Return each row's sum over its slots, measured from the largest of their `maxima`."""
+    bins = fields[0::2].double() * _BASE + fields[1::2]
+    max_logit = maxima.amax(0)
     anchor = _anchor(max_logit, scale)
-    drop, total = anchor - _anchor(maxima, scale), torch.zeros_like(anchor[:, 0])
+    drop = anchor - _anchor(maxima, scale)
+    total = torch.zeros_like(anchor)
     for place in reversed(range(BINS)):
-        parts = [bins[..., place - n] * (drop == n * BIN_BITS) for n in range(place + 1)]
-        total = total / _BASE + torch.stack(parts).sum((0, 2))
-    return (total / _term(max_logit, anchor, scale)[:, 0]).float()
+        parts = [bins[place - n] * (drop == n * BIN_BITS) for n in range(place + 1)]
+        total = total / _BASE + torch.cat(parts).sum(0)
+    return (total / _term(max_logit, anchor, scale)).float()

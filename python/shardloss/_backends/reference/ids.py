@@ -1,169 +1,179 @@
-"""The kernels for several ids per token, in plain PyTorch."""
+"""The kernels for several ids per token, contiguous `[..., K]`.
+
+The row kernels take the first id that is not ignored for the target. The others are "further".
+"""
 
 import torch
 from torch import Tensor
 
-from shardloss._backends.reference.rows import Rows
+from shardloss._backends.reference.blocks import Block, cap_slope, capped
+from shardloss._backends.reference.rows import RowKernels
 from shardloss._buffer.fields import FAULTS, FINGERPRINT_SIZE, NO_CLASS, SAVED
+from shardloss._buffer.plan import Plan
 from shardloss._buffer.tensors import Outputs, Pattern, Reporting, Targets, Upstream
 from shardloss._checks import judge
-from shardloss._checks.buffer import digest, fingerprint, id_codes, records_of, scales
+from shardloss._checks.buffer import digest, fingerprint, id_codes, records_of
 
 
 def first_ids(ids: Tensor, ignore_index: int) -> Tensor:
-    """Each token's first id that is not ignored, or `ignore_index`."""
+    """Return each token's first id that is not ignored, or `ignore_index`."""
     return ids.gather(-1, (ids != ignore_index).byte().argmax(-1, keepdim=True)).squeeze(-1)
+
+
+def columns_of(ids: Tensor, plan: Plan) -> Tensor:
+    """Return each id's column in this shard, or `NO_CLASS`."""
+    columns = ids - plan.start
+    absent = (columns < 0) | (columns >= plan.valid_width) | (ids == plan.options.ignore_index)
+    return columns.masked_fill_(absent, NO_CLASS)
 
 
 def _by_row(ids: Tensor) -> Tensor:
     return ids.view(-1, ids.shape[-1])
 
 
-def _like_rows(index: Tensor, rows: Tensor) -> Tensor:
-    return index.view(*rows.shape[:-1], index.shape[-1])
+def _like_rows(by_row: Tensor, logits: Tensor) -> Tensor:
+    return by_row.unflatten(0, logits.shape[:-1])
 
 
-def _summed_by_column(column: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The columns in order, their places before, and for each the sum over its repeats."""
-    column, order = column.sort(dim=1, stable=True)
-    running = torch.nn.functional.pad(grad.gather(1, order).double().cumsum(1), (1, 0))
-    low, high = (torch.searchsorted(column, column, right=right) for right in (False, True))
-    summed = (running.gather(1, high) - running.gather(1, low)).to(grad.dtype)
-    # A difference of running sums would cost a small gradient its digits.
-    return column, order, torch.where(high - low == 1, grad.gather(1, order), summed)
+def _tails(buffer: Tensor, plan: Plan) -> tuple[Tensor, ...]:
+    """Return the records' fingerprints of the ids, and each id's `v`."""
+    sizes = FINGERPRINT_SIZE, plan.options.ids
+    return records_of(buffer, plan)[:, plan.tail :][:, : sum(sizes)].split(sizes, 1)
 
 
-class _Ids(Rows):
-    def _columns(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each id's column, and whether this shard has it."""
-        column, counted = ids - self.plan.start, ids != self.plan.options.ignore_index
-        return column, counted & (column >= 0) & (column < self.plan.valid_width)
-
-    def _fill_tails(self, x: Tensor | None, ids: Tensor, buffer: Tensor) -> None:
-        """`x` has a logit for each id, unless this shard has no classes."""
-        plan = self.plan
-        tail = records_of(buffer, plan)[:, plan.tail :][:, : FINGERPRINT_SIZE + ids.shape[1]]
-        tail[:, :FINGERPRINT_SIZE] = fingerprint(digest(id_codes(ids, plan)))
-        tail[:, FINGERPRINT_SIZE:] = 0
-        if x is not None:
-            x = x.view(ids.shape).to(tail.dtype)
-            v = torch.tanh(x * plan.tanh_scale) if plan.tanh_scale else x
-            tail[:, FINGERPRINT_SIZE:] = torch.where(self._columns(ids)[1], v, 0)
+def _fill_tails(plan: Plan, buffer: Tensor, ids: Tensor, columns: Tensor, x: Tensor) -> None:
+    fingerprints, v = _tails(buffer, plan)
+    fingerprints.copy_(fingerprint(digest(id_codes(_by_row(ids), plan))))
+    v.copy_(capped(x.to(v.dtype), plan.tanh_scale).masked_fill(columns == NO_CLASS, 0))
 
 
-class SparseIdKernels(_Ids):
-    """A few numbers per token, so the C++ back end takes these too."""
-
-    def _entries_of(self, pattern: Pattern, ids: Tensor) -> Tensor:
-        """Return each id's entry in the pattern, or any entry for one that is not there."""
-        keys, order = (pattern.rows.long() << 24 | pattern.columns).sort()
-        rows = torch.arange(len(ids), device=ids.device)[:, None]
-        found = torch.searchsorted(keys, rows << 24 | self._columns(ids)[0] & NO_CLASS)
-        return order[found.clamp(max=len(keys) - 1)]
-
-    def gather_sparse_ids(
-        self, pattern: Pattern, values: Tensor, ids: Tensor, targets: Targets, buffer: Tensor
-    ) -> None:
-        ids = _by_row(ids)
-        self._fill_tails(
-            values[self._entries_of(pattern, ids)] if len(values) else None, ids, buffer
-        )
-
-    def scatter_sparse_ids(
-        self,
-        pattern: Pattern,
-        values: Tensor,
-        ids: Tensor,
-        targets: Targets,
-        saved: Tensor,
-        grad: Tensor,
-        rest: Upstream,
-    ) -> None:
-        """The values are not rounded, so this only adds the ids' own terms."""
-        if not len(values):
-            return
-        plan, ids, v = self.plan, _by_row(ids), saved[:, SAVED.size :]
-        slope = scales(targets, plan, saved.dtype)[:, None]
-        slope = slope * plan.tanh_scale * (1 - v * v) if plan.tanh_scale else slope
-        further = self._columns(ids)[1] & (ids != targets.target.view(-1, 1))
-        entries, _, own = _summed_by_column(
-            self._entries_of(pattern, ids).masked_fill(~further, -1),
-            (grad * slope).where(further, 0),
-        )
-        is_first = (entries >= 0) & (entries.diff(dim=1, prepend=entries[:, :1] - 1) != 0)
-        values.index_add_(0, entries.clamp(min=0).flatten(), own.where(is_first, 0).flatten())
+def gather_ids(
+    kernels: RowKernels, logits: Tensor, ids: Tensor, targets: Targets, buffer: Tensor
+) -> None:
+    """Fill the records' tails."""
+    plan = kernels.plan
+    x = columns = columns_of(_by_row(ids), plan)
+    if plan.valid_width:
+        x = _by_row(logits.gather(-1, _like_rows(columns.clamp(max=plan.valid_width - 1), logits)))
+    _fill_tails(plan, buffer, ids, columns, x)
 
 
-class IdKernels(SparseIdKernels):
-    def gather_ids(self, logits: Tensor, ids: Tensor, targets: Targets, buffer: Tensor) -> None:
-        column, owned = self._columns(ids := _by_row(ids))
-        x = logits.gather(-1, _like_rows(column * owned, logits)) if self.plan.valid_width else None
-        self._fill_tails(x, ids, buffer)
+def merge_ids(
+    kernels: RowKernels,
+    buffer: Tensor,
+    ids: Tensor,
+    targets: Targets,
+    outputs: Outputs,
+    reporting: Reporting,
+) -> tuple[Tensor, Tensor]:
+    """Check the ids, and return what `new_id_results` describes."""
+    buffer[FAULTS] += judge.count_faults(judge.id_findings(buffer, ids, kernels.plan))
+    _, v = _tails(buffer, kernels.plan)
+    logprob = kernels._logprobs(v, targets, outputs.saved).view(ids.shape)
+    logprob = logprob.where(ids != targets.target[..., None], outputs.results.value[..., None])
+    return logprob.where(kernels._counted(ids), 0), torch.cat([outputs.saved, v], 1)
 
-    def merge_ids(
-        self,
-        buffer: Tensor,
-        ids: Tensor,
-        targets: Targets,
-        outputs: Outputs,
-        reporting: Reporting,
-    ) -> tuple[Tensor, Tensor]:
-        plan = self.plan
-        buffer[FAULTS] += judge.count_faults(judge.id_findings(buffer, ids, plan))
-        v = records_of(buffer, plan)[:, plan.tail + FINGERPRINT_SIZE :][:, : ids.shape[-1]]
-        logprob = self._logprobs(v, targets, outputs.saved).view(ids.shape)
-        logprob = torch.where(
-            ids == targets.target[..., None], outputs.results.value[..., None], logprob
-        )
-        logprob.masked_fill_(ids == plan.options.ignore_index, 0)
-        return logprob, torch.cat([outputs.saved, v], 1)
 
-    def split_upstream(
-        self, ids: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
-    ) -> tuple[Tensor, Upstream]:
-        assert upstream.value is not None
-        ids = _by_row(ids)
-        grad = upstream.value.masked_fill(ids == self.plan.options.ignore_index, 0)
-        is_target = ids == targets.target.view(-1, 1)
-        of_target, others = (grad.masked_fill(out, 0).sum(1) for out in (~is_target, is_target))
-        on_all = -others if upstream.logsumexp is None else upstream.logsumexp - others
-        return saved[:, : SAVED.size], Upstream(of_target, on_all, upstream.entropy)
+def split_upstream(
+    kernels: RowKernels, ids: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
+) -> tuple[Tensor, Upstream]:
+    """Return what `gradient` needs to be right in every column but those of the further ids.
 
-    def scatter_ids(
-        self,
-        out: Tensor,
-        ids: Tensor,
-        targets: Targets,
-        saved: Tensor,
-        grad: Tensor,
-        rest: Upstream,
-    ) -> None:
-        plan, ids = self.plan, _by_row(ids)
-        if plan.valid_width == 0:
-            return
-        assert rest.value is not None and rest.logsumexp is not None
-        column, owned = self._columns(ids)
-        further = owned & (ids != targets.target.view(-1, 1))
-        column, order, grad = _summed_by_column(
-            column.masked_fill(~further, -1), grad.masked_fill(~further, 0)
-        )
-        v, kept = saved[:, SAVED.size :].gather(1, order), saved[:, : SAVED.size].split(1, dim=1)
-        scale = scales(targets, plan, saved.dtype)[:, None]
-        shifted, factor = (
-            scale * (v - kept[SAVED.max_logit]),
-            (rest.logsumexp - rest.value)[:, None],
-        )
-        if rest.entropy is not None:
-            surprise = shifted.clamp(min=-1e3) + kept[SAVED.excess]
-            factor = factor - rest.entropy.reshape(-1, 1) * surprise
-        grad += shifted.exp() * factor / kept[SAVED.sum_exp]
-        grad = (grad * (scale * plan.tanh_scale * (1 - v * v) if plan.tanh_scale else scale)).to(
-            out.dtype
-        )
-        # An id with no column here repeats the row's last write, or what column 0 holds.
-        spare = torch.where(column[:, -1:] >= 0, grad[:, -1:], out.narrow(-1, 0, 1).reshape(-1, 1))
-        grad = torch.where(column >= 0, grad, spare)
-        column = torch.where(column >= 0, column, column[:, -1:].clamp(min=0))
-        if out.element_size() == 2:  # a CPU would scatter these floats through a float32 copy
-            out, grad = out.view(torch.int16), grad.view(torch.int16)
-        out.scatter_(-1, _like_rows(column, out), _like_rows(grad, out))
+    Each of those ids' log-probabilities is its logit less the log-sum-exp. `saved` is from
+    `merge_ids`, and `upstream.value` is `[rows, K]` with any strides.
+    """
+    assert upstream.value is not None
+    ids = _by_row(ids)
+    grad = upstream.value.where(kernels._counted(ids), 0)
+    is_target = ids == targets.target.view(-1, 1)
+    on_all = -grad.masked_fill(is_target, 0).sum(1)
+    if upstream.logsumexp is not None:
+        on_all += upstream.logsumexp
+    rest = Upstream(grad.where(is_target, 0).sum(1), on_all, upstream.entropy)
+    return saved[:, : SAVED.size].contiguous(), rest
+
+
+def _further(
+    kernels: RowKernels, ids: Tensor, targets: Targets, saved: Tensor, grad: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the further ids' columns, and their gradients with the log-sum-exp held still."""
+    plan = kernels.plan
+    ids = _by_row(ids)
+    columns = columns_of(ids, plan).masked_fill_(ids == targets.target.view(-1, 1), NO_CLASS)
+    slope = kernels._scales(targets)[:, None] * cap_slope(saved[:, SAVED.size :], plan.tanh_scale)
+    return columns, (grad * slope).masked_fill_(columns == NO_CLASS, 0)
+
+
+def _summed(terms: Tensor, places: Tensor, size: int) -> Tensor:
+    """Add up the terms at each place. In float64, every device does this in a fixed order."""
+    sums = terms.new_zeros(size, dtype=torch.float64)
+    return sums.index_put_((places,), terms.double(), accumulate=True)
+
+
+def scatter_ids(
+    kernels: RowKernels,
+    out: Tensor,
+    ids: Tensor,
+    targets: Targets,
+    saved: Tensor,
+    grad: Tensor,
+    rest: Upstream,
+) -> None:
+    """Write the further ids' columns anew, so that they too are rounded once.
+
+    `grad` is the gradient of the log-probabilities, and `rest` is from `split_upstream`.
+    """
+    if not kernels.plan.valid_width:
+        return
+    columns, grad = _further(kernels, ids, targets, saved, grad)
+    columns, order = columns.sort(stable=True)
+    repeats = (columns.diff(prepend=columns[:, :1] - 1) != 0).flatten().cumsum(0).view_as(order)
+    grad = _summed(grad.gather(1, order), repeats, repeats.numel() + 1)[repeats]
+    v = saved[:, SAVED.size :].gather(1, order)
+    counted = kernels._counted(targets.target.view(-1, 1))
+    block = Block(v, v, columns, torch.zeros_like(counted), counted)
+    grad += kernels._gradient(block, targets, saved[:, : SAVED.size], rest)
+
+    # An id with no column repeats its row's first write, or else what column 0 holds.
+    present = columns != NO_CLASS
+    grad = grad.to(out.dtype).where(present, out[..., :1].reshape(-1, 1))
+    grad = grad.where(present, grad[:, :1])
+    columns = columns.where(present, columns[:, :1] % NO_CLASS)
+    if out.element_size() == 2:  # a CPU would scatter these floats through a float32 copy
+        out = out.view(torch.int16)
+    out.scatter_(-1, _like_rows(columns, out), _like_rows(grad.view(out.dtype), out))
+
+
+def _entries_of(pattern: Pattern, columns: Tensor) -> Tensor:
+    """Return the entry of each row's `columns`, or any entry for one that is not there."""
+    keys, order = (pattern.rows.long() << 24 | pattern.columns).sort()
+    rows = torch.arange(len(columns), device=columns.device)[:, None]
+    return order[torch.searchsorted(keys, rows << 24 | columns).clamp(max=len(keys) - 1)]
+
+
+def gather_sparse_ids(
+    kernels: RowKernels,
+    pattern: Pattern,
+    values: Tensor,
+    ids: Tensor,
+    targets: Targets,
+    buffer: Tensor,
+) -> None:
+    """Do as `gather_ids` does, from a pattern that was made with those ids."""
+    columns = columns_of(_by_row(ids), kernels.plan)
+    _fill_tails(kernels.plan, buffer, ids, columns, values[_entries_of(pattern, columns)])
+
+
+def scatter_sparse_ids(
+    kernels: RowKernels,
+    pattern: Pattern,
+    values: Tensor,
+    ids: Tensor,
+    targets: Targets,
+    saved: Tensor,
+    grad: Tensor,
+    rest: Upstream,
+) -> None:
+    """Complete what `support_gradient` has left. The values are not rounded, so this only adds."""
+    columns, grad = _further(kernels, ids, targets, saved, grad)
+    values += _summed(grad, _entries_of(pattern, columns), len(values))

@@ -1,133 +1,210 @@
-"""The divergences' kernels in plain PyTorch. Q is the student, P the teacher and M their mixture.
+"""The divergences' kernels. Q is the student, P the teacher and M their mixture.
 
-Student and teacher go through the same arithmetic, so equal ones give exactly 0.
+The teacher's logits have the student's rows, and at least its valid columns. Both go through the
+same arithmetic, so equal ones give exactly 0.
 """
 
-import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardloss._backends.reference.rows import Rows, packed, pieces
-from shardloss._buffer.fields import (
-    CROSS_SCALE,
-    FARTHEST,
-    PAIR_SAVED,
-    PAIR_TOTALS,
-    RECORD,
-    SAVED,
-    TOTALS,
+from shardloss._backends.reference.blocks import (
+    Block,
+    Softmax,
+    cap_slope,
+    first_slot,
+    lowest,
+    packed,
+    slots_of,
 )
+from shardloss._backends.reference.rows import RowKernels, upstream_by_row
+from shardloss._buffer.fields import CROSS_SCALE, FARTHEST, PAIR_SAVED, PAIR_TOTALS, RECORD, SAVED
 from shardloss._buffer.plan import FORWARD_KL, JSD, REVERSE_KL, TOTAL_VARIATION, Plan, Soft
 from shardloss._buffer.tensors import Outputs, Results, Targets, Upstream
 from shardloss._checks.buffer import new_buffer, records_of
 
 
-class _Distribution(NamedTuple):
-    """A row's softmax, from its slots and its target."""
-
-    max_logit: Tensor
-    drop: Tensor  # from each slot's maximum
-    keep: Tensor  # the factor that goes with it
-    gap: Tensor  # of the target
-    own: Tensor  # the target's term of the sum
-    rest: Tensor  # the others'
-
-    @property
-    def sum_exp(self) -> Tensor:
-        return self.own + self.rest
-
-
-def _distribution(maxima: Tensor, totals: Tensor, picked: Tensor, scale: float) -> _Distribution:
-    lowest = torch.finfo(torch.float32).min
-    maxima = torch.where(totals == 0, lowest, maxima)
-    max_logit = torch.maximum(maxima.amax(1), picked)
-    drop = (maxima - max_logit[:, None]).clamp(min=lowest)
-    keep, gap = torch.exp(drop * scale), picked - max_logit
-    return _Distribution(max_logit, drop, keep, gap, torch.exp(gap * scale), (keep * totals).sum(1))
+def _pairs(
+    kernels: RowKernels, logits: Tensor, teacher: Tensor, targets: Targets
+) -> Iterator[tuple[Block, Block]]:
+    return zip(
+        kernels._blocks(logits, targets, kernels.plan.tanh_scale),
+        kernels._blocks(teacher, targets, kernels.plan.soft.teacher_tanh_scale),
+        strict=True,
+    )
 
 
 def _apart(gap: Tensor, teacher_gap: Tensor, soft: Soft) -> Tensor:
-    """A term of a slot's `cross`."""
+    """Return a term of a slot's `cross`."""
     return gap * CROSS_SCALE - teacher_gap * (soft.teacher_scale / soft.scale * CROSS_SCALE)
 
 
 def _log_ratio(gap: Tensor, teacher_gap: Tensor, shift: Tensor, soft: Soft) -> Tensor:
-    """log(Q / P), kept finite. Where that changes it, Q or P is 0."""
-    largest = torch.finfo(gap.dtype).max
-    apart = _apart(gap.clamp(min=FARTHEST), teacher_gap.clamp(min=-largest), soft)
-    return (apart * (soft.scale / CROSS_SCALE) + shift).clamp(max=largest)
+    """Return log(Q / P), kept finite. Where that changes it, Q or P is 0."""
+    apart = _apart(gap.clamp(min=FARTHEST), teacher_gap.clamp(min=lowest(gap)), soft)
+    return (apart * (soft.scale / CROSS_SCALE) + shift).clamp(max=-lowest(gap))
 
 
 def _over_mixture(ratio: Tensor, soft: Soft) -> tuple[Tensor, Tensor]:
-    """From log(Q / P) to log(Q / M) and log(P / M)."""
+    """From log(Q / P), return log(Q / M) and log(P / M)."""
     beta, rest = (ratio.new_full((), share) for share in (soft.beta, soft.one_minus_beta))
-    of_smaller, of_larger = torch.where(ratio >= 0, beta, rest), torch.where(ratio >= 0, rest, beta)
-    shrink = of_smaller * (-ratio.abs()).expm1()
+    of_smaller = torch.where(ratio >= 0, beta, rest)
+    of_larger = torch.where(ratio >= 0, rest, beta)
+    drop = -ratio.abs()
+    shrink = of_smaller * drop.expm1()
     # The first form is exact for equal rows, and the second keeps a small mixture's digits.
-    from_larger = torch.where(
-        shrink > -0.5, shrink.log1p(), (of_larger + of_smaller * (-ratio.abs()).exp()).log()
-    )
-    return ratio.clamp(max=0) - from_larger, (-ratio).clamp(max=0) - from_larger
+    mixture = shrink.log1p().where(shrink > -0.5, (of_larger + of_smaller * drop.exp()).log())
+    return ratio.clamp(max=0) - mixture, (-ratio).clamp(max=0) - mixture
 
 
-def _class_terms(plan: Plan, q: Tensor, p: Tensor, ratio: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the divergence's slope in Q, but for a constant, and the terms of its other sum."""
+def _terms(plan: Plan, lead: Tensor, p: Tensor, ratio: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the divergence's slope in Q, but for a constant, and the terms of its other sum.
+
+    `lead` is Q - P, and `ratio` is log(Q / P).
+    """
     if plan.divergence == TOTAL_VARIATION:
-        return (q - p).sign() / 2, (q - p).abs() / 2
+        return lead.sign() / 2, lead.abs() / 2
     of_q, of_p = _over_mixture(ratio, plan.soft)
     return of_q, p * of_p
 
 
-def _terms(
-    plan: Plan, buffer: Tensor, targets: Targets, hard: Outputs, sums: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    at, soft, records = plan.fields.slot, plan.soft, records_of(buffer, plan)
-    slots = records[:, RECORD.slots : plan.tail].unflatten(1, (-1, at.size)).unbind(2)
-    q = _distribution(
-        slots[at.max_logit], slots[at.soft_sum_exp], records[:, RECORD.picked], soft.scale
-    )
-    p = _distribution(
-        slots[at.teacher_max], slots[at.teacher_sum_exp], records[:, plan.tail], soft.teacher_scale
-    )
-    excess = (p.own - q.own) + (p.rest - q.rest)
-    shift = (excess.abs() / torch.minimum(q.sum_exp, p.sum_exp)).log1p() * excess.sign()
-    (q_own, q_rest), (p_own, p_rest) = ((d.own / d.sum_exp, d.rest / d.sum_exp) for d in (q, p))
+def _normalised(
+    student: Block, teacher: Block, saved: Tensor, soft: Soft
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return Q, P and log(Q / P)."""
+    at = PAIR_SAVED
+    kept = saved[student.rows].split(1, dim=1)
+    gap = student.v - kept[at.max_logit]
+    teacher_gap = teacher.v - kept[at.teacher_max]
+    q = torch.exp(gap * soft.scale) * kept[at.share]
+    p = torch.exp(teacher_gap * soft.teacher_scale) * kept[at.teacher_share]
+    return q, p, _log_ratio(gap, teacher_gap, kept[at.shift], soft)
+
+
+def pair_statistics(
+    kernels: RowKernels, logits: Tensor, teacher: Tensor, targets: Targets
+) -> Tensor:
+    """Return this rank's share of the buffer. `merge` finds the cross-entropy in it."""
+    plan = kernels.plan
+    soft = plan.soft
+    buffer = new_buffer(targets, plan, kernels.wide, kernels.ledger)
+    records = records_of(buffer, plan)
+    for block, teacher_block in _pairs(kernels, logits, teacher, targets):
+        max_logit, gap = block.gaps()
+        teacher_max, teacher_gap = teacher_block.gaps()
+        q = torch.exp(gap * soft.scale)
+        p = torch.exp(teacher_gap * soft.teacher_scale)
+        under = q if soft.beta else p
+        slot = packed(
+            plan.fields.slot,
+            max_logit=max_logit,
+            sum_exp=torch.exp(gap * plan.scale).sum(1),
+            soft_sum_exp=q.sum(1),
+            teacher_max=teacher_max,
+            teacher_sum_exp=p.sum(1),
+            cross=torch.where(under > 0, under * _apart(gap, teacher_gap, soft), 0).sum(1),
+        )
+        block.store(records, first_slot(plan), slot)
+        block.store_target(records, RECORD.picked)
+        teacher_block.store_target(records, plan.tail)
+    return buffer
+
+
+def pair_sums(
+    kernels: RowKernels, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor
+) -> Tensor:
+    """Return `[2, rows]` sums over this rank's classes but the target.
+
+    The first is of Q times the divergence's slope. The second is of P log(P / M) in the JSD,
+    and of abs(P - Q) / 2 in the total variation.
+    """
+    sums = saved.new_zeros(2, len(saved))
+    for block, teacher_block in _pairs(kernels, logits, teacher, targets):
+        q, p, ratio = _normalised(block, teacher_block, saved, kernels.plan.soft)
+        slope, other = _terms(kernels.plan, q - p, p, ratio)
+        terms = torch.stack([q * slope, other]).masked_fill_(block.is_target, 0)
+        block.store(sums.t(), 0, terms.sum(2).t())
+    return sums
+
+
+def _divergence(
+    plan: Plan, q: Softmax, p: Softmax, shift: Tensor, cross: Tensor, sums: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each row's divergence, the `mean` to save, and the derivative in the target's z."""
+    soft = plan.soft
+    q_target = q.target / q.sum_exp
+    p_target = p.target / p.sum_exp
+    q_rest = q.rest / q.sum_exp
     # Q - P at the target. Near 1, the other classes have its digits.
-    lead = torch.where(torch.minimum(q_own, p_own) > 0.5, p_rest - q_rest, q_own - p_own)
-    others_q, others_p = (0, 0) if sums is None else sums
+    confident = torch.minimum(q_target, p_target) > 0.5
+    lead = torch.where(confident, p.rest / p.sum_exp - q_rest, q_target - p_target)
 
-    if plan.divergence == TOTAL_VARIATION:
-        mean, divergence = others_q + q_own * lead.sign() / 2, others_p + lead.abs() / 2
-        at_target = q_own * (q_rest * lead.sign() / 2 - others_q)
-    elif plan.divergence == JSD:
-        of_q, of_p = _over_mixture(_log_ratio(q.gap, p.gap, shift, soft), soft)
-        mean = others_q + q_own * of_q
-        divergence = soft.beta * (others_p + p_own * of_p) + soft.one_minus_beta * mean
-        at_target = soft.one_minus_beta * q_own * (q_rest * of_q - others_q)
-    else:  # the mean of log(Q / P) under Q or under P
-        under, totals = (q, slots[at.soft_sum_exp]) if soft.beta else (p, slots[at.teacher_sum_exp])
-        cross = under.keep * (slots[at.cross] + totals * _apart(q.drop, p.drop, soft))
-        cross = torch.where(under.keep * totals > 0, cross, 0).sum(1)
-        scale = soft.scale / CROSS_SCALE
-        others = cross / under.sum_exp * scale + under.rest * shift / under.sum_exp
-        ratio = torch.where(under.own > 0, _apart(q.gap, p.gap, soft) * scale + shift, 0)
-        mean = others + under.own / under.sum_exp * ratio
-        if soft.beta:
-            divergence, at_target = mean, q_own * (q_rest * ratio - others)
-        else:
-            divergence, at_target = 0 - mean, lead
+    if plan.reads_twice:
+        others, other_sum = (0, 0) if sums is None else sums
+        slope, other = _terms(plan, lead, p_target, _log_ratio(q.gap, p.gap, shift, soft))
+        mean = others + q_target * slope
+        divergence = other_sum + other
+        if plan.divergence == JSD:
+            divergence = soft.beta * divergence + soft.one_minus_beta * mean
+        return divergence, mean, soft.one_minus_beta * q_target * (q_rest * slope - others)
 
-    divergence, cross_entropy = (
-        divergence.clamp(min=0),
-        hard.results.value.flatten().to(buffer.dtype),
+    under = q if soft.beta else p  # a KL is the mean of log(Q / P) under one of them
+    cross = under.keep * (cross + under.sums * _apart(q.drop, p.drop, soft))
+    cross = cross.where(under.keep * under.sums > 0, 0).sum(0)
+    scale = soft.scale / CROSS_SCALE
+    others = cross / under.sum_exp * scale + under.rest * shift / under.sum_exp
+    ratio = torch.where(under.target > 0, _apart(q.gap, p.gap, soft) * scale + shift, 0)
+    mean = others + under.target / under.sum_exp * ratio
+    if soft.beta:
+        return mean, mean, q_target * (q_rest * ratio - others)
+    return 0 - mean, mean, lead
+
+
+def pair_merge(
+    kernels: RowKernels,
+    buffer: Tensor,
+    targets: Targets,
+    hard: Outputs,
+    sums: Tensor | None,
+    reduction: str,
+) -> Outputs:
+    """Find the results in the summed buffer, and in `hard`, which `merge` has made of it.
+
+    If the plan reads twice, this runs for the normalisers alone, and then with the `pair_sums`.
+    """
+    plan = kernels.plan
+    soft = plan.soft
+    at = plan.fields.slot
+    slots = slots_of(buffer, plan)
+    picked = records_of(buffer, plan).t()
+    q = Softmax(slots[at.max_logit], slots[at.soft_sum_exp], picked[RECORD.picked], soft.scale)
+    p = Softmax(
+        slots[at.teacher_max], slots[at.teacher_sum_exp], picked[plan.tail], soft.teacher_scale
     )
-    loss, at_target = soft.soft_weight * divergence, soft.soft_weight * soft.scale * at_target
+    excess = (p.target - q.target) + (p.rest - q.rest)
+    shift = (excess.abs() / torch.minimum(q.sum_exp, p.sum_exp)).log1p() * excess.sign()
+    divergence, mean, at_target = _divergence(plan, q, p, shift, slots[at.cross], sums)
+
+    divergence = divergence.clamp(min=0)
+    cross_entropy = hard.results.value.flatten()
+    loss = soft.soft_weight * divergence
+    at_target = soft.soft_weight * soft.scale * at_target
     if soft.hard_weight:
-        loss = loss + soft.hard_weight * cross_entropy
-        at_target = at_target + soft.hard_weight * plan.scale * hard.saved[:, SAVED.at_target]
+        loss += soft.hard_weight * cross_entropy
+        at_target += soft.hard_weight * plan.scale * hard.saved[:, SAVED.at_target]
+    counted = kernels._counted(targets.target.view(-1, 1))
+    saved = packed(
+        PAIR_SAVED,
+        max_logit=q.max_logit,
+        teacher_max=p.max_logit,
+        share=1 / q.sum_exp,
+        teacher_share=1 / p.sum_exp,
+        hard_share=1 / hard.saved[:, SAVED.sum_exp],
+        shift=shift,
+        mean=mean,
+        at_target=at_target,
+    ).where(counted, 0)
     terms = packed(
         PAIR_TOTALS,
         loss=loss,
@@ -135,165 +212,54 @@ def _terms(
         faults=torch.zeros_like(loss),
         divergence=divergence,
         cross_entropy=cross_entropy,
-    )
-    saved = packed(
-        PAIR_SAVED,
-        max_logit=q.max_logit,
-        teacher_max=p.max_logit,
-        share=1 / q.sum_exp,
-        teacher_share=1 / p.sum_exp,
-        hard_share=1 / hard.saved[:, SAVED.sum_exp].to(buffer.dtype),
-        shift=shift,
-        mean=mean,
-        at_target=at_target,
-    )
-    counted = targets.target.view(-1, 1) != plan.options.ignore_index
-    return torch.where(counted, terms, 0).t().contiguous(), torch.where(counted, saved, 0)
+    ).where(counted, 0)
 
-
-def merge_pair(
-    plan: Plan,
-    buffer: Tensor,
-    targets: Targets,
-    hard: Outputs,
-    sums: Tensor | None,
-    reduction: str,
-) -> Outputs:
-    """It computes in the buffer's dtype. The results have that of `hard`."""
-    terms, saved = _terms(plan, buffer, targets, hard, sums)
-    dtype, totals = hard.saved.dtype, terms.sum(1)
+    totals = terms.t().contiguous().sum(1)  # in an order that no number of threads changes
     values = {"none": terms, "sum": totals, "mean": totals / totals[PAIR_TOTALS.weight]}[reduction]
     shape = targets.target.shape if reduction == "none" else ()
     loss, divergence, cross_entropy = (
-        values[at].view(shape).to(dtype, copy=True)
-        for at in (PAIR_TOTALS.loss, PAIR_TOTALS.divergence, PAIR_TOTALS.cross_entropy)
+        values[..., place].view(shape).to(kernels.wide, copy=True)
+        for place in (PAIR_TOTALS.loss, PAIR_TOTALS.divergence, PAIR_TOTALS.cross_entropy)
     )
     hard_loss = cross_entropy if plan.options.cross_entropy else None
-    summed = None if reduction == "none" else totals.to(dtype)
     return Outputs(
-        Results(loss, divergence=divergence, cross_entropy=hard_loss), saved.to(dtype), summed
+        Results(loss, divergence=divergence, cross_entropy=hard_loss),
+        saved.to(kernels.wide),
+        None if reduction == "none" else totals.to(kernels.wide),
     )
 
 
-class _Classes(NamedTuple):
-    """Of some rows, once their normalisers are known."""
+def pair_gradient(
+    kernels: RowKernels,
+    logits: Tensor,
+    teacher: Tensor,
+    out: Tensor,
+    targets: Targets,
+    saved: Tensor,
+    upstream: Upstream,
+) -> None:
+    """Fill `out`, which may be `logits`."""
+    plan = kernels.plan
+    soft = plan.soft
+    at = PAIR_SAVED
+    of_loss = upstream_by_row(upstream, saved)[0]
 
-    rows: slice
-    v: Tensor
-    q: Tensor
-    p: Tensor
-    ratio: Tensor  # log(Q / P)
+    def gradient(block: Block, teacher_block: Block) -> Tensor:
+        kept = saved[block.rows].split(1, dim=1)
+        q, p, ratio = _normalised(block, teacher_block, saved, soft)
+        if plan.divergence == FORWARD_KL:
+            grad = q - p
+        elif plan.divergence == REVERSE_KL:
+            grad = q * (ratio - kept[at.mean])
+        else:
+            slope, _ = _terms(plan, q - p, p, ratio)
+            grad = soft.one_minus_beta * q * (slope - kept[at.mean])
+        grad *= soft.soft_weight * soft.scale
+        if soft.hard_weight:
+            hard = torch.exp((block.v - kept[at.max_logit]) * plan.scale) * kept[at.hard_share]
+            grad += soft.hard_weight * plan.scale * hard
+        grad = torch.where(block.is_target, kept[at.at_target], grad)
+        grad *= block.take(of_loss) * cap_slope(block.v, plan.tanh_scale)
+        return grad.where(block.counted, 0)
 
-
-class PairKernels(Rows):
-    def _pairs(self, logits: Tensor, teacher: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        plan = self.plan
-        valid_width = (pieces(each[..., : plan.valid_width]) for each in (logits, teacher))
-        for (rows, x), (_, y) in zip(*valid_width, strict=True):
-            yield (
-                rows,
-                self._values(x, plan.tanh_scale)[1],
-                self._values(y, plan.soft.teacher_tanh_scale)[1],
-            )
-
-    def pair_statistics(self, logits: Tensor, teacher: Tensor, targets: Targets) -> Tensor:
-        plan, soft, slot = self.plan, self.plan.soft, self.plan.fields.slot
-        buffer = new_buffer(targets, plan, self.dtype, self.ledger)
-        records, target = records_of(buffer, plan), targets.target.view(-1, 1)
-        own = RECORD.slots + plan.rank * plan.parts * slot.size
-        for rows, *both in self._pairs(logits, teacher) if plan.valid_width else ():
-            is_target, counted = (
-                self._is_target(target[rows]),
-                target[rows] != plan.options.ignore_index,
-            )
-            maxima, gaps = [], []
-            for values, at in zip(both, (RECORD.picked, plan.tail), strict=True):
-                records[rows, at] = torch.where(counted & is_target, values, 0).sum(1)
-                others = values.masked_fill(is_target, -math.inf)
-                maxima.append(others.amax(1).clamp(min=torch.finfo(torch.float32).min))
-                gaps.append(others - maxima[-1][:, None])
-            q, p = torch.exp(gaps[0] * soft.scale), torch.exp(gaps[1] * soft.teacher_scale)
-            under, apart = (
-                q if soft.beta else p,
-                _apart(gaps[0], gaps[1], soft),
-            )
-            sums = packed(
-                slot,
-                max_logit=maxima[0],
-                sum_exp=torch.exp(gaps[0] * plan.scale).sum(1),
-                soft_sum_exp=q.sum(1),
-                teacher_max=maxima[1],
-                teacher_sum_exp=p.sum(1),
-                cross=torch.where(under > 0, under * apart, 0).sum(1),
-            )
-            records[rows, own : own + slot.size] = torch.where(counted, sums, 0)
-        return buffer
-
-    def pair_merge(
-        self,
-        buffer: Tensor,
-        targets: Targets,
-        hard: Outputs,
-        sums: Tensor | None,
-        reduction: str,
-    ) -> Outputs:
-        return merge_pair(self.plan, buffer, targets, hard, sums, reduction)
-
-    def _classes(self, logits: Tensor, teacher: Tensor, saved: Tensor) -> Iterator[_Classes]:
-        soft, at = self.plan.soft, PAIR_SAVED
-        for rows, v, u in self._pairs(logits, teacher) if self.plan.valid_width else ():
-            kept = saved[rows].split(1, dim=1)
-            gap, teacher_gap = v - kept[at.max_logit], u - kept[at.teacher_max]
-            q = torch.exp(gap * soft.scale) * kept[at.share]
-            p = torch.exp(teacher_gap * soft.teacher_scale) * kept[at.teacher_share]
-            yield _Classes(rows, v, q, p, _log_ratio(gap, teacher_gap, kept[at.shift], soft))
-
-    def pair_sums(self, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor) -> Tensor:
-        sums, target = saved.new_zeros((2, len(saved))), targets.target.view(-1, 1)
-        for rows, _, q, p, ratio in self._classes(logits, teacher, saved):
-            others = ~self._is_target(target[rows]) & (
-                target[rows] != self.plan.options.ignore_index
-            )
-            slope, other = _class_terms(self.plan, q, p, ratio)
-            sums[:, rows] = torch.where(others, torch.stack([q * slope, other]), 0).sum(2)
-        return sums
-
-    def pair_gradient(
-        self,
-        logits: Tensor,
-        teacher: Tensor,
-        out: Tensor,
-        targets: Targets,
-        saved: Tensor,
-        upstream: Upstream,
-    ) -> None:
-        plan, soft, at, target = self.plan, self.plan.soft, PAIR_SAVED, targets.target.view(-1, 1)
-        of_loss = saved.new_zeros(()) if upstream.value is None else upstream.value
-        if upstream.totals is not None:
-            of_loss = of_loss / upstream.totals[TOTALS.weight]
-        of_loss, destinations = (
-            of_loss.reshape(-1, 1).expand_as(target),
-            pieces(out[..., : plan.valid_width]),
-        )
-        for rows, v, q, p, ratio in self._classes(logits, teacher, saved):
-            kept = saved[rows].split(1, dim=1)
-            if plan.divergence == FORWARD_KL:
-                grad = q - p
-            elif plan.divergence == REVERSE_KL:
-                grad = q * (ratio - kept[at.mean])
-            else:
-                grad = (
-                    soft.one_minus_beta * q * (_class_terms(plan, q, p, ratio)[0] - kept[at.mean])
-                )
-            grad *= soft.soft_weight * soft.scale
-            if soft.hard_weight:
-                hard = torch.exp((v - kept[at.max_logit]) * plan.scale) * kept[at.hard_share]
-                grad += soft.hard_weight * plan.scale * hard
-            grad = torch.where(self._is_target(target[rows]), kept[at.at_target], grad)
-            grad *= (
-                of_loss[rows] * plan.tanh_scale * (1 - v * v) if plan.tanh_scale else of_loss[rows]
-            )
-            grad.masked_fill_(target[rows] == plan.options.ignore_index, 0)
-            _, destination = next(destinations)
-            destination.copy_(grad.view(destination.shape))
-        out[..., plan.valid_width :].zero_()
+    kernels._fill(out, (gradient(*pair) for pair in _pairs(kernels, logits, teacher, targets)))

@@ -1,4 +1,4 @@
-"""The kernels for a support, in plain PyTorch."""
+"""The kernels for a support. `values` has a float for each entry of its pattern."""
 
 import math
 
@@ -6,150 +6,171 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardloss._backends.reference import bins as invariant
-from shardloss._backends.reference.rows import BLOCK_ELEMENTS, Rows, packed
-from shardloss._buffer.fields import FAULTS, NO_CLASS, RECORD
+from shardloss._backends.reference.blocks import Block, capped, step_for
+from shardloss._backends.reference.ids import columns_of
+from shardloss._backends.reference.rows import RowKernels
+from shardloss._buffer.fields import FAULTS, NO_CLASS
+from shardloss._buffer.plan import Plan
 from shardloss._buffer.tensors import Pattern, Reporting, SparseRows, Support, Targets, Upstream
 from shardloss._checks import judge
-from shardloss._checks.buffer import (
-    bad_ids,
-    fingerprint,
-    hashed,
-    id_codes,
-    new_buffer,
-    records_of,
-    scales,
-)
+from shardloss._checks.buffer import bad_ids, fingerprint, hashed, id_codes, records_of
 
 
-def _by_row(values: Tensor, starts: Tensor, reduction: str = "sum") -> Tensor:
-    """Unlike `index_add`, it keeps its order on a GPU."""
-    if not values.is_floating_point():
-        running = torch.cat([values.new_zeros(1, *values.shape[1:]), values]).cumsum(0)
-        return running[starts].diff(dim=0)
-    return torch.segment_reduce(values, reduction, offsets=starts, unsafe=True)
+def _rows_of(support: Support) -> Tensor:
+    """Return each id's row, which exists whatever the offsets are."""
+    places = torch.arange(len(support.ids), device=support.ids.device)
+    return torch.searchsorted(support.offsets[1:-1], places, right=True)
 
 
-def _safe_offsets(support: Support) -> Tensor:
-    return support.offsets.clamp(0, len(support.ids)).cummax(0).values
+def pattern_of(
+    kernels: RowKernels, support: Support, targets: Targets, ids: Tensor | None = None
+) -> Pattern:
+    """Return the entries of the counted tokens' sets, and of their targets or several `ids`.
+
+    A row's columns rise, but for absent ones. Even for bad ids or offsets, they stay in the shard.
+    """
+    target = targets.target.flatten()
+    tokens = torch.arange(len(target) + 1, device=target.device)
+    rows = tokens[:-1].repeat_interleave(kernels.plan.options.ids or 1)
+    ids = target if ids is None else ids.flatten()
+    if len(target):
+        rows = torch.cat([rows, _rows_of(support)])
+        ids = torch.cat([ids, support.ids])
+    columns = columns_of(ids, kernels.plan).where(kernels._counted(target)[rows], NO_CLASS)
+    keys = (rows << 24 | columns).sort().values
+    columns = (keys & NO_CLASS).masked_fill_(keys.diff(prepend=keys[:1] - 1) == 0, NO_CLASS)
+    return Pattern(torch.searchsorted(keys, tokens << 24), (keys >> 24).int(), columns.int())
 
 
 def _places(pattern: Pattern, logits: Tensor) -> tuple[Tensor, ...]:
-    """An absent entry gets the last column."""
-    rows, columns = pattern.rows.long(), pattern.columns.long().clamp(max=logits.shape[-1] - 1)
+    """Return an index of the logits. An absent entry gets the last column."""
+    columns = pattern.columns.clamp(max=logits.shape[-1] - 1)
     if logits.dim() == 2:
-        return rows, columns
-    return rows // logits.shape[1], rows % logits.shape[1], columns
+        return pattern.rows, columns
+    return pattern.rows // logits.shape[1], pattern.rows % logits.shape[1], columns
 
 
-class SupportChecks(Rows):
-    def check_support(self, buffer: Tensor, targets: Targets, reporting: Reporting) -> None:
-        buffer[FAULTS] += judge.count_faults(judge.support_findings(buffer, self.plan))
+def gather_values(kernels: RowKernels, pattern: Pattern, logits: Tensor) -> Tensor:
+    """Return the logits at the pattern. Those of absent entries may be anything."""
+    if not kernels.plan.valid_width:
+        return logits.new_zeros(pattern.rows.shape, dtype=kernels.wide)
+    return logits[_places(pattern, logits)].to(kernels.wide)
 
 
-class SupportKernels(SupportChecks):
-    def pattern_of(self, support: Support, targets: Targets, ids: Tensor | None = None) -> Pattern:
-        """Each row has its target or its several ids, and then its set."""
-        plan, target = self.plan, targets.target.flatten()
-        leading, lead = (target, 1) if ids is None else (ids.flatten(), ids.shape[-1])
-        starts = _safe_offsets(support) + lead * torch.arange(len(target) + 1, device=target.device)
-        entry = torch.arange(len(target) and len(support.ids) + len(leading), device=target.device)
-        rows = (torch.searchsorted(starts, entry, right=True) - 1).clamp(0, len(target) - 1)
-        of_set = F.pad(support.ids, (0, 1))[(entry - (rows + 1) * lead).clamp(0, len(support.ids))]
-        place = entry - starts[rows]
-        ids = torch.where(place < lead, leading[rows * lead + place.clamp(0, lead - 1)], of_set)
-        counted = (ids != plan.options.ignore_index) & (target[rows] != plan.options.ignore_index)
-        here = counted & (ids >= plan.start) & (ids < plan.start + plan.valid_width)
-        columns = torch.where(here, ids - plan.start, NO_CLASS).int()
-        by_column = in_order, order = columns.sort(stable=True)
-        repeats = (in_order.diff() == 0) & (rows[order].diff() == 0)
-        columns[order[1:]] = in_order[1:].masked_fill(repeats, NO_CLASS)
-        return Pattern(starts, rows.int(), columns, by_column)
+def scatter_values(kernels: RowKernels, pattern: Pattern, values: Tensor, out: Tensor) -> None:
+    """Put a gradient's values into `out`, which holds zeros."""
+    if kernels.plan.valid_width:  # absent entries add 0, and no other place gets two
+        out.index_put_(_places(pattern, out), values.to(out.dtype), accumulate=True)
 
-    def gather_values(self, pattern: Pattern, logits: Tensor) -> Tensor:
-        if not self.plan.valid_width:
-            return logits.new_zeros(pattern.rows.shape, dtype=self.dtype)
-        return logits[_places(pattern, logits)].to(self.dtype)
 
-    def project_values(
-        self, pattern: Pattern, input: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        values, step = input.new_empty(pattern.rows.shape, dtype=self.dtype), self._step(input)
-        places = (each.split(step) for each in _places(pattern, weight.t()))
-        for out, rows, columns in zip(values.split(step), *places, strict=True):
-            sums = (input[rows].double() * weight[columns].to(input.dtype).double()).sum(1)
-            out.copy_((sums if bias is None else sums + bias[columns]).to(self.logits_dtype))
-        return values
+def project_values(
+    kernels: RowKernels, pattern: Pattern, input: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Return a head's logits at the pattern, rounded to the logits' dtype.
 
-    def _step(self, rows: Tensor) -> int:
-        return BLOCK_ELEMENTS // max(rows.shape[-1], 1) or 1
+    The weight is first rounded to the input's dtype.
+    """
+    rows, columns = _places(pattern, weight.t())
+    values = input.new_empty(len(rows), dtype=kernels.wide)
+    step = step_for(len(rows), input.shape[1])
+    for first in range(0, len(rows), step):
+        some = slice(first, first + step)
+        terms = weight.index_select(0, columns[some]).to(input.dtype).to(kernels.wide)
+        values[some] = terms.mul_(input.index_select(0, rows[some])).sum(1)
+    if bias is not None:
+        values += bias[columns]
+    return values.to(kernels.dtype).to(kernels.wide)
 
-    def _entries(self, pattern: Pattern, values: Tensor, targets: Targets) -> tuple[Tensor, ...]:
-        """Each one's `v`, whether it is present, and whether it is the target."""
-        v = torch.tanh(values * self.plan.tanh_scale) if self.plan.tanh_scale else values
-        present, target = pattern.columns != NO_CLASS, targets.target.flatten()[pattern.rows]
-        return v, present, present & (pattern.columns == target - self.plan.start)
 
-    def _tails(self, support: Support, targets: Targets) -> Tensor:
-        plan, (ids, offsets), safe = self.plan, support, _safe_offsets(support)
-        counted = targets.target.flatten() != plan.options.ignore_index
-        bad_offsets = (offsets != safe)[:-1] | (offsets != safe)[1:]
-        bad_offsets[0] |= offsets[0] != 0
-        bad_offsets[-1] |= offsets[-1] != len(ids)
-        digests = _by_row(hashed(id_codes(ids, plan), 0), safe) * counted & NO_CLASS
-        bad_id = counted & (_by_row(bad_ids(ids, plan), safe) > 0)
-        empty = counted & (_by_row(ids != plan.options.ignore_index, safe) == 0)
-        return torch.column_stack([fingerprint(digests), bad_offsets, bad_id, empty])
+def multiply_sparse(
+    kernels: RowKernels,
+    out: Tensor,
+    a: SparseRows,
+    b: Tensor,
+    operand: torch.dtype,
+    accumulate: bool,
+) -> None:
+    """Set `out = a @ b.to(operand)`, or add that, in a fixed order and rounded once."""
+    if not accumulate:
+        out.zero_()
+    # If the entries are few, then so are the rows of `out` and of `b` that matter.
+    rows = a.starts.diff().topk(min(len(a.columns), len(out))).indices.sort().values
+    used = torch.arange(len(b), dtype=torch.int32, device=b.device)
+    if len(a.columns) < len(b):
+        used = a.columns.clamp(max=len(b) - 1).sort().values
+    places = torch.searchsorted(used, a.columns)  # an absent entry gets the row of zeros below
+    offsets = torch.cat([a.starts[rows], a.starts[-1:]])
+    # A common class adds up thousands of tokens, so the sum needs more digits than its factors.
+    values = a.values.to(torch.float32 if operand.itemsize == 2 else torch.float64)
+    step = step_for(b.shape[1], max(len(rows), len(used)))
+    for sums, factor in zip(out.split(step, 1), b.split(step, 1), strict=True):
+        table = F.pad(factor.index_select(0, used).to(operand).to(values.dtype), (0, 0, 0, 1))
+        product = F.embedding_bag(places, table, offsets, mode="sum", per_sample_weights=values)
+        if accumulate:
+            product[:-1] += sums.index_select(0, rows)
+        sums.index_copy_(0, rows, product[:-1].to(out.dtype))
 
-    def support_statistics(
-        self, pattern: Pattern, values: Tensor, support: Support, targets: Targets
-    ) -> Tensor:
-        plan, options, slot = self.plan, self.plan.options, self.plan.fields.slot
-        buffer = new_buffer(targets, plan, self.dtype, self.ledger)
-        if not targets.target.numel():
-            return buffer
-        (starts, rows, columns, _), records = pattern, records_of(buffer, plan)
-        v, present, is_target = self._entries(pattern, values, targets)
-        others = torch.where(present & ~is_target, v, -math.inf)
-        max_logit = _by_row(others, starts, "max").clamp(min=self.lowest)
-        gap, scale = others - max_logit[rows], scales(targets, plan, self.dtype)[rows]
-        exp = torch.where(present, torch.exp(gap * scale), 0).double()
-        sums = {"max_logit": max_logit, "sum_exp": _by_row(exp, starts)}
-        if options.entropy:
-            sums.update(moment=_by_row(exp * gap.clamp(min=self.lowest), starts))
-        if options.argmax:
-            best = _by_row(values.masked_fill(~present, -math.inf), starts, "max")
-            winners = (columns + plan.start + 1).to(self.dtype)
-            hits = torch.where(present & (values == best[rows]), winners, math.inf)
-            sums.update(best=best, winner=_by_row(hits, starts, "min").nan_to_num(posinf=0))
-        fields = packed(slot, **sums)
-        if options.invariant:
-            bins = _by_row(invariant.binned(others, max_logit[rows], scale), starts)
-            fields = torch.cat([fields, invariant.packed(bins)], 1)
-        own = RECORD.slots + plan.rank * plan.parts * slot.size
-        records[:, own : own + slot.size] = fields
-        records[:, RECORD.picked] = _by_row(torch.where(is_target, v, 0), starts)
-        records[:, plan.support_tail :] = self._tails(support, targets)
-        return buffer
 
-    def support_gradient(
-        self, pattern: Pattern, values: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
-    ) -> None:
-        v, present, is_target = self._entries(pattern, values, targets)
-        grad = self._gradient(
-            v[:, None], is_target[:, None], pattern.rows, targets, saved, upstream
-        )
-        values.copy_(torch.where(present, grad[:, 0], 0))
+def write_tails(plan: Plan, buffer: Tensor, support: Support, targets: Targets) -> None:
+    """Write each record's `SupportTail`."""
+    counted = targets.target.flatten() != plan.options.ignore_index
+    if not len(counted):
+        return
+    ids, offsets = support
+    rows = _rows_of(support)
 
-    def scatter_values(self, pattern: Pattern, values: Tensor, out: Tensor) -> None:
-        if self.plan.valid_width:  # absent entries add 0, and no other place gets two
-            out.index_put_(_places(pattern, out), values.to(out.dtype), accumulate=True)
+    def by_row(terms: Tensor) -> Tensor:
+        return ids.new_zeros(len(counted)).index_add_(0, rows, terms.long()) * counted
 
-    def multiply_sparse(
-        self, out: Tensor, a: SparseRows, b: Tensor, operand: torch.dtype, accumulate: bool
-    ) -> None:
-        step, absent = self._step(a.values), (a.columns == NO_CLASS)[:, None]
-        for block, part in zip(out.split(step, 1), b.split(step, 1), strict=True):
-            terms = part[a.columns.clamp(max=len(b) - 1)].to(operand).double() * a.values[:, None]
-            sums = _by_row(terms.masked_fill_(absent, 0), a.starts)
-            block.copy_(block + sums if accumulate else sums)
+    bad_offsets = (offsets[:-1] > offsets[1:]) | (offsets[1:] > len(ids))
+    bad_offsets[0] |= offsets[0] != 0
+    bad_offsets[-1] |= offsets[-1] != len(ids)
+    digests = by_row(hashed(id_codes(ids, plan), 0)) & NO_CLASS
+    bad_id = by_row(bad_ids(ids, plan)) > 0
+    empty = counted & (by_row(ids != plan.options.ignore_index) == 0)
+    tails = torch.column_stack([fingerprint(digests), bad_offsets, bad_id, empty])
+    records_of(buffer, plan)[:, plan.support_tail :] = tails
+
+
+def check_support(
+    kernels: RowKernels, buffer: Tensor, targets: Targets, reporting: Reporting
+) -> None:
+    """Count the faults in the summed buffer's tails."""
+    buffer[FAULTS] += judge.count_faults(judge.support_findings(buffer, kernels.plan))
+
+
+def _block(kernels: RowKernels, pattern: Pattern, values: Tensor, targets: Targets) -> Block:
+    plan = kernels.plan
+    target = targets.target.flatten()
+    absent = pattern.columns == NO_CLASS
+    return Block(
+        x=values.masked_fill(absent, -math.inf),
+        v=capped(values, plan.tanh_scale).masked_fill(absent, -math.inf),
+        columns=pattern.columns,
+        is_target=pattern.columns == target[pattern.rows] - plan.start,
+        counted=kernels._counted(target[:, None]),
+        pattern=pattern,
+    )
+
+
+def support_statistics(
+    kernels: RowKernels, pattern: Pattern, values: Tensor, support: Support, targets: Targets
+) -> Tensor:
+    """Return this rank's share of the buffer, which `merge` takes like any other."""
+    blocks = [_block(kernels, pattern, values, targets)] if len(values) else []
+    buffer = kernels._statistics(blocks, targets)
+    write_tails(kernels.plan, buffer, support, targets)
+    return buffer
+
+
+def support_gradient(
+    kernels: RowKernels,
+    pattern: Pattern,
+    values: Tensor,
+    targets: Targets,
+    saved: Tensor,
+    upstream: Upstream,
+) -> None:
+    """Overwrite the values with their gradient, and absent ones with 0."""
+    grad = kernels._gradient(_block(kernels, pattern, values, targets), targets, saved, upstream)
+    values.copy_(grad.masked_fill_(pattern.columns == NO_CLASS, 0))

@@ -1,47 +1,62 @@
-"""The kernels for the k most probable classes, in plain PyTorch."""
+"""The kernels for the k most probable classes."""
+
+import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from shardloss._backends.reference.rows import Rows, pieces
+from shardloss._backends.reference.blocks import capped, runs_of_rows
+from shardloss._backends.reference.rows import RowKernels
 from shardloss._buffer.fields import NO_CLASS
-from shardloss._buffer.plan import Plan
 from shardloss._buffer.tensors import Targets
 
 
-def _descending(x: Tensor) -> Tensor:
-    """The places in each row, from the largest value on. A tie goes to the earlier."""
-    return x.nan_to_num(torch.inf, torch.inf, -torch.inf).argsort(
-        dim=1, descending=True, stable=True
-    )
+def _best(x: Tensor, ids: Tensor, k: int) -> Tensor:
+    """Return the places of each row's k largest, in order. NaN wins, and then the lower id."""
+    x = x.nan_to_num(math.inf, math.inf, -math.inf)
+    if x.dtype == torch.float64:
+        order = torch.searchsorted(x.sort().values, x)
+    else:  # as integers, the bits of positive floats are in order
+        order = x.abs().view(torch.int32).mul_(x.sign().int()).long()
+    return order.mul_(NO_CLASS + 1).sub_(ids).topk(k).indices
 
 
-def select_by_sorting(plan: Plan, logits: Tensor, targets: Targets) -> Tensor:
-    k, dtype = plan.options.k, torch.promote_types(logits.dtype, torch.float32)
-    best = logits.new_full((targets.target.numel(), k, 2), NO_CLASS, dtype=dtype)
-    best[..., 0].fill_(-torch.inf)
-    if own := min(k, plan.valid_width):
-        for some, block in pieces(logits[..., : plan.valid_width]):
-            x = block.flatten(0, 1)
-            columns = _descending(x)[:, :own]
-            best[some, :own, 0], best[some, :own, 1] = x.gather(1, columns), columns + plan.start
+def select(kernels: RowKernels, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
+    """Return this shard's k largest logits and their ids, as `[rows, k, 2]` in the results' order.
+
+    A narrower shard ends with pairs of -inf and `NO_CLASS`. The k largest lie in the k blocks with
+    the largest `maxima`, or after the last whole block, so only those columns are ranked.
+    """
+    plan = kernels.plan
+    shape = targets.target.numel(), plan.options.k, 2
+    best = logits.new_full(shape, NO_CLASS, dtype=kernels.wide)
+    best[..., 0].fill_(-math.inf)
+    k = min(plan.options.k, plan.valid_width)
+    columns = torch.arange(plan.valid_width, device=logits.device)
+    for rows, run in runs_of_rows(logits, plan):
+        block = plan.block if len(maxima) else math.isqrt(plan.valid_width // k)
+        whole = plan.valid_width // block
+        if len(maxima):
+            of_blocks = maxima.view(-1, plan.blocks)[rows, :whole]
+        else:
+            of_blocks = F.max_pool1d(run.to(kernels.wide), block).flatten(0, 1)
+        wanted = _best(of_blocks, columns[:whole], k)[..., None] * block + columns[:block]
+        wanted = torch.cat([wanted.flatten(1), columns[whole * block :].expand(len(wanted), -1)], 1)
+        x = run.gather(2, wanted.unflatten(0, run.shape[:2])).flatten(0, 1).to(kernels.wide)
+        places = _best(x, wanted, k)
+        best[rows, :k, 0] = x.gather(1, places)
+        best[rows, :k, 1] = wanted.gather(1, places) + plan.start
     return best
 
 
-class TopKernels(Rows):
-    def select(self, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
-        return select_by_sorting(self.plan, logits, targets)
-
-    def merge_top(
-        self, candidates: Tensor, targets: Targets, saved: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        plan, k = self.plan, candidates.shape[1]
-        by_row = candidates.view(plan.world, len(saved), k, 2).transpose(0, 1).flatten(1, 2)
-        ids, by_id = by_row[..., 1].sort(dim=1)
-        x = by_row[..., 0].gather(1, by_id)
-        best = _descending(x)[:, :k]
-        x, ids, shape = x.gather(1, best), ids.gather(1, best), (*targets.target.shape, k)
-        logprobs = self._logprobs(
-            torch.tanh(x * plan.tanh_scale) if plan.tanh_scale else x, targets, saved
-        )
-        return logprobs.view(shape).clone(), ids.view(shape).long()
+def merge_top(
+    kernels: RowKernels, candidates: Tensor, targets: Targets, saved: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the log-probabilities and the ids of the best of `[world * rows, k, 2]` candidates."""
+    plan = kernels.plan
+    x, ids = torch.cat(candidates.tensor_split(plan.world), 1).unbind(2)
+    places = _best(x, ids.long(), plan.options.k)
+    logprobs = kernels._logprobs(capped(x.gather(1, places), plan.tanh_scale), targets, saved)
+    shape = *targets.target.shape, plan.options.k
+    return logprobs.view(shape).clone(), ids.gather(1, places).view(shape).long()
