@@ -10,6 +10,8 @@ from .distillation import gradient as pair_gradient
 from .distillation import merge as pair_merge
 from .distillation import statistics as pair_statistics
 from .distillation.sums import pair_sums
+from .fp8.cast import cast_transposed, multiply_fp8
+from .fp8.split import split_gradient
 from .head import checks as head_checks
 from .head import round_sum
 from .launch import describe, obstacle
@@ -51,6 +53,9 @@ class Kernels(Prepared):
     write_head_checks = head_checks.write_head_checks
     compare_inputs = head_checks.compare_inputs
     round_sum = round_sum.round_sum
+    split_gradient = split_gradient
+    cast_transposed = cast_transposed
+    multiply_fp8 = multiply_fp8
     pair_statistics = pair_statistics.pair_statistics
     pair_merge = pair_merge.pair_merge
     pair_sums = pair_sums

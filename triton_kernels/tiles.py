@@ -170,10 +170,15 @@ def _narrowed_by_hand(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    elif DTYPE.is_fp8():  # adding a number whose last place is the result's rounds to that place
+        octave = (x.to(tl.uint32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        octave = tl.maximum(octave, 2.0 ** (1 - DTYPE.exponent_bias))
+        large = octave * (1.5 * 2 ** (23 - DTYPE.fp_mantissa_width))
+        x = x + large - large
     return x.to(DTYPE)
 
 
-# A GPU rounds to nearest even; the interpreter would cut bfloat16's digits off.
+# A GPU rounds to nearest even; the interpreter would cut the digits off.
 narrowed = _narrowed_by_hand if INTERPRETED else _narrowed
 
 

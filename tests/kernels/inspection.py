@@ -20,7 +20,7 @@ from machine_code import SM_90, compiling_for
 from shardloss import triton_kernels
 from shardloss._buffer.fields import ENTRY, NOTES, OF_LOSSES, SECTIONS
 from shardloss._buffer.options import Options, make_options
-from shardloss._buffer.tensors import AT_ONCE, SparseRows, Support, Targets, Upstream
+from shardloss._buffer.tensors import AT_ONCE, SparseRows, SplitGradient, Support, Targets, Upstream
 from shardloss._checks.ledger import Ledger
 from shardloss._head.products import Sum
 from workloads import VARIANTS, Variant, Workload
@@ -51,6 +51,10 @@ MAIN = VARIANTS | {
     "several ids": Variant(make_options(kind="token_stats", ids=128)),
     "KL and cross-entropy": Variant(make_options(kind="distillation", beta=0.0, **HARD)),
     "head": HEAD,
+    "FP8": Variant(make_options(fp8_backward=True)),
+    "FP8, all options": Variant(
+        make_options(fp8_backward=True, label_smoothing=0.1, softcap=30.0), weighted=True
+    ),
 }
 
 
@@ -82,6 +86,14 @@ def _run_for_a_head(kernels: Any, logits: torch.Tensor, tokens: Targets) -> None
     Sum(logits.new_empty(len(logits), 64), wide=True).finish(kernels, message)
 
 
+def _run_in_fp8(kernels: Any, logits: torch.Tensor, tokens: Targets) -> None:
+    floats = torch.empty(len(logits))
+    tail = torch.empty(128, 128, dtype=torch.float8_e5m2)
+    out = SplitGradient(floats.int(), floats, floats, tail, tail, 0)
+    kernels.split_gradient(logits, out, tokens, floats, Upstream(floats))
+    kernels.cast_transposed(tail.view(torch.float8_e4m3fn), logits, floats)
+
+
 def run_launchers(variant: Variant) -> None:
     """Launch every kernel of the variant. A workload launches those that walk whole rows."""
     workload = Workload(variant)
@@ -91,6 +103,8 @@ def run_launchers(variant: Variant) -> None:
     kernels.prints = kernels.is_nvidia  # as for tensors on a GPU
     if variant is HEAD:
         return _run_for_a_head(kernels, logits, tokens)
+    if options.fp8_backward:
+        return _run_in_fp8(kernels, logits, tokens)
     if options.has_support:
         return _run_over_a_support(kernels, logits, tokens)
     launches = workload.run(kernels)

@@ -99,6 +99,16 @@ def test_main_variants_for_sm_90():
     check_sm_90(compile_kernels())
 
 
+@pytest.mark.slow
+def test_the_fp8_kernels_for_sm_90():
+    kernels = compile_kernels("--only", "FP8")
+    check_sm_90(kernels)
+    pick_exact, write_tail, cast = kernels
+    assert all(kernel["wide_loads"] >= 4 for kernel in kernels), kernels
+    assert write_tail["wide_stores"] >= 4 and cast["wide_stores"] >= 2, kernels
+    assert min(pick_exact["resident_warps"], write_tail["resident_warps"]) >= 16, kernels
+
+
 _PLAIN = [("plain", "statistics"), ("plain", "gradient"), ("JSD", "pair_sums")]
 
 

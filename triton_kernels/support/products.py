@@ -56,7 +56,7 @@ class Product(NamedTuple):
 
 
 @triton.jit
-def _pointers(
+def pointers_of(
     matrix: Matrix, row: tl.tensor, column: tl.tensor, V: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """With which of them lie within their row."""
@@ -73,7 +73,7 @@ def _pointers(
 def _load(
     matrix: Matrix, row: tl.tensor, column: tl.tensor, present: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
-    source, within = _pointers(matrix, row[:, None], column, V)
+    source, within = pointers_of(matrix, row[:, None], column, V)
     x = tl.load(source, present[:, None] & within, 0.0).to(tl.float32)
     if matrix.pointer.dtype.element_ty != V.operand:
         x = narrowed(x, V.operand).to(tl.float32)
@@ -137,7 +137,7 @@ def sum_segments_kernel(segments: Matrix, a: Sparse, dense: Matrix, V: tl.conste
     if tl.load(a.starts + low + 1, low < a.rows, 0) >= start + a.segment:
         sums = zeros(V.rows, V.columns, tl.float32)
         sums = _add_entries(sums, a, start, start + a.segment, dense, V)
-        destination, within = _pointers(segments, segment, _channels(V), V)
+        destination, within = pointers_of(segments, segment, _channels(V), V)
         tl.store(destination, tl.sum(sums, 0, keep_dims=True), within)
 
 
@@ -155,21 +155,21 @@ def multiply_sparse_kernel(
     sums = _add_entries(sums, a, start, tl.minimum(first * a.segment, end), dense, V)
     for block in range(first, last, V.rows):
         segment = block + tl.arange(0, V.rows)[:, None]
-        source, within = _pointers(segments, segment, _channels(V), V)
+        source, within = pointers_of(segments, segment, _channels(V), V)
         sums += tl.load(source, within & (segment < last), 0.0)
     sums = _add_entries(sums, a, last * a.segment, end, dense, V)
-    destination, within = _pointers(out, row, _channels(V), V)
+    destination, within = pointers_of(out, row, _channels(V), V)
     total = tl.sum(sums, 0, keep_dims=True)
     if V.adds:
         total += tl.load(destination, within, 0.0).to(tl.float32)
     tl.store(destination, narrowed(total, V.result), within)
 
 
-def _matrix(tensor: Tensor) -> Matrix:
+def matrix_of(tensor: Tensor) -> Matrix:
     return Matrix(tensor, tensor.stride(0), tensor.stride(1), tensor.shape[1])
 
 
-def _is_aligned(tensor: Tensor) -> bool:
+def is_aligned(tensor: Tensor) -> bool:
     offsets = tensor.data_ptr() | tensor.stride(0) * tensor.element_size()
     return tensor.stride(1) == 1 and offsets % VECTOR_BYTES == tensor.shape[1] % _VECTOR == 0
 
@@ -191,11 +191,11 @@ def project_values(
 ) -> Tensor:
     assert pattern.by_column is not None
     values = torch.empty_like(pattern.columns, dtype=torch.float32)
-    switches = _is_aligned(input) and _is_aligned(weight), bias is not None
+    switches = is_aligned(input) and is_aligned(weight), bias is not None
     launch = call.once(
         _launcher, project_values_kernel, *switches, input.dtype, call.dtype, weight.dtype
     )
-    head = _matrix(input), _matrix(weight), input if bias is None else bias
+    head = matrix_of(input), matrix_of(weight), input if bias is None else bias
     launch.run(launch.grid(len(values)), entries_of(pattern), pattern.by_column[1], values, *head)
     return values
 
@@ -203,15 +203,15 @@ def project_values(
 def multiply_sparse(
     call: Prepared, out: Tensor, a: SparseRows, b: Tensor, operand: torch.dtype, accumulate: bool
 ) -> None:
-    switches = _is_aligned(out) and _is_aligned(b), accumulate
+    switches = is_aligned(out) and is_aligned(b), accumulate
     variant = *switches, operand, out.dtype, b.dtype
     launch, width = call.once(_launcher, multiply_sparse_kernel, *variant), out.shape[1]
     length = max(_SHORTEST_SEGMENT, -(-len(a.values) // _MOST_SEGMENTS))
     count, blocks = len(a.values) // length, -(-width // launch.variant.columns)
-    factors = Sparse(*a, len(out), length), _matrix(b)
-    segments = _matrix(a.values.new_empty((count, width)))
+    factors = Sparse(*a, len(out), length), matrix_of(b)
+    segments = matrix_of(a.values.new_empty((count, width)))
     if count:
         call.once(_launcher, sum_segments_kernel, *variant).run(
             (count, blocks, 1), segments, *factors
         )
-    launch.run((len(out), blocks, 1), _matrix(out), segments, *factors)
+    launch.run((len(out), blocks, 1), matrix_of(out), segments, *factors)

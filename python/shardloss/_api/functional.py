@@ -147,6 +147,7 @@ def linear_cross_entropy(
     skip_ignored: bool = False,
     data_parallel: str | None = None,
     logits_dtype: torch.dtype | None = None,
+    fp8_backward: bool = False,
     group: Group = None,
     vocab_size: int | None = None,
     vocab_start: int | None = None,
@@ -175,6 +176,8 @@ def linear_cross_entropy(
         logits_dtype: `torch.float32` keeps the logits of 16-bit products from being rounded, and
             the products' own dtype rounds them. None rounds them here, as `F.linear` does, and
             means float32 in the other `linear_` functions.
+        fp8_backward: the gradients' matmuls take FP8 operands where that is faster, at about
+            bfloat16's accuracy. The loss is unchanged.
 
     The other arguments are `cross_entropy`'s.
 
@@ -194,6 +197,7 @@ def linear_cross_entropy(
         skip_ignored=skip_ignored,
         data_parallel=data_parallel,
         logits_dtype=logits_dtype,
+        fp8_backward=fp8_backward,
         group=group,
         vocab_size=vocab_size,
         vocab_start=vocab_start,

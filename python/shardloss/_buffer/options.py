@@ -125,6 +125,7 @@ class Options(NamedTuple):
     reduce_input_grad: Annotated[bool, _flag] = True
     data_parallel: Annotated[str | None, _data_parallel] = None
     logits_dtype: Annotated[torch.dtype | None, _logits_dtype] = None
+    fp8_backward: Annotated[bool, _flag] = False
     dtensor_reduces: Annotated[bool, _flag] = False  # the partial gradient that is left otherwise
 
 

@@ -10,6 +10,11 @@ from shardloss._buffer.fields import PAIR_SAVED, PAIR_TOTALS, SAVED, TOTALS
 from shardloss._buffer.options import Options
 
 MAX_ROWS = 2**31 - 256
+EXACT_ENTRIES = 8  # at most, in a row of a `SplitGradient`
+NEGLIGIBLE_ENTRY = 2.0**-8  # of a row's largest. In FP8 its error is below bfloat16's of that one
+# Numbers that spread over an octave or more lose this much on average, when rounded to e5m2.
+E5M2_SHRINKING = 1.0028
+FP8_MULTIPLE = 128  # to which an FP8 matmul's inner dimension is padded
 
 
 class Targets(NamedTuple):
@@ -45,6 +50,20 @@ class SparseRows(NamedTuple):
     starts: Tensor
     columns: Tensor
     values: Tensor
+
+
+class SplitGradient(NamedTuple):
+    """A chunk of the logits' gradient: a few exact entries a row, plus `scales[:, None] * tail`.
+
+    The e5m2 tail has two layouts, padded with zeros, whose first `lead` tokens are not its own.
+    """
+
+    columns: Tensor  # int32 [rows, EXACT_ENTRIES]; `NO_CLASS` where there is no entry
+    exact: Tensor  # float32, like the scales
+    scales: Tensor
+    by_token: Tensor | None
+    by_class: Tensor | None
+    lead: int
 
 
 class Results(NamedTuple):

@@ -121,7 +121,7 @@ def agree(request: Request, ranks: DataRanks, agreement: Agreement) -> Batches:
     call = request.call
     weight = request.head.weight
     plan = kernels_for(call, request.dtype, len(weight)).plan
-    if refusal := request.shape_error() or plan.refusal:
+    if refusal := request.refusal() or plan.refusal:
         raise ValueError(refusal)
     needs_input, *of_parameters = request.needs.grads
     counted = call.targets.target.flatten() != call.options.ignore_index

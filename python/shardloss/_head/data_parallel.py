@@ -18,10 +18,9 @@ from shardloss._checks.agreement import Agreement
 from shardloss._head import exchange
 from shardloss._head.batches import Batches, DataRanks, running
 from shardloss._head.exchange import Gathering, Scattering
-from shardloss._head.products import Projection, Sum
+from shardloss._head.products import Projection, Sum, Tile
 from shardloss._head.tokens import InputGrad, Tokens
 from shardloss._loss.call import Call
-from shardloss._loss.sparse import SparseMatrix
 
 
 class _Pieces(NamedTuple):
@@ -204,14 +203,12 @@ class _OwnInputGrad(InputGrad):
     tokens: DataParallelTokens
     arriving: tuple[Scattering, slice] | None = None
 
-    def add(
-        self, projection: Projection, grad: Tensor | SparseMatrix, rows: slice, classes: slice
-    ) -> None:
-        shape = rows.stop - rows.start, self.grad.shape[1]
+    def add(self, projection: Projection, tile: Tile) -> None:
+        shape = tile.rows.stop - tile.rows.start, self.grad.shape[1]
         part = self.grad.new_empty(shape, dtype=projection.dtype)
-        projection.add_input_grad(Sum(part, wide=False), grad, slice(None), classes)
+        projection.add_input_grad(Sum(part, wide=False), slice(None), tile)
         self.wait()
-        pieces = self.tokens.pieces[rows.start]
+        pieces = self.tokens.pieces[tile.rows.start]
         summed = exchange.start_scatter(part, pieces.counts, self.tokens.travel_group)
         self.arriving = summed, pieces.local
 

@@ -1,24 +1,14 @@
 """A head's gradients, while they are summed over tiles of the logits' gradient."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardloss._head.products import Head, Sum
+from shardloss._head.products import Head, Sum, Tile
+from shardloss._head.schedule import Schedule
 from shardloss._head.step import Step
 from shardloss._head.tokens import InputGrad
-from shardloss._loss.sparse import SparseMatrix
-
-
-class Tile(NamedTuple):
-    """A part of the logits' gradient, in the matmuls' dtype."""
-
-    grad: Tensor | SparseMatrix
-    input: Tensor  # its rows' hidden states
-    rows: slice
-    classes: slice
 
 
 class Gradients:
@@ -28,32 +18,46 @@ class Gradients:
     gradient meanwhile.
     """
 
-    def __init__(self, step: Step, tiles: Iterator[Tile], unscaled: bool) -> None:
+    def __init__(
+        self, step: Step, schedule: Schedule, tiles: Iterator[Tile], unscaled: bool
+    ) -> None:
         """`unscaled` means that the upstream gradient is not applied yet."""
+        self.schedule = schedule
         self.input: InputGrad | None = None
         self.parameters: list[Tensor | None] = []  # the weight, the bias and the low-rank term
         self.sums: list[Sum | None] = []
         self.last: Tile | None = None
         for tile in tiles:
             is_last = (tile.rows.stop, tile.classes.stop) == (step.rows.stop, step.classes.stop)
-            if is_last:
+            if is_last and tile.input is not None:
                 next(tiles, None)  # which frees the logits, perhaps before any sum is allocated
-            if step.needs.grads[0]:
-                self.input = self.input or _new_input_grad(step, unscaled)
-                self.input.add(step.projections[0], tile.grad, tile.rows, tile.classes)
-            if not is_last:
-                self._add_to_parameters(step, tile)
-            elif any(step.needs.grads[1:]):
-                self.last = tile
+            if step.needs.grads[0] and tile.for_input:
+                self.input = self.input or self._new_input_grad(step, unscaled)
+                self.input.add(step.projections[0], tile)
+            if any(step.needs.grads[1:]) and tile.input is not None:
+                if is_last:
+                    self.last = tile
+                else:
+                    self._add_to_parameters(step, tile)
             del tile
+
+    def _new_input_grad(self, step: Step, unscaled: bool) -> InputGrad:
+        needs_range = unscaled and step.dtype == torch.float16
+        # An op returns finished tensors, so their own dtype must have that range.
+        dtype = torch.float32 if needs_range and step.needs.traced else None
+        # A frozen head's only matmul is far faster in float32 on CPUs without 16-bit arithmetic.
+        is_slow = step.head.weight.is_cpu and unscaled and not step.objective.is_sum
+        wide = len(self.schedule.tile_classes) > 1 or needs_range or is_slow
+        input = step.projections[0].input
+        return step.tokens.input_grad(input.new_empty(input.shape, dtype=dtype), wide)
 
     def _allocate_parameters(self, step: Step) -> None:
         needs = step.needs
         width = step.classes.stop
         # A sum over all ranks' tokens may overflow float16 where their mean does not.
         is_divided = step.dtype == torch.float16 and step.tokens.parameter_scale != 1
-        has_runs = len(step.schedule.runs) > 1  # float32 costs the two narrow ones nothing
-        wides = step.schedule.float32_sum, has_runs, has_runs
+        has_runs = len(self.schedule.runs) > 1  # float32 costs the two narrow ones nothing
+        wides = self.schedule.float32_sum, has_runs, has_runs
         for like, needed, in_float32, wide in zip(
             step.head[1:], needs.grads[1:], needs.float32_grads[1:], wides, strict=True
         ):
@@ -71,7 +75,8 @@ class Gradients:
         if not self.sums:
             self._allocate_parameters(step)
         weight, bias, low_rank = self.sums
-        grad, input, rows, classes = tile
+        grad, input, rows, classes, *_ = tile
+        assert input is not None
         if weight is not None:
             weight.add(classes, grad.t(), input, rows.start == 0)
         if bias is not None:
@@ -83,7 +88,7 @@ class Gradients:
         """Keep the last tile only if its matmul hides an all-reduce, or spares the whole sum."""
         if self.input is not None:
             self.input.wait()
-        if (tile := self.last) is None:
+        if (tile := self.last) is None or tile.input is None:
             return
         if self.sums and not step.tokens.sums_grad:
             self._add_to_parameters(step, tile)
@@ -96,7 +101,7 @@ class Gradients:
         if (scale := step.tokens.parameter_scale) != 1:
             factor = (step.one() if factor is None else factor) * scale
         factors = [factor] * 3
-        if (tile := self.last) is not None:
+        if (tile := self.last) is not None and tile.input is not None:
             if factor is not None and self._may_scale_input(step):
                 step.shard_kernels.round_sum(tile.input, [tile.input], factor)
                 factors = [None, factor, None]
@@ -113,7 +118,7 @@ class Gradients:
         Either way rounds once more, so a gradient that is wider than the input does not.
         """
         is_as_wide = step.head.weight.dtype == step.dtype and not any(step.needs.float32_grads)
-        is_only = len(step.schedule.runs) == 1 and step.needs.grads[1]
+        is_only = len(self.schedule.runs) == 1 and step.needs.grads[1]
         is_smaller = step.rows.stop < step.classes.stop
         return is_only and is_as_wide and is_smaller and step.dtype != torch.float16
 
@@ -128,14 +133,3 @@ class Gradients:
         self.parameters = []
         self.sums = []
         self.last = None
-
-
-def _new_input_grad(step: Step, unscaled: bool) -> InputGrad:
-    needs_range = unscaled and step.dtype == torch.float16
-    # An op returns finished tensors, so their own dtype must have that range.
-    dtype = torch.float32 if needs_range and step.needs.traced else None
-    # A frozen head's only matmul is far faster in float32 on CPUs without 16-bit arithmetic.
-    is_slow = step.head.weight.is_cpu and unscaled and not step.objective.is_sum
-    wide = len(step.schedule.tile_classes) > 1 or needs_range or is_slow
-    input = step.projections[0].input
-    return step.tokens.input_grad(input.new_empty(input.shape, dtype=dtype), wide)

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from shardloss._buffer.tensors import Outputs, Results, Upstream
 from shardloss._checks.facts import ANY
-from shardloss._head.gradients import Gradients, Tile
-from shardloss._head.products import ALIGNMENT, Head
+from shardloss._head import fp8
+from shardloss._head.gradients import Gradients
+from shardloss._head.products import ALIGNMENT, Head, Tile
 from shardloss._head.step import Step
 from shardloss._loss import passes
 from shardloss._loss.call import Call
@@ -29,9 +30,12 @@ class _Chunk(NamedTuple):
     logits: Any  # the student's: a tensor, or a support's `SparseMatrix`
 
 
+_UpstreamOf = Callable[[_Chunk], tuple[Tensor, Upstream]]  # its saved numbers, and its gradients
+
+
 def _new_logits(step: Step, width: int, first_head: int = 0) -> list[Tensor]:
     """Return room for one chunk's logits of each head. A support needs none."""
-    rows = max(chunk.stop - chunk.start for chunk in step.schedule.chunks)
+    rows = step.schedule.longest_chunk
     heads = step.projections[first_head:] if step.call.support is None else []
     return [head.new_logits(rows, width, step.logits_dtype(head.dtype)) for head in heads]
 
@@ -54,8 +58,16 @@ def _project(
     )
 
 
-def _tiles(step: Step, upstream_of: Callable[[_Chunk], tuple[Tensor, Upstream]]) -> Iterator[Tile]:
-    """Yield the logits' gradient. `upstream_of` gives a chunk's saved numbers and its gradients."""
+def _chunks(step: Step, for_gradients: bool) -> Iterator[_Chunk]:
+    """Yield each chunk with all its logits, which the next one's overwrite."""
+    rooms = _new_logits(step, step.classes.stop)
+    for rows in step.schedule.chunks:
+        call = step.tokens.gather_call(step.call, rows)
+        yield _project(step, rows, call, step.inputs(rows, for_gradients), rooms, step.classes)
+
+
+def _tiles(step: Step, upstream_of: _UpstreamOf) -> Iterator[Tile]:
+    """Yield the logits' gradient."""
     runs, _, tile_classes, _ = step.schedule
     # In the forward pass a block is not contiguous, and by that cuBLAS chooses how to add a bias.
     width = tile_classes[0].stop + ALIGNMENT * (len(tile_classes) > 1)
@@ -83,6 +95,16 @@ def _tiles(step: Step, upstream_of: Callable[[_Chunk], tuple[Tensor, Upstream]])
                     grad = chunk.logits.differentiated(call, saved, upstream)
             yield Tile(grad, inputs[0], run, classes)
         del inputs, chunk  # before the next run's copy is made
+
+
+def _gradients(step: Step, upstream_of: _UpstreamOf, unscaled: bool) -> Gradients:
+    if (schedule := fp8.schedule_of(step)) is None:
+        return Gradients(step, step.schedule, _tiles(step, upstream_of), unscaled)
+    chunks = _chunks(step, for_gradients=True)
+    scored = ((c.call, c.logits, c.inputs[0], *upstream_of(c)) for c in chunks)
+    tiles = fp8.tiles(step, schedule, scored)
+    del chunks, scored  # so that the logits end with the tiles
+    return Gradients(step, schedule, tiles, unscaled)
 
 
 def _opening(step: Step, chunk: _Chunk) -> passes.Opening:
@@ -153,15 +175,10 @@ def forward(step: Step) -> tuple[Outputs, Gradients | None]:
     with passes.profiled("head_forward", step.shard_kernels):
         tokens.cut(step.call, step.schedule.chunks)
         if step.needs.in_forward:
-            gradients = Gradients(step, _tiles(step, provisional_upstream), unscaled=True)
+            gradients = _gradients(step, provisional_upstream, unscaled=True)
             gradients.end_forward(step)
             return _joined(step, parts), gradients
-        rooms = _new_logits(step, step.classes.stop)
-        for rows in step.schedule.chunks:
-            call = tokens.gather_call(step.call, rows)
-            inputs = step.inputs(rows, for_gradients=False)
-            parts.append(_score(step, _project(step, rows, call, inputs, rooms, step.classes)))
-        return _joined(step, parts), None
+        return _joined(step, [_score(step, chunk) for chunk in _chunks(step, False)]), None
 
 
 def note(step: Step, saved: Tensor, upstream: Upstream) -> None:
@@ -179,8 +196,8 @@ def _recompute(step: Step, saved: Tensor, upstream: Upstream) -> Head:
         rows.start: (saved[rows], step.tokens.of_rows(upstream, rows))
         for rows in step.schedule.chunks
     }
-    tiles = _tiles(step, lambda chunk: of_chunks[chunk.rows.start])
-    return Gradients(step, tiles, unscaled=False).finish(step, None, None)
+    gradients = _gradients(step, lambda chunk: of_chunks[chunk.rows.start], unscaled=False)
+    return gradients.finish(step, None, None)
 
 
 def backward(step: Step, formed: Gradients | None, saved: Tensor, upstream: Upstream) -> Head:

@@ -6,7 +6,7 @@ They stay aligned for cuBLAS, and their float32 sums need little memory.
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +34,6 @@ class Head(NamedTuple):
     low_rank: Tensor | None = None  # [width, rank]: more columns of the weight
 
     def shape_error(self, names: Sequence[str]) -> str | None:
-        """It may concern this rank alone, so it must not be raised before the all-reduce."""
         width, hidden = self.weight.shape
         wanted = self.input.shape[-1]
         input, weight, bias = names
@@ -49,6 +48,18 @@ class Head(NamedTuple):
         if hidden != wanted:
             return f"{weight} must be (classes, {wanted}) to match {input}, got {width, hidden}"
         return None
+
+
+class Tile(NamedTuple):
+    """A part of the logits' gradient, in the matmuls' dtype."""
+
+    grad: Any  # a tensor, or a matrix that has `t` and `multiply_into`
+    input: Tensor | None  # its rows' hidden states. None: it serves the input's gradient alone
+    rows: slice
+    classes: slice
+    # What it lacks, already multiplied by the weight and any low-rank term, with its rows' scales.
+    multiplied: Sequence[tuple[Tensor, Tensor]] = ()
+    for_input: bool = True
 
 
 def _body(extent: int, leading_stride: int) -> int:
@@ -174,6 +185,10 @@ class Sum:
             elif is_first:
                 piece[rows].zero_()
 
+    def assign(self, rows: slice, values: Tensor, scales: Tensor, first_column: int) -> None:
+        for piece, part in self._columns(values, first_column):
+            torch.mul(part, scales, out=piece[rows])
+
     def finish(self, kernels: Kernels, factor: Tensor | None) -> None:
         """Round the sum into `result`, times `factor`. A later call multiplies it again."""
         kernels.round_sum(self.result, self.pieces, factor)
@@ -233,10 +248,11 @@ class Projection:
         self.weight = self.head.weight[: self.valid_width]
         return SparseMatrix.projected(call, kernels, input, self.weight, self.bias, self.low_rank)
 
-    def add_input_grad(
-        self, total: Sum, grad: Tensor | SparseMatrix, rows: slice, classes: slice
-    ) -> None:
-        is_first = classes.start == 0
-        total.add(rows, grad, self.weight[classes], is_first)
+    def add_input_grad(self, total: Sum, rows: slice, tile: Tile) -> None:
+        """Add what the tile contributes to these `rows` of the sum."""
+        for part, first_column in zip(tile.multiplied, (0, self.hidden), strict=False):
+            total.assign(rows, *part, first_column)
+        is_first = tile.classes.start == 0 and not tile.multiplied
+        total.add(rows, tile.grad, self.weight[tile.classes], is_first)
         if self.low_rank is not None:
-            total.add(rows, grad, self.low_rank[classes], is_first, first_column=self.hidden)
+            total.add(rows, tile.grad, self.low_rank[tile.classes], is_first, self.hidden)

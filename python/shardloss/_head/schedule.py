@@ -92,6 +92,10 @@ class Schedule(NamedTuple):
     def chunks(self) -> list[slice]:
         return [chunk for run in self.runs for chunk in run]
 
+    @property
+    def longest_chunk(self) -> int:
+        return max(chunk.stop - chunk.start for chunk in self.chunks)
+
 
 def _cut(start: int, stop: int, size: int) -> list[slice]:
     firsts = range(start, stop, size or 1) or [start]

@@ -56,6 +56,18 @@ def _class_weight_bound(call: Call) -> Tensor | float:
     return (of_targets.max() + options.label_smoothing * weight.mean()).clamp(min=1e-12)
 
 
+def lack_of_fp8(weight: Tensor, dtype: torch.dtype) -> str | None:
+    if dtype == torch.float64:
+        return "takes float32, bfloat16 or float16 heads, got float64"
+    if weight.is_cpu or weight.is_meta:
+        return None
+    is_nvidia = weight.is_cuda and torch.version.cuda is not None
+    if is_nvidia and torch.cuda.get_device_capability(weight.device) >= (8, 9):
+        return None
+    name = torch.cuda.get_device_name(weight.device) if weight.is_cuda else weight.device
+    return f"needs an NVIDIA GPU with FP8, from compute capability 8.9 on, but this is {name}"
+
+
 def _use_of(call: Call, head: Head) -> Hashable:
     """Return what tells this use of a head from others, from step to step."""
     return call.options.entropy, call.options.argmax, head.weight.shape
@@ -98,7 +110,10 @@ class Request:
     objective: Objective
     needs: Needs
 
-    def shape_error(self) -> str | None:
+    def refusal(self) -> str | None:
+        """It may concern this rank alone, so it must not be raised before the all-reduce."""
+        if self.call.options.fp8_backward and (lack := lack_of_fp8(self.head.weight, self.dtype)):
+            return f"fp8_backward=True {lack}"
         return self.head.shape_error(STUDENT) or (
             self.teacher and self.teacher.shape_error(TEACHER)
         )
@@ -143,7 +158,7 @@ class Step(Request):
     @cached_property
     def _shard(self) -> tuple[torch.dtype, int, int | None, str | None]:
         widths = len(self.head.weight), self.teacher and len(self.teacher.weight)
-        return self.logits_dtype(self.dtype), *widths, self.shape_error()
+        return self.logits_dtype(self.dtype), *widths, self.refusal()
 
     @cached_property
     def shard_kernels(self) -> Kernels:

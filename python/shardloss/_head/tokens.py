@@ -10,9 +10,8 @@ from shardloss._buffer.tensors import Results, Targets, Upstream
 from shardloss._checks.agreement import refuse_capture
 from shardloss._checks.buffer import digest
 from shardloss._checks.history import history_of
-from shardloss._head.products import Projection, Sum
+from shardloss._head.products import Projection, Sum, Tile
 from shardloss._loss.call import Call
-from shardloss._loss.sparse import SparseMatrix
 
 
 class Tokens:
@@ -168,11 +167,8 @@ class InputGrad:
         self.total = Sum(grad[: tokens.selected], wide)
         self.work: dist.Work | None = None
 
-    def add(
-        self, projection: Projection, grad: Tensor | SparseMatrix, rows: slice, classes: slice
-    ) -> None:
-        """What a tile of the logits' gradient contributes."""
-        projection.add_input_grad(self.total, grad, rows, classes)
+    def add(self, projection: Projection, tile: Tile) -> None:
+        projection.add_input_grad(self.total, tile.rows, tile)
 
     def send(self, kernels: Kernels, factor: Tensor | None) -> None:
         """Round it, times `factor`, and start its sum over the ranks."""

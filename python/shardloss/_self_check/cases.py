@@ -6,6 +6,7 @@ On a GPU most of the time goes to compiling, so the cases share their shapes whe
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 import shardloss
+from shardloss._head import fp8
+from shardloss._head.step import lack_of_fp8
 from shardloss._self_check import formulas
 
 _HIDDEN = 32
@@ -170,6 +173,15 @@ def _float32_logits(batch: Batch) -> Case:
     return case._replace(formula=lambda logits: formulas.token_stats(logits + bias, batch.target))
 
 
+def _in_fp8(batch: Batch) -> Case:
+    def ours(*head: Tensor) -> Any:
+        with mock.patch.object(fp8, "pays", return_value=True):  # which it does not at this size
+            return batch.call("linear_cross_entropy", *head, batch.target, fp8_backward=True)
+
+    formula = partial(formulas.cross_entropy, target=batch.target)
+    return Case("linear_cross_entropy, FP8", batch, ours, formula)
+
+
 def _frozen(batch: Batch) -> Case:
     """A frozen head forms the input's gradient in the forward pass, and the other the weight's."""
 
@@ -254,6 +266,8 @@ def cases(mesh: DeviceMesh) -> Iterator[Case]:
     yield _plain("distillation_loss, TV", batch, target, divergence="tv")
     yield _plain("linear_cross_entropy", batch, target)
     yield _own_tokens(batch)
+    if not lack_of_fp8(batch.weight, batch.dtype):
+        yield _in_fp8(batch)
     yield _plain("linear_token_stats", batch, batch.ids)
     yield _float32_logits(batch)
     narrow = Batch(mesh, 20, 101, torch.bfloat16)

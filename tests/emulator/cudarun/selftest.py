@@ -71,6 +71,15 @@ assert got.tolist() == [[0, 1], [1, 2, 2, 3]][rank]
 a = torch.randn(5, 64, device="cuda").bfloat16()
 assert_close(torch.mm(a, a.T, out_dtype=torch.float32), a.float() @ a.float().T)
 
+# FP8 products.
+left, right = a.to(torch.float8_e5m2), a.repeat(4, 1).to(torch.float8_e4m3fn)
+scales = x[2], x[3]
+found = torch._scaled_mm(left, right[:16].T, *scales, out_dtype=torch.float32)
+assert_close(found, left.float() @ right[:16].float().T * (x[2] * x[3]))
+raises("divisible by 16", lambda: torch._scaled_mm(left, right.T, *scales))
+raises("column-major", lambda: torch._scaled_mm(left, right[:16].T.contiguous(), *scales))
+raises("two Float8_e5m2", lambda: torch._scaled_mm(left, right[:16].to(left.dtype).T, *scales))
+
 # A missing wait, a stray CPU tensor, and the host's waits.
 work = dist.all_reduce(total := torch.ones(4, device="cuda"), async_op=True)
 early = total.clone()

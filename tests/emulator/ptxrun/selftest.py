@@ -32,6 +32,12 @@ def noise(out, N: tl.constexpr):
     tl.store(out + tl.arange(0, N), tl.rand(7, tl.arange(0, N)))
 
 
+@triton.jit
+def convert(x, out, N: tl.constexpr):
+    place = tl.program_id(0) * N + tl.arange(0, N)
+    tl.store(out + place, tl.load(x + place).to(out.dtype.element_ty))
+
+
 @triton.jit(debug=True)
 def faulty(x, FAULT: tl.constexpr):
     i = tl.arange(0, 1024)
@@ -70,6 +76,11 @@ for dtype in (torch.float32, torch.bfloat16, torch.float16):
 uniform = torch.empty(4096)
 noise[(1,)](uniform, 4096)
 assert abs(uniform.mean() - 0.5) < 0.02 and abs(uniform.std() - 12**-0.5) < 0.02
+every = torch.arange(2**16).short().view(torch.bfloat16).float()  # ties and subnormals among them
+for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+    convert[(64,)](every, narrow := torch.empty(2**16, dtype=dtype), 1024)
+    saturated = every.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+    torch.testing.assert_close(narrow.float(), saturated.float(), rtol=0, atol=0, equal_nan=True)
 for fault in ("misaligned", "illegal", "race", "shared memory", "planted"):
     try:
         faulty[(2 if fault == "race" else 1,)](torch.zeros(2048), fault)

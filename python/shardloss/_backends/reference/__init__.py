@@ -3,7 +3,7 @@
 The other back ends are subclasses. Read `rows` first: the other modules build on it.
 """
 
-from shardloss._backends.reference import head, ids, pairs, support, top
+from shardloss._backends.reference import fp8, head, ids, pairs, support, top
 from shardloss._backends.reference.ids import first_ids
 from shardloss._backends.reference.rows import RowKernels
 
@@ -46,3 +46,7 @@ class Kernels(RowKernels):
     write_head_checks = head.write_head_checks
     compare_inputs = head.compare_inputs
     round_sum = head.round_sum
+
+    split_gradient = fp8.split_gradient
+    cast_transposed = fp8.cast_transposed
+    multiply_fp8 = fp8.multiply_fp8

@@ -97,6 +97,41 @@ void multiply(const OperatorHandle& op, Stack& args, bool dry) {
   args = {out.defined() ? out.resize_(result.sizes()).copy_(result) : result.to(dtype)};
 }
 
+// FP8 factors with one scale each, by the rules of PyTorch and cuBLASLt on sm_90.
+void multiply_scaled(const OperatorHandle& op, Stack& args) {
+  Tensor a = args[0].toTensor(), b = args[1].toTensor();
+  const IValue *asked = named(op, args, "out_dtype"), *given = named(op, args, "out");
+  auto dtype = asked->isNone() ? a.scalar_type() : asked->toScalarType();
+  Tensor out = given ? given->toTensor() : Tensor();
+  auto is_aligned_by_rows = [](const Tensor& t) {
+    auto size = t.element_size();
+    return t.stride(1) == 1 && t.stride(0) >= t.size(1) && t.stride(0) * size % 16 == 0 &&
+           (t.is_meta() || reinterpret_cast<uintptr_t>(t.const_data_ptr()) % 16 == 0);
+  };
+  TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.size(1) == b.size(0),
+              "mat1 and mat2 shapes cannot be multiplied (", a.sizes(), " and ", b.sizes(), ")");
+  TORCH_CHECK(b.size(0) % 16 == 0 && b.size(1) % 16 == 0, "mat2's sizes must be divisible by 16");
+  for (const Tensor& factor : {a, b})
+    TORCH_CHECK(factor.dtype() == at::kFloat8_e4m3fn || factor.dtype() == at::kFloat8_e5m2,
+                "the factors must be e4m3 or e5m2, not ", factor.dtype());
+  TORCH_CHECK(a.dtype() != at::kFloat8_e5m2 || b.dtype() != at::kFloat8_e5m2,
+              "cuBLASLt cannot multiply two Float8_e5m2 matrices");
+  TORCH_CHECK(is_aligned_by_rows(a) && is_aligned_by_rows(b.t()),
+              "cuBLASLt multiplies only row-major by column-major matrices, aligned to 16 bytes");
+  TORCH_CHECK(!out.defined() || (out.dtype() == dtype && is_aligned_by_rows(out)),
+              "out must have out_dtype, and rows that are aligned to 16 bytes");
+  for (const Tensor& scale : {args[2].toTensor(), args[3].toTensor()})
+    TORCH_CHECK(scale.numel() == 1 && scale.dtype() == at::kFloat,
+                "cudarun takes one float32 scale for each factor");
+  bool is_plain = args[4].isNone() && args[5].isNone() && !args[7].toBool();
+  TORCH_CHECK(is_plain && c10::elementSize(dtype) > 1,
+              "cudarun's _scaled_mm has no bias, FP8 result or fast accumulation");
+  product = {2.0 * a.numel() * b.size(1), 1};
+  Tensor result = a.to(at::kFloat).matmul(b.to(at::kFloat));
+  result.mul_(args[2].toTensor().mul(args[3].toTensor()).sum());
+  args = {out.defined() ? out.resize_(result.sizes()).copy_(result) : result.to(dtype)};
+}
+
 void compute(const OperatorHandle& op, Stack& args, bool dry) {
   static const std::set<std::string> products = {"aten::mm",     "aten::bmm",     "aten::addmm",
                                                  "aten::addmm_", "aten::baddbmm", "aten::baddbmm_"};
@@ -106,6 +141,7 @@ void compute(const OperatorHandle& op, Stack& args, bool dry) {
       c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   at::DisableRecordFunctionGuard unrecorded;
   if (products.count(name)) return multiply(op, args, dry);
+  if (name == "aten::_scaled_mm") return multiply_scaled(op, args);
   // Only CUDA's softmax goes between float16 and float32.
   bool widens = (name == "aten::_softmax" || name == "aten::_log_softmax") && args[2].toBool();
   bool narrows = name.find("softmax_backward_data") != std::string::npos &&

@@ -140,12 +140,12 @@ extern "C" void cudarun_reach(cudaStream_t stream) { wait_for(of(stream).after);
 extern "C" int cudarun_capturing(cudaStream_t stream) { return captures(of(stream).capture); }
 extern "C" void cudarun_record(void (*kernel)()) { record(kernel); }
 
-// An H100's roofline: 2.8 TB/s, 650 TFLOP/s in 16 bits and 50 in float32, and 4 microseconds a
-// launch.
+// An H100's roofline: 2.8 TB/s, 1250 TFLOP/s in FP8, 650 in 16 bits and 50 in float32, and 4
+// microseconds a launch.
 extern "C" void cudarun_count_launch(double bytes, double flops, int itemsize) {
   cudarun_counts[LAUNCHES]++, cudarun_counts[BYTES] += bytes, cudarun_counts[FLOPS] += flops;
   cudarun_counts[NANOSECONDS] +=
-      4000 + std::max(bytes / 2800, flops / (itemsize > 2 ? 50e3 : 650e3));
+      4000 + std::max(bytes / 2800, flops / (itemsize > 2 ? 50e3 : itemsize == 1 ? 1250e3 : 650e3));
 }
 
 // Devices and errors

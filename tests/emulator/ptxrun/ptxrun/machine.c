@@ -357,6 +357,16 @@ u16 to_bf16(f64 value) {
   return isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+/* e4m3 or e5m2, to the nearest even. What is too large becomes the largest finite number. */
+u8 to_fp8(f64 value, int mantissa_bits) {
+  if (isnan(value)) return 0x7f;
+  int lowest = mantissa_bits == 3 ? -6 : -14;
+  f64 size = fmin(fabs(value), mantissa_bits == 3 ? 448 : 57344);
+  int exponent = size < ldexp(1, lowest) ? lowest : ilogb(size);
+  int steps = rint(ldexp(size, mantissa_bits - exponent));
+  return (signbit(value) ? 0x80 : 0) | (((exponent - lowest) << mantissa_bits) + steps);
+}
+
 f64 flush(f64 x) { return fabs(x) < 0x1p-126 ? copysign(0, x) : x; }
 f64 coarse(f64 x) {
   return isnan(x) ? x : (Reg){.u32 = ((Reg){.f32 = x}.u32 + 0x1000) & ~0x1fffu}.f32;

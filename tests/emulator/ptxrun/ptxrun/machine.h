@@ -60,6 +60,7 @@ u64 bit_insert(u64 a, u64 b, u32 start, u32 length, int bits);
 u64 bit_reverse(u64 a, int bits);
 f64 from_bf16(u16), from_f16(u16);
 u16 to_bf16(f64), to_f16(f64);
+u8 to_fp8(f64, int mantissa_bits);
 f64 rough(f64), rough_log(f64);
 f64 flush(f64), coarse(f64), largest(f64, f64, int keep_nan), smallest(f64, f64, int keep_nan);
 u64 saturated(f64, int bits, int is_signed);

@@ -16,7 +16,7 @@ SPECIAL = {
     **{f"%{n}.{a}": f"t->block[{i}]" for i, a in enumerate("xyz") for n in ("ctaid", "clusterid")},
     **{f"%{n}.{a}": f"t->grid[{i}]" for i, a in enumerate("xyz") for n in ("nctaid", "nclusterid")},
 }
-TYPE = re.compile(r"pred|[bus](8|16|32|64)|f(32|64)|b?f16(x2)?|[us]16x2")
+TYPE = re.compile(r"pred|[bus](8|16|32|64)|f(32|64)|b?f16(x2)?|[us]16x2|e4m3x2|e5m2x2")
 NO_EFFECT = {"fence", "membar", "createpolicy", "griddepcontrol", "prefetch", "nanosleep"}
 ORDERED = {
     "eq": "==",
@@ -399,6 +399,13 @@ class Translator:
 
     def op_cvt(self, op, flags, kinds, d, *sources):
         to, source = kinds
+        if source[0] == "e" or (
+            to[0] == "e" and (source, *flags[:2]) != ("f32", "rn", "satfinite")
+        ):
+            raise KeyError(flags)
+        if to[0] == "e":
+            high, low = (f"to_fp8({self.get(s, source)}, {to[3]})" for s in sources)
+            return self.put(d, "u16", f"{high} << 8 | {low}")
         if not is_float(source):
             value = self.get(sources[0], source)
             if is_float(to):
