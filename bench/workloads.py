@@ -52,6 +52,7 @@ VARIANTS = {
     "forward KL": _pair(beta=0.0),
     "reverse KL": _pair(beta=1.0),
     "TV": _pair(divergence="tv"),
+    "acceptance": _pair(divergence="acceptance"),
     "JSD": _pair(beta=0.5),
     "forward KL with both soft caps": _pair(beta=0.0, softcap=30.0, teacher_softcap=30.0),
     "JSD with both soft caps": _pair(beta=0.5, softcap=30.0, teacher_softcap=30.0),

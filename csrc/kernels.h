@@ -46,6 +46,7 @@ struct Call {
   Rows logits = {}, teacher = {}, out = {};
   Entries entries = {};
   float* result = nullptr;  // the buffer, or the sums of a pair's second read
+  double* wide_sums = nullptr;  // the acceptance's, in place of those
   const float* saved = nullptr;
   Upstream upstream = {};
 };

@@ -162,7 +162,11 @@ PyObject* pair_sums(PyObject*, PyObject* arguments) {
   Arguments given(arguments);
   Call call{given.plan, given.targets, given.logits(), given.teacher()};
   call.saved = given.dense<float>(given.next(), "the saved statistics", call.targets.rows * call.plan.pair_saved.size);
-  call.result = given.dense<float>(given.next(), "the sums", 2 * call.targets.rows);
+  const int64_t size = (call.plan.divergence == kJsd ? 2 : 4) * call.targets.rows;
+  if (call.plan.divergence == kAcceptance)
+    call.wide_sums = given.dense<double>(given.next(), "the sums", size);
+  else
+    call.result = given.dense<float>(given.next(), "the sums", size);
   return run_rows(pair_kernels->sums, call);
 }
 

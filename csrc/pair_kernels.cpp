@@ -161,6 +161,11 @@ struct Normalised {
   Floats p(const Pair& pair, int64_t i) const {
     return at_least(Floats{}, exp_of(pair.p.gap(i, teacher_max), teacher_scale) * teacher_share);
   }
+  // log2 of Q and of P, both over the student's share. They order classes whose Q and P underflow.
+  Floats q_power(const Pair& pair, int64_t i) const { return pair.q.gap(i, max_logit) * (scale * kLog2E); }
+  Floats p_power(const Pair& pair, int64_t i) const {
+    return pair.p.gap(i, teacher_max) * (teacher_scale * kLog2E) - shift * kLog2E;
+  }
   // log(Q / P), kept finite. Where that changes it, Q or P is 0.
   Floats log_ratio(const Pair& pair, int64_t i) const {
     const Floats gap = at_least(splat(farthest), pair.q.gap(i, max_logit));
@@ -181,54 +186,75 @@ struct Normalised {
 
 inline Floats below_zero(Floats x) { return x < 0 ? x : Floats{}; }
 
-// A class's derivative of the divergence in Q, but for a constant, and its term of the other sum.
-struct Terms {
-  Floats slope, other;
-};
+inline Floats at_most(Floats bound, Floats x) { return bound < x ? bound : x; }
+inline Floats exp2_of(Floats power) { return exp2_nonpositive(at_least(splat(kSmallestPower), power)); }
 
-template <bool kVariation>
-Terms terms_of(const Pair& pair, int64_t i, const Normalised& both) {
-  if (kVariation) {
-    const Floats excess = both.q(pair, i) - both.p(pair, i);
-    const Floats slope = excess > 0 ? splat(0.5f) : excess < 0 ? splat(-0.5f) : Floats{};
-    return {slope, slope * excess};
+void add_jsd(const Pair& pair, int64_t count, const Normalised both, double* sums) {
+  Floats of_q = {}, of_p = {};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    pair.fetch_ahead(i);
+    const Floats ratio = both.log_ratio(pair, i), mixture = both.log_mixture(ratio);
+    of_q += both.q(pair, i) * (below_zero(ratio) - mixture);
+    of_p += both.p(pair, i) * (below_zero(-ratio) - mixture);
   }
-  const Floats ratio = both.log_ratio(pair, i), mixture = both.log_mixture(ratio);
-  return {below_zero(ratio) - mixture, both.p(pair, i) * (below_zero(-ratio) - mixture)};
+  sums[0] += sum_of(of_q), sums[1] += sum_of(of_p);
 }
 
-template <bool kVariation>
+// The acceptance measures a block's overlap from its largest term, so that float32 can hold it.
+template <bool kScaled>
+void add_overlap(const Pair& pair, int64_t count, const Normalised both, double* sums) {
+  Floats most = splat(kLowest);
+  for (int64_t i = 0; kScaled && i < count; i += kLanes)
+    most = at_least(at_most(both.q_power(pair, i), both.p_power(pair, i)), most);
+  const float top = max_of(most);
+  Floats below = {}, above = {}, distance = {}, common = {};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    pair.fetch_ahead(i);
+    const Floats q = both.q(pair, i), p = both.p(pair, i);
+    const Floats of_q = kScaled ? both.q_power(pair, i) : q, of_p = kScaled ? both.p_power(pair, i) : p;
+    const Floats is_below = of_q < of_p ? splat(1.0f) : of_q > of_p ? Floats{} : splat(0.5f);
+    const Floats smaller = kScaled ? exp2_of(at_most(of_q, of_p) - top) : at_most(q, p);
+    below += smaller * is_below;
+    above += q * (1.0f - is_below);
+    distance += (Floats)((Words)(q - p) & 0x7FFFFFFFu);
+    common += smaller;
+  }
+  const double unit = kScaled ? __builtin_exp2(double(top)) * both.share : 1;
+  sums[0] += sum_of(below) * unit, sums[1] += sum_of(above);
+  sums[2] += sum_of(distance) / 2, sums[3] += sum_of(common) * unit;
+}
+
 void row_sums(const Call& call, int64_t row) {
   const Plan& plan = call.plan;
   const Token token = token_at(call.targets, plan, row);
   const Normalised both(plan, call.saved + row * plan.pair_saved.size);
   const int64_t valid_width = token.counted && !token.invalid ? plan.valid_width : 0;
+  const auto add = plan.divergence == kJsd ? add_jsd : call.wide_sums ? add_overlap<true> : add_overlap<false>;
   Pair pair(call, row);
-  double of_q = 0, of_p = 0;
+  double sums[4] = {};
   for (int64_t column = 0, count; column < valid_width; column += count) {
     count = block_length(valid_width - column);
     const int64_t target = token.target - plan.start - column;
     pair.q.load(column, count, target), pair.p.load(column, count, target);
-    Floats q = {}, p = {};
-    for (int64_t i = 0; i < count; i += kLanes) {
-      pair.fetch_ahead(i);
-      const Terms terms = terms_of<kVariation>(pair, i, both);
-      q += both.q(pair, i) * terms.slope, p += terms.other;
-    }
-    of_q += sum_of(q), of_p += sum_of(p);
+    add(pair, count, both, sums);
   }
-  call.result[row] = float(of_q);
-  call.result[call.targets.rows + row] = float(of_p);
+  for (int i = 0; i < (plan.divergence == kJsd ? 2 : 4); ++i) {
+    if (call.wide_sums)
+      call.wide_sums[i * call.targets.rows + row] = sums[i];
+    else
+      call.result[i * call.targets.rows + row] = float(sums[i]);
+  }
 }
 
 struct Coefficients {
-  float on_soft, on_hard, hard_scale, mean;
+  float on_soft, on_hard, hard_scale, mean, above, exponent;
   bool softcap;
 };
 
 // The gradient replaces the teacher's values.
 template <int kDivergence, bool kHard>
 void gradient_block(Pair& pair, int64_t count, const Normalised both, const Coefficients c) {
+  const float at_tie = (c.mean * __builtin_exp2f(c.exponent) - c.above) / 2;
   for (int64_t i = 0; i < count; i += kLanes) {
     pair.fetch_ahead(i);
     Floats grad = both.q(pair, i);
@@ -236,8 +262,14 @@ void gradient_block(Pair& pair, int64_t count, const Normalised both, const Coef
       grad -= both.p(pair, i);
     } else if (kDivergence == kReverseKl) {
       grad *= both.log_ratio(pair, i) - c.mean;
+    } else if (kDivergence == kJsd) {
+      const Floats ratio = both.log_ratio(pair, i);
+      grad *= below_zero(ratio) - both.log_mixture(ratio) - c.mean;
     } else {
-      grad *= terms_of<kDivergence == kTotalVariation>(pair, i, both).slope - c.mean;
+      const bool scaled = kDivergence == kAcceptance;
+      const Floats q = scaled ? both.q_power(pair, i) : grad, p = scaled ? both.p_power(pair, i) : both.p(pair, i);
+      if (scaled) grad = exp2_of(q > p ? q : q - c.exponent) * both.share;
+      grad *= q > p ? splat(c.mean) : q < p ? splat(-c.above) : splat(at_tie);
     }
     grad *= c.on_soft;
     if (kHard) grad += c.on_hard * exp_of(pair.q.gap(i, both.max_logit), c.hard_scale);
@@ -245,6 +277,15 @@ void gradient_block(Pair& pair, int64_t count, const Normalised both, const Coef
     write(pair.p.values + i, c.softcap ? grad * (1.0f - v * v) : grad);
   }
 }
+
+// By divergence, without and with a cross-entropy.
+constexpr void (*kGradientBlocks[][2])(Pair&, int64_t, Normalised, Coefficients) = {
+    {gradient_block<kForwardKl, false>, gradient_block<kForwardKl, true>},
+    {gradient_block<kJsd, false>, gradient_block<kJsd, true>},
+    {gradient_block<kReverseKl, false>, gradient_block<kReverseKl, true>},
+    {gradient_block<kTotalVariation, false>, gradient_block<kTotalVariation, true>},
+    {gradient_block<kAcceptance, false>, gradient_block<kAcceptance, true>},
+};
 
 template <class Format>
 void row_gradient(const Call& call, int64_t row) {
@@ -264,7 +305,7 @@ void row_gradient(const Call& call, int64_t row) {
   const Coefficients c{
       float(of_loss * plan.soft.soft_weight * plan.soft.scale * (mixture ? plan.soft.one_minus_beta : 1)),
       float(of_loss * plan.soft.hard_weight * plan.scale * saved[at.hard_share]), float(plan.scale),
-      saved[at.mean], plan.tanh_scale != 0};
+      saved[at.mean], saved[at.above], saved[at.exponent], plan.tanh_scale != 0};
   const Normalised both(plan, saved);
   Pair pair(call, row);
   alignas(64) Element spare[kBlock];
@@ -272,10 +313,7 @@ void row_gradient(const Call& call, int64_t row) {
     count = block_length(valid_width - column);
     const int64_t target = token.target - plan.start - column;
     pair.q.load(column, count, target), pair.p.load(column, count, target);
-    const auto block = [&](auto high_bit, auto low_bit, auto hard) {
-      gradient_block<2 * high_bit.on + low_bit.on, hard.on>(pair, count, both, c);
-    };
-    with_flags(block, plan.divergence / 2 != 0, plan.divergence % 2 != 0, plan.soft.hard_weight != 0);
+    kGradientBlocks[plan.divergence][plan.soft.hard_weight != 0](pair, count, both, c);
     float* grad = pair.p.values;
     if (const float v = pair.q.picked; target >= 0 && target < count)
       grad[target] = float(of_loss * saved[at.at_target] * (c.softcap ? 1.0 - double(v) * v : 1.0));
@@ -286,10 +324,6 @@ void row_gradient(const Call& call, int64_t row) {
   }
 }
 
-void any_row_sums(const Call& call, int64_t row) {
-  (call.plan.divergence == kTotalVariation ? row_sums<true> : row_sums<false>)(call, row);
-}
-
 void any_row_gradient(const Call& call, int64_t row) {
   with_format(call.out.dtype, [&](auto format) { row_gradient<decltype(format)>(call, row); });
 }
@@ -297,6 +331,6 @@ void any_row_gradient(const Call& call, int64_t row) {
 }  // namespace
 
 const PairKernels SHARDLOSS_TABLE(pair_kernels_, SHARDLOSS_SET) = {
-    over_rows<row_statistics>, over_rows<any_row_sums>, over_rows<any_row_gradient>};
+    over_rows<row_statistics>, over_rows<row_sums>, over_rows<any_row_gradient>};
 
 }  // namespace shardloss

@@ -38,7 +38,7 @@ void read_fields(const Object& fields, Plan& p) {
   OFFSET(slot, cross), OFFSET(pair_saved, max_logit), OFFSET(pair_saved, teacher_max);
   OFFSET(pair_saved, share), OFFSET(pair_saved, teacher_share), OFFSET(pair_saved, hard_share);
   OFFSET(pair_saved, shift), OFFSET(pair_saved, mean), OFFSET(pair_saved, at_target);
-  OFFSET(pair_saved, size), OFFSET(slot, bins);
+  OFFSET(pair_saved, above), OFFSET(pair_saved, exponent), OFFSET(pair_saved, size), OFFSET(slot, bins);
 #undef OFFSET
 }
 
@@ -46,7 +46,7 @@ void read_fields(const Object& fields, Plan& p) {
 
 int dtype_of(const Object& dtype) {
   static PyObject* known[kOtherDtype];  // kept for good
-  const char* names[kOtherDtype] = {"float32", "bfloat16", "float16", "int32", "int64"};
+  const char* names[kOtherDtype] = {"float32", "bfloat16", "float16", "float64", "int32", "int64"};
   for (int i = 0; i < kOtherDtype && dtype.get(); ++i) {
     if (!known[i]) known[i] = Py_XNewRef(Object(PyImport_ImportModule("torch"))[names[i]].get());
     if (known[i] == dtype.get()) return i;

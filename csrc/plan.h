@@ -5,9 +5,9 @@
 
 namespace shardloss {
 
-enum Dtype : int { kFloat32, kBFloat16, kFloat16, kInt32, kInt64, kOtherDtype };
-constexpr int kElementBytes[] = {4, 2, 2, 4, 8};
-enum Divergence : int { kForwardKl, kJsd, kReverseKl, kTotalVariation };
+enum Dtype : int { kFloat32, kBFloat16, kFloat16, kFloat64, kInt32, kInt64, kOtherDtype };
+constexpr int kElementBytes[] = {4, 2, 2, 8, 4, 8};
+enum Divergence : int { kForwardKl, kJsd, kReverseKl, kTotalVariation, kAcceptance };
 constexpr int kMostEntryFields = 48;
 
 struct Plan {
@@ -37,7 +37,7 @@ struct Plan {
   struct { int max_logit, sum_exp, on_softmax, at_target, excess, size; } saved;
   struct { int loss, weight, faults; } totals;
   struct {
-    int max_logit, teacher_max, share, teacher_share, hard_share, shift, mean, at_target, size;
+    int max_logit, teacher_max, share, teacher_share, hard_share, shift, mean, above, exponent, at_target, size;
   } pair_saved;
 };
 

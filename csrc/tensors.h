@@ -31,7 +31,8 @@ class Arguments {
   // A contiguous tensor of at least `size` elements.
   template <class Element>
   Element* dense(const Object& tensor, const char* name, int64_t size) const {
-    const int dtype = std::is_floating_point_v<Element> ? kFloat32 : sizeof(Element) == 8 ? kInt64 : kInt32;
+    constexpr bool wide = sizeof(Element) == 8;
+    const int dtype = std::is_floating_point_v<Element> ? (wide ? kFloat64 : kFloat32) : (wide ? kInt64 : kInt32);
     if (!tensor.call(NAME("is_contiguous")).integer() || count(tensor) < size) refuse(tensor, name);
     return static_cast<Element*>(address(tensor, name, dtype, size));
   }

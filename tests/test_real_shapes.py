@@ -106,8 +106,8 @@ def check(
             assert error(ours, right) <= 2 * error(theirs, right) + RESULT_FLOOR, f"result {index}"
         else:  # a logit's last bits decide between two classes that nearly tie
             assert (ours != right).float().mean() <= 1e-3, f"result {index}"
-    # They also decide the sign of the total variation's gradient where both probabilities agree.
-    flipped_signs = 1e-2 * (call.options.get("divergence") == "tv")
+    # They also decide on which side of the overlap a class lies where both probabilities agree.
+    flipped_signs = 1e-2 * ("divergence" in call.options)
     for name in trained:
         rows = span if name in calls.CLASS_DIMS else slice(None)
         right, theirs = exact_grads[name][rows], stock_grads[name][rows]

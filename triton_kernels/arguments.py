@@ -40,8 +40,9 @@ class Variant(NamedTuple):
     dtypes: str = ""  # of tensors other than the logits
     teacher_softcap: bool = False
     reverse: bool = False  # the reverse KL
-    reads_twice: bool = False  # the JSD or the total variation; with neither, the forward KL
-    variation: bool = False  # the total variation
+    reads_twice: bool = False  # any divergence but a KL; with neither, it is the forward KL
+    overlap: bool = False  # the total variation or the acceptance
+    acceptance: bool = False
     hard: bool = False  # a cross-entropy beside the divergence
     second_scale: bool = False  # at another temperature
     invariant: bool = False

@@ -17,9 +17,9 @@ from oracle import Expected
 from ranks import counted_collectives, on_ranks
 from shardloss._bench.memory import peak_bytes
 from shardloss._head import schedule
-from teachers import ALL_OPTIONS, BETAS, pair
+from teachers import ALL_OPTIONS, BETAS, NAMED, apart, check_overlap, pair, picked
 
-each_beta = pytest.mark.parametrize("beta", [None, *BETAS])  # None stands for the total variation
+each_beta = pytest.mark.parametrize("beta", [*NAMED, *BETAS])
 
 
 @on_ranks(2)
@@ -96,20 +96,42 @@ def test_a_teachers_head_with_more_padding(device, reduction, chunk_size):
 def test_equal_heads_give_exactly_zero(any_device, beta, reduction, chunk_size):
     tensors, target = head(37, hidden=64, classes=1101)
     teacher = [tensors[0], F.pad(tensors[1], (0, 0, 0, 7)), F.pad(tensors[2], (0, 7))]
-    options = {"beta": beta, "reduction": reduction, "valid_vocab_size": 1099}
-    options["divergence"] = "tv" if beta is None else None
+    options = {**picked(beta), "reduction": reduction, "valid_vocab_size": 1099}
     leaves = leaves_on(any_device, tensors)
     loss = fused(leaves, teacher, target, chunk_size=chunk_size, **options).loss
     loss.sum().backward()
     assert not any(each.any() for each in (loss, *(leaf.grad for leaf in leaves)))
 
 
+@pytest.mark.parametrize("divergence, deepest", [("tv", 60), ("acceptance", 100)])
+@on_ranks(3)
+def test_a_tiny_overlap_over_shards(ranks, device, divergence, deepest):
+    tensors = apart([14, 30, deepest], 1099)
+    ranks.assert_same_bits(check_overlap(*tensors, device, divergence, ranks))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_tiny_acceptance_of_two_heads(any_device, reduction):
+    """The hidden states are the logits themselves, so that no matmul rounds them."""
+    logits, teacher, target = apart([14, 30, 100], 40)
+    options = {"divergence": "acceptance", "reduction": reduction}
+    exact = leaves_on("cpu", [logits.double(), torch.eye(40).double()])
+    expected = oracle.distillation_loss(F.linear(*exact), teacher, target, **options).loss
+    leaves = leaves_on(any_device, [logits, torch.eye(40)])
+    loss = fused(leaves, [teacher, torch.eye(40)], target, chunk_size=4, **options).loss
+    torch.autograd.backward([expected.sum(), loss.sum()])
+    assert oracle.error(loss, expected) < 1e-6
+    for ours, right in zip(leaves, exact, strict=True):
+        assert oracle.error(ours.grad, right.grad) < 1e-5
+
+
+@pytest.mark.parametrize("other", [None, "acceptance"])
 @on_ranks(2)
-def test_a_total_variation_on_one_rank_alone(ranks, host_device):
+def test_a_total_variation_on_one_rank_alone(ranks, host_device, other):
     logits = torch.ones(3, 4, device=host_device)
     with faults.raises(ValueError, "divergence"):
         shardloss.distillation_loss(
-            logits, logits, divergence=[None, "tv"][ranks.rank], group=ranks.group
+            logits, logits, divergence=[other, "tv"][ranks.rank], group=ranks.group
         )
 
 

@@ -39,7 +39,14 @@ def check(students, teachers, classes=CLASSES, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, OPTIONS, {"divergence": "tv"}, {"beta": 1.0, "reduction": "none"}]
+    "options",
+    [
+        {},
+        OPTIONS,
+        {"divergence": "tv"},
+        {"divergence": "acceptance"},
+        {"beta": 1.0, "reduction": "none"},
+    ],
 )
 @pytest.mark.parametrize("kinds", ["gemma2 cohere", "granite gemma2", "phi phi"])
 def test_each_has_its_own_scale_and_cap(kinds, options):

@@ -8,13 +8,9 @@ import torch
 import backends
 import oracle
 import shardloss
-from teachers import ALL_OPTIONS, BETAS, check_distillation, pair
+from teachers import ALL_OPTIONS, BETAS, NAMED, check_distillation, pair, picked
 
-each_beta = pytest.mark.parametrize("beta", ["tv", *BETAS])
-
-
-def picked(beta):
-    return {"divergence": "tv"} if beta == "tv" else {"beta": beta}
+each_beta = pytest.mark.parametrize("beta", [*NAMED, *BETAS])
 
 
 @pytest.mark.gpu_each("beta")
@@ -150,7 +146,7 @@ def test_a_jsd_keeps_its_digits_where_the_mixture_is_near_one_side(device, beta)
     )
 
 
-@pytest.mark.parametrize("beta", ["tv", 0.3])
+@pytest.mark.parametrize("beta", [*NAMED, 0.3])
 def test_targets_in_a_short_last_step(device, beta):
     """The second read takes a few columns past its last whole step as part of the row's edge."""
     target = torch.tensor([0, 3, 511, 512, 543, 544, 590, 602])
@@ -168,7 +164,7 @@ def test_nan_in_either_shows(device, beta):
 
 def test_float64_by_finite_differences():
     logits, teacher, target = pair(3, 7, dtype=torch.float64)
-    for beta in ("tv", *BETAS):
+    for beta in (*NAMED, *BETAS):
         torch.autograd.gradcheck(
             lambda x, b=beta: (
                 shardloss.distillation_loss(x, teacher, target, **picked(b), **ALL_OPTIONS).loss
@@ -208,7 +204,8 @@ def test_a_teacher_changed_before_backward_is_an_error():
         (ValueError, "beta", {"beta": 1.5}),
         (TypeError, "beta", {"beta": "0"}),
         (ValueError, "leave it out", {"beta": 0.0, "divergence": "tv"}),
-        (ValueError, "must be 'tv' or None", {"divergence": "kl"}),
+        (ValueError, "with divergence='acceptance'", {"beta": 0.5, "divergence": "acceptance"}),
+        (ValueError, "must be 'tv', 'acceptance' or None", {"divergence": "kl"}),
         (TypeError, "temperature", {"temperature": torch.ones(4)}),
         (TypeError, "hard_weight", {"hard_weight": torch.ones(4)}),
         (ValueError, "hard_weight needs a target", {"hard_weight": 1.0}),

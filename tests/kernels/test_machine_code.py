@@ -131,9 +131,9 @@ def test_bytes_bound_the_plain_kernels_at_every_width():
 def test_bytes_bound_wide_rows_with_options():
     options = ["smoothing", "soft cap", "entropy", "entropy and argmax", "invariant"]
     alone = [(name, kernel) for name in options for kernel in ("statistics", "gradient")]
-    pairs = ["forward KL", "reverse KL", "TV", "JSD"]
+    pairs = ["forward KL", "reverse KL", "TV", "acceptance", "JSD"]
     paired = [(name, kernel) for name in pairs for kernel in ("pair_statistics", "pair_gradient")]
-    found = ratios([128256], *alone, *paired, ("TV", "pair_sums"))
+    found = ratios([128256], *alone, *paired, ("TV", "pair_sums"), ("acceptance", "pair_sums"))
     assert max(map(max, found.values())) < 1, found
 
 

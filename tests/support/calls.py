@@ -146,6 +146,9 @@ _ON_LOGITS = {
     "KL": Call("distillation_loss", "teacher target", {"hard_weight": 0.5}),
     "reverse KL": Call("distillation_loss", "teacher target", {"beta": 1.0, "reduction": "sum"}),
     "TV": Call("distillation_loss", "teacher target", {"divergence": "tv", **ALL_OPTIONS}, 2),
+    "acceptance": Call(
+        "distillation_loss", "teacher target", {"divergence": "acceptance", **ALL_OPTIONS}, 2
+    ),
     "JSD": Call(
         "distillation_loss", "teacher target", {"beta": 0.3, "reduction": "none", **ALL_OPTIONS}, 2
     ),

@@ -16,7 +16,7 @@ from shardloss._self_check import cases as check_cases
 from shardloss._self_check import machine
 from shardloss._self_check import run as check
 
-CASES = 27
+CASES = 28
 needs_cpu_kernels = pytest.mark.skipif(not backends.kernels, reason="the C++ kernels are not built")
 
 

@@ -1,7 +1,7 @@
 """One read of both shards and one write of the student's gradient, which may replace its logits.
 
     forward KL: Q - P                  reverse KL: Q * (log(Q / P) - mean)
-    JSD: Q * (log(Q / M) - mean)       total variation: Q * (sign(Q - P) / 2 - mean)
+    JSD: Q * (log(Q / M) - mean)       total variation, acceptance: Q * a slope for its side of P
 
 The merge has worked the target's out already.
 """
@@ -30,7 +30,7 @@ from ..arguments import (
 from ..formulas import LN_2, averaged, load_token, load_upstream
 from ..tiles import EDGE, PARTIAL, WHOLE, Step
 from ..tuning import split_gradient
-from . import pairs
+from . import overlap, pairs
 from .launchers import pair_launcher
 from .pairs import Normalisers, Pair, exp_of
 
@@ -40,6 +40,7 @@ class Work(NamedTuple):
     destination: Strided
     row: Normalisers
     mean: tl.tensor
+    slopes: overlap.Slopes
     on_soft: tl.tensor
     on_hard: tl.tensor
     at_target: tl.tensor
@@ -52,8 +53,8 @@ def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> 
     gap, teacher_gap = v - row.max_logit, u - row.teacher_max
     q = exp_of(gap, pair.soft.scale) * row.share
     p = exp_of(teacher_gap, pair.soft.teacher_scale) * row.teacher_share
-    if V.variation:
-        grad = q * (pairs.half_sign(q - p) - work.mean)
+    if V.overlap:
+        grad = overlap.gradient(gap, teacher_gap, row, work.slopes, pair, V)
     elif V.reads_twice:
         q_is_larger, of_larger, drop = pairs.mixture_of(gap, teacher_gap, row.shift, pair, V)
         of_q = tl.where(q_is_larger, of_larger, of_larger + drop)
@@ -97,11 +98,15 @@ def pair_gradient_kernel(
         of_loss *= config.tanh_scale
     kept = saved + row.to(tl.int64) * V.fields.pair_saved.size
     hard_share = tl.load(kept + V.fields.pair_saved.hard_share, token.counted, 0.0)
+    mean = tl.load(kept + V.fields.pair_saved.mean, token.counted, 0.0)
+    above = tl.load(kept + V.fields.pair_saved.above, token.counted, 0.0)
+    exponent = tl.load(kept + V.fields.pair_saved.exponent, token.counted, 0.0)
     work = Work(
         pair=pairs.make_pair(student, theirs, token, config, soft),
         destination=tiles.row_beside(out, logits, nearest, V),
         row=pairs.load_normalisers(kept, token, V),
-        mean=tl.load(kept + V.fields.pair_saved.mean, token.counted, 0.0),
+        mean=mean,
+        slopes=overlap.slopes_of(mean, above, exponent),
         on_soft=of_loss
         * soft.soft_weight
         * soft.scale

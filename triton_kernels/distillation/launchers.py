@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from shardloss._buffer.plan import REVERSE_KL, TOTAL_VARIATION, Plan
+from shardloss._buffer.plan import ACCEPTANCE, REVERSE_KL, Plan
 
 from ..arguments import Prepared, Variant
 from ..launch import Launcher
@@ -16,9 +16,15 @@ def variant_of(plan: Plan) -> Variant:
         plan.fields,
         reverse=plan.divergence == REVERSE_KL,
         reads_twice=plan.reads_twice,
-        variation=plan.divergence == TOTAL_VARIATION,
+        overlap=plan.sums_overlap,
+        acceptance=plan.divergence == ACCEPTANCE,
         hard=plan.soft.hard_weight > 0,
     )
+
+
+def sums_dtype(plan: Plan) -> torch.dtype:
+    """Return the dtype of the second read's sums."""
+    return torch.float64 if plan.divergence == ACCEPTANCE else torch.float32
 
 
 def pair_launcher(

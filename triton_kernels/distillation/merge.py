@@ -16,9 +16,9 @@ from ..formulas import LOWEST, Token, block_of_rows, load_token, log1p, record_o
 from ..lanes import row_max, row_sum
 from ..launch import Launcher
 from ..tuning import merge_tile
-from . import pairs
-from .launchers import variant_of
-from .pairs import CROSS_SCALE, SMALLEST_MIXTURE, Pair, PairSums, exp_of
+from . import overlap, pairs
+from .launchers import sums_dtype, variant_of
+from .pairs import CROSS_SCALE, SMALLEST_MIXTURE, Pair, PairSums, Softmax, exp_of
 
 
 class Tensors(NamedTuple):
@@ -35,13 +35,6 @@ class Tensors(NamedTuple):
     with_cross_entropy: int
     reduces: int
     mean: int
-
-
-class Softmax(NamedTuple):
-    gap: tl.tensor  # of the target
-    own: tl.tensor  # the target's term of the sum
-    rest: tl.tensor  # the others'
-    sum_exp: tl.tensor
 
 
 @triton.jit
@@ -87,14 +80,6 @@ def _expm1(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _lead(q: Softmax, p: Softmax) -> tl.tensor:
-    """Return Q - P at the target. Near 1, the other classes have its digits."""
-    q_own, q_rest = tl.div_rn(q.own, q.sum_exp), tl.div_rn(q.rest, q.sum_exp)
-    p_own, p_rest = tl.div_rn(p.own, p.sum_exp), tl.div_rn(p.rest, p.sum_exp)
-    return tl.where(tl.minimum(q_own, p_own) > 0.5, p_rest - q_rest, q_own - p_own)
-
-
-@triton.jit
 def _kl(
     q: Softmax, p: Softmax, cross: tl.tensor, shift: tl.tensor, pair: Pair, V: tl.constexpr
 ) -> tl.tuple:
@@ -108,16 +93,8 @@ def _kl(
     if V.reverse:
         divergence, at_target = mean, q_own * (q_rest * ratio - others)
     else:
-        divergence, at_target = 0.0 - mean, _lead(q, p)
+        divergence, at_target = 0.0 - mean, pairs.lead_at_target(q, p)
     return divergence, mean, at_target
-
-
-@triton.jit
-def _total_variation(q: Softmax, p: Softmax, others: tl.tuple) -> tl.tuple:
-    lead, q_own, q_rest = _lead(q, p), tl.div_rn(q.own, q.sum_exp), tl.div_rn(q.rest, q.sum_exp)
-    slope = pairs.half_sign(lead)
-    divergence = others[1] + 0.5 * tl.abs(lead)
-    return divergence, others[0] + q_own * slope, q_own * (q_rest * slope - others[0])
 
 
 @triton.jit
@@ -181,12 +158,21 @@ def pair_merge_kernel(
     excess = (p.own - q.own) + (p.rest - q.rest)
     shift = log1p(tl.div_rn(tl.abs(excess), tl.minimum(q.sum_exp, p.sum_exp)))
     shift = tl.where(excess < 0, -shift, shift)
+    above = tl.zeros_like(shift)
+    exponent = tl.zeros_like(shift)
     if V.reads_twice:
         given = token.counted & (tl.zeros_like(row) + second_read.stride >= 0)
-        of_q = tl.load(second_read.pointer + row, given, 0.0)
-        others = of_q, tl.load(second_read.pointer + rows + row, given, 0.0)
-        if V.variation:
-            divergence, mean, at_target = _total_variation(q, p, others)
+        first = second_read.pointer + row
+        others = tl.load(first, given, 0.0), tl.load(first + rows, given, 0.0)
+        if V.overlap:
+            distance = tl.load(first + 2 * rows, given, 0.0)
+            common = tl.load(first + 3 * rows, given, 0.0)
+            summed = overlap.Overlap(others[0], others[1], distance, common)
+            if V.acceptance:
+                found = overlap.acceptance(q, p, summed, shift, pair)
+                divergence, mean, above, at_target, exponent = found
+            else:
+                divergence, mean, above, at_target = overlap.total_variation(q, p, summed)
         else:
             divergence, mean, at_target = _jsd(q, p, others, shift, pair)
     else:
@@ -210,6 +196,8 @@ def pair_merge_kernel(
     store_counted(saved + V.fields.pair_saved.hard_share, tl.div_rn(one, hard_sum_exp), token)
     store_counted(saved + V.fields.pair_saved.shift, shift, token)
     store_counted(saved + V.fields.pair_saved.mean, mean, token)
+    store_counted(saved + V.fields.pair_saved.above, above, token)
+    store_counted(saved + V.fields.pair_saved.exponent, exponent, token)
     store_counted(saved + V.fields.pair_saved.at_target, at_target, token)
     if at.reduces != 0:
         _reduce(buffer, at, (loss, divergence, cross_entropy), token, V)
@@ -253,6 +241,6 @@ def pair_merge(
         reduces=+(reduction != "none"),
         mean=+(reduction == "mean"),
     )
-    others = strided(sums, buffer)
+    others = strided(sums, buffer.new_empty(1, dtype=sums_dtype(call.plan)))
     launch.run(grid, buffer, others, tensors, batch, call.params, call.plan.soft)
     return outputs

@@ -61,6 +61,13 @@ class Normalisers(NamedTuple):
     shift: tl.tensor
 
 
+class Softmax(NamedTuple):
+    gap: tl.tensor  # of the target
+    own: tl.tensor  # the target's term of the sum
+    rest: tl.tensor  # the others'
+    sum_exp: tl.tensor
+
+
 class Mixture(NamedTuple):
     """Where M lies between the larger and the smaller of Q and P. All is finite, and in bits."""
 
@@ -179,5 +186,8 @@ def mixture_of(
 
 
 @triton.jit
-def half_sign(x: tl.tensor) -> tl.tensor:
-    return tl.where(x > 0, 0.5, tl.where(x < 0, -0.5, 0.0))
+def lead_at_target(q: Softmax, p: Softmax) -> tl.tensor:
+    """Return Q - P at the target. Near 1, the other classes have its digits."""
+    q_own, q_rest = tl.div_rn(q.own, q.sum_exp), tl.div_rn(q.rest, q.sum_exp)
+    p_own, p_rest = tl.div_rn(p.own, p.sum_exp), tl.div_rn(p.rest, p.sum_exp)
+    return tl.where(tl.minimum(q_own, p_own) > 0.5, p_rest - q_rest, q_own - p_own)

@@ -1,4 +1,4 @@
-"""The second read of the JSD and the total variation, once both normalisers are known."""
+"""The second read of every divergence but a KL, once both normalisers are known."""
 
 import triton
 import triton.language as tl
@@ -13,8 +13,8 @@ from ..formulas import LN_2, load_token, zeros
 from ..lanes import by_lane, lane_sum, masked, row_sum
 from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
 from ..tuning import split
-from . import pairs
-from .launchers import pair_launcher
+from . import overlap, pairs
+from .launchers import pair_launcher, sums_dtype
 from .pairs import Normalisers, Pair, exp_of
 
 
@@ -22,23 +22,18 @@ from .pairs import Normalisers, Pair, exp_of
 def _absorb(
     sums: tl.tuple, pair: Pair, row: Normalisers, step: Step, KIND: tl.constexpr, V: tl.constexpr
 ) -> tl.tuple:
+    """Add the JSD's Q * log2(Q / M) and P * log2(P / M), not yet normalised."""
     v, u = pairs.load_pair(pair, step, KIND, V)
     gap, teacher_gap = v - row.max_logit, u - row.teacher_max
     others = step.exists & ~tiles.is_column(step, pair.target_column)
     q = masked(exp_of(gap, pair.soft.scale), others, 0.0, KIND)
     p = masked(exp_of(teacher_gap, pair.soft.teacher_scale), others, 0.0, KIND)
     of_q, of_p = sums
-    if V.variation:
-        q *= row.share
-        lead = q - p * row.teacher_share
-        of_q = tl.fma(q, pairs.half_sign(lead), of_q)
-        of_p = tl.fma(tl.abs(lead), 0.5, of_p)
-    else:  # Q * log2(Q / M) and P * log2(P / M), not yet normalised
-        q_is_larger, of_larger, drop = pairs.mixture_of(gap, teacher_gap, row.shift, pair, V)
-        of_q = tl.fma(q, of_larger, of_q)
-        of_p = tl.fma(p, of_larger, of_p)
-        of_q = tl.where(q_is_larger, of_q, tl.fma(q, drop, of_q))
-        of_p = tl.where(q_is_larger, tl.fma(p, drop, of_p), of_p)
+    q_is_larger, of_larger, drop = pairs.mixture_of(gap, teacher_gap, row.shift, pair, V)
+    of_q = tl.fma(q, of_larger, of_q)
+    of_p = tl.fma(p, of_larger, of_p)
+    of_q = tl.where(q_is_larger, of_q, tl.fma(q, drop, of_q))
+    of_p = tl.where(q_is_larger, tl.fma(p, drop, of_p), of_p)
     return of_q, of_p
 
 
@@ -79,7 +74,7 @@ def pair_sums_kernel(
     logits: Rows,
     teacher: Rows,
     saved: tl.tensor,
-    out: tl.tensor,  # [programs per row, 2, rows]
+    out: tl.tensor,  # [programs per row, sums, rows]
     batch: Batch,
     config: KernelParams,
     soft: Soft,
@@ -94,13 +89,15 @@ def pair_sums_kernel(
     pair = pairs.make_pair(student, theirs, token, config, soft)
     both = pairs.load_normalisers(saved + row.to(tl.int64) * V.fields.pair_saved.size, token, V)
 
-    of_q, of_p = _scan(pair, both, tiles.statistics_span(student, token, config, length, V), V)
-    if not V.variation:
-        of_q *= both.share * LN_2
-        of_p *= both.teacher_share * LN_2
-    out += tl.program_id(1).to(tl.int64) * 2 * batch.rows
-    tl.store(out + row, row_sum(of_q), token.exists)
-    tl.store(out + batch.rows + row, row_sum(of_p), token.exists)
+    span = tiles.statistics_span(student, token, config, length, V)
+    if V.overlap:
+        sums = overlap.scan(pair, both, span, V)
+    else:
+        of_q, of_p = _scan(pair, both, span, V)
+        sums = row_sum(of_q * (both.share * LN_2)), row_sum(of_p * (both.teacher_share * LN_2))
+    out += tl.program_id(1).to(tl.int64) * len(sums) * batch.rows + row
+    for index in tl.static_range(len(sums)):
+        tl.store(out + tl.cast(batch.rows, tl.int64) * index, sums[index], token.exists)
 
 
 def pair_sums(
@@ -111,7 +108,7 @@ def pair_sums(
         pair_launcher, pair_sums_kernel, teacher.dtype, line_up(*both, batch.rows)
     )
     length, spans = split(plan.valid_width, tile, plan.parts)
-    out = saved.new_empty(spans, 2, batch.rows)
+    out = saved.new_empty(spans, 4 if plan.sums_overlap else 2, batch.rows, dtype=sums_dtype(plan))
     grid = -(-batch.rows // tile.rows) or 1, spans, 1
     launch.run(grid, *both, saved, out, batch, call.params, plan.soft, length)
     return out.sum(0) if spans > 1 else out.squeeze(0)

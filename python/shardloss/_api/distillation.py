@@ -40,7 +40,9 @@ def distillation_loss(
         target: marks the ignored tokens, and is needed for a `hard_weight`.
         beta: 0 or None is KL(P || Q), and 1 is KL(Q || P). In between it is the generalised JSD,
             `beta KL(P || M) + (1 - beta) KL(Q || M)` with `M = beta P + (1 - beta) Q`.
-        divergence: "tv" is the total variation, `sum(abs(P - Q)) / 2`. Leave `beta` out then.
+        divergence: "tv" is the total variation, `sum(abs(P - Q)) / 2`. "acceptance" is
+            `-log(sum(min(P, Q)))`, minus the log of the rate at which speculative sampling accepts
+            the student's drafts. Leave `beta` out with either.
         temperature: divides both logits in the divergence, which gets no factor of its square.
         soft_weight, hard_weight: of the divergence, and of the cross-entropy at temperature 1.
         teacher_logit_scale, teacher_softcap: the teacher's `logit_scale` and `softcap`.

@@ -13,6 +13,7 @@ from torch import Tensor
 import shardloss._cpu_kernels as compiled
 from shardloss._backends import reference
 from shardloss._backends.reference import first_ids
+from shardloss._backends.reference.pairs import new_sums
 from shardloss._backends.reference.support import write_tails
 from shardloss._buffer import fields
 from shardloss._buffer.plan import Plan
@@ -112,7 +113,7 @@ class Kernels(reference.Kernels):
         return super().pair_merge(buffer.double(), targets, hard, sums, reduction)
 
     def pair_sums(self, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor) -> Tensor:
-        sums = saved.new_empty(2, len(saved))
+        sums = new_sums(saved, self.plan)
         compiled.pair_sums(self.packed_plan, targets, logits, teacher, saved, sums)
         return sums
 

@@ -21,6 +21,8 @@ FARTHEST = -1e20  # below a maximum: its exponential is 0, and its differences a
 # Differences between a student and a teacher are scaled by it. Even where every class is masked
 # with the lowest float32, their sum then stays finite.
 CROSS_SCALE = 2.0**-26
+# As powers of two: a smaller overlap of two distributions is saved with a scale, or counts as none.
+UNSCALED_OVERLAP_EXPONENT, LOWEST_OVERLAP_EXPONENT = -32, -960
 SAMPLES = 128  # elements of a head's hidden states that the ranks compare
 SAMPLE_STEP = 40503  # between their channels, in 65536ths of the hidden size: the golden ratio
 PROJECTIONS = 4
@@ -122,7 +124,11 @@ class PairSaved(NamedTuple):
     teacher_share: int
     hard_share: int  # at temperature 1
     shift: int  # log(teacher's sum / student's)
-    mean: int  # KL(Q, P) in the reverse KL, KL(Q, mixture) in the JSD, Q's mean slope in the TV
+    # KL(Q, P) in the reverse KL, and KL(Q, mixture) in the JSD. In the total variation it is Q's
+    # mass where Q is below P, and in the acceptance that over the overlap.
+    mean: int
+    above: int  # the same where Q is above P, times 2 ** exponent
+    exponent: int  # 0, or for a tiny overlap a whole number that keeps `above` within float32
     at_target: int  # the loss's derivative in the target's v
     size: int
 
@@ -163,7 +169,7 @@ RECORD = Record(0, 1, 4, 5, 6, 7)
 SUPPORT_TAIL = SupportTail(*range(FINGERPRINT_SIZE, FINGERPRINT_SIZE + 4))
 SAVED = Saved(*range(6))
 TOTALS = Totals(*range(4))
-PAIR_SAVED = PairSaved(*range(9))
+PAIR_SAVED = PairSaved(*range(11))
 PAIR_TOTALS = PairTotals(*range(6))
 
 

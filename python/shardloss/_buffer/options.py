@@ -28,8 +28,10 @@ def _data_parallel(name: str, value: object) -> object:
 
 
 def _divergence(name: str, value: object) -> object:
-    if value != "tv":
-        raise ValueError(f"{name} must be 'tv' or None, got {value!r}. beta picks a KL or the JSD")
+    if value not in ("tv", "acceptance"):
+        raise ValueError(
+            f"{name} must be 'tv', 'acceptance' or None, got {value!r}. beta picks a KL or the JSD"
+        )
     return value
 
 
@@ -143,7 +145,9 @@ def _checked(**given: Any) -> Options:
     if options.vocab_start is not None and options.vocab_size is None:
         raise ValueError("vocab_start needs vocab_size, the size of the whole vocabulary")
     if options.divergence and options.beta is not None:
-        raise ValueError("beta picks a KL or the JSD, so leave it out with divergence='tv'")
+        raise ValueError(
+            f"beta picks a KL or the JSD, so leave it out with divergence={options.divergence!r}"
+        )
     if options.invariant and options.label_smoothing:
         raise ValueError(
             "invariant=True cannot be combined with label_smoothing, whose sum over the logits "

@@ -9,7 +9,7 @@ from shardloss._checks.facts import ANY, Facts, encode
 
 MAX_WORLD_SIZE = 256  # up to here, summed fingerprints are exact in float32
 REFUSED_SHARD, REFUSED_FIT = -1, -2  # in place of the vocabulary's size
-FORWARD_KL, JSD, REVERSE_KL, TOTAL_VARIATION = range(4)  # as in csrc/plan.h
+FORWARD_KL, JSD, REVERSE_KL, TOTAL_VARIATION, ACCEPTANCE = range(5)  # as in csrc/plan.h
 LARGEST_K_FOR_KERNELS = 1024  # they rank by counting, which a sort beats from here on
 LONGEST_CHUNK = 32768  # tokens of a head in one all-reduce
 
@@ -56,7 +56,11 @@ class Plan(NamedTuple):
     @property
     def reads_twice(self) -> bool:
         """Whether the divergence needs both softmaxes' sums before it can add up its terms."""
-        return self.divergence in (JSD, TOTAL_VARIATION)
+        return self.divergence in (JSD, TOTAL_VARIATION, ACCEPTANCE)
+
+    @property
+    def sums_overlap(self) -> bool:
+        return self.divergence in (TOTAL_VARIATION, ACCEPTANCE)
 
     @property
     def support_tail(self) -> int:
@@ -160,8 +164,8 @@ def _soft(options: Options) -> Soft:
 
 
 def divergence_of(options: Options) -> int:
-    if options.divergence == "tv":
-        return TOTAL_VARIATION
+    if options.divergence:
+        return TOTAL_VARIATION if options.divergence == "tv" else ACCEPTANCE
     return {0.0: FORWARD_KL, 1.0: REVERSE_KL}.get(options.beta or 0.0, JSD)
 
 

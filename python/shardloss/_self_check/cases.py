@@ -264,6 +264,7 @@ def cases(mesh: DeviceMesh) -> Iterator[Case]:
     yield _plain("distillation_loss, reverse KL", batch, target, beta=1.0)
     yield _plain("distillation_loss, JSD", batch, target, beta=0.3)
     yield _plain("distillation_loss, TV", batch, target, divergence="tv")
+    yield _plain("distillation_loss, acceptance", batch, target, divergence="acceptance")
     yield _plain("linear_cross_entropy", batch, target)
     yield _own_tokens(batch)
     if not lack_of_fp8(batch.weight, batch.dtype):

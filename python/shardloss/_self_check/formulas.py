@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import shardloss
+from shardloss._buffer.fields import LOWEST_OVERLAP_EXPONENT
 
 
 def transformed(
@@ -109,6 +110,9 @@ def distillation_loss(
     logp = logp.log_softmax(-1)
     if divergence == "tv":
         distance = (logp.exp() - logq.exp()).abs().sum(-1) / 2
+    elif divergence == "acceptance":
+        overlap = torch.minimum(logp, logq).clamp(min=-1e4).logsumexp(-1)
+        distance = -overlap.masked_fill(overlap < LOWEST_OVERLAP_EXPONENT * math.log(2), -math.inf)
     elif beta in (0, 1):
         distance = _kl(logq, logp) if beta else _kl(logp, logq)
     else:

@@ -4,6 +4,7 @@ The teacher's logits have the student's rows, and at least its valid columns. Bo
 same arithmetic, so equal ones give exactly 0.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -19,8 +20,17 @@ from shardloss._backends.reference.blocks import (
     slots_of,
 )
 from shardloss._backends.reference.rows import RowKernels, upstream_by_row
-from shardloss._buffer.fields import CROSS_SCALE, FARTHEST, PAIR_SAVED, PAIR_TOTALS, RECORD, SAVED
-from shardloss._buffer.plan import FORWARD_KL, JSD, REVERSE_KL, TOTAL_VARIATION, Plan, Soft
+from shardloss._buffer.fields import (
+    CROSS_SCALE,
+    FARTHEST,
+    LOWEST_OVERLAP_EXPONENT,
+    PAIR_SAVED,
+    PAIR_TOTALS,
+    RECORD,
+    SAVED,
+    UNSCALED_OVERLAP_EXPONENT,
+)
+from shardloss._buffer.plan import ACCEPTANCE, FORWARD_KL, JSD, REVERSE_KL, Plan, Soft
 from shardloss._buffer.tensors import Outputs, Results, Targets, Upstream
 from shardloss._checks.buffer import new_buffer, records_of
 
@@ -58,23 +68,41 @@ def _over_mixture(ratio: Tensor, soft: Soft) -> tuple[Tensor, Tensor]:
     return ratio.clamp(max=0) - mixture, (-ratio).clamp(max=0) - mixture
 
 
-def _terms(plan: Plan, lead: Tensor, p: Tensor, ratio: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the divergence's slope in Q, but for a constant, and the terms of its other sum.
+def _is_below(lead: Tensor) -> Tensor:
+    """From Q - P, return whether Q is below P. A tie counts half on each side."""
+    return (1 - lead.sign()) / 2
 
-    `lead` is Q - P, and `ratio` is log(Q / P).
+
+def _terms(plan: Plan, q: Tensor, p: Tensor, lead: Tensor, ratio: Tensor) -> Tensor:
+    """Return the terms of the second read's sums. `lead` is Q - P, and `ratio` is log(Q / P).
+
+    The JSD sums Q log(Q / M) and P log(P / M). The others sum Q where it is below P, Q where it is
+    above, the distance and the overlap. Each pair adds up to 1, but only a sum has the digits of
+    the smaller one.
     """
-    if plan.divergence == TOTAL_VARIATION:
-        return lead.sign() / 2, lead.abs() / 2
-    of_q, of_p = _over_mixture(ratio, plan.soft)
-    return of_q, p * of_p
+    if plan.divergence == JSD:
+        of_q, of_p = _over_mixture(ratio, plan.soft)
+        return torch.stack([q * of_q, p * of_p])
+    is_below = _is_below(lead)
+    return torch.stack([q * is_below, q * (1 - is_below), lead.abs() / 2, torch.minimum(q, p)])
+
+
+def _in_range(tensor: Tensor, plan: Plan) -> Tensor:
+    """The acceptance needs the digits of an overlap that float32 cannot hold."""
+    return tensor.double() if plan.divergence == ACCEPTANCE else tensor
+
+
+def new_sums(saved: Tensor, plan: Plan) -> Tensor:
+    return _in_range(saved.new_zeros(4 if plan.sums_overlap else 2, len(saved)), plan)
 
 
 def _normalised(
-    student: Block, teacher: Block, saved: Tensor, soft: Soft
+    student: Block, teacher: Block, saved: Tensor, plan: Plan
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return Q, P and log(Q / P)."""
+    soft = plan.soft
     at = PAIR_SAVED
-    kept = saved[student.rows].split(1, dim=1)
+    kept = _in_range(saved[student.rows], plan).split(1, dim=1)
     gap = student.v - kept[at.max_logit]
     teacher_gap = teacher.v - kept[at.teacher_max]
     q = torch.exp(gap * soft.scale) * kept[at.share]
@@ -114,24 +142,37 @@ def pair_statistics(
 def pair_sums(
     kernels: RowKernels, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor
 ) -> Tensor:
-    """Return `[2, rows]` sums over this rank's classes but the target.
-
-    The first is of Q times the divergence's slope. The second is of P log(P / M) in the JSD,
-    and of abs(P - Q) / 2 in the total variation.
-    """
-    sums = saved.new_zeros(2, len(saved))
+    """Return each row's sums of the `_terms`, over this rank's classes but the target."""
+    sums = new_sums(saved, kernels.plan)
     for block, teacher_block in _pairs(kernels, logits, teacher, targets):
-        q, p, ratio = _normalised(block, teacher_block, saved, kernels.plan.soft)
-        slope, other = _terms(kernels.plan, q - p, p, ratio)
-        terms = torch.stack([q * slope, other]).masked_fill_(block.is_target, 0)
+        q, p, ratio = _normalised(block, teacher_block, saved, kernels.plan)
+        terms = _terms(kernels.plan, q, p, q - p, ratio).masked_fill_(block.is_target, 0)
         block.store(sums.t(), 0, terms.sum(2).t())
     return sums
 
 
+def _of_overlap(plan: Plan, sums: Tensor, at_target: Tensor) -> tuple[Tensor, ...]:
+    """Return what `_divergence` does. `at_target` is the total variation's derivative."""
+    below, above, distance, overlap = sums
+    if plan.divergence != ACCEPTANCE:
+        whole = distance + overlap  # 1 but for rounding, which must not lift the distance past 1
+        zero = torch.zeros_like(whole)
+        return distance / whole, at_target / whole, below / whole, above / whole, zero
+    is_empty = overlap < 2.0**LOWEST_OVERLAP_EXPONENT
+    divergence = (distance / overlap).log1p().masked_fill(is_empty, math.inf)
+    overlap = overlap.masked_fill(is_empty | (distance == 0), math.inf)  # which gives no gradient
+    exponent = (overlap.log2().floor() - UNSCALED_OVERLAP_EXPONENT).clamp(max=0)
+    above = above * (exponent.exp2() / overlap)
+    return divergence, at_target / overlap, below / overlap, above, exponent
+
+
 def _divergence(
-    plan: Plan, q: Softmax, p: Softmax, shift: Tensor, cross: Tensor, sums: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each row's divergence, the `mean` to save, and the derivative in the target's z."""
+    plan: Plan, q: Softmax, p: Softmax, shift: Tensor, cross: Tensor, others: Tensor
+) -> tuple[Tensor, ...]:
+    """Return each row's divergence, its derivative in the target's z, and three of `PairSaved`.
+
+    Those are `mean`, `above` and `exponent`. `others` are the second read's sums.
+    """
     soft = plan.soft
     q_target = q.target / q.sum_exp
     p_target = p.target / p.sum_exp
@@ -139,15 +180,16 @@ def _divergence(
     # Q - P at the target. Near 1, the other classes have its digits.
     confident = torch.minimum(q_target, p_target) > 0.5
     lead = torch.where(confident, p.rest / p.sum_exp - q_rest, q_target - p_target)
+    zero = torch.zeros_like(lead)
 
     if plan.reads_twice:
-        others, other_sum = (0, 0) if sums is None else sums
-        slope, other = _terms(plan, lead, p_target, _log_ratio(q.gap, p.gap, shift, soft))
-        mean = others + q_target * slope
-        divergence = other_sum + other
-        if plan.divergence == JSD:
-            divergence = soft.beta * divergence + soft.one_minus_beta * mean
-        return divergence, mean, soft.one_minus_beta * q_target * (q_rest * slope - others)
+        ratio = _log_ratio(q.gap, p.gap, shift, soft)
+        own = _terms(plan, q_target, p_target, lead, ratio)
+        if plan.sums_overlap:
+            return _of_overlap(plan, own + others, own[1] * others[0] - own[0] * others[1])
+        mean, of_teacher = own + others
+        at_target = soft.one_minus_beta * (own[0] * q_rest - q_target * others[0])
+        return soft.beta * of_teacher + soft.one_minus_beta * mean, at_target, mean, zero, zero
 
     under = q if soft.beta else p  # a KL is the mean of log(Q / P) under one of them
     cross = under.keep * (cross + under.sums * _apart(q.drop, p.drop, soft))
@@ -157,8 +199,8 @@ def _divergence(
     ratio = torch.where(under.target > 0, _apart(q.gap, p.gap, soft) * scale + shift, 0)
     mean = others + under.target / under.sum_exp * ratio
     if soft.beta:
-        return mean, mean, q_target * (q_rest * ratio - others)
-    return 0 - mean, mean, lead
+        return mean, q_target * (q_rest * ratio - others), mean, zero, zero
+    return 0 - mean, lead, mean, zero, zero
 
 
 def pair_merge(
@@ -176,6 +218,7 @@ def pair_merge(
     plan = kernels.plan
     soft = plan.soft
     at = plan.fields.slot
+    buffer = _in_range(buffer, plan)
     slots = slots_of(buffer, plan)
     picked = records_of(buffer, plan).t()
     q = Softmax(slots[at.max_logit], slots[at.soft_sum_exp], picked[RECORD.picked], soft.scale)
@@ -184,7 +227,10 @@ def pair_merge(
     )
     excess = (p.target - q.target) + (p.rest - q.rest)
     shift = (excess.abs() / torch.minimum(q.sum_exp, p.sum_exp)).log1p() * excess.sign()
-    divergence, mean, at_target = _divergence(plan, q, p, shift, slots[at.cross], sums)
+    sums = new_sums(shift, plan) if sums is None else sums
+    divergence, at_target, mean, above, exponent = _divergence(
+        plan, q, p, shift, slots[at.cross], sums
+    )
 
     divergence = divergence.clamp(min=0)
     cross_entropy = hard.results.value.flatten()
@@ -203,6 +249,8 @@ def pair_merge(
         hard_share=1 / hard.saved[:, SAVED.sum_exp],
         shift=shift,
         mean=mean,
+        above=above,
+        exponent=exponent,
         at_target=at_target,
     ).where(counted, 0)
     terms = packed(
@@ -245,15 +293,19 @@ def pair_gradient(
     of_loss = upstream_by_row(upstream, saved)[0]
 
     def gradient(block: Block, teacher_block: Block) -> Tensor:
-        kept = saved[block.rows].split(1, dim=1)
-        q, p, ratio = _normalised(block, teacher_block, saved, soft)
+        kept = _in_range(saved[block.rows], plan).split(1, dim=1)
+        q, p, ratio = _normalised(block, teacher_block, saved, plan)
         if plan.divergence == FORWARD_KL:
             grad = q - p
         elif plan.divergence == REVERSE_KL:
             grad = q * (ratio - kept[at.mean])
+        elif plan.divergence == JSD:
+            of_q, _ = _over_mixture(ratio, soft)
+            grad = soft.one_minus_beta * q * (of_q - kept[at.mean])
         else:
-            slope, _ = _terms(plan, q - p, p, ratio)
-            grad = soft.one_minus_beta * q * (slope - kept[at.mean])
+            is_below = _is_below(q - p)
+            above = kept[at.above] / kept[at.exponent].exp2()
+            grad = q * ((1 - is_below) * kept[at.mean] - is_below * above)
         grad *= soft.soft_weight * soft.scale
         if soft.hard_weight:
             hard = torch.exp((block.v - kept[at.max_logit]) * plan.scale) * kept[at.hard_share]
