@@ -13,7 +13,7 @@ from shardloss._api.functional import (
     token_stats,
 )
 from shardloss._api.layers import embedding, linear
-from shardloss._api.module import CrossEntropyLoss
+from shardloss._api.module import CrossEntropyLoss, LinearCrossEntropyLoss
 from shardloss._api.top import linear_top_logprobs, top_logprobs
 from shardloss._buffer.results import Distillation, TokenStats, TopLogprobs
 from shardloss._dispatch import context as _context
@@ -25,13 +25,14 @@ sys.modules["shardloss._module"] = _module
 sys.modules["shardloss._context"] = _context
 TokenStats.__module__ = "shardloss._functional"
 CrossEntropyLoss.__module__ = "shardloss._module"
-Distillation.__module__ = TopLogprobs.__module__ = "shardloss"
+Distillation.__module__ = TopLogprobs.__module__ = LinearCrossEntropyLoss.__module__ = "shardloss"
 
 __version__ = "0.2.0"
 
 __all__ = [
     "CrossEntropyLoss",
     "Distillation",
+    "LinearCrossEntropyLoss",
     "TokenStats",
     "TopLogprobs",
     "cross_entropy",

@@ -1,6 +1,8 @@
 """The fused output head, against the product followed by the loss."""
 
+import copy
 import os
+import pickle
 import subprocess
 import sys
 from unittest import mock
@@ -374,3 +376,30 @@ def test_double_backward_is_refused():
     leaves = leaves_on("cpu", tensors)
     with pytest.raises(RuntimeError, match="double backward"):
         torch.autograd.grad(fused("cross_entropy", leaves, target), leaves, create_graph=True)
+
+
+@on_ranks(2)
+def test_the_module(ranks):
+    tensors, target = head(3, 5)
+    options = {"weight": torch.rand(21) + 0.5, "z_loss": 1e-3, "reduction": "sum"}
+    where = {"group": ranks.group, "vocab_size": 21, "ignore_index": None}
+    module = copy.deepcopy(shardloss.LinearCrossEntropyLoss(chunk_size=4, **options, **where))
+    x, w, b = tensors
+    span = ranks.span(21)
+    unfused("cross_entropy", target, tensors, **options).check_result(
+        module(x, w[span], target, b[span])
+    )
+    assert list(module.state_dict()) == ["weight"] and not list(module.parameters())
+
+
+def test_the_module_is_stored_by_its_public_name():
+    stored = pickle.dumps(shardloss.LinearCrossEntropyLoss(fp8_backward=True))
+    assert pickle.loads(stored).fp8_backward and b"shardloss._" not in stored
+
+
+@pytest.mark.parametrize("tokens", [(7,), (2, 7)])
+@pytest.mark.parametrize("name", ["cross_entropy", "token_stats"])
+def test_a_swapped_input_and_weight(name, tokens):
+    (x, w), target = head(*tokens, bias=False)
+    with pytest.raises(ValueError, match="input and linear_weight seem to be swapped"):
+        fused(name, [w, x], target)

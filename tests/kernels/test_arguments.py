@@ -37,7 +37,7 @@ LOGITS, TARGET = torch.randn(4, 6), torch.tensor([0, 1, 2, 5])
         (ValueError, "weight", torch.ones(6, requires_grad=True)),
         (ValueError, "reduction", "average"),
         (ValueError, "reduction", "token_stats"),
-        (TypeError, "ignore_index", None),
+        (TypeError, "ignore_index", 1.0),
         (ValueError, "ignore_index", 2**63),
         (ValueError, "label_smoothing", 1.1),
         (ValueError, "label_smoothing", math.nan),

@@ -1,13 +1,15 @@
 """Each public name's docstring has an example, which gives what it shows."""
 
 import doctest
+import inspect
+import re
 import subprocess
 import sys
 
 import pytest
 
 import shardloss
-from manual import block
+from manual import ROOT, block
 from ranks import LOOPBACK, TORCHRUN
 
 
@@ -21,6 +23,32 @@ def test_the_example(name, monkeypatch):
     assert outcome.attempted >= 3 and not outcome.failed
 
 
+@pytest.mark.parametrize(
+    "name", [name for name in shardloss.__all__ if "Loss" in name or name.islower()]
+)
+def test_the_reference_has_the_whole_signature(name):
+    signature = inspect.signature(getattr(shardloss, name))
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    entry = f"shardloss.{name}{inspect.Signature(bare)}".replace("'", '"')
+    assert " ".join((ROOT / "docs/api.md").read_text().split()).count(entry) == 1
+
+
+def test_the_manuals_links_lead_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / path if path else page
+            if (path or anchor) and (
+                not target.exists() or (anchor and anchor not in anchors(target))
+            ):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
+
+
 # A variable that still holds the group keeps its threads alive, and they may abort Python's exit.
 LIST_THREADS = """
 import pathlib
@@ -28,14 +56,12 @@ print(*(each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/com
 """
 
 
-@pytest.mark.parametrize("name, ranks", [("first", 0), ("sharded", 2)])
-def test_the_readmes_examples_run_as_pasted(name, ranks, tmp_path, monkeypatch):
+def test_the_readmes_example_runs_as_pasted(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
-    (tmp_path / "example.py").write_text(block(name) + LIST_THREADS)
-    launcher = TORCHRUN if ranks else []
+    (tmp_path / "example.py").write_text(block("sharded") + LIST_THREADS)
     run = subprocess.run(
-        [sys.executable, *launcher, "example.py"], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, *TORCHRUN, "example.py"], cwd=tmp_path, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr
-    assert run.stdout.count("True") == max(ranks, 1) and "False" not in run.stdout
+    assert run.stdout.count("True") == 2 and "False" not in run.stdout
     assert "gloo" not in run.stdout

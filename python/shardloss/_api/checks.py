@@ -73,6 +73,21 @@ def autocasts(tensor: Tensor) -> bool:
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
+def refuse_swapped(input: Tensor, weight: Tensor, target: Tensor | None) -> None:
+    """Liger takes the weight first. Then the target fits our weight, and not our input."""
+    if not all(isinstance(x, Tensor) and x.dim() for x in (input, weight, target)):
+        return
+    assert target is not None
+    if input.dim() != 2 or target.shape[0] == input.shape[0] or weight.dim() < 2:
+        return
+    if weight.shape[:-1] == target.shape[: weight.dim() - 1]:
+        raise ValueError(
+            f"input and linear_weight seem to be swapped: target has shape {tuple(target.shape)}, "
+            f"which fits linear_weight {tuple(weight.shape)} and not input {tuple(input.shape)}. "
+            "Pass the hidden states first, and the weight second"
+        )
+
+
 def check_head(head: Head, names: Sequence[str]) -> torch.dtype:
     """Return the dtype of the matmuls. Whether the shards' shapes fit, the ranks find out."""
     input, weight, bias, low_rank = head

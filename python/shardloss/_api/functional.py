@@ -20,7 +20,7 @@ def cross_entropy(
     vocab_size: int | None = None,
     vocab_start: int | None = None,
     weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
@@ -39,7 +39,7 @@ def cross_entropy(
         vocab_size: needed for uneven shards. Alone, it means `torch.chunk`'s split.
         vocab_start: this shard's first class, for any other split.
         weight: class weights over the whole vocabulary.
-        ignore_index: tokens with this target are not read, and their gradient is 0.
+        ignore_index: tokens with this target are not read, and their gradient is 0. None: -100.
         reduction: "mean", "sum" or "none".
         label_smoothing: as in PyTorch, over all valid classes.
         z_loss: adds `z_loss * logsumexp(z)**2` to each counted token's loss.
@@ -86,7 +86,7 @@ def token_stats(
     group: Group = None,
     vocab_size: int | None = None,
     vocab_start: int | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     valid_vocab_size: int | None = None,
@@ -152,7 +152,7 @@ def linear_cross_entropy(
     vocab_size: int | None = None,
     vocab_start: int | None = None,
     weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
@@ -226,7 +226,7 @@ def linear_token_stats(
     group: Group = None,
     vocab_size: int | None = None,
     vocab_start: int | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     valid_vocab_size: int | None = None,
@@ -284,7 +284,7 @@ def linear_token_loss(
     group: Group = None,
     vocab_size: int | None = None,
     vocab_start: int | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     valid_vocab_size: int | None = None,

@@ -1,19 +1,50 @@
-"""`cross_entropy` as a module."""
+"""The losses as modules."""
 
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from shardloss._api.functional import cross_entropy
+from shardloss._api.functional import cross_entropy, linear_cross_entropy
+from shardloss._api.prepare import Weight
 from shardloss._buffer.options import OPTION_TYPES, make_options
 from shardloss._dtensor.plain import Group, process_group
 
-_OPTIONS = tuple(name for name in cross_entropy.__kwdefaults__ or () if name in OPTION_TYPES)
+
+class _Loss(nn.Module):
+    """Holds a function's keywords as attributes. The class weights are a buffer."""
+
+    group: Group
+    weight: Tensor | None
+    _names: tuple[str, ...]  # of the other keywords
+
+    def __init_subclass__(cls, function: Any = None) -> None:
+        if function is not None:
+            cls._names = tuple(name for name in function.__kwdefaults__ if name in OPTION_TYPES)
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        super().__init__()
+        self.register_buffer("weight", arguments["weight"])
+        for name in ("group", *self._names):
+            setattr(self, name, arguments[name])
+        # Bad values fail here, not at the first step.
+        process_group(self.group)
+        make_options(**{name: arguments[name] for name in self._names})
+
+    def _keywords(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("group", "weight", *self._names)}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Loss":
+        # A process group cannot be copied, and a copy of the model should share it.
+        memo[id(self.group)] = self.group
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        return twin
 
 
-class CrossEntropyLoss(nn.Module):
-    """Holds the keywords of `shardloss.cross_entropy`. `weight` is a buffer.
+class CrossEntropyLoss(_Loss, function=cross_entropy):
+    """`shardloss.cross_entropy` as a module, with the same keywords.
 
     Example:
         >>> import torch, shardloss
@@ -22,7 +53,6 @@ class CrossEntropyLoss(nn.Module):
         tensor(1.3863)
     """
 
-    weight: Tensor | None
     invariant = False  # pickles of formats 1 and 2 lack it
 
     def __init__(
@@ -32,7 +62,7 @@ class CrossEntropyLoss(nn.Module):
         vocab_size: int | None = None,
         vocab_start: int | None = None,
         weight: Tensor | None = None,
-        ignore_index: int = -100,
+        ignore_index: int | None = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
@@ -42,35 +72,53 @@ class CrossEntropyLoss(nn.Module):
         inplace_backward: bool = False,
         invariant: bool = False,
     ) -> None:
-        super().__init__()
-        self.register_buffer("weight", weight)
-        self.group = group
-        self.vocab_size = vocab_size
-        self.vocab_start = vocab_start
-        self.ignore_index = ignore_index
-        self.reduction = reduction
-        self.label_smoothing = label_smoothing
-        self.z_loss = z_loss
-        self.logit_scale = logit_scale
-        self.softcap = softcap
-        self.valid_vocab_size = valid_vocab_size
-        self.inplace_backward = inplace_backward
-        self.invariant = invariant
-        # Bad values fail here, not at the first step.
-        process_group(group)
-        make_options(**self._options())
-
-    def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _OPTIONS}
+        super().__init__(locals())
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        return cross_entropy(
-            logits, target, group=self.group, weight=self.weight, **self._options()
-        )
+        return cross_entropy(logits, target, **self._keywords())
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "CrossEntropyLoss":
-        # A process group cannot be copied, and a copy of the model should share it.
-        memo[id(self.group)] = self.group
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
-        return twin
+
+class LinearCrossEntropyLoss(_Loss, function=linear_cross_entropy):
+    """`shardloss.linear_cross_entropy` as a module, with the same keywords. It has no parameters.
+
+    Example:
+        >>> import torch, shardloss
+        >>> loss_fn = shardloss.LinearCrossEntropyLoss(z_loss=1e-4)
+        >>> loss_fn(torch.randn(3, 8), torch.zeros(4, 8), torch.tensor([0, 3, -100]))
+        tensor(1.3865)
+    """
+
+    def __init__(
+        self,
+        *,
+        chunk_size: int | None = None,
+        reduce_input_grad: bool = True,
+        skip_ignored: bool = False,
+        data_parallel: str | None = None,
+        logits_dtype: torch.dtype | None = None,
+        fp8_backward: bool = False,
+        group: Group = None,
+        vocab_size: int | None = None,
+        vocab_start: int | None = None,
+        weight: Tensor | None = None,
+        ignore_index: int | None = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        valid_vocab_size: int | None = None,
+    ) -> None:
+        super().__init__(locals())
+
+    def forward(
+        self,
+        input: Tensor,
+        linear_weight: Weight,
+        target: Tensor,
+        linear_bias: Tensor | None = None,
+    ) -> Tensor:
+        keywords = self._keywords()
+        return linear_cross_entropy(
+            input, linear_weight, target, linear_bias=linear_bias, **keywords
+        )

@@ -220,6 +220,7 @@ def _on_head(
 ) -> Results:
     given, options = _options(target, keywords)
     head = _as_head(*linear)
+    checks.refuse_swapped(head.input, head.weight, target)
     dtype = checks.check_head(head, STUDENT)
     layout, ranks = _head_layout(head, _with_logits_dtype(options, dtype), group, result_dtype)
     local = _local_head(layout, head, layout.activation("input", head.input), STUDENT)

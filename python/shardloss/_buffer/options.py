@@ -51,6 +51,10 @@ def _integer(name: str, value: object) -> int:
     return int(value)
 
 
+def _ignore_index(name: str, value: object) -> int:
+    return -100 if value is None else _integer(name, value)  # as in `F.linear_cross_entropy`
+
+
 def _count(name: str, value: object) -> int:
     if (number := _integer(name, value)) < 1:
         raise ValueError(f"{name} must be at least 1, got {number}")
@@ -95,7 +99,7 @@ class Options(NamedTuple):
     # "cross_entropy", "token_stats", "top_k" or "distillation"
     kind: Annotated[str, _kind] = "cross_entropy"
     reduction: Annotated[str, _reduction] = "none"
-    ignore_index: Annotated[int, _integer] = -100
+    ignore_index: Annotated[int, _ignore_index] = -100
     vocab_size: Annotated[int | None, _classes] = None
     vocab_start: Annotated[int | None, _integer] = None
     valid_vocab_size: Annotated[int | None, _count] = None

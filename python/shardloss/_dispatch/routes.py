@@ -181,7 +181,7 @@ def _fused_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
                 group=None,
                 weight=weight,
                 reduction=reduction,
-                ignore_index=-100 if ignore_index is None else ignore_index,
+                ignore_index=ignore_index,
                 label_smoothing=label_smoothing,
                 chunk_size=getattr(options, "batch_chunk_size", None),
                 result_dtype=_result_dtype(input, input.dtype),
