@@ -134,11 +134,11 @@ def all_variants(dtype: torch.dtype) -> Iterator[Variant]:
             yield Variant(options, dtype, width, stride)
     for width, k in itertools.product(WIDTHS, (8, 200)):
         yield Variant(make_options(kind="top_k", k=min(k, width), softcap=30.0), dtype, width)
+    heavy = {"kind": "token_stats", "entropy": True, "softcap": 30.0}
     for invariant in flags:
-        options = make_options(kind="support", entropy=True, softcap=30.0, invariant=invariant)
-        yield Variant(options, dtype)
+        yield Variant(make_options(has_support=True, invariant=invariant, **heavy), dtype)
     for ids in (8, 64, 128):
-        yield Variant(make_options(kind="several_ids", ids=ids, entropy=True, softcap=30.0), dtype)
+        yield Variant(make_options(ids=ids, **heavy), dtype)
     for width, cap in itertools.product(WIDTHS, caps if dtype == torch.float32 else ()):
         for kind in (
             {"label_smoothing": 0.1},
@@ -147,8 +147,10 @@ def all_variants(dtype: torch.dtype) -> Iterator[Variant]:
         ):
             yield Variant(make_options(softcap=cap, **kind), dtype, width, narrowed=True)
     # With a teacher: each divergence on each tile, at its heaviest.
-    for width, beta in itertools.product(WIDTHS, (0.0, 0.5, 1.0)):
-        yield Variant(make_options(kind="distillation", beta=beta, **CAPS, **HARD), dtype, width)
+    divergences = [{"beta": beta} for beta in (0.0, 0.5, 1.0)]
+    divergences += [{"divergence": name} for name in ("tv", "acceptance")]
+    for width, picked in itertools.product(WIDTHS, divergences):
+        yield Variant(make_options(kind="distillation", **picked, **CAPS, **HARD), dtype, width)
 
 
 def _main_loop(code: list[tuple[str, str]], exp: str, per_step: int) -> list[str]:

@@ -37,16 +37,15 @@ def _backward(
 ) -> Tensor:
     """Return the gradient, in `out` if that is given. `out` may be `logits`."""
     with passes.profiled("backward", kernels):
-        passes.note(call, kernels, saved, upstream)
         rows = strides.as_rows(logits)
         if out is None:
             out = strides.new_gradient(logits, rows)
         out_rows = out if rows is logits else strides.view_like(out, rows)
         if rows is not None and out_rows is not None:
-            passes.backward(call, kernels, rows, out_rows, saved, upstream)
+            passes.backward(call, kernels, rows, out_rows, saved, upstream, notes=True)
             return out
         rows = logits.clone(memory_format=torch.contiguous_format).flatten(0, -2)
-        passes.backward(call, kernels, rows, rows, saved, upstream)
+        passes.backward(call, kernels, rows, rows, saved, upstream, notes=True)
         return out.copy_(rows.view(out.shape))
 
 

@@ -112,11 +112,28 @@ def forward(
 
 
 def backward(
-    call: Call, kernels: Kernels, logits: Tensor, out: Tensor, saved: Tensor, upstream: Upstream
+    call: Call,
+    kernels: Kernels,
+    logits: Tensor,
+    out: Tensor,
+    saved: Tensor,
+    upstream: Upstream,
+    notes: bool = False,
 ) -> None:
-    """Write the logits' gradient to `out`, which may be `logits`. Nothing is sent."""
+    """Write the logits' gradient to `out`, which may be `logits`. Nothing is sent.
+
+    With `notes`, also do as `note` does. A head notes its whole pass instead of each chunk's.
+    """
     targets = call.targets
     ids = call.ids
+    if ids is not None and upstream.value is not None and call.support is None:
+        # The further ids' columns are written after the rest of the row.
+        of_rows, rest = kernels.split_upstream(ids, targets, saved, upstream)
+        backward(call._replace(ids=None), kernels, logits, out, of_rows, rest, notes)
+        kernels.scatter_ids(out, ids, targets, saved, upstream.value, rest)
+        return
+    if notes:
+        note(call, kernels, saved, upstream)
     if call.support is not None:
         grad = SparseMatrix.gathered(call, kernels, logits).differentiated(call, saved, upstream)
         kernels.scatter_values(grad.pattern, grad.values, out.zero_())
@@ -124,12 +141,8 @@ def backward(
         kernels.pair_gradient(logits, _teacher(call, logits), out, targets, saved, upstream)
     elif ids is None:
         kernels.gradient(logits, out, targets, saved, upstream)
-    elif upstream.value is None:
+    else:
         kernels.gradient(logits, out, targets, saved[:, : SAVED.size].contiguous(), upstream)
-    else:  # the further ids' columns are written after the rest of the row
-        of_rows, rest = kernels.split_upstream(ids, targets, saved, upstream)
-        kernels.gradient(logits, out, targets, of_rows, rest)
-        kernels.scatter_ids(out, ids, targets, saved, upstream.value, rest)
 
 
 def note(call: Call, kernels: Kernels, saved: Tensor, upstream: Upstream) -> None:
