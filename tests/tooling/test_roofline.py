@@ -69,10 +69,10 @@ def test_the_heads_calls_are_near_their_floor(tmp_path):
 
 def test_the_estimate_beside_times_that_others_recorded():
     output = run("bench/roofline.py", "--recorded", launcher=OUTSIDE)
-    page = (ROOT / "docs/benchmarks.md").read_text()
     lines = [line.rstrip("| ") for line in output.splitlines()[-9:] if "not installed" not in line]
-    assert len(lines) >= 5 and "the Liger-Kernel project's" in output
-    assert [line for line in lines if line not in page] == []
+    ratios = [float(line.rpartition("|")[2]) for line in lines]
+    assert len(ratios) >= 5 and "the Liger-Kernel project's" in output
+    assert f"{min(ratios):.2f} to {max(ratios):.2f}" in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.slow
