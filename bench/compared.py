@@ -36,11 +36,12 @@ class Call(NamedTuple):
     """A kind of call. Its floor is its matmuls, plus the least passes over its logits."""
 
     title: str
-    matmuls: int  # of tokens x hidden x vocabulary. A call without any takes logits
+    matmuls: float  # of tokens x hidden x vocabulary, in 16 bits. Without any it takes logits
     bytes_per_logit: int  # or per pair of them, with a teacher
     ours: str
     alone: tuple[str, ...] = ()  # the other contenders on one rank
     sharded: tuple[str, ...] = ()
+    bytes_per_weight: int = 0
 
     def case(self, tokens: int, hidden: int, vocab: int, ranks: int) -> Case:
         return Case(
@@ -84,6 +85,8 @@ CALLS = {
         ),
         ("linear + shardloss", *_SHARDED),
     ),
+    # Two of its matmuls run at 1250 TFLOP/s in place of 650, and it casts the weight.
+    "fp8": Call("Head, mean loss", 1 + 2 * 650 / 1250, 6, f"{_HEAD}, fp8*", bytes_per_weight=5),
     "mean32": Call("Head, float32 logits", 3, 10, f"{_HEAD}, float32 logits"),
     "frozen-mean": Call("Frozen head, mean loss", 2, 6, _HEAD, (_COMPILED, *_FUSED), _SHARDED),
     "stats": Call("Head, log-probabilities", 4, 10, _STATS, _PER_TOKEN, _SHARDED),
@@ -100,7 +103,14 @@ CALLS = {
 }
 # Each page's table, as calls and their ranks.
 PAGES = {
-    "README.md": [("mean", 1), ("frozen-mean", 1), ("mean", 8), ("loss", 8)],
+    "README.md": [
+        ("fp8", 1),
+        ("mean", 1),
+        ("frozen-mean", 1),
+        ("fp8", 8),
+        ("mean", 8),
+        ("loss", 8),
+    ],
     "docs/benchmarks.md": [
         ("loss", 1),
         ("stats", 1),

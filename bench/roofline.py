@@ -17,6 +17,7 @@ import json
 import os
 import re
 import sys
+from unittest import mock
 
 from checkout import ROOT, parser_for
 
@@ -37,6 +38,7 @@ from shardloss._bench.contenders import CONTENDERS
 from shardloss._bench.inputs import PADDING, Case, Skipped
 from shardloss._bench.tables import Row, sections, table
 from shardloss._bench.trial import is_our_failure, trials_of
+from shardloss._head import fp8
 from shardloss._head.schedule import Workload, make_schedule
 from shardloss._self_check.machine import package_versions
 
@@ -78,16 +80,21 @@ def estimate(name: str, case: Case, ranks: int) -> Row:
     return trial.row
 
 
-def _narrowed(case: Case, ranks: int) -> Case:
+def _error(name: str, case: Case, ranks: int) -> Row:
     """With all tokens and the same ratio of the other sizes, every head cuts as many chunks."""
     width = -(-case.vocab // ranks)
     shape = Workload(case.tokens, case.tokens, case.hidden, width, ranks, on_cpu=False, itemsize=2)
     run = make_schedule(shape, width, True, True).runs[-1]
-    return case._replace(
+    narrow = case._replace(
         hidden=-(-case.hidden // SHRINKING),
         vocab=max(case.vocab // SHRINKING, PADDING + 1),
         chunk_size=run[-1].stop - run[0].start,
     )
+    with (
+        torch._inductor.config.patch(inplace_buffers=False),  # they race in the emulator
+        mock.patch.object(fp8, "pays", return_value=True),  # or a narrow head would take 16 bits
+    ):
+        return compared.gradient_error(name, narrow)
 
 
 def rows_of(key: str, shape: tuple[int, ...], with_peers: bool, with_errors: bool) -> list[Row]:
@@ -96,15 +103,15 @@ def rows_of(key: str, shape: tuple[int, ...], with_peers: bool, with_errors: boo
     call = CALLS[key]
     case = call.case(*shape)
     ms_per_logit = call.matmuls * 2 * hidden / FLOPS_PER_MS + call.bytes_per_logit / BYTES_PER_MS
-    floor = tokens * -(-vocab // ranks) * ms_per_logit
+    ms_per_weight = call.bytes_per_weight / BYTES_PER_MS
+    floor = -(-vocab // ranks) * (tokens * ms_per_logit + hidden * ms_per_weight)
     names = case.contenders if with_peers else case.contenders[:1]
     rows = [estimate(name, case, ranks) for name in names]
     for name, row in zip(names, rows, strict=True):
         if "estimated_ms" in row:
             row["over_floor"] = row["estimated_ms"] / floor
             if with_errors and CONTENDERS[name].loss:
-                with torch._inductor.config.patch(inplace_buffers=False):  # they race here
-                    row |= compared.gradient_error(name, _narrowed(case, ranks))
+                row |= _error(name, case, ranks)
     return rows
 
 

@@ -4,6 +4,8 @@ Only such a shape meets the library's large matmuls and the default schedule. Th
 take hours for it, so there the tests take a small one.
 """
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -12,6 +14,8 @@ import calls
 import oracle
 from calls import HEADS, each_call
 from ranks import on_ranks
+from shardloss._head import fp8
+from shardloss._head.step import lack_of_fp8
 
 pytestmark = pytest.mark.gpu
 TOKENS, HIDDEN, VOCAB = (8192, 4096, 128256) if backends.CARD else (40, 64, 4099)
@@ -123,6 +127,18 @@ def test_a_trained_head(call):
 @each_call(["head, mean", "head, stats", "head, token loss", "head, KL"], quick=["head, stats"])
 def test_a_frozen_head(call):
     check(HEADS[call], calls.unbiased(tensors_for(HEADS[call])), trained=["x"])
+
+
+@pytest.mark.parametrize("trained", [["x", "w"], ["x"]], ids=["trained", "frozen"])
+def test_fp8_backward(trained):
+    whole = calls.unbiased(tensors_for(HEADS["head, mean"]))
+    if lack := lack_of_fp8(whole["w"], torch.bfloat16):
+        pytest.skip(lack)
+    # At the emulator's small shape FP8 would not pay.
+    pays = fp8.pays if backends.CARD else lambda step, runs: True
+    with mock.patch.object(fp8, "pays", pays), mock.patch.object(fp8, "tiles", wraps=fp8.tiles):
+        check(HEADS["head, mean"], whole, trained, fp8_backward=True)
+        assert fp8.tiles.called
 
 
 @pytest.mark.slow

@@ -40,6 +40,7 @@ _ALL_FUSED_PEERS = FUSED_PEERS + named("liger tensor-parallel head*")
 _MEANS = named(
     "shardloss fused head",
     "shardloss fused head, float32 logits",
+    "shardloss fused head, fp8_backward=True",
     "three bare products",
     "linear + shardloss",
     "F.linear + F.cross_entropy*",

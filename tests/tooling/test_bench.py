@@ -23,6 +23,7 @@ from shardloss._bench.trial import PACES, Pace, Trial
 CPU_SUITES = [suite for suite in SUITES if suite.startswith("cpu")]
 GPU_SUITES = [suite for suite in SUITES if suite not in CPU_SUITES]
 COMPILED = [name for name in CONTENDERS if name.endswith("compiled")]
+NOT_EVERYWHERE = named("shardloss*float32 logits", "shardloss*fp8_backward=True")
 UNCOMPILED = [f"--without={name}" for name in COMPILED]
 
 
@@ -51,11 +52,8 @@ def assert_complete(folder, suite, ranks, without=()):
     expected = [(case, name) for case in small for name in small[case] if name not in without]
     assert [(row["case"], row["contender"]) for row in rows] == expected
     for row in rows:
-        is_ours = (
-            "shardloss" in row["contender"]
-            and row["contender"] != "shardloss fused head, float32 logits"
-        )
-        assert "peak_bytes" in row or ("skipped" in row and not is_ours), row
+        may_skip = "shardloss" not in row["contender"] or row["contender"] in NOT_EVERYWHERE
+        assert "peak_bytes" in row or ("skipped" in row and may_skip), row
         assert row["case"].startswith(f"{row['tokens']} tokens")
         if CONTENDERS[row["contender"]].loss and "loss" in row and "sent_bytes" not in row:
             assert row["gradient_error"] < 0.02, row
@@ -145,6 +143,20 @@ def test_memory_outside_the_allocator_is_charged_to_who_took_it(tmp_path, no_mat
     rows = read_rows(tmp_path, "options-1rank-small")
     assert [(row["outside_bytes"], row["peak_bytes"]) for row in rows] == [(size, 0), (0, size)]
     assert status == 0 and output.endswith("allocator at the end: 64 MiB\n")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability, field", [((9, 0), "ms"), ((8, 0), "skipped")])
+def test_fp8_is_skipped_on_a_gpu_without_it(tmp_path, no_matplotlib, capability, field):
+    if torch.cuda.get_device_capability() < (8, 9) and field == "ms":
+        pytest.skip("this GPU has no FP8")
+    suite = [Case(8, 16, 64, named("*fp8_backward=True"))]
+    with (
+        mock.patch.dict(SUITES, head=suite),
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=capability),
+    ):
+        assert run_here("bench", "head", "--small", "--out", tmp_path)[0] == 0
+    assert field in read_rows(tmp_path, "head-1rank-small")[0]
 
 
 @pytest.mark.gpu

@@ -50,8 +50,15 @@ def test_the_loss_and_a_mean_on_eight_ranks(tmp_path):
 
 def test_the_heads_calls_are_near_their_floor(tmp_path):
     """The estimate follows from counts of launches, bytes and operations, so it never varies."""
-    _, llama = roofline(tmp_path, "--no-peers", "--calls", "loss", *HEADS)
-    rows = [row for row in llama if row["hidden"]]
+    _, llama = roofline(tmp_path, "--no-peers", "--calls", "loss", "fp8", *HEADS)
+    in_fp8 = [row for row in llama if "fp8" in row["contender"]]
+    alone = in_fp8[0]
+    tokens, hidden, vocab = compared.LLAMA
+    matmuls = 2 * tokens * hidden * vocab * (1 / FLOPS_PER_MS + 2 / 1250e9)
+    passes = (6 * tokens + 5 * hidden) * vocab / BYTES_PER_MS
+    assert alone["over_floor"] == pytest.approx(alone["estimated_ms"] / (matmuls + passes))
+    assert alone["estimated_ms"] <= 33 and not any(row["syncs"] for row in in_fp8)
+    rows = [row for row in llama if row["hidden"] and row not in in_fp8]
     for shape in [
         "--vocab=100352 --ranks=8",
         "--tokens=16384 --hidden=1024 --vocab=151936 --ranks=1",

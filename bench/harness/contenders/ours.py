@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 import shardloss
-from shardloss._bench.contenders.registry import contender
-from shardloss._bench.inputs import PADDING, Inputs, Step, policy_loss
+from shardloss._bench.contenders.registry import contender, variant
+from shardloss._bench.inputs import PADDING, Inputs, Skipped, Step, policy_loss
+from shardloss._head.step import lack_of_fp8
 
 
 def _bound(name: str, inputs: Inputs, **options: Any) -> partial[Any]:
@@ -35,6 +36,14 @@ def _cross_entropy(inputs: Inputs, **options: Any) -> Step:
     if inputs.case.hidden:
         options["skip_ignored"] = inputs.case.ignored
     return inputs.step(_bound("cross_entropy", inputs, **options), inputs.target)
+
+
+@variant("shardloss fused head", fp8_backward=True)
+def _in_fp8(inputs: Inputs, **options: Any) -> Step:
+    inputs.need("a GPU")  # a CPU only shows the numerics
+    if lack := lack_of_fp8(inputs.shard, inputs.case.dtype):
+        raise Skipped(lack)
+    return _cross_entropy(inputs, **options)
 
 
 @contender("shardloss, all options", loss=None)
