@@ -27,7 +27,7 @@ TokenStats.__module__ = "shardloss._functional"
 CrossEntropyLoss.__module__ = "shardloss._module"
 Distillation.__module__ = TopLogprobs.__module__ = LinearCrossEntropyLoss.__module__ = "shardloss"
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CrossEntropyLoss",

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import backends
+import breadth
 import calls
 import oracle
 import shardloss
@@ -16,6 +17,7 @@ from calls import Call
 from heads import in_blocks_of
 from manual import ROOT
 from ranks import counted_collectives, on_ranks
+from shardloss._bench.memory import peak_bytes, wait_for_autograd
 from shardloss._head import fp8
 
 MEAN = Call("cross_entropy", "target", {}, head=True, dtype=torch.bfloat16)
@@ -118,6 +120,13 @@ def test_uniform_and_untrained_heads(compiled_device, spread):
     grads = gradients(MEAN, whole, compiled_device)
     exact = check(MEAN, whole, grads, factor=UNTRAINED)
     check_rows(grads[1], exact[1])
+
+
+def test_a_head_that_starts_at_zero(compiled_device):
+    whole = calls.unbiased(model(spread=0.0))
+    of_input, of_weight = gradients(MEAN, whole, compiled_device)
+    check(MEAN, whole, [of_weight], factor=UNTRAINED, which=slice(1, 2))
+    assert not of_input.any()
 
 
 def _confident(whole):
@@ -304,6 +313,22 @@ def test_it_is_used_where_it_pays(tokens, classes, pays):
         target = torch.randint(classes, (tokens,), device="cuda")
         shardloss.linear_cross_entropy(x.requires_grad_(), w, target, fp8_backward=True).backward()
     assert matmul.called == pays
+
+
+@pytest.mark.gpu
+@breadth.cases("tokens, hidden", [(8192, 4096)], [(2048, 4096), (16384, 1024), (40000, 2048)])
+def test_the_peak(tokens, hidden):
+    wait_for_autograd("cuda")
+    torch.cuda.empty_cache()
+    like = {"dtype": torch.bfloat16, "device": "cuda", "requires_grad": True}
+    with backends.without_arithmetic():
+        x, w = (torch.zeros(rows, hidden, **like) for rows in (tokens, 128256))
+        target = torch.randint(len(w), (tokens,), device="cuda")
+        with peak_bytes("cuda", scratch=False) as peak:
+            shardloss.linear_cross_entropy(x, w, target, fp8_backward=True).backward()
+    row = 2 * len(w)
+    room = max(256 << 20, 1024 * row, min(tokens * row / 6, w.nbytes + 2048 * row))
+    assert peak.bytes <= 1.05 * (x.nbytes + 1.5 * w.nbytes + 4 * room)
 
 
 @pytest.mark.slow

@@ -101,3 +101,12 @@ def test_an_example_on_a_model_in_a_folder(tmp_path, example):
     options += [*flags, "--steps", "4", "--length", "16"]
     output = run(*torchrun(2), f"examples/{example}.py", *options)
     assert largest_difference(output) < 1e-5 and (tmp_path / "loss.png").exists()
+
+
+@pytest.mark.trainers
+@pytest.mark.slow
+def test_training_in_fp8(tmp_path):
+    save_a_model(tmp_path)
+    options = ["--model", tmp_path, "--plot", tmp_path / "fp8.png", "--steps", "2", "--seeds", "1"]
+    gaps = re.findall(r"fp8_backward +\S+ \((\S+)\)", run("examples/fp8.py", *options))
+    assert len(gaps) == 4 and abs(float(gaps[0])) < 0.02 and (tmp_path / "fp8.png").exists()
