@@ -145,10 +145,18 @@ def merge_kernel(
 def _launcher(call: Prepared) -> Launcher:
     plan, options = call.plan, call.plan.options
     rows, slots = INVARIANT_MERGE_TILE if options.invariant else merge_tile(plan.world, plan.parts)
-    switches = options.label_smoothing > 0, options.entropy, options.argmax
-    variant = Variant(plan.fields, *switches, rows=rows, columns=slots, prints=call.prints)
-    variant = variant._replace(invariant=options.invariant)
-    return call.launcher(merge_kernel, variant, sanitize_overflow=False)
+    variant = Variant(
+        plan.fields,
+        smoothing=options.label_smoothing > 0,
+        entropy=options.entropy,
+        argmax=options.argmax,
+        invariant=options.invariant,
+        rows=rows,
+        columns=slots,
+        prints=call.prints,
+    )
+    # Left to itself, ptxas spills to stay at 128 registers. These few programs gain nothing by it.
+    return call.launcher(merge_kernel, variant, registers=168, sanitize_overflow=False)
 
 
 def merge(call: Prepared, buffer: Tensor, targets: Targets, reporting: Reporting) -> Outputs:

@@ -67,7 +67,9 @@ class Block(NamedTuple):
 
     def spread(self, of_rows: Tensor) -> Tensor:
         """Give each logit its row's number."""
-        return of_rows[:, None] if self.pattern is None else of_rows[self.pattern.rows]
+        if self.pattern is None:
+            return of_rows[:, None]
+        return of_rows.index_select(0, self.pattern.rows)
 
     def take(self, of_all_rows: Tensor) -> Tensor:
         return self.spread(of_all_rows[self.rows])

@@ -18,8 +18,9 @@ from shardloss._checks.buffer import bad_ids, fingerprint, hashed, id_codes, rec
 
 def _rows_of(support: Support) -> Tensor:
     """Return each id's row, which exists whatever the offsets are."""
-    places = torch.arange(len(support.ids), device=support.ids.device)
-    return torch.searchsorted(support.offsets[1:-1], places, right=True)
+    starts = support.offsets[1:-1].clamp(0, len(support.ids))
+    begun = starts.new_zeros(len(support.ids) + 1).index_add_(0, starts, torch.ones_like(starts))
+    return begun[:-1].cumsum(0)
 
 
 def pattern_of(
@@ -36,7 +37,7 @@ def pattern_of(
     if len(target):
         rows = torch.cat([rows, _rows_of(support)])
         ids = torch.cat([ids, support.ids])
-    columns = columns_of(ids, kernels.plan).where(kernels._counted(target)[rows], NO_CLASS)
+    columns = columns_of(ids, kernels.plan).where(kernels._counted(target).take(rows), NO_CLASS)
     keys = (rows << 24 | columns).sort().values
     columns = (keys & NO_CLASS).masked_fill_(keys.diff(prepend=keys[:1] - 1) == 0, NO_CLASS)
     return Pattern(torch.searchsorted(keys, tokens << 24), (keys >> 24).int(), columns.int())
@@ -147,7 +148,7 @@ def _block(kernels: RowKernels, pattern: Pattern, values: Tensor, targets: Targe
         x=values.masked_fill(absent, -math.inf),
         v=capped(values, plan.tanh_scale).masked_fill(absent, -math.inf),
         columns=pattern.columns,
-        is_target=pattern.columns == target[pattern.rows] - plan.start,
+        is_target=pattern.columns == (target - plan.start).index_select(0, pattern.rows),
         counted=kernels._counted(target[:, None]),
         pattern=pattern,
     )
