@@ -12,6 +12,10 @@ OLD_TRL := $(PINNED)/old-trl
 # `make test-newest` makes these two anew. verl pins an older torch and transformers than the rest.
 NEWEST := .venv-newest
 NEWEST_VERL := .venv-newest-verl
+# Each pins its own transformers, so `make test-frameworks` installs it in .venv-NAME.
+FRAMEWORKS ?= axolotl ms-swift llamafactory
+# ms-swift 4.6 calls torch.jit.script, which torch 2.16 lacks.
+FOR_ms-swift := 'torch<2.15'
 
 # Triton 3.6's interpreter needs NumPy before 2.4, and torch 2.11 a setuptools before 82.
 OLDEST_PINS := torch==2.11.0 'numpy<2.4' 'setuptools<82'
@@ -24,7 +28,7 @@ install = $(1)/bin/uv pip install --quiet --python $(1)/bin/python
 pytest = $(1)/bin/python -m pytest -q -m "trainers and not slow"
 WITHOUT_VERL := tests/integrations tests/tooling --ignore-glob "*_verl.py" --ignore-glob "*_deepspeed.py"
 
-.PHONY: setup-trainers test-trainers test-gpu-trainers test-newest
+.PHONY: setup-trainers test-trainers test-gpu-trainers test-newest test-frameworks
 
 setup-trainers: $(PINNED)/.trainers $(OLDEST)/.trainers $(MEGATRON)/.trainers
 
@@ -52,6 +56,19 @@ test-newest: $(READY)
 	$(ON_GPUS) $(call pytest,$(NEWEST)) $(GPU_WORKERS) $(WITHOUT_VERL) $(ARGS) || status=1; \
 	$(ON_GPUS) $(call pytest,$(NEWEST_VERL)) $(GPU_WORKERS) tests/integrations/test_verl.py $(ARGS) || status=1; \
 	exit $$status
+
+# The newest release of each, beside its stock runs. Every job is a process, so this is slow.
+test-frameworks: $(FRAMEWORKS:%=.venv-%/.framework)
+	status=0; \
+	for name in $(FRAMEWORKS); do \
+		$(ON_GPUS) .venv-$$name/bin/python -m pytest -q tests/integrations/test_frameworks.py $(ARGS) || status=1; \
+	done; \
+	exit $$status
+
+.venv-%/.framework: $(READY) tests/trainers.mk
+	rm -rf $(@D)
+	$(SETUP) VENV=$(@D) PYTHON=$(PYTHON312) CONSTRAINTS=/dev/null EXTRAS=transformers "PINS=pytest $* $(FOR_$*)"
+	touch $@
 
 $(PINNED)/.trainers: $(READY) tests/trainers.mk tests/overrides.txt
 	$(SETUP) VENV=$(PINNED) EXTRAS=dev,trainers

@@ -290,6 +290,22 @@ def test_mixed_precision(ranks):
 
 
 @on_ranks(4)
+def test_fp8_backward(ranks):
+    """Ours may be no further from the float32 run than twice the stock run in bfloat16 is."""
+    with launched(ranks) as folder:
+        stock, exact = (trained(job(folder, 1, each))[1] for each in ("bfloat16", "float32"))
+        for data_parallel in (False, True):
+            config = with_fused_head(job(folder, 1, "bfloat16"), data_parallel)
+            config.loss.fp8_backward = True
+            with watching.in_fp8():
+                ours = trained_on_the_kernels(config)[1]
+            assert 0 < (ours - exact).norm() < 2 * (stock - exact).norm()
+    config.loss.z_loss_weight = 0.1
+    with pytest.raises(ValueError, match="fp8_backward cannot give z_loss_weight's metrics"):
+        config.loss.build()
+
+
+@on_ranks(4)
 def test_what_the_fused_head_cannot_do_is_refused_by_name(ranks):
     from torchtitan.models.common.linear.hi_mid_lo_linear import HiMidLoLinear
 

@@ -16,18 +16,20 @@ from models import (
     DECODER,
     HYBRID,
     MODELS,
+    alike,
     check_gradients,
     check_same_step,
     fused,
     inputs,
+    lora,
     runnable,
     switch,
     tiny,
     twins,
 )
 from ranks import on_ranks
-from shardloss.integrations.transformers import causal_lm_loss, use_fused_head
-from watching import falls_back, quiet
+from shardloss.integrations.transformers import causal_lm_loss, token_stats, use_fused_head
+from watching import falls_back, in_fp8, quiet
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.trainers
@@ -131,6 +133,31 @@ def test_smoothing_and_z_loss(training):
     expected.backward()
     torch.testing.assert_close(loss, expected)
     check_gradients(model, stock)
+
+
+@also_on_gpus
+@fewer_on_gpus("adapted", [False], [True])
+def test_fp8_backward(adapted):
+    """The gradients have the error of an FP8 tail, and the loss has none."""
+    model, stock = twins("phi")
+    if adapted:
+        model, stock = alike(lambda each: lora(each, target_modules=["lm_head"]), model, stock)
+    switch(model, fp8_backward=True)
+    batch = inputs()
+    with quiet(), in_fp8():
+        (loss := model(**batch).loss).backward()
+    (expected := stock(**batch).loss).backward()
+    torch.testing.assert_close(loss, expected)
+    ours, theirs = (
+        torch.cat([p.grad.flatten() for p in each.parameters() if p.requires_grad])
+        for each in (model, stock)
+    )
+    assert 1e-4 < (ours - theirs).norm() / theirs.norm() < 0.05
+    # These calls have no such option.
+    torch.testing.assert_close(model.eval()(**batch).loss, expected)
+    counted = (batch["labels"][:, 1:] != -100).sum()
+    torch.testing.assert_close(-token_stats(model, **batch).logprob.sum() / counted, expected)
+    check_same_step(switch(model.train()), stock, fused())
 
 
 def test_evaluation_without_logits():

@@ -163,6 +163,24 @@ def test_mixed_precision_with_float32_master_weights(ranks):
     assert 0 < errors[0] < 2 * errors[1]
 
 
+@pytest.mark.gpu
+@on_ranks(2)
+def test_float16_weights_under_a_bfloat16_policy(ranks):
+    """FSDP does not cast the head, and the head takes no such pair of dtypes."""
+    mesh, batch, grads = ranks.mesh(), own_batch(ranks, 0), []
+    ours, stock, exact = alike(lambda _: tiny("phi").half(), *"abc")
+    for model in (
+        ours_under_fsdp(ours, mesh, BFLOAT16),
+        stock_under_fsdp(stock, mesh, BFLOAT16),
+        stock_under_fsdp(exact.float(), mesh),
+    ):
+        with quiet():
+            model(**batch).loss.backward()
+        grads.append(torch.cat([oracle.whole(p.grad).flatten() for p in model.parameters()]))
+    assert ours.lm_head.weight.grad.dtype == torch.float16
+    assert 0 < (grads[0] - grads[2]).norm() < 2 * (grads[1] - grads[2]).norm()
+
+
 @also_on_gpus
 @fewer_on_gpus("kind", ["gemma2", "lm_head"], ["q_proj"])
 @on_ranks(2)

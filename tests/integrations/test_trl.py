@@ -23,7 +23,9 @@ from manual import recipe
 from models import CLASSES, SIZES, check_gradients, inputs, tiny, twins
 from ranks import on_ranks
 from shardloss.integrations import transformers as adapter
+from shardloss.integrations._status import Status
 from shardloss.integrations.trl import use_fused_head
+from shardloss.integrations.trl._heads import Heads
 from trainer_runs import FSDP2, weights_of
 from watching import quiet, watched
 
@@ -280,6 +282,29 @@ def test_mixed_precision(tmp_path):
         for switch, bf16 in [(use_fused_head, True), (None, True), (None, False)]
     )
     assert 0 < (ours - exact).norm() < 2 * (stock - exact).norm()
+
+
+@pytest.mark.parametrize(
+    "student, teacher",
+    [("bfloat16 float32", "float32 float32"), ("float32 bfloat16", "float16 bfloat16")],
+)
+def test_each_distilled_head_multiplies_in_the_dtype_of_its_hidden_states(student, teacher):
+    """Outside autocast, with the dtypes of the hidden states and of the weight."""
+
+    def operands(dtypes):
+        hidden, weight = (getattr(torch, name) for name in dtypes.split())
+        return torch.randn(2, 5, 16).to("cuda", hidden), torch.randn(CLASSES, 16).to("cuda", weight)
+
+    (hidden, weight), (teacher_hidden, teacher_weight) = operands(student), operands(teacher)
+    mask = torch.ones(2, 5, device="cuda")
+    heads = Heads(None, Status("a head"))
+    loss, *_ = heads.divergence(hidden, teacher_hidden, weight, teacher_weight, mask, beta=0.0)
+    ours, theirs = (
+        (states.double() @ head.to(states.dtype).double().T).log_softmax(-1)
+        for states, head in [(hidden, weight), (teacher_hidden, teacher_weight)]
+    )
+    expected = (theirs.exp() * (theirs - ours)).sum(-1).mean()
+    torch.testing.assert_close(loss, expected.float())
 
 
 @cases(

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 def block(name):
     """The code that follows `<!-- tested: name -->`."""
     text = "\n".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
-    (code,) = re.findall(rf"<!-- tested: {name} -->\n```python\n(.*?)```", text, re.DOTALL)
+    (code,) = re.findall(rf"<!-- tested: {name} -->\n```\w+\n(.*?)```", text, re.DOTALL)
     return code
 
 

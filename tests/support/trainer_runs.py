@@ -20,7 +20,7 @@ def examples(count):
     return [{"input_ids": x, "labels": y} for x, y in zip(ids, labels, strict=True)]
 
 
-def trainer(model, folder, compute_metrics=None, every_gpu=False, **changes):
+def trainer(model, folder, compute_metrics=None, every_gpu=False, callbacks=None, **changes):
     import transformers
 
     settings = {
@@ -46,6 +46,7 @@ def trainer(model, folder, compute_metrics=None, every_gpu=False, **changes):
         train_dataset=examples(64),
         eval_dataset=examples(8),
         compute_metrics=compute_metrics,
+        callbacks=callbacks,
     )
 
 

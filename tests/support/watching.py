@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import backends
 import oracle
 import shardloss
+from shardloss._head import fp8
 
 CHUNK = 4  # the `chunk_size` that the watched heads get
 
@@ -55,6 +56,18 @@ def watched(classes, ranks=1):
     with counted_passes() as seen, CommDebugMode():
         seen.most_rows = 0
         yield seen
+
+
+@contextmanager
+def in_fp8():
+    """An FP8 matmul must run, although it would not pay at a tiny model's size."""
+    multiply = fp8._Factor.multiply
+    with (
+        mock.patch.object(fp8, "pays", lambda *_: True),
+        mock.patch.object(fp8._Factor, "multiply", autospec=True, side_effect=multiply) as matmul,
+    ):
+        yield
+    assert matmul.called
 
 
 @contextmanager

@@ -195,6 +195,7 @@ def test_torchtitans_fused_head_of_format_4():
     assert stored["head_config"] == FusedHeadLoss.Config(global_vocab_size=12, data_parallel=True)
     for loss_fn in (stored["head_config"].build(), stored["head"]):
         assert type(loss_fn) is FusedHeadLoss and loss_fn.data_parallel and loss_fn.vocab_size == 12
+        assert loss_fn.z_loss_weight is None and not loss_fn.fp8_backward
 
 
 @pytest.mark.trainers

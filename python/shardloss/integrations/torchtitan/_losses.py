@@ -108,13 +108,21 @@ class FusedHeadLoss(titan.ChunkedLossWrapper):
         z_loss_weight: float | None = None
         """As in torchtitan's `CrossEntropyLoss`, with the same two metrics."""
 
+        fp8_backward: bool = False
+        """As in `shardloss.linear_cross_entropy`."""
+
         __setstate__ = CrossEntropyLoss.Config.__setstate__
 
-    z_loss_weight: float | None = None  # pickles of format 4 lack it
+    # Pickles of format 4 lack these.
+    z_loss_weight: float | None = None
+    fp8_backward = False
 
     def __init__(self, config: Config) -> None:
         if not isinstance(config.data_parallel, bool):
             raise TypeError(f"data_parallel must be True or False, got {config.data_parallel!r}")
+        if config.fp8_backward and config.z_loss_weight is not None:
+            raise ValueError("fp8_backward cannot give z_loss_weight's metrics. Leave one out")
+        self.fp8_backward = config.fp8_backward
         self.vocab_size = config.global_vocab_size
         self.data_parallel = config.data_parallel
         self.z_loss_weight = config.z_loss_weight
@@ -147,7 +155,7 @@ class FusedHeadLoss(titan.ChunkedLossWrapper):
         z_loss = self.z_loss_weight
         if z_loss is None:
             loss = shardloss.linear_cross_entropy(
-                hidden, weight, labels, reduction="sum", **options
+                hidden, weight, labels, reduction="sum", fp8_backward=self.fp8_backward, **options
             )
             return (loss.clone(),)  # FSDP's hook would be lost on a view
         loss, stats = shardloss.linear_token_loss(

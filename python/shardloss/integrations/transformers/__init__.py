@@ -1,6 +1,7 @@
 """Hugging Face transformers: a language model's fused head, its per-token results, and a loss."""
 
 import inspect
+import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -32,6 +33,7 @@ from shardloss.integrations.transformers._switch import FOR_LIGER, FusedForward,
 from shardloss.integrations.transformers._trainer import trainer_patch
 
 __all__ = [
+    "FusedHeadCallback",
     "causal_lm_loss",
     "clip_grad_norm_",
     "distillation_loss",
@@ -40,6 +42,13 @@ __all__ = [
 ]
 
 _check_release = trainer_patch
+FusedHeadCallback: Any  # `__getattr__` imports it, and transformers with it
+
+
+def __getattr__(name: str) -> Any:
+    if name != "FusedHeadCallback":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(f"{__name__}._callback:{name}")
 
 
 def _check_group(group: object, most_dimensions: int = 1) -> None:
@@ -74,6 +83,7 @@ def use_fused_head(
     z_loss: float = 0.0,
     skip_ignored: bool = True,
     eval_logits: bool = True,
+    fp8_backward: bool = False,
 ) -> None:
     """Switches a language model, bare or wrapped, to `linear_cross_entropy`, in place.
 
@@ -91,8 +101,9 @@ def use_fused_head(
         skip_ignored: as in `linear_cross_entropy`. It is off while a graph is compiled or captured.
         eval_logits: False leaves the logits out in evaluation mode too, if there are `labels`.
 
-    `chunk_size`, `label_smoothing` and `z_loss` are `linear_cross_entropy`'s. `logits_dtype` goes
-    to every fused call, so by default the loss rounds its logits, and statistics do not.
+    `chunk_size`, `label_smoothing`, `z_loss` and `fp8_backward` are `linear_cross_entropy`'s.
+    `logits_dtype` goes to every fused call, so by default the loss rounds its logits, and
+    statistics do not.
 
     Raises:
         ValueError: naming the model and the cause, if its head cannot be fused. Nothing is changed.
@@ -106,6 +117,7 @@ def use_fused_head(
         label_smoothing=label_smoothing,
         z_loss=z_loss,
         skip_ignored=skip_ignored,
+        fp8_backward=fp8_backward,
     )
     bare = language_model(model)
     try:
@@ -122,7 +134,7 @@ def use_fused_head(
     forward.skip_ignored = skip_ignored
     forward.eval_logits = eval_logits
     shifts = bool(shifts_labels(bare.loss_function))
-    bare.loss_function = CausalLMLoss(None, label_smoothing, z_loss, shifts)
+    bare.loss_function = CausalLMLoss(None, label_smoothing, z_loss, shifts, fp8_backward)
 
 
 def token_stats(

@@ -89,6 +89,7 @@ class CausalLMLoss(Loss):
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     shifts: bool = True
+    fp8_backward: bool = False
     status: Status | None = None  # a switched model reports for its loss
 
     def of(self, batch: Batch, **options: Any) -> Any:
@@ -98,7 +99,9 @@ class CausalLMLoss(Loss):
             self.has_trained = True
         options["label_smoothing"] = options.get("label_smoothing") or self.label_smoothing
         options.setdefault("reduction", "mean")
-        if not isinstance(batch.logits, (DeferredLogits, DTensor)):
+        if isinstance(batch.logits, DeferredLogits):
+            options["fp8_backward"] = self.fp8_backward
+        elif not isinstance(batch.logits, DTensor):
             options.update(group=self.group, vocab_size=batch.vocab_size)
         return batch.score(
             shardloss.cross_entropy, shardloss.linear_cross_entropy, z_loss=self.z_loss, **options

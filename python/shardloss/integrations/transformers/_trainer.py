@@ -98,19 +98,17 @@ def _fsdp_mesh(state: Any) -> Any:
 
 
 def _prepare(call: Function, accelerator: Any, model: nn.Module) -> Any:
-    """Shard a `data_parallel` head as FSDP2 wraps the model. accelerate 1.16 has these lines:
+    """Shard a `data_parallel` head as FSDP2 wraps the model.
 
-        Accelerator._prepare_fsdp2:  model = fsdp2_prepare_model(self, model)
-        fsdp2_prepare_model:  fsdp2_kwargs["ignored_params"] = get_parameters_from_modules(...)
-
-    By the second, it has made the float32 master weights and saved any that rank 0 alone has.
+    accelerate 1.16's `_prepare_fsdp2` has `model = fsdp2_prepare_model(self, model)`. By its first
+    call of `fully_shard`, that has made the float32 master weights and saved any that rank 0 alone
+    has. So has the function that axolotl puts in its place.
     """
     owners: list[Any] = [module for module in model.modules() if MODE in vars(module)]
     if not owners or is_fsdp_unit(getattr(model, "_orig_mod", model)):
         return call()
-    plugin = accelerator.state.fsdp_plugin
     for owner in filter(given_mesh, owners):  # accelerate's mesh replaces the caller's group
-        if plugin.cpu_ram_efficient_loading:
+        if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
             raise ValueError(
                 "with cpu_ram_efficient_loading, only rank 0 has the head's weight. Call "
                 "use_fused_head without a group, and accelerate's mesh will be used"
@@ -119,17 +117,13 @@ def _prepare(call: Function, accelerator: Any, model: nn.Module) -> Any:
         del owner.resize_token_embeddings, owner.save_pretrained
     heads = nn.ModuleList()
 
-    def with_heads(call: Function, device: Any) -> Any:
-        for owner in owners:
+    def without_heads(call: Function, ignored_params: Any) -> Any:
+        for owner in () if heads else owners:
             shard(owner, _fsdp_mesh(accelerator.state))
             heads.extend(linears(owner.get_output_embeddings()))
-        return call() | set(heads.to(device).parameters())
+        return call(ignored_params={*heads.parameters(), *(ignored_params or ())})
 
-    patch = Patch().replace(
-        "accelerate.utils.fsdp_utils", "get_parameters_from_modules", with_heads
-    )
-    # With None there, accelerate skips the second line.
-    with patch.set(plugin, "ignored_modules", plugin.ignored_modules or []):
+    with Patch().replace("torch.distributed.fsdp", "fully_shard", without_heads):
         prepared = call()
     heads.to(accelerator.device)  # with `cpu_offload`, loading leaves them on the host
     return prepared
