@@ -65,6 +65,20 @@ def test_vocabularies_that_are_padded_differently(ranks, sizes, sharded):
     check(students, teachers, **OPTIONS)
 
 
+@pytest.mark.parametrize("dtypes", ["bfloat16 float32", "float32 bfloat16", "bfloat16 float16"])
+def test_each_multiplies_in_its_own_dtype(dtypes):
+    student, teacher = (tiny("llama").to(getattr(torch, name)) for name in dtypes.split())
+    batch = inputs()
+    ours, theirs = (
+        model.model(batch["input_ids"])[0].double() @ model.lm_head.weight.double().T
+        for model in (student, teacher)
+    )
+    target = F.pad(batch["labels"], (-1, 1), value=-100)
+    expected = oracle.distillation_loss(ours, theirs.detach(), target).loss
+    found = distillation_loss(switch(student), switch(teacher), **batch).loss
+    torch.testing.assert_close(found, expected.float())
+
+
 @also_on_gpus
 def test_lora_on_both_heads():
     def adapted(kind, **sizes):

@@ -4,15 +4,17 @@ from typing import Any, Literal
 
 import torch
 from axolotl.integrations.base import BasePlugin
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from shardloss.integrations.transformers import FusedHeadCallback
 
 __all__ = ["ShardlossPlugin"]
 
 
-class Options(BaseModel, extra="forbid"):
+class Options(BaseModel):
     """Those of `use_fused_head`. YAML reads `1e-4` as a string, which these types convert."""
+
+    model_config = ConfigDict(extra="forbid")
 
     data_parallel: Literal["mean"] | None = None
     logits_dtype: Literal["float32", "bfloat16", "float16"] | None = None
