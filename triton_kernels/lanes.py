@@ -72,9 +72,9 @@ def in_each_thread(x: tl.tensor, like: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """A row's finite value, tied to the thread's number so that it stays in the thread's registers.
 
     ptxas keeps a scalar in a uniform register, and an instruction takes only one of those. It would
-    copy a second one anew for every element.
+    copy a second one anew for every element. The exact tanh leaves no register to spare for that.
     """
-    if V.tile.rows == 1:
+    if V.tile.rows == 1 and not V.exact_tanh:
         thread = tl.arange(0, like.shape[1])[None, :] // V.tile.vector % 32
         x = tl.fma(thread.to(tl.float32), x - x, x)
     return x
