@@ -11,7 +11,7 @@ from shardloss._backends import reference
 from shardloss._buffer.fields import Fields
 from shardloss._buffer.options import MAX_VOCAB_SIZE
 from shardloss._buffer.plan import Plan
-from shardloss._buffer.tensors import MAX_ROWS, Reporting, Targets, Upstream, row_strides
+from shardloss._buffer.tensors import MAX_ROWS, Reporting, Targets, Upstream, new_tuple, row_strides
 
 from . import launch
 from .launch import INTERPRETED, Int64, Launcher
@@ -123,7 +123,7 @@ class Report(NamedTuple):
 def batch_of(targets: Targets, stand_in: Tensor) -> Batch:
     target, weight, temperature = targets
     if weight is None and temperature is None:
-        return Batch(target, stand_in, stand_in, 0, 0, target.numel())
+        return new_tuple(Batch, (target, stand_in, stand_in, 0, 0, target.numel()))
     return Batch(
         target=target,
         weight=stand_in if weight is None else weight,
@@ -137,8 +137,8 @@ def batch_of(targets: Targets, stand_in: Tensor) -> Batch:
 def rows_of(logits: Tensor) -> Rows:
     strides = logits.stride()
     if len(strides) == 2:
-        return Rows(logits, MAX_ROWS, 0, *strides)
-    return Rows(logits, *row_strides(logits))
+        return new_tuple(Rows, (logits, MAX_ROWS, 0, *strides))
+    return new_tuple(Rows, (logits, *row_strides(logits)))
 
 
 def line_up(a: Rows, b: Rows, rows: int) -> bool:
@@ -162,11 +162,11 @@ def strided(grad: Tensor | None, stand_in: Tensor) -> Strided:
 
 
 def gradients_of(upstream: Upstream, stand_in: Tensor) -> Gradients:
-    fields = [Strided(stand_in, -1)] * len(upstream)
+    fields = [new_tuple(Strided, (stand_in, -1))] * len(upstream)
     for index, grad in enumerate(upstream):
         if grad is not None:
-            fields[index] = Strided(grad, grad.stride(0) if grad.dim() else 0)
-    return Gradients(*fields)
+            fields[index] = new_tuple(Strided, (grad, grad.stride(0) if grad.dim() else 0))
+    return new_tuple(Gradients, tuple(fields))
 
 
 class Prepared(reference.Kernels):
@@ -213,11 +213,11 @@ class Prepared(reference.Kernels):
     def notes(self, stand_in: Tensor) -> Notes:
         """Return the notes for a statistics kernel to send."""
         ledger = self.ledger
-        return Notes(stand_in, -1) if ledger is None else Notes(ledger.notes, ledger.scope)
+        return new_tuple(Notes, (stand_in, -1) if ledger is None else (ledger.notes, ledger.scope))
 
     def report(self, reporting: Reporting) -> Report:
         """Where nothing is printed, a deferred fault would lose its cause."""
-        return Report(reporting.first_token, +(reporting.deferred and self.is_nvidia))
+        return new_tuple(Report, (reporting.first_token, +(reporting.deferred and self.is_nvidia)))
 
     def tanh_switches(self, element_size: int, scale: float, capped: bool) -> dict[str, Any]:
         # Only long rows of 16-bit logits are short of instructions per byte.

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardloss._buffer import fields
-from shardloss._buffer.tensors import Targets, Upstream
+from shardloss._buffer.tensors import Targets, Upstream, new_tuple
 from shardloss._checks import faults, ledger
 
 from .arguments import (
@@ -132,8 +132,8 @@ def note_upstream(
     call: Prepared, targets: Targets, saved: Tensor, upstream: Upstream, section: int
 ) -> None:
     assert call.ledger is not None
-    notes = Notes(call.ledger.sections[section], call.ledger.turn())
+    notes = new_tuple(Notes, (call.ledger.sections[section], call.ledger.turn()))
     batch = batch_of(targets, saved)
-    given = Strided(saved, saved.stride(0)), gradients_of(upstream, saved)
+    given = new_tuple(Strided, (saved, saved.stride(0))), gradients_of(upstream, saved)
     launch = call.once(_launcher)
     launch.run(launch.grid(batch.rows), notes, *given, batch, call.params)

@@ -31,7 +31,6 @@ pre_dispatch = partial(_has_key, torch._C.DispatchKey.PreDispatch)
 batches_gradients = partial(_has_key, torch._C._parse_dispatch_key("VmapMode"))
 graph_task = torch._C._current_graph_task_id
 jit_trace = torch._C._get_tracing_state
-is_profiling = torch._C._autograd._profiler_enabled
 # `record_function` would dispatch ops of its own, which modes and tracers see.
 profiler_range = torch._C._profiler._RecordFunctionFast
 

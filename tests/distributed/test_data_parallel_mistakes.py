@@ -92,7 +92,10 @@ def _arguments(name, device, weight, bias):
 @pytest.mark.parametrize("name", [n for n in shardloss.__all__ if n.startswith(("linear", "emb"))])
 @on_ranks(4)
 def test_each_bad_argument_on_one_rank_of_one_replica(ranks, any_device, name):
-    function, flags = getattr(shardloss, name), ("skip_ignored", "entropy", "argmax")
+    function, flags = (
+        getattr(shardloss, name),
+        ("skip_ignored", "entropy", "argmax", "fp8_backward"),
+    )
     head = _fsdp_linear(torch.randn(20, 16), torch.randn(20), ranks.mesh(shape=(2, 2)))
     given, names = _arguments(name, any_device, *head), inspect.signature(function).parameters
     changes = [{n: "bad"} for n in names if n not in (*flags, "per_token", "reduce_input_grad")]

@@ -144,7 +144,9 @@ def test_a_store_that_does_not_answer(ranks, state):
 @pytest.mark.parametrize("peer", ["has finished", "never calls"])
 @on_ranks(4)
 def test_an_absent_peer_is_the_collectives_error(ranks, peer):
+    ranks.gather(None)  # the short timeout also covers the group's connecting
     group, _ = dist.new_subgroups(2, timeout=timedelta(seconds=2), backend="gloo")
+    ranks.gather(None)  # which must be over before a peer leaves
     if group.rank() == 0:
         with (
             mock.patch.object(history, "PATIENCE", 0.2),

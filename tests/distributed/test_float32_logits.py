@@ -118,9 +118,10 @@ def test_the_kernels_round_the_gradient_of_float32_logits(kernel_device, dtype, 
     backward, narrow = passes.backward, torch.ones(3, classes + -classes % 8, dtype=dtype)
     narrow = narrow.to(kernel_device)[:, :classes]
 
-    def also_narrow(call, kernels, logits, out, saved, upstream):
-        backward(call, kernels, logits, narrow, saved, upstream)
-        backward(call, kernels, logits, out, saved, upstream)
+    def also_narrow(call, kernels, logits, out, saved, upstream, notes):
+        with mock.patch.object(passes, "backward", backward):  # which calls itself
+            backward(call, kernels, logits, narrow, saved, upstream)
+            backward(call, kernels, logits, out, saved, upstream)
 
     given = calls.placed(whole, kernel_device)
     for name in given.keys() & {"logits", "teacher"}:  # aligned, as a head's are

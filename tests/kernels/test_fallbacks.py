@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 import backends
 import shardloss
 from heads import fused, head, leaves_on
-from shardloss import _backends, _torch_private
+from shardloss import _backends
 from shardloss._head import products
 from shardloss._self_check import machine
 
@@ -83,9 +83,3 @@ def test_a_trace_names_the_passes_and_their_back_end(device):
     names = [event.name for event in profiler.events() if event.name.startswith("shardloss::")]
     passes = ["forward", "backward", *["head_forward", "head_backward"] * 2]
     assert names == [f"shardloss::{each}[{backends.current()}]" for each in passes]
-
-
-def test_nothing_is_recorded_without_a_profiler():
-    with mock.patch.object(_torch_private, "profiler_range") as recorded:
-        _steps("cpu")
-    assert not recorded.called

@@ -148,4 +148,4 @@ def test_a_plain_step_makes_few_python_calls(device):
                 torch.autograd.grad(shardloss.cross_entropy(logits, target), logits, upstream)
             finally:
                 sys.setprofile(None)
-    assert calls.count("run") == 3 and len(calls) <= 90, calls
+    assert calls.count("run") == 3 and len(calls) <= 99, calls

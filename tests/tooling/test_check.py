@@ -16,7 +16,7 @@ from shardloss._self_check import cases as check_cases
 from shardloss._self_check import machine
 from shardloss._self_check import run as check
 
-CASES = 28
+CASES = 29
 needs_cpu_kernels = pytest.mark.skipif(not backends.kernels, reason="the C++ kernels are not built")
 
 
@@ -61,7 +61,9 @@ def test_a_planted_fault_fails_its_cases_alone():
 
 def test_it_covers_every_public_function():
     mesh = mock.Mock(size=lambda: 1, get_local_rank=lambda: 0, device_type="cpu")
-    with mock.patch.object(shardloss, "CrossEntropyLoss"):
+    with mock.patch.multiple(
+        shardloss, CrossEntropyLoss=mock.Mock, LinearCrossEntropyLoss=mock.Mock
+    ):
         covered = {case.name.partition(",")[0] for case in check_cases.cases(mesh)}
     assert set(shardloss.__all__) - covered == {"Distillation", "TokenStats", "TopLogprobs"}
 

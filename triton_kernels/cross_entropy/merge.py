@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardloss._buffer.fields import TOTALS
-from shardloss._buffer.tensors import Outputs, Reporting, Targets, new_outputs
+from shardloss._buffer.tensors import Outputs, Reporting, Targets, new_outputs, new_tuple
 
 from .. import checks, totals
 from ..arguments import Batch, KernelParams, Prepared, Report, Variant, batch_of
@@ -176,5 +176,6 @@ def merge(call: Prepared, buffer: Tensor, targets: Targets, reporting: Reporting
         +(summed is not None),
         +(options.reduction == "mean"),
     )
-    launch.run(grid, buffer, Destinations(*fields), batch, call.params, call.report(reporting))
+    out = new_tuple(Destinations, fields)
+    launch.run(grid, buffer, out, batch, call.params, call.report(reporting))
     return outputs

@@ -18,13 +18,13 @@ from shardloss._buffer.options import Options, make_options
 from shardloss._buffer.tensors import Results, Support, Targets
 from shardloss._checks.agreement import Agreement
 from shardloss._dtensor.data_parallel import agreement_for, data_layout
-from shardloss._dtensor.plain import Group, Layout, is_dtensor
+from shardloss._dtensor.plain import Group, Layout, is_dtensor, process_group
 from shardloss._head.batches import DataRanks
 from shardloss._head.function import data_parallel_head_loss, head_loss
 from shardloss._head.objectives import TokenLoss
 from shardloss._head.products import ALIGNMENT, STUDENT, TEACHER, Head
 from shardloss._loss.call import Call, backend_for
-from shardloss._loss.function import logits_loss
+from shardloss._loss.function import eager_loss, logits_loss
 from shardloss._loss.ops import is_traced
 from shardloss._loss.teacher import aligned
 
@@ -118,6 +118,13 @@ def on_logits(
     **keywords: Any,
 ) -> Results:
     given, options = _options(target, keywords)
+    has_more = options.kind == "distillation" or kept[0] is not None or kept[1] is not None
+    if (
+        checks.are_usual(logits, target)
+        and given.weight is given.temperature is None
+        and not has_more
+    ):
+        return eager_loss(Call(options, given, process_group(group)), logits)
     checks.check_rows("logits", logits)
     if options.invariant and logits.dtype == torch.float64:
         raise TypeError("invariant=True takes float32, bfloat16 or float16 logits, got float64")

@@ -1,7 +1,7 @@
 """The tensors that kernels take and give."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,7 +9,11 @@ from torch import Tensor
 from shardloss._buffer.fields import PAIR_SAVED, PAIR_TOTALS, SAVED, TOTALS
 from shardloss._buffer.options import Options
 
+_Tuple = TypeVar("_Tuple")
 MAX_ROWS = 2**31 - 256
+# `new_tuple(Kind, fields)` skips a named tuple's Python constructor. Every loss call builds some
+# thirty of them, which would take a tenth of its host time.
+new_tuple: Callable[[type[_Tuple], tuple[Any, ...]], _Tuple] = tuple.__new__  # type: ignore[assignment]
 EXACT_ENTRIES = 8  # at most, in a row of a `SplitGradient`
 NEGLIGIBLE_ENTRY = 2.0**-8  # of a row's largest. In FP8 its error is below bfloat16's of that one
 # Numbers that spread over an octave or more lose this much on average, when rounded to e5m2.
@@ -77,11 +81,6 @@ class Results(NamedTuple):
     cross_entropy: Tensor | None = None  # beside a divergence
     total: Tensor | None = None  # of a `loss_fn`
 
-    def constants(self) -> list[Tensor]:
-        """Return the results that have no gradient."""
-        constants = self[3:] if self.total is None else self[:-1]
-        return [result for result in constants if result is not None]
-
     def map(self, function: Callable[[Tensor], Tensor]) -> "Results":
         return Results._make(None if result is None else function(result) for result in self)
 
@@ -117,14 +116,15 @@ def new_outputs(like: Tensor, target: Tensor, options: Options) -> Outputs:
     """Return the merge kernel's outputs, empty and with the dtype of `like`."""
     shape: Any = target.shape or ((),)  # PyTorch parses separate sizes faster than a tuple of them
     reduces = options.reduction != "none"
-    results = Results(
+    fields = (
         like.new_empty(()) if reduces else like.new_empty(*shape),
         like.new_empty(*shape) if options.kind == "token_stats" else None,
         like.new_empty(*shape) if options.entropy else None,
         target.new_empty(*shape) if options.argmax else None,
     )
+    results = new_tuple(Results, (*fields, None, None, None))
     totals = like.new_empty(TOTALS.size) if reduces else None
-    return Outputs(results, like.new_empty(target.numel(), SAVED.size), totals)
+    return new_tuple(Outputs, (results, like.new_empty(target.numel(), SAVED.size), totals))
 
 
 def new_distilled(like: Tensor, target: Tensor, reduction: str, cross_entropy: bool) -> Outputs:

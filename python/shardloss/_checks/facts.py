@@ -12,6 +12,8 @@ import torch
 
 ANY = -1.0  # agrees with every value. A NaN would trip the process group's NaN check.
 OWN_TOKENS = ". If each rank has its own batch, as under FSDP, pass data_parallel"
+# `os.getenv` takes four Python calls to read this dictionary, and raises inside if a name is unset.
+read_environment = vars(os.environ)["_data"].get
 
 _FLAG = False, True
 _CODE = ()  # a number that would mean nothing in a message
@@ -105,7 +107,7 @@ def encode(facts: Facts) -> tuple[float, ...]:
 
 def is_exact() -> bool:
     """Return whether the user has turned off the checks that infer a mistake."""
-    setting = os.environ.get("SHARDLOSS_CHECKS", "")
-    if setting not in ("", "exact"):
-        raise ValueError(f"SHARDLOSS_CHECKS must be exact or unset, got {setting!r}")
-    return setting == "exact"
+    setting = read_environment(b"SHARDLOSS_CHECKS")
+    if setting and setting != b"exact":
+        raise ValueError(f"SHARDLOSS_CHECKS must be exact or unset, got {setting.decode()!r}")
+    return bool(setting)

@@ -1,14 +1,14 @@
 """What every autograd function here shares."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardloss import _torch_private
-from shardloss._buffer.tensors import Outputs, Upstream
-from shardloss._loss.call import Call
+from shardloss._buffer.tensors import Outputs, Upstream, new_tuple
+from shardloss._loss.call import CALL_TENSORS, Call
 
 
 class OnceDifferentiable(torch.autograd.Function):
@@ -40,7 +40,10 @@ def wrappers_of(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:
 def save(ctx: Any, call: Call, outputs: Outputs, *inputs: Tensor | None) -> None:
     """End a forward pass, so that a tensor which changes before its backward pass is noticed."""
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*outputs.results.constants())
+    results = outputs.results
+    if results.total is not None or results.ids is not None or results.divergence is not None:
+        constants = results[3:] if results.total is None else results[:-1]
+        ctx.mark_non_differentiable(*(result for result in constants if result is not None))
     tensors = [*call.tensors(), *inputs]
     for index, tensor in enumerate(tensors):
         # Such a tensor cannot be saved, because nothing counts its changes.
@@ -48,29 +51,32 @@ def save(ctx: Any, call: Call, outputs: Outputs, *inputs: Tensor | None) -> None
             tensors[index] = tensor.clone()
     totals = outputs.totals if call.options.reduction == "mean" else None
     ctx.save_for_backward(outputs.saved, totals, *tensors, *wrappers_of(call, tensors))
-    ctx.call = call._replace(teacher=None, support=None, wrappers=())  # the node outlives them
+    if call.teacher is not None or call.support is not None or call.wrappers:
+        call = call._replace(teacher=None, support=None, wrappers=())  # the node outlives them
+    ctx.call = call
 
 
-class Restored(NamedTuple):
-    call: Call
-    saved: Tensor
-    upstream: Upstream
-    inputs: list[Tensor]  # followed by the wrappers
+def restore(
+    ctx: Any, grads: Sequence[Tensor | None]
+) -> tuple[Call, Tensor, Upstream, list[Tensor]]:
+    """Start a backward pass, from the gradients of the `Results`.
 
-
-def restore(ctx: Any, grads: Sequence[Tensor | None]) -> Restored:
-    """Start a backward pass, from the gradients of the `Results`."""
+    Return the call, the saved numbers, their gradients, and the inputs followed by the wrappers.
+    """
     check_backward()
     saved, totals, *tensors = ctx.saved_tensors
-    count = len(ctx.call.tensors())
-    call = ctx.call.with_tensors(tensors[:count])
+    call = ctx.call.with_tensors(tensors[:CALL_TENSORS])
     value, logsumexp, entropy, *_, total = grads
-    if call.ids is None or value is None:
-        value = _per_row(value) if total is None else total
-    else:
+    if total is not None:
+        value = total
+    elif value is not None and call.ids is not None:
         value = value.reshape(-1, value.shape[-1])
-    upstream = Upstream(value, _per_row(logsumexp), _per_row(entropy), totals)
-    return Restored(call, saved, upstream, tensors[count:])
+    else:
+        value = _per_row(value)
+    if call.options.kind == "token_stats":
+        logsumexp, entropy = map(_per_row, (logsumexp, entropy))
+    upstream = new_tuple(Upstream, (value, logsumexp, entropy, totals))
+    return call, saved, upstream, tensors[CALL_TENSORS:]
 
 
 def _per_row(grad: Tensor | None) -> Tensor | None:

@@ -14,10 +14,12 @@ from shardloss import _backends
 from shardloss._backends import Kernels
 from shardloss._buffer.options import Options
 from shardloss._buffer.plan import make_plan, parts_for
-from shardloss._buffer.tensors import Reporting, Support, Targets
-from shardloss._checks.facts import is_exact
+from shardloss._buffer.tensors import Reporting, Support, Targets, new_tuple
+from shardloss._checks.facts import is_exact, read_environment
 from shardloss._checks.history import history_of
 from shardloss._checks.ledger import Ledger
+
+CALL_TENSORS = 7  # as `Call.tensors` lists them
 
 
 class Scheduled(NamedTuple):
@@ -47,7 +49,7 @@ class Call(NamedTuple):
     def reporting(self) -> Reporting:
         """Ranks with other tokens of a mean learn of a fault only when they sum its totals."""
         deferred = bool(self.batch_groups) and self.options.reduction == "mean"
-        return Reporting(self.first_token, deferred)
+        return new_tuple(Reporting, (self.first_token, deferred))
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return *self.targets, self.ids, self.teacher, *(self.support or (None, None))
@@ -56,7 +58,8 @@ class Call(NamedTuple):
         """Undo `tensors`."""
         *targets, ids, teacher, kept, offsets = tensors
         support = None if kept is None else Support(kept, offsets)
-        return self._replace(targets=Targets(*targets), ids=ids, teacher=teacher, support=support)
+        given = self.options, new_tuple(Targets, tuple(targets)), *self[2:5], ids, teacher, support
+        return new_tuple(Call, (*given, *self[len(given) :]))
 
     def without_tokens(self) -> "Call":
         return Call(self.options, Targets(self.targets.target.new_empty(0)), self.group)
@@ -64,7 +67,7 @@ class Call(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _prepared(
-    backend: str | None,
+    backend: bytes | None,
     dtype: torch.dtype,
     device: torch.device,
     columns: tuple[int, int] | None,
@@ -76,7 +79,8 @@ def _prepared(
     if columns is not None:
         first, end = columns
         plan = plan._replace(start=plan.start + first, width=end - first, valid_width=end - first)
-    kernels: Kernels = _backends.choose(backend, device.type, dtype).Kernels(plan, dtype, device)
+    module = _backends.choose(backend.decode() if backend else None, device.type, dtype)
+    kernels: Kernels = module.Kernels(plan, dtype, device)
     kernels.ledger = ledger
     return kernels
 
@@ -94,13 +98,13 @@ def kernels_for(
     rank = 0
     ledger = None
     exact = False
-    if (world := call.world()) > 1:
-        assert call.group is not None
+    world = 1 if call.group is None else call.group.size()
+    if call.group is not None and world > 1:
         rank = call.group.rank()
         exact = is_exact()
         ledger = None if exact else history_of(call.group).ledger(target.device)
     return _prepared(
-        os.getenv("SHARDLOSS_BACKEND"),
+        read_environment(b"SHARDLOSS_BACKEND"),
         dtype,
         target.device,
         columns,

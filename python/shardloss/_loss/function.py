@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardloss._backends import Kernels
-from shardloss._buffer.tensors import Outputs, Results, Upstream
+from shardloss._buffer.tensors import Outputs, Results, Upstream, new_tuple
 from shardloss._loss import inplace, ops, passes, strides
 from shardloss._loss.autograd import OnceDifferentiable, restore, save
 from shardloss._loss.call import Call, kernels_for
@@ -108,6 +108,11 @@ _apply = super(torch.autograd.Function, LogitsLoss).apply
 _recorded = ops.Differentiable(
     "logits_loss", "Tensor logits", lambda call, logits: _apply(logits, call), ops.RESULTS
 )
+
+
+def eager_loss(call: Call, logits: Tensor) -> Results:
+    """Return `logits_loss` where no tracer is at work."""
+    return new_tuple(Results, _apply(logits, call))
 
 
 def logits_loss(call: Call, logits: Tensor) -> Results:

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -42,8 +42,6 @@ class Opening(NamedTuple):
 
 def profiled(name: str, kernels: Kernels) -> AbstractContextManager[object]:
     """Name a pass and its back end in a profiler's trace."""
-    if not _torch_private.is_profiling():
-        return nullcontext()
     return _torch_private.profiler_range(f"shardloss::{name}[{kernels.name}]")
 
 

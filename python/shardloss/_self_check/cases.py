@@ -87,7 +87,7 @@ class Case(NamedTuple):
 
     @property
     def head(self) -> bool:
-        return self.name.startswith(("linear", "embedding"))
+        return self.name.lower().startswith(("linear", "embedding"))
 
 
 def _plain(name: str, batch: Batch, argument: Any, **options: Any) -> Case:
@@ -176,12 +176,14 @@ def _float32_logits(batch: Batch) -> Case:
 def _in_fp8(batch: Batch) -> Case:
     """A tail with so few distinct entries is off by 0.4%, and all entries in FP8 by 3%."""
 
+    module = batch.call("LinearCrossEntropyLoss", chunk_size=8, fp8_backward=True)
+
     def ours(*head: Tensor) -> Any:
         with mock.patch.object(fp8, "pays", return_value=True):  # which it does not at this size
-            return batch.call("linear_cross_entropy", *head, batch.target, fp8_backward=True)
+            return module(*head, batch.target)
 
     formula = partial(formulas.cross_entropy, target=batch.target)
-    return Case("linear_cross_entropy, FP8", batch, ours, formula, least_error=2**-8)
+    return Case("LinearCrossEntropyLoss, FP8", batch, ours, formula, least_error=2**-8)
 
 
 def _frozen(batch: Batch) -> Case:
