@@ -44,6 +44,11 @@ def test_fine_tuning(tmp_path, trainer, lora, ranks):
 
 
 @pytest.mark.parametrize("trainer", EACH)
+def test_evaluation_without_logits(tmp_path, trainer):
+    assert check_same_run(trainer, tmp_path, {"eval_logits": False}) == [ON]
+
+
+@pytest.mark.parametrize("trainer", EACH)
 def test_lora_in_bfloat16_with_checkpointing(tmp_path, trainer):
     """Ours may be no further from the float32 run than twice the stock run is."""
     narrow = {"bf16": True, "gradient_checkpointing": True}
