@@ -129,6 +129,14 @@ def test_a_head_that_starts_at_zero(compiled_device):
     assert not of_input.any()
 
 
+def test_a_channel_that_is_the_same_for_all_classes(compiled_device):
+    """Its gradient cancels. An error that all tokens share would add up in the layers before."""
+    whole = calls.unbiased(model(tokens=400, classes=2000, spread=2.5))
+    whole["w"][:, 0] = 0.83
+    of_input, _ = gradients(MEAN, whole, compiled_device)
+    assert of_input[:, 0].float().sum().abs() < 3e-4  # of terms that add up to 0.83 in size
+
+
 def _confident(whole):
     picked = whole["w"][whole["target"].clamp(min=0)]
     boost = torch.rand(len(picked), 1) * 40 / picked.float().square().sum(1, keepdim=True)

@@ -89,9 +89,9 @@ def _run_for_a_head(kernels: Any, logits: torch.Tensor, tokens: Targets) -> None
 def _run_in_fp8(kernels: Any, logits: torch.Tensor, tokens: Targets) -> None:
     floats = torch.empty(len(logits))
     tail = torch.empty(128, 128, dtype=torch.float8_e5m2)
-    out = SplitGradient(floats.int(), floats, floats, tail, tail, 0)
+    out = SplitGradient(floats.int(), floats, floats, floats, tail, tail, 0)
     kernels.split_gradient(logits, out, tokens, floats, Upstream(floats))
-    kernels.cast_transposed(tail.view(torch.float8_e4m3fn), logits, floats)
+    kernels.cast_transposed(tail.view(torch.float8_e4m3fn), logits, floats, floats)
 
 
 def run_launchers(variant: Variant) -> None:

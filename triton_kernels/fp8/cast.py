@@ -24,6 +24,7 @@ def cast_transposed_kernel(
     out: Matrix,
     matrix: Matrix,
     rows: tl.tensor,
+    centre: tl.tensor,
     factors: Strided,
     height: tl.tensor,
     V: tl.constexpr,
@@ -32,17 +33,20 @@ def cast_transposed_kernel(
     column = tl.program_id(1) * V.columns + tl.arange(0, V.columns)
     source, within = pointers_of(matrix, row[:, None], column[None, :], V)
     x = tl.load(source, within & (row < rows)[:, None], 0.0).to(tl.float32)
+    x -= tl.load(centre + column, column < matrix.width, 0.0)[None, :]
     x *= tl.load(factors.pointer + row * factors.stride, row < rows, 0.0)[:, None]
     starts = out.pointer + column.to(tl.int64) * out.row_stride
     destination = tl.multiple_of(starts[:, None] + row[None, :], [1, 16])
     tl.store(destination, tl.trans(narrowed(x, tl.float8e4nv)), (column < height)[:, None])
 
 
-def cast_transposed(call: Prepared, out: Tensor, matrix: Tensor, factors: Tensor) -> None:
+def cast_transposed(
+    call: Prepared, out: Tensor, matrix: Tensor, centre: Tensor, factors: Tensor
+) -> None:
     shape = Shape(8 if is_aligned(matrix) else 1)
     launch = launcher(cast_transposed_kernel, shape, matrix.dtype, out.device, num_warps=8)
     grid = out.shape[1] // shape.rows, -(-len(out) // shape.columns), 1
-    given = matrix_of(matrix), len(matrix), strided(factors, factors)
+    given = matrix_of(matrix), len(matrix), centre, strided(factors, factors)
     launch.run(grid, matrix_of(out), *given, len(out))
 
 

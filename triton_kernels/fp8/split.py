@@ -30,7 +30,7 @@ SHRINKING = tl.constexpr(tensors.E5M2_SHRINKING)
 LARGEST_E5M2 = tl.constexpr(torch.finfo(torch.float8_e5m2).max)
 SMALLEST_NORMAL = tl.constexpr(torch.finfo(torch.float32).tiny)
 LOADS = tl.constexpr(4)  # that a thread has under way
-NUMBERS = tl.constexpr(6)  # that the first kernel leaves of each row, for the second
+NUMBERS = tl.constexpr(7)  # that the first kernel leaves of each row, for the second
 SPAN = tl.constexpr(1024)  # columns of a program that writes the tail, to pay for loading those
 MULTIPLE = tl.constexpr(tensors.FP8_MULTIPLE)
 _FROM_BFLOAT16 = tl.constexpr("and.b32 $1, $2, 0xffff0000; shl.b32 $0, $2, 16;")
@@ -67,6 +67,7 @@ class Tails(NamedTuple):
 
     by_token: Any
     by_class: Any
+    sums: Any  # [rows, programs that share a row]
     classes: Int64
     tokens: Int64
     lead: int
@@ -223,6 +224,7 @@ def pick_exact_kernel(
     tl.store(numbers + 3, tl.div_rn(at_base, scale) * gain)
     tl.store(numbers + 4, tl.div_rn(of_row.on_class, scale) * gain)
     tl.store(numbers + 5, target.to(tl.float32))
+    tl.store(numbers + 6, gain)
 
 
 @triton.jit
@@ -264,6 +266,7 @@ def write_tail_kernel(
     target = tl.load(numbers + 5, exists, 0.0).to(tl.int32)
     of_row = Coefficients(base, rate, on_exp, 0.0, on_class, 0.0, 0.0, target, config.tanh_scale)
 
+    sums = zeros(V.rows, 1, tl.float32)
     first = tl.program_id(0) * SPAN
     padded = tl.cdiv(config.valid_width, MULTIPLE) * MULTIPLE
     for block in range(first, tl.minimum(first + SPAN, padded), V.columns):
@@ -273,8 +276,9 @@ def write_tail_kernel(
         is_valid = (column < config.valid_width)[None, :]
         weights = _class_weights(batch.weight + config.start, column[None, :], is_valid, V)
         in_tail = is_valid & (x <= limit) & (column[None, :] != target)
-        tail = derivative(x, of_row, False, weights, WHOLE, V)
-        tail = tiles.narrowed(tl.where(in_tail, tail, 0.0), tl.float8e5)
+        tail = tl.where(in_tail, derivative(x, of_row, False, weights, WHOLE, V), 0.0)
+        sums += tl.sum(tail, 1, keep_dims=True)
+        tail = tiles.narrowed(tail, tl.float8e5)
         if V.by_token:
             starts = out.by_token + token * out.classes
             tl.store(tl.multiple_of(starts[:, None] + column[None, :], [1, 16]), tail)
@@ -285,6 +289,8 @@ def write_tail_kernel(
                 tl.store(places, tl.trans(tail), (token >= out.lead)[None, :])
             else:
                 tl.store(places, tl.trans(tail))
+    sums = tl.div_rn(sums, tl.load(numbers + 6, exists, 1.0))
+    tl.store(out.sums + row * tl.num_programs(0) + tl.program_id(0), sums, exists)
 
 
 def _launchers(
@@ -324,6 +330,8 @@ def split_gradient(
     by_token, by_class = (
         numbers if tail is None else tail for tail in (out.by_token, out.by_class)
     )
-    tails = Tails(by_token, by_class, by_token.stride(0), by_class.stride(0), out.lead)
     grid = -(-width // SPAN.value), -(-(out.lead + rows) // write_tail.variant.rows), 1
+    sums = saved.new_empty((rows, grid[0]))
+    tails = Tails(by_token, by_class, sums, by_token.stride(0), by_class.stride(0), out.lead)
     write_tail.run(grid, source, tails, numbers, batch, call.params)
+    torch.sum(sums, 1, out=out.sums)

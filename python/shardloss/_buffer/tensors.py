@@ -65,6 +65,7 @@ class SplitGradient(NamedTuple):
     columns: Tensor  # int32 [rows, EXACT_ENTRIES]; `NO_CLASS` where there is no entry
     exact: Tensor  # float32, like the scales
     scales: Tensor
+    sums: Tensor  # of each row of the tail, before it is rounded
     by_token: Tensor | None
     by_class: Tensor | None
     lead: int

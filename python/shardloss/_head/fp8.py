@@ -4,6 +4,9 @@ A row of the logits' gradient is a few large entries and a long tail, and FP8's 
 from the large ones. So those stay exact, as a sparse matrix, and only the tail is e5m2. Each row
 of the tail has its own scale, which goes into that token's hidden state before it becomes e4m3.
 
+The weight is centred first, and its centre meets each row's exact sum. Otherwise a channel that is
+nearly the same for all classes, whose gradient cancels, would get the same error on every token.
+
 PyTorch's `_scaled_mm` cannot add to its result. So the tails of many chunks, at one byte a logit,
 wait for one matmul with their hidden states, and most calls have only one such run.
 """
@@ -75,24 +78,31 @@ def schedule_of(step: Step) -> Schedule | None:
     return Schedule(list(runs.values()), step.schedule.blocks, [step.classes], len(runs) > 1)
 
 
+def _centre(weight: Tensor) -> Tensor:
+    """Any row near the mean will do, so a few hundred stand for all."""
+    return weight[:: len(weight) // 256 or 1].mean(0, dtype=torch.float32)
+
+
 class _Factor(NamedTuple):
     """A matmul's right factor in e4m3."""
 
     kernels: Kernels
     transposed: Tensor
     scales: tuple[Tensor, Tensor]  # of the left factor, which is 1, and of this one
-    width: int
+    centre: Tensor  # float32
 
     @classmethod
-    def cast(cls, kernels: Kernels, matrix: Tensor, row_scales: Tensor) -> "_Factor":
-        """Return `matrix * row_scales[:, None]`."""
+    def cast(
+        cls, kernels: Kernels, matrix: Tensor, centre: Tensor, row_scales: Tensor
+    ) -> "_Factor":
+        """Return `(matrix - centre) * row_scales[:, None]`. No centre passes the largest entry."""
         depth, width = matrix.shape
         largest = (torch.linalg.vector_norm(matrix, torch.inf, 1) * row_scales).max()
-        scale = largest / torch.finfo(torch.float8_e4m3fn).max
+        scale = largest / (torch.finfo(torch.float8_e4m3fn).max / 2)
         scale.clamp_(min=torch.finfo(scale.dtype).tiny)
         out = matrix.new_empty((_padded(width, 16), _padded(depth)), dtype=torch.float8_e4m3fn)
-        kernels.cast_transposed(out, matrix, row_scales / scale)
-        return cls(kernels, out, (torch.ones_like(scale), scale), width)
+        kernels.cast_transposed(out, matrix, centre, row_scales / scale)
+        return cls(kernels, out, (torch.ones_like(scale), scale), centre)
 
     def multiply(self, tail: Tensor, out: Tensor) -> Tensor:
         """`out` is contiguous, and as wide as the padded factor."""
@@ -116,7 +126,7 @@ class _Run:
         self.rows = torch.arange(count * EXACT_ENTRIES, dtype=torch.int32, device=like.device)
         self.rows //= EXACT_ENTRIES
         self.exact = like.new_empty((count, EXACT_ENTRIES))
-        self.scales = like.new_empty(count)
+        self.scales, self.sums = like.new_empty((2, count))
         self.by_class = self.input = None
         if any(step.needs.grads[1:]):
             shape = _padded(step.classes.stop), _padded(count)
@@ -132,7 +142,7 @@ class _Run:
         if self.by_class is not None and self.input is not None:
             by_class = self.by_class[:, place.start - lead : _padded(place.stop)]
             self.input[place] = input
-        of_rows = self.columns[place], self.exact[place], self.scales[place]
+        of_rows = self.columns[place], self.exact[place], self.scales[place], self.sums[place]
         out = SplitGradient(*of_rows, by_token, by_class, lead)
         self.kernels.split_gradient(logits, out, call.targets, saved, upstream)
         return None if room is None else room[lead : lead + len(logits)]
@@ -143,20 +153,26 @@ class _Run:
         pattern = Pattern(starts, self.rows[: len(columns)], columns)
         return SparseMatrix(self.kernels, pattern, self.exact[place].view(-1), self.dtype)
 
+    def uncentred(self, place: slice, result: Tensor, factor: _Factor) -> tuple[Tensor, Tensor]:
+        """Return these tokens' tails times the whole factor, and their scales."""
+        product = result[place, : len(factor.centre)]
+        return product.addcmul_(self.sums[place, None], factor.centre), self.scales[place, None]
+
     def t(self) -> "_Run":
         return self
 
     def multiply_into(self, out: Tensor, dense: Tensor, accumulate: bool) -> None:
         """The tail goes first, so that the far larger exact part is rounded only once."""
         assert self.by_class is not None
-        factor = _Factor.cast(self.kernels, dense, self.scales)
+        width = dense.shape[1]
+        factor = _Factor.cast(self.kernels, dense, self.scales.new_zeros(width), self.scales)
         tail = self.by_class[: len(out)]
-        if not accumulate and out.is_contiguous() and factor.width == len(factor.transposed):
+        if not accumulate and out.is_contiguous() and width == len(factor.transposed):
             factor.multiply(tail, out)
         else:
-            size = _padded(_BLOCK // factor.width)
+            size = _padded(_BLOCK // width)
             for block, rows in zip(out.split(size), tail.split(size), strict=True):
-                part = factor.multiply(rows, factor.new_result(len(rows)))[:, : factor.width]
+                part = factor.multiply(rows, factor.new_result(len(rows)))[:, :width]
                 block.add_(part) if accumulate else block.copy_(part)
         self.sparse(slice(None)).t().multiply_into(out, dense, True)
 
@@ -169,7 +185,7 @@ def tiles(step: Step, schedule: Schedule, scored: Iterator[Scored]) -> Iterator[
     if step.needs.grads[0]:
         ones = step.one().expand(step.classes.stop)
         weights = (x for x in (projection.weight, projection.low_rank) if x is not None)
-        factors = [_Factor.cast(step.shard_kernels, weight, ones) for weight in weights]
+        factors = [_Factor.cast(step.shard_kernels, w, _centre(w), ones) for w in weights]
         shape = _padded(schedule.longest_chunk + FP8_MULTIPLE), _padded(step.classes.stop)
         room = ones.new_empty(shape, dtype=torch.float8_e5m2)
     for chunks in schedule.runs:
@@ -186,10 +202,7 @@ def tiles(step: Step, schedule: Schedule, scored: Iterator[Scored]) -> Iterator[
             # Tokens that have travelled take their gradient back chunk by chunk.
             if rows.stop == span.stop or step.call.options.data_parallel:
                 place = slice(first - span.start, place.stop)
-                tails = [
-                    (result[place, : factor.width], run.scales[place, None])
-                    for factor, result in zip(factors, results, strict=True)
-                ]
+                tails = [run.uncentred(place, *pair) for pair in zip(results, factors, strict=True)]
                 yield Tile(run.sparse(place), None, slice(first, rows.stop), step.classes, tails)
                 first = rows.stop
         if run.input is not None:

@@ -49,15 +49,18 @@ def split_gradient(
     out.exact.zero_()[:, :width] = largest.masked_fill(is_small, 0)
     grad.scatter_(1, columns, largest.masked_fill(~is_small, 0))
     tail, out.scales[:] = _rounded(grad)
+    out.sums[:] = grad.sum(1) / out.scales
     for layout in (out.by_token, None if out.by_class is None else out.by_class.t()):
         if layout is not None:
             layout[out.lead :].zero_()[:rows, :width] = tail
 
 
-def cast_transposed(kernels: RowKernels, out: Tensor, matrix: Tensor, factors: Tensor) -> None:
-    """Set `out` to the transpose of `matrix * factors[:, None]`, and its padding to zeros."""
+def cast_transposed(
+    kernels: RowKernels, out: Tensor, matrix: Tensor, centre: Tensor, factors: Tensor
+) -> None:
+    """Set `out` to the transpose of `(matrix - centre) * factors[:, None]`, padded with zeros."""
     rows, columns = matrix.shape
-    out.zero_()[:columns, :rows] = matrix.t().float() * factors
+    out.zero_()[:columns, :rows] = (matrix - centre).t() * factors
 
 
 def multiply_fp8(
