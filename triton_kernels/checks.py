@@ -41,11 +41,15 @@ def store_header(
     own = V.fields.header + config.rank * V.fields.entry.size
     for block in range(0, config.records, 128):
         position = block + tl.arange(0, 128)
-        field, values = position - own, tl.zeros(position.shape, tl.float32)
-        for index in tl.static_range(FIXED_FIELDS):
-            values = tl.where(field == index, entry[index], values)
-        is_note = (field >= V.fields.entry.notes) & (field < V.fields.entry.size)
-        tl.store(buffer + position, values, (position < config.records) & ~is_note)
+        is_own = (position >= own) & (position < own + V.fields.entry.size)
+        tl.store(buffer + position, 0.0, (position < config.records) & ~is_own)
+    # Inside that loop, each of these comparisons would hold registers, and spill them.
+    tl.static_assert(FIXED_FIELDS <= 64)
+    field = tl.arange(0, 64)
+    values = tl.zeros(field.shape, tl.float32)
+    for index in tl.static_range(FIXED_FIELDS):
+        values = tl.where(field == index, entry[index], values)
+    tl.store(buffer + own + field, values, field < FIXED_FIELDS)
     send_notes(notes, buffer + own + V.fields.entry.notes, V)
 
 

@@ -42,7 +42,7 @@ def _load_class(variant: Variant, dtype: torch.dtype) -> str:
     extra = variant.smoothing or variant.entropy or variant.block or dtype.itemsize == 4
     if variant.argmax or variant.class_weights:
         return ", heavy"
-    if variant.softcap and (extra or variant.invariant):
+    if variant.exact_tanh or (variant.softcap and extra):
         return ", heavy"
     return ", medium" if variant.softcap or extra else ""
 
@@ -52,7 +52,7 @@ def _tuning(kernel: Any, variant: Variant, dtype: torch.dtype) -> Tuning:
     if variant.invariant:
         return TUNINGS[f"{name}, invariant{_load_class(variant, dtype)}"]
     tuning = TUNINGS[name + _load_class(variant, dtype)]
-    if variant.softcap and variant.entropy and variant.argmax and dtype.itemsize == 4:
+    if variant.exact_tanh and variant.entropy and variant.argmax:
         return tuning._replace(elements=tuning.elements // 2)  # or it would spill registers
     return tuning
 
