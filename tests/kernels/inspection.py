@@ -133,7 +133,9 @@ def all_variants(dtype: torch.dtype) -> Iterator[Variant]:
             options = make_options(kind="token_stats", softcap=cap, **extras)
             yield Variant(options, dtype, width, stride)
     for width, k in itertools.product(WIDTHS, (8, 200)):
-        yield Variant(make_options(kind="top_k", k=min(k, width), softcap=30.0), dtype, width)
+        # The blocks of maxima are read in vectors only from rows that start on a vector.
+        options = make_options(kind="top_k", k=min(k, width), softcap=30.0)
+        yield Variant(options, dtype, width // 8 * 8)
     heavy = {"kind": "token_stats", "entropy": True, "softcap": 30.0}
     for invariant in flags:
         yield Variant(make_options(has_support=True, invariant=invariant, **heavy), dtype)
