@@ -25,7 +25,7 @@ _OVERRIDDEN = (
 _QUANTIZED = "cross_entropy_mxfp8_grad is set, and shardloss quantizes no gradient. Turn it off"
 # Settings of the config, so that every pipeline stage refuses them.
 _AGAINST_THE_HEAD = {
-    "batch_invariant_mode": "the last bits of the head's products depend on the token count",
+    "batch_invariant_mode": "the last bits of the head's matmuls depend on the token count",
     "defer_embedding_wgrad_compute": "it stores the gradient of the logits",
     "config_logger_dir": "it logs the logits",
     "mtp_kl_loss_weight": "its distillation reads the logits",
@@ -118,7 +118,7 @@ def _head_stats(
 ) -> shardloss.TokenStats:
     """Stand in for a call of the output layer, and for the loss of its logits."""
     weight = logits.head.weight
-    # Megatron's DDP drops a weight's `grad` once a fused product has written its `main_grad`.
+    # Megatron's DDP drops a weight's `grad` once a fused matmul has written its `main_grad`.
     weight.zero_out_wgrad = True
     if getattr(getattr(weight, "main_grad", None), "dtype", None) == torch.float32:
         weight.grad_dtype = torch.float32

@@ -140,7 +140,7 @@ class FusedHeadLoss(titan.ChunkedLossWrapper):
         if not isinstance(pred, Tensor):
             raise _refusal("its model makes several predictions per token")
         if is_in_batch_invariant_mode():
-            raise _refusal("it is batch-invariant, and a product's bits depend on the token count")
+            raise _refusal("it is batch-invariant, and a matmul's bits depend on the token count")
         with spmd.no_typecheck():
             summed = self._on_own_shard if self.data_parallel else self._inside_the_head
             results = summed(pred, labels, spmd_mesh_group("tp"))
