@@ -100,40 +100,40 @@ def gradients(*arguments, **options):
 
 @pytest.mark.gpu_each("name")
 @pytest.mark.parametrize("name", CALLS)
-def test_each_kind_of_call(compiled_device, name):
+def test_each_kind_of_call(any_device, name):
     """In chunks that start inside the kernels' tiles. The loss has the bits that it has without."""
     call = CALLS[name]
     whole = model(call, hidden=40, classes=707, padding=6)
     upstream = torch.randn(200) if name == "none" else 1.0
     with in_fp8():
-        loss, given = step(call, whole, compiled_device, upstream, chunk_size=72)
+        loss, given = step(call, whole, any_device, upstream, chunk_size=72)
     check(call, whole, calls.gradients(given), upstream)
     assert torch.equal(loss, call(given, chunk_size=72))
 
 
 @pytest.mark.parametrize("spread", [0.0, 0.01, 0.05, 0.15, 0.3, 1.0])
-def test_uniform_and_untrained_heads(compiled_device, spread):
+def test_uniform_and_untrained_heads(any_device, spread):
     """Entries that are all alike would be rounded the same way, and the states' mean shows it."""
     whole = calls.unbiased(model(classes=4000, spread=spread))
     whole["x"][:, :8] = 0  # channels that give even a uniform head's input a gradient
     whole["w"][:, :8] += torch.randn(4000, 8) + 1
-    grads = gradients(MEAN, whole, compiled_device)
+    grads = gradients(MEAN, whole, any_device)
     exact = check(MEAN, whole, grads, factor=UNTRAINED)
     check_rows(grads[1], exact[1])
 
 
-def test_a_head_that_starts_at_zero(compiled_device):
+def test_a_head_that_starts_at_zero(any_device):
     whole = calls.unbiased(model(spread=0.0))
-    of_input, of_weight = gradients(MEAN, whole, compiled_device)
+    of_input, of_weight = gradients(MEAN, whole, any_device)
     check(MEAN, whole, [of_weight], factor=UNTRAINED, which=slice(1, 2))
     assert not of_input.any()
 
 
-def test_a_channel_that_is_the_same_for_all_classes(compiled_device):
+def test_a_channel_that_is_the_same_for_all_classes(any_device):
     """Its gradient cancels. An error that all tokens share would add up in the layers before."""
     whole = calls.unbiased(model(tokens=400, classes=2000, spread=2.5))
     whole["w"][:, 0] = 0.83
-    of_input, _ = gradients(MEAN, whole, compiled_device)
+    of_input, _ = gradients(MEAN, whole, any_device)
     assert of_input[:, 0].float().sum().abs() < 3e-4  # of terms that add up to 0.83 in size
 
 
@@ -150,20 +150,20 @@ def _with_outliers(whole):
 
 @pytest.mark.parametrize("upstream", [1e-20, 0.37, 1e20])
 @pytest.mark.parametrize("change", [_confident, _with_outliers])
-def test_hard_states_and_upstream_gradients(compiled_device, change, upstream):
+def test_hard_states_and_upstream_gradients(any_device, change, upstream):
     for call in (MEAN, MEAN._replace(options={"reduction": "none"})):
         change(whole := calls.unbiased(model(tokens=400, classes=2000, spread=3.0)))
-        grads = gradients(call, whole, compiled_device, upstream)
+        grads = gradients(call, whole, any_device, upstream)
         exact = check(call, whole, grads, upstream)
         check_rows(grads[1] / upstream, exact[1] / upstream)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_several_runs(compiled_device, reduction):
+def test_several_runs(any_device, reduction):
     call = MEAN._replace(options={"reduction": reduction})
     whole = model(call, tokens=500, hidden=32, classes=300)
     with in_fp8(longest_run=100) as matmul, in_blocks_of(128), mock.patch.object(fp8, "_BLOCK", 32):
-        _, given = step(call, whole, compiled_device, 0.37, chunk_size=64)
+        _, given = step(call, whole, any_device, 0.37, chunk_size=64)
     check(call, whole, calls.gradients(given), 0.37)
     assert matmul.call_count > 30
 
@@ -171,46 +171,46 @@ def test_several_runs(compiled_device, reduction):
 @pytest.mark.parametrize("trained", ["x", "w", "b"])
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.gpu_each("trained")
-def test_what_is_frozen_gets_no_matmul(compiled_device, reduction, trained):
+def test_what_is_frozen_gets_no_matmul(any_device, reduction, trained):
     call = MEAN._replace(options={"reduction": reduction})
     whole = model(call)
-    given = calls.placed(whole, compiled_device, trains=False)
+    given = calls.placed(whole, any_device, trains=False)
     given[trained].requires_grad_()
     upstream = torch.randn(200) if reduction == "none" else torch.tensor(3.0)
     with in_fp8() as matmul:
-        call(given, fp8_backward=True).backward(upstream.to(compiled_device))
+        call(given, fp8_backward=True).backward(upstream.to(any_device))
     index = "xwb".index(trained)
     check(call, whole, [given[trained].grad], upstream, which=slice(index, index + 1))
     assert matmul.call_count == 1
 
 
 @pytest.mark.parametrize("tokens, hidden, classes", [(1, 1, 2), (3, 17, 5), (130, 8, 9)])
-def test_a_few_classes(compiled_device, tokens, hidden, classes):
+def test_a_few_classes(any_device, tokens, hidden, classes):
     whole = model(tokens=tokens, hidden=hidden, classes=classes, spread=1.0, ignored=0)
     exact = _differentiate(MEAN, whole, torch.float64, 1.0)
-    grads = gradients(MEAN, whole, compiled_device, logits_dtype=torch.float32)
+    grads = gradients(MEAN, whole, any_device, logits_dtype=torch.float32)
     for grad, right in zip(grads, exact, strict=True):
         assert oracle.error(grad, right) < 2**-7  # too few numbers for PyTorch's to be a yardstick
 
 
 @pytest.mark.parametrize("tokens", [0, 5])
-def test_no_counted_token(compiled_device, tokens):
+def test_no_counted_token(any_device, tokens):
     whole = calls.tensors_for(MEAN, tokens, ignored=1)
     with mock.patch.object(fp8, "pays", lambda step, runs: True):
-        _, given = step(MEAN, whole, compiled_device, torch.inf)
+        _, given = step(MEAN, whole, any_device, torch.inf)
     assert not any(grad.any() for grad in calls.gradients(given))
 
 
-def test_masked_classes_and_overflow(compiled_device):
+def test_masked_classes_and_overflow(any_device):
     whole = model()
     is_target = torch.isin(torch.arange(700), whole["target"])
     whole["b"][~is_target & (torch.rand(700) < 0.9)] = -torch.inf
-    check(MEAN, whole, gradients(MEAN, whole, compiled_device))
+    check(MEAN, whole, gradients(MEAN, whole, any_device))
     # A gradient scaler must see that a step has overflowed.
-    grads = gradients(CALLS["float16"], model(CALLS["float16"]), compiled_device, 1e9)
+    grads = gradients(CALLS["float16"], model(CALLS["float16"]), any_device, 1e9)
     assert not any(grad.isfinite().all() for grad in grads)
     whole["x"][whole["target"].argmax(), 0] = torch.nan
-    assert all(grad.isnan().any() for grad in gradients(MEAN, whole, compiled_device))
+    assert all(grad.isnan().any() for grad in gradients(MEAN, whole, any_device))
 
 
 def _compiled(call, given, **options):
