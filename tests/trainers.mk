@@ -9,6 +9,8 @@ MEGATRON := .venv-megatron
 # Apart, because accelerate imports DeepSpeed wherever it finds it.
 DEEPSPEED := $(OLDEST)/deepspeed
 OLD_TRL := $(PINNED)/old-trl
+# Apart too, or `bench` and the trainers would pick them up.
+PEERS := $(PINNED)/peers
 # `make test-newest` makes these two anew. verl pins an older torch and transformers than the rest.
 NEWEST := .venv-newest
 NEWEST_VERL := .venv-newest-verl
@@ -40,6 +42,8 @@ test-gpu-trainers: setup-trainers
 	$(ON_GPUS) $(call pytest,$(PINNED)) $(GPU_WORKERS) $(WITHOUT_VERL) $(ARGS)
 	PYTHONPATH=$(abspath $(OLD_TRL)) $(ON_GPUS) $(call pytest,$(PINNED)) tests/integrations/test_trl.py \
 		-k "stock_trainers and (SFT or Distillation)" $(ARGS)
+	PYTHONPATH=$(abspath $(PEERS)) PTXRUN_SHARED_RACES=allow PTXRUN_GLOBAL_RACES=allow \
+		$(ON_GPUS) $(call pytest,$(PINNED)) tests/integrations/test_migrating.py $(ARGS)
 	$(ON_GPUS) $(call pytest,$(MEGATRON)) $(GPU_WORKERS) tests/integrations/test_megatron*.py $(ARGS)
 	$(ON_GPUS) $(call pytest,$(OLDEST)) $(GPU_WORKERS) tests/integrations/test_verl.py \
 		tests/integrations/test_transformers_fsdp.py -k "not as_it_loads" $(ARGS)
@@ -73,6 +77,7 @@ test-frameworks: $(FRAMEWORKS:%=.venv-%/.framework)
 $(PINNED)/.trainers: $(READY) tests/trainers.mk tests/overrides.txt
 	$(SETUP) VENV=$(PINNED) EXTRAS=dev,trainers
 	$(call install,$(PINNED)) --target $(OLD_TRL) --no-deps trl==1.20.0
+	$(call install,$(PINNED)) --target $(PEERS) --no-deps liger-kernel==0.8.7 cut-cross-entropy==25.1.1
 	touch $@
 
 $(OLDEST)/.trainers: $(READY) tests/trainers.mk

@@ -1,6 +1,5 @@
 """`fp8_backward`: its gradients against float64, with PyTorch's in bfloat16 as the yardstick."""
 
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -19,6 +18,7 @@ from manual import ROOT
 from ranks import counted_collectives, on_ranks
 from shardloss._bench.memory import peak_bytes, wait_for_autograd
 from shardloss._head import fp8
+from watching import counted_fp8_matmuls, in_fp8
 
 MEAN = Call("cross_entropy", "target", {}, head=True, dtype=torch.bfloat16)
 OPTIONS = {"label_smoothing": 0.1, "z_loss": 1e-3, "logit_scale": 1.2, "softcap": 30.0}
@@ -31,23 +31,6 @@ CALLS = {
     "sum": MEAN._replace(reads="target weight", options={"reduction": "sum", **OPTIONS}),
 }
 TRAINED, UNTRAINED = 1.25, 2  # times PyTorch's error
-
-
-def counted_matmuls():
-    real = fp8._Factor.multiply
-    return mock.patch.object(fp8._Factor, "multiply", autospec=True, side_effect=real)
-
-
-@contextmanager
-def in_fp8(longest_run=None):
-    """At sizes where it would not pay. Fails unless an FP8 matmul has run."""
-    with (
-        mock.patch.object(fp8, "pays", lambda step, runs: True),
-        mock.patch.object(fp8, "_RUN", longest_run or fp8._RUN),
-        counted_matmuls() as matmul,
-    ):
-        yield matmul
-    assert matmul.called
 
 
 def model(call=MEAN, tokens=200, hidden=48, classes=700, spread=4.0, padding=0, ignored=0.1):
@@ -313,7 +296,7 @@ def test_a_graph_without_a_wait():
 def test_it_is_used_where_it_pays(tokens, classes, pays):
     with (
         backends.without_arithmetic(),
-        counted_matmuls() as matmul,
+        counted_fp8_matmuls() as matmul,
     ):
         x, w = (
             torch.zeros(n, 4096, dtype=torch.bfloat16, device="cuda") for n in (tokens, classes)

@@ -58,15 +58,20 @@ def watched(classes, ranks=1):
         yield seen
 
 
+def counted_fp8_matmuls():
+    real = fp8._Factor.multiply
+    return mock.patch.object(fp8._Factor, "multiply", autospec=True, side_effect=real)
+
+
 @contextmanager
-def in_fp8():
-    """An FP8 matmul must run, although it would not pay at a tiny model's size."""
-    multiply = fp8._Factor.multiply
+def in_fp8(longest_run=None):
+    """At sizes where it would not pay. Fails unless an FP8 matmul has run."""
     with (
-        mock.patch.object(fp8, "pays", lambda *_: True),
-        mock.patch.object(fp8._Factor, "multiply", autospec=True, side_effect=multiply) as matmul,
+        mock.patch.object(fp8, "pays", lambda step, runs: True),
+        mock.patch.object(fp8, "_RUN", longest_run or fp8._RUN),
+        counted_fp8_matmuls() as matmul,
     ):
-        yield
+        yield matmul
     assert matmul.called
 
 
