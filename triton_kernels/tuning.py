@@ -26,8 +26,8 @@ class Tuning(NamedTuple):
 
 # `bench/tune.py` times the alternatives on a card, and prints this table with its picks.
 # Medium: a soft cap, or any of float32, smoothing, the entropy and top-k. Heavy: a cap with one of
-# those, the exact tanh, argmax or class weights; with a teacher, a cap or a cross-entropy at
-# another temperature.
+# those, smoothing in float32, the exact tanh, argmax or class weights; with a teacher, a cap or a
+# cross-entropy at another temperature.
 TUNINGS = {
     "statistics": Tuning(32, 8, None),
     "statistics, medium": Tuning(32, 8, 64),

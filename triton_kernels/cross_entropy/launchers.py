@@ -40,7 +40,7 @@ def row_variant(call: Prepared, weights: Weights) -> Variant:
 def _load_class(variant: Variant, dtype: torch.dtype) -> str:
     """Return how much work the variant adds to the plain kernel, as `TUNINGS` names it."""
     extra = variant.smoothing or variant.entropy or variant.block or dtype.itemsize == 4
-    if variant.argmax or variant.class_weights:
+    if variant.argmax or variant.class_weights or (variant.smoothing and dtype.itemsize == 4):
         return ", heavy"
     if variant.exact_tanh or (variant.softcap and extra):
         return ", heavy"
@@ -52,7 +52,9 @@ def _tuning(kernel: Any, variant: Variant, dtype: torch.dtype) -> Tuning:
     if variant.invariant:
         return TUNINGS[f"{name}, invariant{_load_class(variant, dtype)}"]
     tuning = TUNINGS[name + _load_class(variant, dtype)]
-    if variant.exact_tanh and variant.entropy and variant.argmax:
+    has_every_result = variant.exact_tanh and variant.entropy and variant.argmax
+    reads_weights_singly = variant.class_weights and not variant.weights_aligned
+    if has_every_result or (reads_weights_singly and dtype.itemsize == 4):
         return tuning._replace(elements=tuning.elements // 2)  # or it would spill registers
     return tuning
 
