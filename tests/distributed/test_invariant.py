@@ -58,7 +58,9 @@ def by_shards(logits, target, cuts, **keywords):
             kind="token_stats", invariant=True, vocab_size=edges[-1], vocab_start=start, **keywords
         )
         shard = options, end - start, parts, rank, len(edges) - 1
-        kernels = _prepared(backends.current(), logits.dtype, logits.device, None, None, *shard)
+        kernels = _prepared(
+            backends.current().encode(), logits.dtype, logits.device, None, None, *shard
+        )
         buffers.append(kernels.statistics(logits[:, start:end], targets))
     return shardloss.TokenStats(*kernels.merge(sum(buffers), targets, AT_ONCE).results[:4])
 
