@@ -65,6 +65,7 @@ using RowKernel = void (*)(int64_t begin, int64_t end, void* call);
 
 struct Kernels {
   RowKernel statistics, support_statistics, gradient;
+  void (*softcap)(float* values, int64_t count, float tanh_scale);
 };
 
 struct PairKernels {

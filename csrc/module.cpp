@@ -109,6 +109,16 @@ PyObject* support_statistics(PyObject*, PyObject* arguments) {
   return run_statistics(kernels->support_statistics, call, given);
 }
 
+PyObject* softcap(PyObject*, PyObject* arguments) {
+  Arguments given(arguments);
+  const Object values = given.next();
+  const int64_t size = given.count(values);
+  float* data = given.dense<float>(values, "the values", size);
+  if (!given.ok()) return nullptr;
+  kernels->softcap(data, size, given.plan.tanh_scale);
+  Py_RETURN_NONE;
+}
+
 PyObject* merge_buffer(PyObject*, PyObject* arguments) {
   Arguments given(arguments);
   const Plan& plan = given.plan;
@@ -210,6 +220,7 @@ PyMethodDef methods[] = {
     {"pack", pack, METH_VARARGS, nullptr},
     {"statistics", statistics, METH_VARARGS, nullptr},
     {"support_statistics", support_statistics, METH_VARARGS, nullptr},
+    {"softcap", softcap, METH_VARARGS, nullptr},
     {"merge", merge_buffer, METH_VARARGS, nullptr},
     {"gradient", gradient, METH_VARARGS, nullptr},
     {"note_upstream", note, METH_VARARGS, nullptr},

@@ -175,8 +175,15 @@ void gradient(int64_t begin, int64_t end, void* context) {
   });
 }
 
+void softcap(float* values, int64_t count, float tanh_scale) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) write(values + i, tanh_of(read<Floats>(values + i) * tanh_scale));
+  for (; i < count; ++i) values[i] = softcap_one(values[i], tanh_scale);
+}
+
 }  // namespace
 
-const Kernels SHARDLOSS_TABLE(kernels_, SHARDLOSS_SET) = {statistics, over_rows<support_statistics>, gradient};
+const Kernels SHARDLOSS_TABLE(kernels_, SHARDLOSS_SET) = {statistics, over_rows<support_statistics>, gradient,
+                                                          softcap};
 
 }  // namespace shardloss

@@ -414,3 +414,14 @@ def test_ids_over_a_support_multiply_no_dense_logits(any_device):
         given = calls.placed(calls.tensors_for(call, 9), any_device)
         calls.backward(call, call(given))
     assert seen.most_rows == seen.passes == 0 and given["w"].grad.any()
+
+
+@pytest.mark.parametrize("name", ["support", "ids, support"])
+def test_both_passes_cap_with_the_same_tanh(compiled_device, name):
+    """Another one's last bit, times the cap, would be the error of every probability."""
+    call = calls.CALLS[name]
+    whole = calls.tensors_for(call, 600)
+    given = calls.placed(whole, compiled_device)
+    calls.backward(call, call(given))
+    (_, (exact,)), (_, (stock,)) = call.expected(whole).runs
+    assert oracle.error(given["logits"].grad, exact) <= 1.3 * oracle.error(stock, exact)

@@ -98,6 +98,7 @@ def autocasts(tensor: Tensor) -> bool:
 
 def refuse_swapped(input: Tensor, weight: Tensor, target: Tensor | None) -> None:
     """Liger takes the weight first. Then the target fits our weight, and not our input."""
+    check_tracers()
     if not all(isinstance(x, Tensor) and x.dim() for x in (input, weight, target)):
         return
     assert target is not None

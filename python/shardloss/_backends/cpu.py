@@ -67,6 +67,12 @@ class Kernels(reference.Kernels):
         size = self.plan.buffer_size(rows) + rows * self.plan.blocks
         return targets.target.new_empty(size, dtype=torch.float32)
 
+    def _capped(self, x: Tensor, targets: Targets) -> Tensor:
+        if self.plan.tanh_scale:
+            x = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            compiled.softcap(self.packed_plan, targets, x.view(-1))
+        return x
+
     def statistics(self, logits: Tensor, targets: Targets) -> Tensor:
         buffer = self._new_buffer(targets)
         compiled.statistics(self.packed_plan, targets, logits, buffer, self.ledger)

@@ -51,10 +51,14 @@ def _class_axis(name: str, tensor: DTensor, dim: int) -> int | None:
 
 
 def _from_local(
-    local: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int]
+    local: Tensor,
+    mesh: DeviceMesh,
+    placements: Placements,
+    shape: Sequence[int],
+    order: Sequence[int] = (),
 ) -> DTensor:
-    """Return a DTensor whose dimensions lie in the order of the local tensor's."""
-    order = range(len(shape)) if local.is_contiguous() else local.dim_order()
+    """Return a DTensor whose dimensions lie in this `order`, or else in the local tensor's."""
+    order = order or (range(len(shape)) if local.is_contiguous() else local.dim_order())
     strides = [1] * len(shape)
     step = 1
     for dim in reversed(order):
@@ -66,16 +70,24 @@ def _from_local(
 
 
 class _LocalShard(torch.autograd.Function):
-    """`to_local`, whose gradient on torch 2.11 has other strides on each of uneven shards."""
+    """`to_local`, whose gradient lies like the tensor on every rank.
+
+    Otherwise autograd would copy a leaf's gradient, and torch 2.11 gathers uneven shards for that.
+    """
 
     @staticmethod
     def forward(ctx: Any, tensor: DTensor) -> Tensor:
         ctx.is_view = True
-        ctx.like = tensor.device_mesh, tensor.placements, tensor.shape
+        ctx.order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
+        ctx.like = tensor.device_mesh, tensor.placements, tensor.shape, ctx.order
         return tensor.to_local().detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> DTensor:
+        strides = [grad.stride(dim) for dim in ctx.order if grad.shape[dim] > 1]
+        if strides != sorted(strides, reverse=True):
+            like = torch.empty_permuted(grad.shape, ctx.order, dtype=grad.dtype, device=grad.device)
+            grad = like.copy_(grad)
         return _from_local(grad, *ctx.like)
 
 

@@ -6,7 +6,7 @@ The row kernels take the first id that is not ignored for the target. The others
 import torch
 from torch import Tensor
 
-from shardloss._backends.reference.blocks import Block, cap_slope, capped
+from shardloss._backends.reference.blocks import Block, cap_slope
 from shardloss._backends.reference.rows import RowKernels
 from shardloss._buffer.fields import FAULTS, FINGERPRINT_SIZE, NO_CLASS, SAVED
 from shardloss._buffer.plan import Plan
@@ -41,10 +41,13 @@ def _tails(buffer: Tensor, plan: Plan) -> tuple[Tensor, ...]:
     return records_of(buffer, plan)[:, plan.tail :][:, : sum(sizes)].split(sizes, 1)
 
 
-def _fill_tails(plan: Plan, buffer: Tensor, ids: Tensor, columns: Tensor, x: Tensor) -> None:
+def _fill_tails(
+    kernels: RowKernels, targets: Targets, buffer: Tensor, ids: Tensor, columns: Tensor, x: Tensor
+) -> None:
+    plan = kernels.plan
     fingerprints, v = _tails(buffer, plan)
     fingerprints.copy_(fingerprint(digest(id_codes(_by_row(ids), plan))))
-    v.copy_(capped(x.to(v.dtype), plan.tanh_scale).masked_fill(columns == NO_CLASS, 0))
+    v.copy_(kernels._capped(x.to(v.dtype), targets).masked_fill(columns == NO_CLASS, 0))
 
 
 def gather_ids(
@@ -55,7 +58,7 @@ def gather_ids(
     x = columns = columns_of(_by_row(ids), plan)
     if plan.valid_width:
         x = _by_row(logits.gather(-1, _like_rows(columns.clamp(max=plan.valid_width - 1), logits)))
-    _fill_tails(plan, buffer, ids, columns, x)
+    _fill_tails(kernels, targets, buffer, ids, columns, x)
 
 
 def merge_ids(
@@ -161,7 +164,7 @@ def gather_sparse_ids(
 ) -> None:
     """Do as `gather_ids` does, from a pattern that was made with those ids."""
     columns = columns_of(_by_row(ids), kernels.plan)
-    _fill_tails(kernels.plan, buffer, ids, columns, values[_entries_of(pattern, columns)])
+    _fill_tails(kernels, targets, buffer, ids, columns, values[_entries_of(pattern, columns)])
 
 
 def scatter_sparse_ids(

@@ -159,6 +159,10 @@ class RowKernels:
     def _counted(self, ids: Tensor) -> Tensor:
         return ids != self.plan.options.ignore_index
 
+    def _capped(self, x: Tensor, targets: Targets) -> Tensor:
+        """Return the `v` of a few logits, by the same `tanh` as in `statistics`."""
+        return capped(x, self.plan.tanh_scale)
+
     def _scales(self, targets: Targets) -> Tensor:
         return scales(targets, self.plan, self.wide)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardloss._backends.reference.blocks import Block, capped, step_for
+from shardloss._backends.reference.blocks import Block, step_for
 from shardloss._backends.reference.ids import columns_of
 from shardloss._backends.reference.rows import RowKernels
 from shardloss._buffer.fields import FAULTS, NO_CLASS
@@ -146,7 +146,7 @@ def _block(kernels: RowKernels, pattern: Pattern, values: Tensor, targets: Targe
     absent = pattern.columns == NO_CLASS
     return Block(
         x=values.masked_fill(absent, -math.inf),
-        v=capped(values, plan.tanh_scale).masked_fill(absent, -math.inf),
+        v=kernels._capped(values, targets).masked_fill(absent, -math.inf),
         columns=pattern.columns,
         is_target=pattern.columns == (target - plan.start).index_select(0, pattern.rows),
         counted=kernels._counted(target[:, None]),

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardloss._backends.reference.blocks import capped, runs_of_rows
+from shardloss._backends.reference.blocks import runs_of_rows
 from shardloss._backends.reference.rows import RowKernels
 from shardloss._buffer.fields import NO_CLASS
 from shardloss._buffer.tensors import Targets
@@ -57,6 +57,6 @@ def merge_top(
     plan = kernels.plan
     x, ids = torch.cat(candidates.tensor_split(plan.world), 1).unbind(2)
     places = _best(x, ids.long(), plan.options.k)
-    logprobs = kernels._logprobs(capped(x.gather(1, places), plan.tanh_scale), targets, saved)
+    logprobs = kernels._logprobs(kernels._capped(x.gather(1, places), targets), targets, saved)
     shape = *targets.target.shape, plan.options.k
     return logprobs.view(shape).clone(), ids.gather(1, places).view(shape).long()
