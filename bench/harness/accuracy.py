@@ -13,14 +13,18 @@ _BETAS = {"KL": 0.0, "JSD": 0.5}
 
 
 def _float32_gradients(inputs: Inputs, loss: str) -> list[Tensor]:
-    """Return the mean loss's gradient for each of `inputs.leaves`."""
+    """Return the mean loss's gradient for each of `inputs.leaves`.
+
+    Of logits it takes one chunk, since all their float32 rows would be the run's largest tensor.
+    """
     is_head = bool(inputs.case.hidden)
     shards = [inputs.original, inputs.teacher()[-1]] if loss in _BETAS else [inputs.original]
-    wholes = [inputs.dtensor(shard, 0 if is_head else 1).full_tensor() for shard in shards]
+    kept = slice(None if is_head else _CHUNK)
+    wholes = [inputs.dtensor(shard, 0 if is_head else 1)[kept].full_tensor() for shard in shards]
     hidden = inputs.hidden.detach().float()
     grad_hidden = torch.empty_like(hidden)
-    grad_shard = torch.zeros_like(inputs.original, dtype=torch.float32)
-    for start in range(0, inputs.case.tokens, _CHUNK):
+    grad_shard = torch.zeros_like(inputs.original[kept], dtype=torch.float32)
+    for start in range(0, len(hidden[kept]), _CHUNK):
         rows = slice(start, start + _CHUNK)
         logits, *teacher = (
             hidden[rows] @ whole.float().T if is_head else whole[rows].float() for whole in wholes
@@ -46,7 +50,7 @@ def gradient_error(grads: Sequence[Tensor], inputs: Inputs, loss: str) -> float:
     if loss not in inputs.float32_gradients:
         inputs.float32_gradients[loss] = _float32_gradients(inputs, loss)
     errors = [
-        (getattr(grad, "to_local", grad.detach)() - exact).norm() / exact.norm()
+        (getattr(grad, "to_local", grad.detach)()[: len(exact)] - exact).norm() / exact.norm()
         for grad, exact in zip(grads, inputs.float32_gradients[loss], strict=True)
     ]
     worst = torch.stack(errors).nan_to_num(torch.inf).max().item()
