@@ -1,6 +1,7 @@
 """The error of a contender's gradients, against PyTorch in float32."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,8 @@ def _float32_gradients(inputs: Inputs, loss: str) -> list[Tensor]:
     is_head = bool(inputs.case.hidden)
     shards = [inputs.original, inputs.teacher()[-1]] if loss in _BETAS else [inputs.original]
     kept = slice(None if is_head else _CHUNK)
-    wholes = [inputs.dtensor(shard, 0 if is_head else 1)[kept].full_tensor() for shard in shards]
+    parts: list[Any] = [inputs.dtensor(shard, 0 if is_head else 1)[kept] for shard in shards]
+    wholes = [part.full_tensor() for part in parts]
     hidden = inputs.hidden.detach().float()
     grad_hidden = torch.empty_like(hidden)
     grad_shard = torch.zeros_like(inputs.original[kept], dtype=torch.float32)
