@@ -118,12 +118,10 @@ def on_logits(
     **keywords: Any,
 ) -> Results:
     given, options = _options(target, keywords)
-    has_more = options.kind == "distillation" or kept[0] is not None or kept[1] is not None
-    if (
-        checks.are_usual(logits, target)
-        and given.weight is given.temperature is None
-        and not has_more
-    ):
+    has_tensors = given.weight is not None or given.temperature is not None
+    has_support = kept[0] is not None or kept[1] is not None
+    is_plain = not (has_tensors or has_support or options.kind == "distillation")
+    if is_plain and checks.are_usual(logits, target):
         return eager_loss(Call(options, given, process_group(group)), logits)
     checks.check_rows("logits", logits)
     if options.invariant and logits.dtype == torch.float64:
