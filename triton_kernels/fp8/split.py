@@ -33,9 +33,14 @@ LOADS = tl.constexpr(4)  # that a thread has under way
 NUMBERS = tl.constexpr(7)  # that the first kernel leaves of each row, for the second
 SPAN = tl.constexpr(1024)  # columns of a program that writes the tail, to pay for loading those
 MULTIPLE = tl.constexpr(tensors.FP8_MULTIPLE)
+IS_COMPILED = tl.constexpr(not INTERPRETED)
 _FROM_BFLOAT16 = tl.constexpr("and.b32 $1, $2, 0xffff0000; shl.b32 $0, $2, 16;")
 _FROM_FLOAT16 = tl.constexpr(
     "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+)
+_TO_E5M2 = tl.constexpr(
+    "{ .reg .b16 low, high; cvt.rn.satfinite.e5m2x2.f32 low, $2, $1; "
+    "cvt.rn.satfinite.e5m2x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"
 )
 
 
@@ -228,21 +233,23 @@ def pick_exact_kernel(
 
 
 @triton.jit
-def _widened_opaquely(x: tl.tensor) -> tl.tensor:
+def _widened(x: tl.tensor) -> tl.tensor:
     """Triton 3.6 would transpose the logits ahead of a plain conversion, and compute all twice."""
-    if x.dtype == tl.bfloat16:
+    if IS_COMPILED and x.dtype == tl.bfloat16:
         x = tl.inline_asm_elementwise(_FROM_BFLOAT16, "=r,=r,r", [x], tl.float32, True, 2)
-    elif x.dtype == tl.float16:
+    elif IS_COMPILED and x.dtype == tl.float16:
         x = tl.inline_asm_elementwise(_FROM_FLOAT16, "=r,=r,r", [x], tl.float32, True, 2)
-    return x
-
-
-@triton.jit
-def _widened_plainly(x: tl.tensor) -> tl.tensor:
     return x.to(tl.float32)
 
 
-_widened = _widened_plainly if INTERPRETED else _widened_opaquely
+@triton.jit
+def _to_e5m2(x: tl.tensor) -> tl.tensor:
+    """Four at once. From pairs that go into both layouts, ptxas 12.8 stores stale registers."""
+    if IS_COMPILED:
+        x = tl.inline_asm_elementwise(_TO_E5M2, "=r,r,r,r,r", [x], tl.float8e5, True, 4)
+    else:
+        x = tiles.narrowed(x, tl.float8e5)
+    return x
 
 
 @triton.jit
@@ -278,7 +285,7 @@ def write_tail_kernel(
         in_tail = is_valid & (x <= limit) & (column[None, :] != target)
         tail = tl.where(in_tail, derivative(x, of_row, False, weights, WHOLE, V), 0.0)
         sums += tl.sum(tail, 1, keep_dims=True)
-        tail = tiles.narrowed(tail, tl.float8e5)
+        tail = _to_e5m2(tail)
         if V.by_token:
             starts = out.by_token + token * out.classes
             tl.store(tl.multiple_of(starts[:, None] + column[None, :], [1, 16]), tail)
