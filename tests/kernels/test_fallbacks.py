@@ -11,6 +11,7 @@ import backends
 import shardloss
 from heads import fused, head, leaves_on
 from shardloss import _backends
+from shardloss._checks import faults, judge
 from shardloss._head import products
 from shardloss._self_check import machine
 
@@ -67,6 +68,18 @@ def test_a_gpu_sums_into_float32_in_one_product(dtype):
         for accumulate in (False, True):
             products.multiply_into(out, a.to("cuda", dtype), b.to("cuda", dtype), accumulate)
     assert not slow.called and torch.equal(out.cpu(), (2 * a @ b).float())
+
+
+@pytest.mark.gpu
+def test_an_assert_that_holds_passes_whatever_its_text():
+    """The reference back end asserts on the device, where CUDA limits the text's length."""
+    every = [fault for fault in vars(faults).values() if isinstance(fault, faults.Fault)]
+    absent = torch.zeros(1, dtype=torch.bool, device="cuda")
+    with mock.patch.object(torch, "_assert_async", wraps=torch._assert_async) as asserted:
+        assert judge.count_faults((fault, absent) for fault in every) == 0
+    for fault, call in zip(every, asserted.call_args_list, strict=True):
+        assert call.args[1].startswith(fault.text.partition(". ")[0])
+    judge.require(~absent[0], "a" * 1000)
 
 
 def _steps(device):

@@ -20,6 +20,7 @@ from shardloss._checks.faults import ROUNDING, Fault
 from shardloss._checks.ledger import DIGESTS
 
 Findings = Iterator[tuple[Fault, Tensor]]  # with their flags, causes before their symptoms
+_LONGEST_ASSERT = 254
 
 
 def _differing_facts(header: Tensor) -> Tensor:
@@ -92,12 +93,19 @@ def support_findings(buffer: Tensor, plan: Plan) -> Findings:
     yield faults.SUPPORTS_DIFFER, _fingerprints_differ(tails, 0, plan.world)
 
 
+def _assert_on_device(condition: Tensor, text: str) -> None:
+    """CUDA refuses a longer text even if the condition holds, so the last sentences may go."""
+    if len(text) > _LONGEST_ASSERT:
+        text = text[:_LONGEST_ASSERT].rsplit(". ", 1)[0]
+    torch._assert_async(condition, text)
+
+
 def count_faults(found: Iterable[tuple[Fault, Tensor]]) -> Tensor:
     """Count the faults that are flagged. Off the CPU, each is also a device-side assert."""
     flags = {fault.text: flagged.any() for fault, flagged in found}
     for text, flag in flags.items():
         if not flag.is_cpu:
-            torch._assert_async(~flag, text)
+            _assert_on_device(~flag, text)
     return torch.stack(list(flags.values())).sum()
 
 
@@ -111,7 +119,7 @@ def counted(buffer: Tensor) -> bool:
 def require(condition: Tensor, text: str, error: type[Exception] = ValueError) -> None:
     """Raise on a CPU. Elsewhere the device asserts, so that the host need not wait for it."""
     if not condition.is_cpu:
-        torch._assert_async(condition, f"shardloss: {text}")
+        _assert_on_device(condition, f"shardloss: {text}")
     elif not condition:
         raise error(text)
 

@@ -80,6 +80,10 @@ raises("divisible by 16", lambda: torch._scaled_mm(left, right.T, *scales))
 raises("column-major", lambda: torch._scaled_mm(left, right[:16].T.contiguous(), *scales))
 raises("two Float8_e5m2", lambda: torch._scaled_mm(left, right[:16].to(left.dtype).T, *scales))
 
+# An assert's text travels as a kernel's argument.
+torch._assert_async(x[1] > 0, "a" * 254)
+raises("smaller than 255", lambda: torch._assert_async(x[1] > 0, "a" * 255))
+
 # A missing wait, a stray CPU tensor, and the host's waits.
 work = dist.all_reduce(total := torch.ones(4, device="cuda"), async_op=True)
 early = total.clone()

@@ -142,6 +142,8 @@ void compute(const OperatorHandle& op, Stack& args, bool dry) {
   at::DisableRecordFunctionGuard unrecorded;
   if (products.count(name)) return multiply(op, args, dry);
   if (name == "aten::_scaled_mm") return multiply_scaled(op, args);
+  if (name == "aten::_assert_async" && args.size() > 1)
+    TORCH_CHECK(args[1].toStringRef().size() < 255, "Message length must be smaller than 255");
   // Only CUDA's softmax goes between float16 and float32.
   bool widens = (name == "aten::_softmax" || name == "aten::_log_softmax") && args[2].toBool();
   bool narrows = name.find("softmax_backward_data") != std::string::npos &&
