@@ -33,7 +33,7 @@ PUBLISH_SECONDS = 2
 # the time that is left, beside those of the later stages.
 GROUPS = {
     "tests": {"heads": 3, "kernels": 3, "distributed": 6},
-    "benchmarks": {"table": 12, "loss": 6, "sharded": 10, "head": 4, "options": 1, "host": 1},
+    "benchmarks": {"table": 12, "loss": 6, "sharded": 10, "head": 4, "options": 2, "host": 2},
     "more-benchmarks": {"distil": 3, "sampler": 2, "compiled": 4, "sweep": 6},
     "breadth": {"slow-kernels": 1, "slow-distributed": 1},
 }

@@ -34,7 +34,7 @@ from shardloss._bench.tables import Row, table
 from shardloss._self_check.machine import package_versions
 from shardloss.triton_kernels.cross_entropy import merge
 
-ROUNDS = 200
+ROUNDS = 50
 STEPS = 20  # in a turn
 COLUMNS = {"Ranks": "{ranks:d}", "Contender": "{contender}", "µs": "{microseconds:.0f}"}
 
