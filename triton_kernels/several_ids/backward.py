@@ -173,7 +173,7 @@ def _scatter_launcher(call: Prepared, entropy: bool, out: torch.dtype, sparse: b
         sparse=sparse,
         sorted_ids=plan.options.ids > variant.columns,
     )
-    return call.launcher(scatter_ids_kernel, variant, num_warps=variant.columns // 16)
+    return call.launcher(scatter_ids_kernel, variant, num_warps=1)
 
 
 def split_upstream(

@@ -170,7 +170,7 @@ def _launcher(call: Prepared) -> Launcher:
     if plan.blocks:
         columns = _step(plan.options.k * plan.block)
         shape = Shape(plan.block, _step(plan.blocks), columns, spare_bits)
-    return call.launcher(select_kernel, shape)
+    return call.launcher(select_kernel, shape, num_warps=2)  # the bisection waits for them all
 
 
 def select(call: Prepared, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
