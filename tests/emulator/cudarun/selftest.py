@@ -71,6 +71,12 @@ assert got.tolist() == [[0, 1], [1, 2, 2, 3]][rank]
 a = torch.randn(5, 64, device="cuda").bfloat16()
 assert_close(torch.mm(a, a.T, out_dtype=torch.float32), a.float() @ a.float().T)
 
+# A 16-bit product is rounded before it is added, except to a bias that is fused.
+product, bias = a.float() @ a.float().T, a[0, :5]
+assert torch.equal(torch.addmm(bias, a, a.T), (product + bias).bfloat16())
+torch.addmm(bias, a, a.T, out=(strided := a.new_empty(5, 8)[:, :5]))
+assert torch.equal(strided, product.bfloat16() + bias)
+
 # FP8 products.
 left, right = a.to(torch.float8_e5m2), a.repeat(4, 1).to(torch.float8_e4m3fn)
 scales = x[2], x[3]

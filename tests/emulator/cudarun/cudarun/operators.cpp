@@ -65,7 +65,8 @@ const IValue* named(const OperatorHandle& op, const Stack& args, const char* nam
   return index ? &args[*index] : nullptr;
 }
 
-// As cuBLAS does, it adds in float32 and rounds once.
+// As cuBLAS does, it adds the terms in float32. An H100 rounds that product before it adds it to a
+// matrix, which a bias becomes unless PyTorch can fuse it into a contiguous result.
 void multiply(const OperatorHandle& op, Stack& args, bool dry) {
   const std::string& name = op.operator_name().name;
   bool adds = name.find("add") != std::string::npos;
@@ -92,6 +93,8 @@ void multiply(const OperatorHandle& op, Stack& args, bool dry) {
   if (adds && !dry) {
     at::Scalar beta = named(op, args, "beta")->toScalar();
     result.mul_(named(op, args, "alpha")->toScalar());
+    bool is_fused = self.dim() == 1 && beta.equal(1) && (!out.defined() || out.is_contiguous());
+    if (!is_fused) result = result.to(dtype).to(wide);
     if (!beta.equal(0)) result.add_(self.to(wide), beta);
   }
   args = {out.defined() ? out.resize_(result.sizes()).copy_(result) : result.to(dtype)};
