@@ -69,7 +69,7 @@ def _chunks(step: Step, for_gradients: bool) -> Iterator[_Chunk]:
 def _tiles(step: Step, upstream_of: _UpstreamOf) -> Iterator[Tile]:
     """Yield the logits' gradient."""
     runs, _, tile_classes, _ = step.schedule
-    # In the forward pass a block is not contiguous, and by that cuBLAS chooses how to add a bias.
+    # In the forward pass a block is not contiguous, and by that `project` shapes a bias's matmuls.
     width = tile_classes[0].stop + ALIGNMENT * (len(tile_classes) > 1)
     longest = max(chunks[-1].stop - chunks[0].start for chunks in runs)
     is_dense = step.call.support is None

@@ -22,6 +22,7 @@ STUDENT = "input", "linear_weight", "linear_bias"
 TEACHER = "teacher_input", "teacher_weight", "teacher_bias"
 ALIGNMENT = 8  # elements: cuBLAS wants 16 bytes of every contiguous extent
 _LONGEST_BLOCK = 512
+_BIASED_BLOCK = 8 << 20  # logits that are formed apart and then copied: enough to fill a GPU
 _refuses_out_dtype: set[tuple[torch.device, torch.dtype]] = set()
 
 
@@ -80,8 +81,13 @@ def project(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> 
             out.add_(bias)
     elif bias is None:
         torch.mm(input, weight.t(), out=out)
-    else:
+    elif out.is_cpu or out.is_contiguous():
         torch.addmm(bias, input, weight.t(), out=out)
+    else:  # cuBLAS would round the product before it adds the bias
+        classes = max(_BIASED_BLOCK // len(out) // 256, 1) * 256
+        parts = out.split(classes, 1), weight.split(classes), bias.split(classes)
+        for block, rows, entries in zip(*parts, strict=True):
+            block.copy_(F.linear(input, rows, entries))
 
 
 def _project_in_blocks(out: Tensor, input: Tensor, weight: Tensor) -> None:

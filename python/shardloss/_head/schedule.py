@@ -5,7 +5,7 @@ its logits' gradient must exist at once, and that is what takes the memory. The 
 
 1. A run is as short as still multiplies at full speed.
 2. The runs add up in the gradient's own dtype. In 16 bits each of them rounds it, so there are at
-   most six and a half, which keeps the error within twice that of a single rounding.
+   most six and a half, which keeps the error within twice PyTorch's.
 3. If a float32 sum beside short runs takes less memory than such long runs, that is taken.
 4. Results per token are differentiated in blocks of classes instead, if no runs fit their memory.
 """
