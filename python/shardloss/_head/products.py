@@ -87,7 +87,7 @@ def project(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> 
         classes = max(_BIASED_BLOCK // len(out) // 256, 1) * 256
         parts = out.split(classes, 1), weight.split(classes), bias.split(classes)
         for block, rows, entries in zip(*parts, strict=True):
-            block.copy_(F.linear(input, rows, entries))
+            block.copy_(torch.addmm(entries, input, rows.t(), out=block.new_empty(block.shape)))
 
 
 def _project_in_blocks(out: Tensor, input: Tensor, weight: Tensor) -> None:
