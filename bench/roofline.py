@@ -39,6 +39,7 @@ from shardloss._bench.inputs import PADDING, Case, Skipped
 from shardloss._bench.tables import Row, sections, table
 from shardloss._bench.trial import is_our_failure, trials_of
 from shardloss._head import fp8
+from shardloss._head.products import ALIGNMENT
 from shardloss._head.schedule import Workload, make_schedule
 from shardloss._self_check.machine import package_versions
 
@@ -85,9 +86,11 @@ def _error(name: str, case: Case, ranks: int) -> Row:
     width = -(-case.vocab // ranks)
     shape = Workload(case.tokens, case.tokens, case.hidden, width, ranks, on_cpu=False, itemsize=2)
     run = make_schedule(shape, width, True, True).runs[-1]
+    vocab = case.vocab // SHRINKING
+    vocab += (case.vocab - vocab) % (ALIGNMENT * ranks)  # an unaligned shard has one more rounding
     narrow = case._replace(
         hidden=-(-case.hidden // SHRINKING),
-        vocab=max(case.vocab // SHRINKING, PADDING + 1),
+        vocab=max(vocab, PADDING + 1),
         chunk_size=run[-1].stop - run[0].start,
     )
     with (
