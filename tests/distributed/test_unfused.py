@@ -81,20 +81,39 @@ def test_log_softmax_in_bfloat16_and_with_a_dtype(ranks, device):
 
 
 @on_ranks(4)
-def test_nll_loss_on_its_own(ranks):
+def test_nll_loss_on_its_own(ranks, device):
     weight = torch.rand(9)
     for mesh, shape, placements in [
-        (ranks.mesh(), (9,), [Shard(0)]),
-        (ranks.mesh(), (8, 9), [Shard(1)]),
-        (ranks.mesh("cpu", (2, 2)), (3, 9, 2, 5), [Shard(0), Shard(1)]),
+        (ranks.mesh(device), (9,), [Shard(0)]),
+        (ranks.mesh(device), (8, 9), [Shard(1)]),
+        (ranks.mesh(device, (2, 2)), (3, 9, 2, 5), [Shard(0), Shard(1)]),
     ]:
         values, target = classes_second(*shape)
         for reduction in ("mean", "sum", "none"):
 
             def loss(x, t, reduction=reduction):
-                return F.nll_loss(x, t, weight.to(x.dtype), reduction=reduction)
+                return F.nll_loss(x, t, weight.to(x.device, x.dtype), reduction=reduction)
 
             check_in_context(loss, values, mesh, *placements, target=target)
+
+
+@on_ranks(2)
+def test_nll_loss_picks_any_value_exactly(ranks, device):
+    values = torch.randn(5, 9).bfloat16()
+    target = torch.tensor([0, 8, 4, -100, 5])
+    values[[0, 1, 2], target[:3]] = torch.tensor([-math.inf, -3e38, 1e4]).bfloat16()
+    values[:, 7] = torch.nan  # no token's target
+    whole = values.clone().requires_grad_()
+    expected = F.nll_loss(whole, target, reduction="none")
+    expected.sum().backward()
+    leaf = spread(values, ranks.mesh(device), Shard(1)).requires_grad_()
+    target = target.to(device)
+    with shardloss.loss_parallel():
+        losses = F.nll_loss(leaf, target, reduction="none").to_local()
+    target.zero_()
+    losses.sum().backward()
+    assert torch.equal(losses.cpu(), expected)
+    assert torch.equal(oracle.whole(leaf.grad).cpu(), whole.grad)
 
 
 @on_ranks(4)

@@ -1,102 +1,81 @@
 """`F.embedding` and `F.linear` for a weight that stays sharded by rows."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shardloss import _layers as layers
-from shardloss import _torch_private
 from shardloss._api import checks
 from shardloss._buffer.options import make_options
 from shardloss._buffer.plan import locate
 from shardloss._buffer.tensors import Targets
-from shardloss._dtensor.data_parallel import agreement_for, data_layout
+from shardloss._checks.agreement import Agreement
+from shardloss._dtensor.data_parallel import agreeing, data_layout
 from shardloss._dtensor.plain import Group, Layout, is_dtensor, require_plain
 from shardloss._head.products import Head
 
 
+class _Where(NamedTuple):
+    group: Group
+    vocab_size: int | None
+    data_parallel: str | None
+
+
 def _shard(
-    target: Tensor, given: dict[str, Any], group: Group, vocab_size: int | None, mode: str | None
-) -> tuple[layers.Shard, str | None]:
-    """Take this rank's rows of the `given` parameters, and say what is wrong with their number."""
-    options = make_options(vocab_size=vocab_size, data_parallel=mode)
-    weight = given["weight"]
+    target: Tensor, given: dict[str, Tensor], where: _Where, agreement: Agreement | None
+) -> layers.Shard:
+    """Take this rank's rows of the `given` parameters."""
+    options = make_options(vocab_size=where.vocab_size, data_parallel=where.data_parallel)
+    weight: Any = given["weight"]
     if weight.dim() != 2:
         raise ValueError(f"weight must be (classes, hidden), got {tuple(weight.shape)}")
-    ranks = None
-    if mode is not None:
-        layout, ranks = data_layout("weight", weight, options, group)
+    if agreement is not None:
+        layout = data_layout("weight", weight, options, where.group, agreement)
     elif is_dtensor(weight):
         from shardloss._dtensor import placement  # importing DTensor takes a second
 
-        layout = placement.of_rows(weight, options, group)
+        layout = placement.of_rows(weight, options, where.group)
     else:
-        layout = Layout(options, group)
+        layout = Layout(options, where.group)
     call = layout.call(Targets(target))._replace(wrappers=())
     local = [layout.per_class(name, parameter) for name, parameter in given.items()]
     rank = 0 if call.group is None else call.group.rank()
-    start, size, refusal = locate(call.options, len(local[0]), rank, call.world())
-    return layers.Shard(call, local, start, size, None if target.is_meta else ranks), refusal
+    located = locate(call.options, len(local[0]), rank, call.world())
+    return layers.Shard(call, local, None if target.is_meta else layout.ranks, *located)
 
 
 def _embedding(
-    ids: Tensor, weight: Tensor, padding: int | None, *where: Any, agreement: Any = None
+    ids: Tensor, weight: Tensor, padding: int | None, where: _Where, agreement: Agreement | None
 ) -> Tensor:
     checks.check_rows("weight", weight)
     checks.check_integers("ids", ids, weight)
     ids = require_plain("ids", ids).long().contiguous()
-    shard, refusal = _shard(ids, {"weight": weight}, *where)
-    misfit = None
-    if padding is not None:
-        size = shard.size
-        if isinstance(padding, bool) or not (isinstance(padding, int) and -size <= padding < size):
-            misfit = f"padding_idx must be one of the {size} classes, got {padding!r}"
-        padding = None if misfit else padding % size
-    if shard.ranks is None and shard.call.world() > 1:
-        return layers.embed(shard, padding, misfit)
-    if misfit or refusal:
-        raise ValueError(misfit or refusal)
-    if shard.ranks is None:
-        return F.embedding(ids, shard.parameters[0], padding)
-    return layers.embed_own(shard, padding, shard.ranks, agreement)
+    shard = _shard(ids, {"weight": weight}, where, agreement)
+    size = shard.size
+    if padding is None:
+        return layers.embed(shard, None, None)
+    if isinstance(padding, bool) or not (isinstance(padding, int) and -size <= padding < size):
+        misfit = f"padding_idx must be one of the {size} classes, got {padding!r}"
+        return layers.embed(shard, None, misfit)
+    return layers.embed(shard, padding % size, None)
 
 
 def _linear(
-    input: Tensor, weight: Tensor, bias: Tensor | None, *where: Any, agreement: Any = None
+    input: Tensor, weight: Tensor, bias: Tensor | None, where: _Where, agreement: Agreement | None
 ) -> Tensor:
     given = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
     checks.check_rows("input", input)
     for name, parameter in given.items():
         checks.check_floats(name, parameter, input)
     target = require_plain("input", input).new_zeros(input.shape[:-1], dtype=torch.int64)
-    shard, refusal = _shard(target, given, *where)
+    shard = _shard(target, given, where, agreement)
     misfit = Head(input, *shard.parameters).shape_error(("input", "weight", "bias"))
     if checks.autocasts(input) and input.dtype != torch.float64:  # before anything is sent
         input = input.to(torch.get_autocast_dtype(input.device.type))
     shard = shard._replace(parameters=[rows.to(input.dtype) for rows in shard.parameters])
-    if shard.ranks is None and shard.call.world() > 1:
-        return layers.project(shard, input, misfit)
-    if misfit or refusal:
-        raise ValueError(misfit or refusal)
-    if shard.ranks is None:
-        return F.linear(input, *shard.parameters)
-    return layers.project_own(shard, input, shard.ranks, agreement)
-
-
-def _agreeing(layer: Callable[..., Tensor], parameters: list[Any], *arguments: Any) -> Tensor:
-    """Whatever raises in here, the other ranks get an error too."""
-    tokens, _, _, group, *_ = arguments
-    agreement = agreement_for(parameters, [tokens], group)
-    with _torch_private.outside_selective_checkpoint(), agreement:
-        return layer(*arguments, agreement=agreement)
-
-
-def _eagerly(*arguments: Any) -> Tensor:
-    """The host waits for the ranks' counts. As a decorator, this would import Dynamo with us."""
-    return torch.compiler.disable(_agreeing)(*arguments)  # type: ignore[no-any-return]
+    return layers.project(shard, input, misfit)
 
 
 def embedding(
@@ -119,10 +98,8 @@ def embedding(
         >>> shardloss.embedding(torch.tensor([2, 0]), weight).tolist()
         [[4.0, 5.0], [0.0, 1.0]]
     """
-    arguments = ids, weight, padding_idx, group, vocab_size, data_parallel
-    if data_parallel is None:
-        return _embedding(*arguments)
-    return _eagerly(_embedding, [weight], *arguments)
+    layer = partial(_embedding, ids, weight, padding_idx, _Where(group, vocab_size, data_parallel))
+    return layer(None) if data_parallel is None else agreeing(layer, weight, [ids], group)
 
 
 def linear(
@@ -146,7 +123,5 @@ def linear(
         >>> shardloss.linear(torch.ones(1, 2), weight).tolist()
         [[1.0, 5.0, 9.0]]
     """
-    arguments = input, weight, bias, group, vocab_size, data_parallel
-    if data_parallel is None:
-        return _linear(*arguments)
-    return _eagerly(_linear, [weight, bias], *arguments)
+    layer = partial(_linear, input, weight, bias, _Where(group, vocab_size, data_parallel))
+    return layer(None) if data_parallel is None else agreeing(layer, [weight, bias], [input], group)

@@ -5,22 +5,21 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardloss import _torch_private
 from shardloss._api import checks
 from shardloss._backends.reference.ids import first_ids as traceable_first_ids
 from shardloss._buffer.options import Options, make_options
 from shardloss._buffer.tensors import Results, Support, Targets
 from shardloss._checks.agreement import Agreement
-from shardloss._dtensor.data_parallel import agreement_for, data_layout
+from shardloss._dtensor.data_parallel import agreeing, data_layout
 from shardloss._dtensor.plain import Group, Layout, is_dtensor, process_group
-from shardloss._head.batches import DataRanks
-from shardloss._head.function import data_parallel_head_loss, head_loss
+from shardloss._head.function import head_loss
 from shardloss._head.objectives import TokenLoss
 from shardloss._head.products import ALIGNMENT, STUDENT, TEACHER, Head
 from shardloss._loss.call import Call, backend_for
@@ -189,45 +188,42 @@ def _with_logits_dtype(options: Options, operands: torch.dtype) -> Options:
     return options._replace(logits_dtype=torch.float32 if widens else None)
 
 
-def _head_layout(
-    head: Head, options: Options, group: Group, result_dtype: torch.dtype | None
-) -> tuple[Layout, DataRanks | None]:
-    """Return how the head lies on the ranks, and those among which its tokens travel, if any do."""
-    if options.data_parallel is not None:
-        layout, ranks = data_layout("linear_weight", head.weight, options, group)
-        if ranks is not None and not head.input.is_meta:
-            return layout, ranks
-        options = options._replace(data_parallel=None)
-        if ranks is not None:  # on the meta device only the shapes count, which are the same
+def _head_layout(head: Head, options: Options, group: Group, agreement: Agreement | None) -> Layout:
+    if agreement is not None:
+        layout = data_layout("linear_weight", head.weight, options, group, agreement)
+        if head.input.is_meta:  # only the shapes count, which are the same
+            layout.ranks = None
+        if layout.ranks is None:
             layout.options = layout.options._replace(data_parallel=None)
-            return layout, None
+        if layout.group is not None:
+            return layout
+        options = layout.options
     if not (is_dtensor(head.input) or is_dtensor(head.weight)):
-        return Layout(options, group), None
+        return Layout(options, group)
     from shardloss._dtensor import fsdp, placement
 
-    on_mesh = placement.HeadOnMesh(head.input, head.weight, options, group)
-    on_mesh.result_dtype = result_dtype
     fsdp.refuse_averaged_body(head.input)
-    return on_mesh, None
+    return placement.HeadOnMesh(head.input, head.weight, options, group)
 
 
 def _on_head(
     linear: Linear,
     target: Tensor | None,
+    agreement: Agreement | None = None,
     *,
     group: Group,
     teacher: Linear | None = None,
     loss: TokenLoss | None = None,
     kept: Kept = (None, None),
     result_dtype: torch.dtype | None = None,
-    agreement: Agreement | None = None,
     **keywords: Any,
 ) -> Results:
     given, options = _options(target, keywords)
     head = _as_head(*linear)
     checks.refuse_swapped(head.input, head.weight, target)
     dtype = checks.check_head(head, STUDENT)
-    layout, ranks = _head_layout(head, _with_logits_dtype(options, dtype), group, result_dtype)
+    layout = _head_layout(head, _with_logits_dtype(options, dtype), group, agreement)
+    layout.result_dtype = result_dtype
     local = _local_head(layout, head, layout.activation("input", head.input), STUDENT)
     call = _make_call(layout, head.input, given, kept)
     local_teacher = None
@@ -239,25 +235,16 @@ def _on_head(
         if not callable(loss.function):
             raise TypeError(f"loss_fn must be callable, got {type(loss.function).__name__}")
         loss = loss._replace(per_token=checks.local_per_token(layout, head.input, loss.per_token))
-    if ranks is None or agreement is None:
-        return layout.wrap(head_loss(call, dtype, local, local_teacher, loss))
-    return data_parallel_head_loss(call, dtype, local, local_teacher, loss, ranks, agreement)
-
-
-def _on_own_tokens(linear: Linear, target: Tensor | None, **keywords: Any) -> Results:
-    """Whatever raises in here, the other ranks get an error too."""
-    input, *parameters = linear
-    agreement = agreement_for(parameters, [input, target], keywords["group"])
-    with _torch_private.outside_selective_checkpoint(), agreement:
-        return _on_head(linear, target, agreement=agreement, **keywords)
+    return layout.wrap(head_loss(call, dtype, local, local_teacher, loss, layout.ranks))
 
 
 def on_head(linear: Linear, target: Tensor | None, **keywords: Any) -> Results:
-    if keywords.get("data_parallel") is not None:  # the host waits for the ranks' counts
+    if keywords.get("data_parallel") is not None:
         if torch.compiler.is_exporting():
             raise NotImplementedError("shardloss cannot export a head with data_parallel")
-        # Even if this frame runs eagerly, Dynamo may be waiting to compile the next.
-        return torch.compiler.disable(_on_own_tokens)(linear, target, **keywords)
+        input, *parameters = linear
+        function = partial(_on_head, linear, target, **keywords)
+        return agreeing(function, parameters, [input, target], keywords["group"])
     compiling = torch.compiler.is_dynamo_compiling()
     if "loss" in keywords and compiling and not torch.compiler.is_exporting():
         # In a graph it would have to recompute the logits.

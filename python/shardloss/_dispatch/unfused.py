@@ -6,99 +6,22 @@ These hold whole float32 shards, as their unsharded twins do, but never gather o
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardloss._api import checks
-from shardloss._buffer.fields import RECORD, SAVED, TOTALS
+from shardloss._buffer.fields import SAVED, TOTALS
 from shardloss._buffer.options import Options
-from shardloss._buffer.tensors import Targets
-from shardloss._checks import judge
-from shardloss._checks.buffer import new_buffer, records_of
+from shardloss._buffer.tensors import Support, Targets
 from shardloss._dtensor.placement import LogitsOnMesh
-from shardloss._loss import passes
-from shardloss._loss.autograd import OnceDifferentiable, check_backward, wrappers_of
-from shardloss._loss.call import Call, kernels_for
+from shardloss._loss.autograd import OnceDifferentiable, check_backward, linear_map, wrappers_of
+from shardloss._loss.call import Call
 from shardloss._loss.function import traced_forward
-from shardloss._loss.ops import Op
+from shardloss._loss.passes import sum_op
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def _sum(call: Call, tensor: Tensor, over_batch: bool) -> list[Tensor]:
-    total = tensor.clone(memory_format=torch.contiguous_format)
-    if over_batch:
-        passes.sum_over_batch(call, total)
-    else:
-        dist.all_reduce(total, group=call.group)
-    return [total]
-
-
-def _pick(call: Call, values: Tensor) -> tuple[Tensor, Tensor]:
-    """From `[rows, width]`, each row's value at its target, and the target's local column.
-
-    The buffer is the loss's without slots, so wrong shards and targets fail in the same way.
-    """
-    kernels = kernels_for(call, values.dtype, values.shape[1])
-    target = call.targets.target.flatten()
-    plan = kernels.plan._replace(record_size=RECORD.slots)
-    if plan.world > 1:
-        passes.open_call(call, kernels, plan.buffer_size(len(target)), passes.Opening(trains=False))
-    dtype = torch.promote_types(values.dtype, torch.float32)
-    buffer = new_buffer(call.targets, plan, dtype, kernels.ledger)
-    picked = records_of(buffer, plan)[:, RECORD.picked]
-    column = torch.where(target == call.options.ignore_index, -1, target - plan.start)
-    if plan.valid_width:
-        safe = column.clamp(0, plan.valid_width - 1)
-        picked.copy_(torch.where(column == safe, values.gather(1, safe[:, None])[:, 0], 0))
-    dist.all_reduce(buffer, group=call.group)
-    found = judge.count_faults(judge.findings(buffer, call.targets, plan))
-    if plan.refusal or (found.is_cpu and found):
-        passes.fail(call, plan, buffer)
-    return picked.clone(memory_format=torch.contiguous_format), column
-
-
-def _fake_pick(call: Call, values: Tensor) -> tuple[Tensor, Tensor]:
-    rows = values.shape[0]
-    return _widened(values.new_empty(rows)), call.targets.target.new_empty(rows)
-
-
-sum_op = Op(
-    "sum", "Tensor tensor, bool over_batch", 1, _sum, lambda _, x, __: [x.new_empty(x.shape)]
-)
-pick_op = Op("pick", "Tensor values", 2, _pick, _fake_pick)
-
-
-class _Summed(OnceDifferentiable):
+def _summed(call: Call, tensor: Tensor, over_batch: bool) -> Any:
     """Every rank gets the whole upstream gradient of a sum over ranks, so it passes through."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, call: Call, over_batch: bool) -> Any:
-        return sum_op(call, tensor, over_batch)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        check_backward()
-        return grad, None, None
-
-
-class _Picked(OnceDifferentiable):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, call: Call) -> Any:
-        picked, column = pick_op(call, values)
-        ctx.save_for_backward(column)
-        ctx.width = values.shape[1]
-        ctx.dtype = values.dtype
-        return picked
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        check_backward()
-        (column,) = ctx.saved_tensors
-        hit = torch.arange(ctx.width, device=column.device) == column[:, None]
-        return torch.where(hit, grad.to(ctx.dtype)[:, None], 0), None
+    return linear_map(tensor, Tensor.detach, lambda part: sum_op(call, part, over_batch))
 
 
 def _any_class(layout: LogitsOnMesh, local: Tensor) -> Call:
@@ -144,7 +67,7 @@ def _reduced(layout: LogitsOnMesh, call: Call, losses: Tensor, weight: Tensor) -
     totals[TOTALS.loss] = losses.sum()
     totals[TOTALS.weight] = weight.sum()
     summed = torch.stack(totals)
-    summed = _Summed.apply(summed, call, True) if call.batch_groups else summed
+    summed = _summed(call, summed, True) if call.batch_groups else summed
     return layout.result(summed[TOTALS.loss] / summed[TOTALS.weight].detach())
 
 
@@ -166,15 +89,27 @@ def soft_cross_entropy(
         shares = shares * layout.per_class("weight", weight).clone()
     logprobs = log_softmax(layout, logits, torch.promote_types(logits.dtype, torch.float32))
     call = _any_class(layout, logprobs)
-    losses = _Summed.apply(-(shares * logprobs).sum(-1), call, False)
+    losses = _summed(call, -(shares * logprobs).sum(-1, keepdim=True), False)[..., 0]
     return _reduced(layout, call, losses, torch.ones_like(losses))
 
 
 def nll_loss(layout: LogitsOnMesh, logprobs: Tensor, call: Call) -> Tensor:
-    local = layout.activation("logprobs", logprobs)
+    """The log-sum-exp over a support of one class is that class's value, with the loss's checks."""
     target, class_weight, _ = call.targets
-    picked = _Picked.apply(local.reshape(target.numel(), local.shape[-1]), call).view(target.shape)
     counted = target != call.options.ignore_index
+    options = Options("token_stats", "none", call.options.ignore_index, layout.vocab_size)
+    offsets = torch.arange(target.numel() + 1, device=target.device)
+    alone = call._replace(
+        options=options._replace(has_support=True), support=Support(target.flatten(), offsets)
+    )
+    classes = layout.per_class("classes", torch.arange(layout.vocab_size, device=target.device))
+    wanted = target[..., None].clone()  # the caller may change it before the backward pass
+    dtype = logprobs.dtype
+    picked = linear_map(
+        layout.activation("logprobs", logprobs),
+        lambda grad: grad.to(dtype)[..., None].where(classes == wanted, 0),
+        lambda local: traced_forward(alone, local, trains=False).results.logsumexp,
+    )
     weight = counted.to(picked.dtype)
     if class_weight is not None:
         weight = torch.where(counted, torch.take(class_weight, target * counted), 0)

@@ -2,8 +2,9 @@
 
 import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
+from shardloss import _torch_private
 from shardloss._buffer.options import Options
 from shardloss._checks.agreement import Agreement
 from shardloss._dtensor.plain import Group, Layout, is_dtensor
@@ -55,26 +57,25 @@ def _refuse_ddp(name: str, weight: Tensor, group: ProcessGroup) -> None:
 
 
 def data_layout(
-    name: str, weight: Tensor, options: Options, group: Group
-) -> tuple[Layout, DataRanks | None]:
-    """Return how the weight is sharded, and None for the ranks if this one is alone."""
+    name: str, weight: Tensor, options: Options, group: Group, agreement: Agreement
+) -> Layout:
+    """Return how the weight is sharded. The layout has no `ranks` if this one is alone."""
     if is_dtensor(weight):
         from shardloss._dtensor.fsdp import FsdpWeight  # importing DTensor takes a second
 
-        on_mesh = FsdpWeight(weight, options, group)  # type: ignore[arg-type]
-        return on_mesh, on_mesh.ranks
+        return FsdpWeight(weight, options, group, agreement)  # type: ignore[arg-type]
     layout = Layout(options, group)
     if (ranks := layout.group) is not None:
         _refuse_ddp(name, weight, ranks)
         scale = 1 / ranks.size() if options.data_parallel == "mean" else 1.0
-        return layout, DataRanks(ranks, ranks, None, scale)
-    if dist.is_initialized() and dist.get_world_size() > 1 and not weight.is_meta:
+        layout.ranks = DataRanks(agreement, ranks, None, scale)
+    elif dist.is_initialized() and dist.get_world_size() > 1 and not weight.is_meta:
         raise ValueError(
             f"data_parallel needs a sharded weight, but {name} is no DTensor and there is no "
             "group. If FSDP has left it gathered, pass reshard_after_forward=True to fully_shard. "
             "For a whole weight, leave data_parallel out"
         )
-    return layout, None
+    return layout
 
 
 def _groups(tensors: list[Tensor], group: object) -> list[ProcessGroup]:
@@ -87,11 +88,10 @@ def _groups(tensors: list[Tensor], group: object) -> list[ProcessGroup]:
     return [group] if isinstance(group, ProcessGroup) else []
 
 
-def agreement_for(parameters: Sequence[object], others: list[object], group: object) -> Agreement:
-    """Return the call's agreement, from arguments that are still unchecked.
-
-    If the arguments name no group, it uses the only group that this process has used.
-    """
+def _agreeing(
+    function: Callable[[Agreement], Any], parameters: object, others: list[object], group: object
+) -> Any:
+    """If the arguments name no group, it uses the only group that this process has used."""
     held = [leaf for leaf in tree_leaves(parameters) if isinstance(leaf, Tensor)]
     groups = _groups(held, group)
     known = [[reference() for reference in references] for references in _seen]
@@ -102,4 +102,15 @@ def agreement_for(parameters: Sequence[object], others: list[object], group: obj
         groups = [alive for reference in _seen[0] if (alive := reference())]
     tensors = [tensor for tensor in (*held, *others) if isinstance(tensor, Tensor)]
     device = tensors[0].device if tensors and groups else torch.device("meta")
-    return Agreement(groups, device)
+    with _torch_private.outside_selective_checkpoint(), Agreement(groups, device) as agreement:
+        return function(agreement)
+
+
+def agreeing(*arguments: Any) -> Any:
+    """Call a function with the agreement that follows from its arguments, before they are checked.
+
+    Whatever raises in it, the other ranks get an error too. No graph can hold it, since the host
+    waits for the ranks' counts. Even if this frame runs eagerly, Dynamo may be waiting to compile
+    the next. As a decorator, `disable` would import Dynamo with us.
+    """
+    return torch.compiler.disable(_agreeing)(*arguments)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from shardloss import _torch_private
 from shardloss._buffer.options import Options
 from shardloss._buffer.plan import chunk_span
+from shardloss._checks.agreement import Agreement
 from shardloss._dtensor.guard import admitted
 from shardloss._dtensor.placement import WeightOnMesh, axes_sharding
 from shardloss._dtensor.plain import Group, is_dtensor
@@ -87,7 +88,9 @@ def refuse_averaged_body(input: Tensor) -> None:
 class FsdpWeight(WeightOnMesh):
     """Under tensor parallelism, FSDP cuts each tensor-parallel shard again, as a strided shard."""
 
-    def __init__(self, weight: DTensor, options: Options, group: Group) -> None:
+    def __init__(
+        self, weight: DTensor, options: Options, group: Group, agreement: Agreement
+    ) -> None:
         mesh = weight.device_mesh
         self.placements = placements = weight.placements
         axes = axes_sharding(weight, 0)
@@ -108,13 +111,12 @@ class FsdpWeight(WeightOnMesh):
                 rows = range(rows.start + span.start, rows.start + span.stop)
             self.options = self.options._replace(vocab_start=rows.start)
         batches = mesh.size() // math.prod(map(mesh.size, tensor))
-        self.group, *replicas = groups_of(weight)
+        self.group, *self.replicas = agreement.groups
         self.ranks = DataRanks(
-            classes=self.group,
+            agreement,
             tokens=_group(mesh, data),
             tensor=_group(mesh, tensor) if tensor else None,
             scale=1 / batches if options.data_parallel == "mean" else 1.0,
-            replicas=tuple(replicas),
         )
 
     def teacher_vocab_size(self, classes: int) -> int | None:
@@ -138,4 +140,4 @@ class FsdpWeight(WeightOnMesh):
             of_grad = tuple(Partial() if p.is_replicate() else p for p in self.placements)
             return self.local(name, tensor, self.placements, of_grad)
         shard = self.local(name, admitted(tensor), self.placements)
-        return summed_over(self.ranks.replicas, tensor, shard) if self.ranks.replicas else shard
+        return summed_over(self.replicas, tensor, shard) if self.replicas else shard

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardloss._loss.autograd import linear_map
+
 _KEY = object()  # of the guard among a tensor's hooks
 _OTHER_READER = (
     "code outside shardloss has used the weight or the bias of a head that is sharded with "
@@ -22,16 +24,9 @@ _OTHER_READER = (
 )
 
 
-class _Alias(torch.autograd.Function):
+def _alias(tensor: Tensor) -> Any:
     """Unlike a view, it keeps its node when an optimizer changes the parameter."""
-
-    @staticmethod
-    def forward(ctx: Any, parameter: Tensor) -> Tensor:
-        return parameter.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+    return linear_map(tensor, lambda grad: grad)
 
 
 class _Guard:
@@ -48,10 +43,10 @@ class _Guard:
             return parameter  # type: ignore[no-any-return]
         alias = self.alias()
         if alias is None or not alias._local_tensor.is_set_to(parameter._local_tensor):
-            alias = _Alias.apply(parameter)
+            alias = _alias(parameter)
             alias.grad_fn.register_hook(self._note)
             self.alias = weakref.ref(alias)
-        use: Any = _Alias.apply(alias)
+        use = _alias(alias)
         use.grad_fn.metadata[_KEY] = alias  # keeps it alive
         return use  # type: ignore[no-any-return]
 

@@ -158,8 +158,6 @@ def of_rows(weight: DTensor, options: Options, group: Group) -> WeightOnMesh:
 class TokensOnMesh(WeightOnMesh):
     """Tokens that are laid out over the mesh too, so that the results are DTensors."""
 
-    result_dtype: torch.dtype | None = None  # if the caller wants another than the kernels'
-
     def place_tokens(self, shape: Sequence[int], placements: Placements) -> None:
         self.token_shape = tuple(shape)
         self.token_placements = placements

@@ -2,12 +2,14 @@
 
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardloss._buffer.options import Options
 from shardloss._buffer.tensors import Results, Targets
+from shardloss._head.batches import DataRanks
 from shardloss._loss.call import Call
 
 Group: TypeAlias = ProcessGroup | DeviceMesh | None
@@ -53,6 +55,8 @@ class Layout:
     """
 
     batch_groups: tuple[ProcessGroup, ...] = ()
+    ranks: DataRanks | None = None  # if each has its own tokens
+    result_dtype: torch.dtype | None = None  # if a DTensor's is to be another than the kernels'
 
     def __init__(self, options: Options, group: Group) -> None:
         self.options = options

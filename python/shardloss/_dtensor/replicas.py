@@ -14,41 +14,31 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from shardloss import _torch_private
+from shardloss._loss.autograd import linear_map
 
 # Each parameter's shard behind those nodes, for as long as some graph uses it.
 _in_use = weakref.WeakValueDictionary[Hashable, Tensor]()
 
 
-class _Wait(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, shard: Tensor, works: list[Any]) -> Tensor:
-        ctx.works = works
-        return shard.detach()
+def _behind_nodes(shard: Tensor, replicas: Sequence[ProcessGroup]) -> Any:
+    *others, last = replicas
+    works: list[Any] = []
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        while ctx.works:
-            ctx.works.pop().wait()
-        return grad, None
-
-
-class _Start(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, shard: Tensor, works: list[Any], replicas: Sequence[ProcessGroup]
-    ) -> Tensor:
-        ctx.works = works
-        ctx.replicas = replicas
-        return shard.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def start(grad: Tensor) -> Tensor:
         grad = grad.contiguous()
-        *others, last = ctx.replicas
         for group in others:
             dist.all_reduce(grad, group=group)
-        ctx.works.append(dist.all_reduce(grad, group=last, async_op=True))
-        return grad, None, None
+        works.append(dist.all_reduce(grad, group=last, async_op=True))
+        return grad
+
+    def wait(grad: Tensor) -> Tensor:
+        while works:
+            works.pop().wait()
+        return grad
+
+    waiting = linear_map(shard, wait)
+    _torch_private.set_priority(waiting.grad_fn, None)
+    return linear_map(waiting, start)
 
 
 def summed_over(replicas: Sequence[ProcessGroup], parameter: Tensor, shard: Tensor) -> Tensor:
@@ -58,9 +48,7 @@ def summed_over(replicas: Sequence[ProcessGroup], parameter: Tensor, shard: Tens
     # A graph keeps a leaf alive, but any other tensor's address may be reused before it ends.
     key = parameter.grad_fn or _torch_private.identity(parameter), parameter.output_nr
     if (shared := _in_use.get(key)) is None or not shared.is_set_to(shard):
-        waiting = _Wait.apply(shard, works := list[Any]())
-        _torch_private.set_priority(waiting.grad_fn, None)
-        shared = _in_use[key] = _Start.apply(waiting, works, replicas)
+        shared = _in_use[key] = _behind_nodes(shard, replicas)
     use: Any = shared.view_as(shared)
     use.grad_fn.metadata["shardloss"] = shared  # keeps it alive
     # Replicas must start their collectives in one order, whichever of them kept an older graph.

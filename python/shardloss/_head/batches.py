@@ -27,18 +27,19 @@ _FAULTS = (
 
 
 class DataRanks(NamedTuple):
-    classes: ProcessGroup  # together they hold one whole head
+    """The ranks that together hold one whole head."""
+
+    agreement: Agreement  # with them, and with any replicas
     tokens: ProcessGroup  # those of them that have different tokens
     tensor: ProcessGroup | None  # those of them that have this rank's tokens, if others do
     scale: float  # of the parameters' gradients
-    replicas: tuple[ProcessGroup, ...] = ()  # each holds copies of this rank's shard
 
 
 class Batches(NamedTuple):
     """What the ranks of one replica have learnt of each other."""
 
     counts: list[int]  # of each batch's counted tokens, in the order of `DataRanks.tokens`
-    has_tokens: list[bool]  # for each rank of `DataRanks.classes`
+    has_tokens: list[bool]  # for each rank
     trains_parameters: bool  # on any rank
     needs: Needs  # of this rank, which has a part in the others' gradients too
 
@@ -116,9 +117,10 @@ def _weight_digest(weight: Tensor) -> Tensor:
     return weight.detach()[::rows, ::columns].float().contiguous().view(torch.int32).sum()
 
 
-def agree(request: Request, ranks: DataRanks, agreement: Agreement) -> Batches:
+def agree(request: Request, ranks: DataRanks) -> Batches:
     """Compare the ranks' calls in one all-gather, and raise on all if one of them is wrong."""
     call = request.call
+    agreement = ranks.agreement
     weight = request.head.weight
     plan = kernels_for(call, request.dtype, len(weight)).plan
     if refusal := request.refusal() or plan.refusal:
@@ -131,7 +133,7 @@ def agree(request: Request, ranks: DataRanks, agreement: Agreement) -> Batches:
         counted.sum(),
         0 if ranks.tensor is None else digest(counted),
         *_worst_fault(call, plan, counted),
-        _weight_digest(weight) if may_be_copies else ranks.classes.rank(),
+        _weight_digest(weight) if may_be_copies else plan.rank,
         needs_input,
         any(of_parameters),
         request.needs.in_forward,
@@ -144,7 +146,7 @@ def agree(request: Request, ranks: DataRanks, agreement: Agreement) -> Batches:
             values = int(report.faulty_target), report.faulty_temperature
             raise judge.token_error(_FAULTS[int(report.fault)], plan, token, *values)
     found = _Report._make(zip(*agreement.of_own_replica(rows), strict=True))
-    if len(set(found.weight_digest)) == 1 < ranks.classes.size():
+    if len(set(found.weight_digest)) == 1 < plan.world:
         raise ValueError(
             "every rank of the group has the same linear_weight, but data_parallel needs each "
             "to have its own rows. Leave data_parallel and group out for a whole weight, as "

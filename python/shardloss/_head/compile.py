@@ -51,11 +51,11 @@ def _runnable(call: Call, *arguments: Any) -> Step:
     return _unflatten(call, *arguments).on_replicated_tokens()
 
 
-def _fake_grads(request: Request, dtype: torch.dtype | None = None) -> list[Tensor | None]:
-    return [
+def _fake_grads(request: Request, dtype: torch.dtype | None = None) -> Head:
+    return Head._make(
         like.new_empty(like.shape, dtype=dtype) if needed and like is not None else None
         for like, needed in zip(request.head, request.needs.grads, strict=True)
-    ]
+    )
 
 
 def _forward(*arguments: Any) -> Sequence[Any]:
@@ -95,7 +95,7 @@ def _backward(*arguments: Any) -> Head:
     return passes.backward(step, None, saved, upstream)
 
 
-def _finish_input_grad(*arguments: Any) -> list[Tensor]:
+def _finish_input_grad(*arguments: Any) -> Tensor:
     """Sum the gradient over the ranks, and give each token its row."""
     step = _runnable(*arguments)
     tokens = step.tokens
@@ -103,39 +103,37 @@ def _finish_input_grad(*arguments: Any) -> list[Tensor]:
     grad = grad.view(tokens.shape.numel(), grad.shape[-1])
     if (work := tokens.start_sum(grad)) is not None:
         work.wait()
-    return [tokens.spread_grad(grad)]
+    return tokens.spread_grad(grad)
 
 
-def _note(*arguments: Any) -> list[Tensor]:
+def _note(*arguments: Any) -> Tensor:
     """Return a copy of the upstream gradient, so that no compiler drops or moves this op."""
     step, saved, upstream = _unflatten_backward(*arguments)
     passes.note(step, saved[step.rows], upstream)
-    return [upstream.value.clone()]  # type: ignore[union-attr]
+    return upstream.value.clone()  # type: ignore[union-attr]
 
 
 _note_op = ops.Op(
     "head_note",
     f"{ops.UPSTREAM}, {_STEP}",
-    1,
     _note,
-    lambda call, saved, value, *rest: [value.new_empty(())],
+    lambda call, saved, value, *rest: value.new_empty(()),
     communicates=False,
 )
-_forward_op = ops.Op("head_forward", _STEP, ops.OUTPUTS + _SIZE + 1, _forward, _fake_forward)
+_forward_op = ops.Op("head_forward", _STEP, _forward, _fake_forward, ops.OUTPUTS + _SIZE + 1)
 _backward_op = ops.Op(
     "head_backward",
     f"{ops.UPSTREAM}, {_STEP}",
-    _SIZE,
     _backward,
     lambda call, *rest: _fake_grads(_unflatten(call, *rest[1 + len(Upstream._fields) :])),
+    _SIZE,
 )
 # Its `input` is the input's gradient, whose first rows are the selected tokens'.
 _input_grad_op = ops.Op(
     "head_input_grad",
     _STEP,
-    1,
     _finish_input_grad,
-    lambda call, dtype, switches, grad, *rest: [grad.new_empty(grad.shape)],
+    lambda call, dtype, switches, grad, *rest: grad.new_empty(grad.shape),
 )
 
 

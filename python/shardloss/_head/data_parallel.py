@@ -14,10 +14,8 @@ import torch
 from torch import Tensor
 
 from shardloss._buffer.tensors import Results, Support, Targets, Upstream, to_device
-from shardloss._checks.agreement import Agreement
-from shardloss._head import exchange
 from shardloss._head.batches import Batches, DataRanks, running
-from shardloss._head.exchange import Gathering, Scattering
+from shardloss._head.exchange import Arriving, start_gather, start_scatter
 from shardloss._head.products import Projection, Sum, Tile
 from shardloss._head.tokens import InputGrad, Tokens
 from shardloss._loss.call import Call
@@ -49,14 +47,13 @@ class DataParallelTokens(Tokens):
         call: Call,
         dtype: torch.dtype,
         ranks: DataRanks,
-        agreement: Agreement,
         batches: Batches,
     ) -> None:
         super().__init__(call, ranks.tensor)
         self.options = call.options
         self.float_dtype = torch.promote_types(dtype, torch.float32)
         self.travel_group = ranks.tokens
-        self.agreement = agreement
+        self.agreement = ranks.agreement
         self.batches = batches
         self.parameter_scale = ranks.scale
         self.shares_upstream = ranks.tensor is not None
@@ -64,7 +61,7 @@ class DataParallelTokens(Tokens):
         self.row_count = sum(batches.counts)
         self.padded_count = len(batches.counts) * max(batches.counts)
         self.pieces: dict[int, _Pieces] = {}  # by each chunk's first row
-        self.prefetched: dict[int, tuple[Tensor, Gathering]] = {}
+        self.prefetched: dict[int, tuple[Tensor, Arriving]] = {}
 
     def cut(self, call: Call, chunks: list[slice]) -> None:
         """Divide each chunk among the ranks, and gather all that is small."""
@@ -93,11 +90,11 @@ class DataParallelTokens(Tokens):
         self.support = None if call.support is None else _GatheredSupport(self, call.support)
 
     def _order(self) -> Tensor:
-        """Return each row's place among all ranks' tokens, when those are padded to one length."""
+        """Return each row's place among all ranks' selected tokens."""
         chunks = self.pieces.values()
-        longest = max(self.batches.counts)
+        starts = list(accumulate(self.batches.counts, initial=0))
         counts = [count for pieces in chunks for count in pieces.counts]
-        sources = [rank * longest + x for pieces in chunks for rank, x in enumerate(pieces.firsts)]
+        sources = [starts[rank] + x for pieces in chunks for rank, x in enumerate(pieces.firsts)]
         shifts = [a - b for a, b in zip(sources, accumulate(counts, initial=0), strict=False)]
         shift, count = to_device([shifts, counts], self.ignored.device)
         rows = torch.arange(self.row_count, device=self.ignored.device)
@@ -105,8 +102,8 @@ class DataParallelTokens(Tokens):
 
     def gather_all(self, local: Tensor) -> Tensor:
         """Return a value for each row, from one for each of this rank's selected tokens."""
-        padded = exchange.start_gather(local, self.batches.counts, self.travel_group).wait_padded()
-        return padded.index_select(0, self.order)
+        whole = start_gather(local, self.batches.counts, self.travel_group).wait()
+        return whole.index_select(0, self.order)
 
     def take(self, tensor: Tensor, rows: slice) -> Tensor:
         return super().take(tensor, self.pieces[rows.start].local)
@@ -123,13 +120,13 @@ class DataParallelTokens(Tokens):
             first_token=rows.start,
         )
 
-    def _start_gather(self, local: Tensor, rows: slice) -> Gathering:
-        return exchange.start_gather(local, self.pieces[rows.start].counts, self.travel_group)
+    def _start_gather(self, local: Tensor, rows: slice) -> Arriving:
+        return start_gather(local, self.pieces[rows.start].counts, self.travel_group)
 
     def inputs(self, input: Tensor, rows: slice, dtype: torch.dtype, masked: bool) -> Tensor:
         """Wait for this chunk's hidden states, and start the next chunk's all-gather."""
 
-        def start(chunk: slice) -> tuple[Tensor, Gathering]:
+        def start(chunk: slice) -> tuple[Tensor, Arriving]:
             return input, self._start_gather(self.take(input, chunk).to(dtype), chunk)
 
         is_under_way = id(input) in self.prefetched
@@ -193,7 +190,7 @@ class _GatheredSupport:
 
     def gather(self, rows: slice) -> Support:
         offsets = self.offsets[rows.start : rows.stop + 1]
-        ids = exchange.start_gather(*self.chunks[rows.start], self.group).wait()
+        ids = start_gather(*self.chunks[rows.start], self.group).wait()
         return Support(ids, offsets - offsets[0])
 
 
@@ -201,7 +198,7 @@ class _OwnInputGrad(InputGrad):
     """Each shard has a part of a chunk's gradient, and the tokens' owners get the parts' sum."""
 
     tokens: DataParallelTokens
-    arriving: tuple[Scattering, slice] | None = None
+    arriving: tuple[Arriving, slice] | None = None
 
     def add(self, projection: Projection, tile: Tile) -> None:
         shape = tile.rows.stop - tile.rows.start, self.grad.shape[1]
@@ -209,7 +206,7 @@ class _OwnInputGrad(InputGrad):
         projection.add_input_grad(Sum(part, wide=False), slice(None), tile)
         self.wait()
         pieces = self.tokens.pieces[tile.rows.start]
-        summed = exchange.start_scatter(part, pieces.counts, self.tokens.travel_group)
+        summed = start_scatter(part, pieces.counts, self.tokens.travel_group)
         self.arriving = summed, pieces.local
 
     def wait(self) -> None:

@@ -22,51 +22,35 @@ def padded_rows(tensor: Tensor, rows: int, filler: int = 0) -> Tensor:
     return F.pad(tensor, (*(0, 0) * (tensor.dim() - 1), 0, rows - len(tensor)), value=filler)
 
 
-class Gathering(NamedTuple):
-    """An all-gather of each rank's rows that is under way."""
+class Arriving(NamedTuple):
+    """A collective that is under way."""
 
-    padded: Tensor  # [ranks, longest, ...]
-    counts: Sequence[int]
+    padded: Tensor  # [pieces, longest, ...]
+    counts: Sequence[int]  # of each piece's rows
     work: dist.Work | None
 
-    def wait_padded(self) -> Tensor:
+    def wait(self) -> Tensor:
+        """Return the rows of all pieces."""
         if self.work is not None:
             self.work.wait()
-        return self.padded.flatten(0, 1)
-
-    def wait(self) -> Tensor:
-        """Return all rows, in the order of the ranks."""
-        whole = self.wait_padded()
         counts = self.counts
         if all(count == self.padded.shape[1] for count in counts[:-1]):
-            return whole[: sum(counts)]
+            return self.padded.flatten(0, 1)[: sum(counts)]
         return torch.cat([rows[:count] for rows, count in zip(self.padded, counts, strict=True)])
 
 
-def start_gather(local: Tensor, counts: Sequence[int], group: ProcessGroup) -> Gathering:
+def start_gather(local: Tensor, counts: Sequence[int], group: ProcessGroup) -> Arriving:
+    """Each rank has `counts` rows, and gets all, in the order of the ranks."""
     padded = local.new_empty((len(counts), max(counts), *local.shape[1:]))
     work = None
     if padded.numel():
         local = padded_rows(local, max(counts))
         work = dist.all_gather_into_tensor(padded.flatten(0, 1), local, group=group, async_op=True)
-    return Gathering(padded, counts, work)
+    return Arriving(padded, counts, work)
 
 
-class Scattering(NamedTuple):
-    """A reduce-scatter that is under way."""
-
-    local: Tensor
-    work: dist.Work | None
-
-    def wait(self) -> Tensor:
-        """Return the sum of all ranks' parts for this rank's rows."""
-        if self.work is not None:
-            self.work.wait()
-        return self.local
-
-
-def start_scatter(whole: Tensor, counts: Sequence[int], group: ProcessGroup) -> Scattering:
-    """`whole` has this rank's part of a sum, for `counts` rows of each rank."""
+def start_scatter(whole: Tensor, counts: Sequence[int], group: ProcessGroup) -> Arriving:
+    """`whole` has this rank's part of a sum, for `counts` rows of each rank, which gets those."""
     longest = max(counts)
     work = None
     if min(counts) < longest:
@@ -78,4 +62,4 @@ def start_scatter(whole: Tensor, counts: Sequence[int], group: ProcessGroup) -> 
     local = whole.new_empty((longest, *whole.shape[1:]))
     if local.numel():
         work = dist.reduce_scatter_tensor(local, whole.contiguous(), group=group, async_op=True)
-    return Scattering(local[: counts[group.rank()]], work)
+    return Arriving(local[None], [counts[group.rank()]], work)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from shardloss._buffer.results import TokenStats
 from shardloss._buffer.tensors import Results
-from shardloss._checks.agreement import Agreement
 from shardloss._head import compile, passes
 from shardloss._head.batches import DataRanks, agree
 from shardloss._head.data_parallel import DataParallelTokens
@@ -91,10 +90,32 @@ def _lined_up(call: Call, dtype: torch.dtype, head: Head, teacher: Head | None) 
         return Head(teacher.input, *aligned(call, 0, head.weight.shape[0], dtype, *teacher[1:]))
 
 
+def _on_own_tokens(request: Request, ranks: DataRanks) -> Results:
+    call, dtype, head, teacher, objective, _ = vars(request).values()
+    batches = agree(request, ranks)
+    tokens = DataParallelTokens(call, dtype, ranks, batches)
+    # The kernels' faults reach a replica's own ranks anyway, and on a GPU they end the job.
+    has_replicas = len(ranks.agreement.groups) > 1
+    may_fail_alone = objective.name == "loss_fn" or (has_replicas and head.input.is_cpu)
+    if call.options.reduction != "none":
+        objective = OwnReduction(call, tokens, dtype)
+        call = call._replace(options=call.options._replace(reduction="none"))
+    with ranks.agreement.sharing_errors() if may_fail_alone else nullcontext():
+        teacher = _lined_up(call.without_tokens(), dtype, head, teacher)
+        return Results(*_apply(Step(call, dtype, head, teacher, objective, batches.needs, tokens)))
+
+
 def head_loss(
-    call: Call, dtype: torch.dtype, head: Head, teacher: Head | None, loss: TokenLoss | None
+    call: Call,
+    dtype: torch.dtype,
+    head: Head,
+    teacher: Head | None,
+    loss: TokenLoss | None,
+    ranks: DataRanks | None,
 ) -> Results:
-    """Return the results for tokens that all ranks have. `dtype` is that of the matmuls."""
+    """`dtype` is that of the matmuls. With `ranks`, each has its own tokens."""
+    if ranks is not None:
+        return _on_own_tokens(_request(call, dtype, head, teacher, loss, traced=False), ranks)
     tensors = compile.flatten_heads(head, _lined_up(call, dtype, head, teacher))
     if loss is None:
         return Results(*_recorded(call, dtype, *tensors))
@@ -107,27 +128,3 @@ def head_loss(
     per_token = [rows.clone() for rows in loss.per_token]  # a DTensor's changes would go unseen
     total = loss.total(stats, per_token, target.flatten() == call.options.ignore_index)
     return results.map(Tensor.detach)._replace(total=total)
-
-
-def data_parallel_head_loss(
-    call: Call,
-    dtype: torch.dtype,
-    head: Head,
-    teacher: Head | None,
-    loss: TokenLoss | None,
-    ranks: DataRanks,
-    agreement: Agreement,
-) -> Results:
-    """Return the results for this rank's own tokens."""
-    request = _request(call, dtype, head, teacher, loss, traced=False)
-    batches = agree(request, ranks, agreement)
-    tokens = DataParallelTokens(call, dtype, ranks, agreement, batches)
-    objective = request.objective
-    if call.options.reduction != "none":
-        objective = OwnReduction(call, tokens, dtype)
-        call = call._replace(options=call.options._replace(reduction="none"))
-    # The kernels' faults reach a replica's own ranks anyway, and on a GPU they end the job.
-    may_fail_alone = loss is not None or (ranks.replicas and head.input.is_cpu)
-    with agreement.sharing_errors() if may_fail_alone else nullcontext():
-        teacher = _lined_up(call.without_tokens(), dtype, head, teacher)
-        return Results(*_apply(Step(call, dtype, head, teacher, objective, batches.needs, tokens)))

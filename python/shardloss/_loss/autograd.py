@@ -1,6 +1,6 @@
 """What every autograd function here shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from shardloss import _torch_private
 from shardloss._buffer.tensors import Outputs, Upstream, new_tuple
 from shardloss._loss.call import CALL_TENSORS, Call
+
+Map = Callable[[Tensor], Any]
 
 
 class OnceDifferentiable(torch.autograd.Function):
@@ -28,6 +30,23 @@ def check_backward() -> None:
             "shardloss does not support batched gradients, as from is_grads_batched, vectorize or "
             "vmap. Run a backward pass for each"
         )
+
+
+class _LinearMap(OnceDifferentiable):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, transpose: Map, function: Map) -> Any:
+        ctx.transpose = transpose
+        return function(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        check_backward()
+        return ctx.transpose(grad), None, None
+
+
+def linear_map(tensor: Tensor, transpose: Map, function: Map = Tensor.detach) -> Any:
+    """Return `function(tensor)`, by default the tensor itself, with `transpose` as its backward."""
+    return _LinearMap.apply(tensor, transpose, function)
 
 
 def wrappers_of(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:

@@ -49,27 +49,26 @@ def _backward(
         return out.copy_(rows.view(out.shape))
 
 
-def _run_backward_op(call: Call, logits: Tensor, saved: Tensor, *grads: Tensor) -> list[Tensor]:
+def _run_backward_op(call: Call, logits: Tensor, saved: Tensor, *grads: Tensor) -> Tensor:
     kernels = _kernels(call, logits)
     out = torch.empty_like(logits)
-    return [_backward(call, kernels, logits, saved.contiguous(), Upstream(*grads), out)]
+    return _backward(call, kernels, logits, saved.contiguous(), Upstream(*grads), out)
 
 
 _forward_op = ops.Op(
     "logits_forward",
     "Tensor logits, bool trains",
-    ops.OUTPUTS,
     lambda call, logits, trains: ops.flatten(
         _forward(call, _kernels(call, logits), logits, trains)
     ),
     lambda call, logits, trains: ops.flatten(ops.fake_outputs(call, logits.dtype)),
+    ops.OUTPUTS,
 )
 _backward_op = ops.Op(
     "logits_backward",
     f"Tensor logits, {ops.UPSTREAM}",
-    1,
     _run_backward_op,
-    lambda call, logits, *rest: [torch.empty_like(logits)],
+    lambda call, logits, *rest: torch.empty_like(logits),
     communicates=False,
 )
 

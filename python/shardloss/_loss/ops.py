@@ -140,28 +140,25 @@ def _schema(arguments: str, results: int) -> str:
 class Op:
     """`body(call, *arguments)` as an op that tracers record whole. It has no gradient of its own.
 
-    `body` and `fake` return `results` tensors, of which any may be None.
+    `body` and `fake` return a tensor, or a tuple of `results` tensors, of which any may be None.
     """
 
     def __init__(
         self,
         name: str,
         arguments: str,
-        results: int,
-        body: Callable[..., Sequence[Tensor | None]],
-        fake: Callable[..., Sequence[Tensor | None]],
+        body: Callable[..., Any],
+        fake: Callable[..., Any],
+        results: int = 1,
         communicates: bool = True,
     ) -> None:
-        def run(*flat: Any) -> Any:
-            call, (_, *others) = _unflatten_call(flat)
-            return packed(body(_runnable(call), *others))
+        def run(distinct: Tensor, *flat: Any) -> Any:
+            call, others = _unflatten_call(flat)
+            return body(_runnable(call), *others)
 
-        def run_fake(*flat: Any) -> Any:
-            call, (_, *others) = _unflatten_call(flat)
-            return packed(fake(call, *others))
-
-        def packed(found: Sequence[Tensor | None]) -> Any:
-            return tuple(found) if results > 1 else found[0]
+        def run_fake(distinct: Tensor, *flat: Any) -> Any:
+            call, others = _unflatten_call(flat)
+            return fake(call, *others)
 
         def define(name: str, *tags: torch.Tag) -> Any:
             schema = _schema(f"Tensor distinct, {arguments}", results)
@@ -187,10 +184,9 @@ class Op:
         return op(distinct, *arguments, *_flatten_call(call))
 
     def run(self, call: Call, *arguments: Any) -> Any:
-        """Return the only result, without going through the op if no tracer is at work."""
-        if is_traced(*(argument for argument in arguments if isinstance(argument, Tensor))):
-            return self(call, *arguments)
-        return self.body(call, *arguments)[0]
+        """Go through the op only if a tracer is at work."""
+        tensors = (argument for argument in arguments if isinstance(argument, Tensor))
+        return (self if is_traced(*tensors) else self.body)(call, *arguments)
 
 
 class Differentiable:

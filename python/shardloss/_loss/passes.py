@@ -22,6 +22,7 @@ from shardloss._checks.buffer import entries_of
 from shardloss._checks.facts import Facts, encode
 from shardloss._checks.history import history_of
 from shardloss._loss.call import Call
+from shardloss._loss.ops import Op
 from shardloss._loss.sparse import SparseMatrix
 
 # `dist.all_reduce` would build these anew at each step, and check the group.
@@ -59,7 +60,7 @@ def forward(
     if plan.world == 1:
         opening = None
     if opening is not None:
-        open_call(call, kernels, opening.size or size, opening)
+        _open_call(call, kernels, opening.size or size, opening)
 
     # 1. Each rank reads its logits once, and fills its share of the buffer.
     if isinstance(logits, SparseMatrix):
@@ -87,7 +88,7 @@ def forward(
 
     # 3. Every rank merges them, and so finds the same results and the same faults.
     if plan.refusal:
-        fail(call, plan, buffer)
+        _fail(call, plan, buffer)
     outputs = kernels.merge(buffer, targets, call.reporting())
     if ids is not None:
         logprobs, saved = kernels.merge_ids(buffer, ids, targets, outputs, call.reporting())
@@ -183,7 +184,7 @@ def _most_probable(
 
 def reduced(call: Call, saved: Tensor, totals: Tensor) -> Outputs:
     """Return the outputs with the sums or the means that follow from this group's `totals`."""
-    sum_over_batch(call, totals)
+    _sum_over_batch(call, totals)
     is_mean = call.options.reduction == "mean"
 
     def reduce(place: int) -> Tensor:
@@ -196,7 +197,7 @@ def reduced(call: Call, saved: Tensor, totals: Tensor) -> Outputs:
     return Outputs(results, saved, totals)
 
 
-def sum_over_batch(call: Call, totals: Tensor) -> None:
+def _sum_over_batch(call: Call, totals: Tensor) -> None:
     """Add the totals of the groups that hold a mean's other tokens, and fail if one of them has."""
     for group in call.batch_groups:
         dist.all_reduce(totals, group=group)
@@ -205,7 +206,21 @@ def sum_over_batch(call: Call, totals: Tensor) -> None:
         judge.require(totals[TOTALS.faults] == 0, text)
 
 
-def fail(call: Call, plan: Plan, message: Tensor) -> NoReturn:
+def _sum(call: Call, tensor: Tensor, over_batch: bool) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    if over_batch:
+        _sum_over_batch(call, total)
+    elif call.group is not None:
+        history_of(call.group).compare_sums(call.group, total)
+        dist.all_reduce(total, group=call.group)
+    return total
+
+
+# It adds up each token's numbers over the shards, or else a mean's totals over the batch.
+sum_op = Op("sum", "Tensor tensor, bool over_batch", _sum, lambda _, x, __: x.new_empty(x.shape))
+
+
+def _fail(call: Call, plan: Plan, message: Tensor) -> NoReturn:
     """Raise what the summed message shows. The other groups first get the totals they await."""
     totals = message.new_zeros((TOTALS if call.teacher is None else PAIR_TOTALS).size)
     totals[TOTALS.faults].fill_(1)
@@ -216,7 +231,7 @@ def fail(call: Call, plan: Plan, message: Tensor) -> NoReturn:
 
 def _raise_faults(call: Call, kernels: Kernels, message: Tensor) -> None:
     if not kernels.asserts and judge.counted(message):
-        fail(call, kernels.plan, message)
+        _fail(call, kernels.plan, message)
 
 
 def infers(call: Call) -> bool:
@@ -224,7 +239,7 @@ def infers(call: Call) -> bool:
     return call.group is not None and history_of(call.group).infers
 
 
-def open_call(call: Call, kernels: Kernels, size: int, opening: Opening) -> None:
+def _open_call(call: Call, kernels: Kernels, size: int, opening: Opening) -> None:
     """Precede the statistics of a call on several ranks, whose first message has `size` numbers."""
     assert call.group is not None
     target = call.targets.target

@@ -76,7 +76,7 @@ def _exchange(
 
 def _align(
     call: Call, dim: int, width: int, dtype: torch.dtype, *given: Tensor | None
-) -> list[Tensor | None]:
+) -> tuple[Tensor | None, ...]:
     plan = kernels_for(call, dtype, width).plan
     size = call.options.vocab_size or plan.world * width
     teacher_size = call.options.teacher_vocab_size
@@ -94,13 +94,15 @@ def _align(
         compare_calls(call, kernels, Opening(False, facts, length))
     elif plan.refusal or refusal:
         raise ValueError(plan.refusal or refusal)
-    return [x if x is None else _exchange(call, plan, x, dim, size, teacher_size) for x in given]
+    return tuple(
+        x if x is None else _exchange(call, plan, x, dim, size, teacher_size) for x in given
+    )
 
 
 def _fake(
     call: Call, dim: int, width: int, dtype: torch.dtype, *given: Tensor | None
-) -> list[Tensor | None]:
-    return [x if x is None else x.new_empty(_resized(x, dim, width)) for x in given]
+) -> tuple[Tensor | None, ...]:
+    return tuple(x if x is None else x.new_empty(_resized(x, dim, width)) for x in given)
 
 
 # It returns a teacher's tensors with the student's classes: its logits with `dim=-1`, or its head's
@@ -108,7 +110,7 @@ def _fake(
 aligned = ops.Op(
     "align_teacher",
     "int dim, SymInt width, ScalarType dtype, Tensor tensor, Tensor? bias, Tensor? low_rank",
-    3,
     _align,
     _fake,
+    3,
 )
