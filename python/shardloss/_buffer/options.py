@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple, cast, get_type_hints
 
@@ -9,30 +10,22 @@ import torch
 
 # Class indices travel as float32, which holds integers up to 2**24.
 MAX_VOCAB_SIZE = 2**24 - 2
+_KINDS = "cross_entropy", "token_stats", "top_k", "distillation"
 
 
 def _flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def _reduction(name: str, value: object) -> object:
-    if value not in ("mean", "sum", "none"):
-        raise ValueError(f"{name} must be 'mean', 'sum' or 'none', got {value!r}")
-    return value
+def _one_of(*values: str | None, hint: str = "") -> Callable[[str, object], object]:
+    listed = f"{', '.join(map(repr, values[:-1]))} or {values[-1]!r}"
 
+    def check(name: str, value: object) -> object:
+        if value not in values:
+            raise ValueError(f"{name} must be {listed}, got {value!r}{hint}")
+        return value
 
-def _data_parallel(name: str, value: object) -> object:
-    if value not in ("mean", "sum"):
-        raise ValueError(f"{name} must be 'mean', 'sum' or None, got {value!r}")
-    return value
-
-
-def _divergence(name: str, value: object) -> object:
-    if value not in ("tv", "acceptance"):
-        raise ValueError(
-            f"{name} must be 'tv', 'acceptance' or None, got {value!r}. beta picks a KL or the JSD"
-        )
-    return value
+    return check
 
 
 def _logits_dtype(name: str, value: object) -> object:
@@ -89,16 +82,11 @@ def _scale(name: str, value: object) -> float:
     return number
 
 
-def _kind(name: str, value: object) -> object:
-    return value
-
-
 class Options(NamedTuple):
     """The keywords that are no tensor or group, and what follows from the tensors' shapes."""
 
-    # "cross_entropy", "token_stats", "top_k" or "distillation"
-    kind: Annotated[str, _kind] = "cross_entropy"
-    reduction: Annotated[str, _reduction] = "none"
+    kind: Annotated[str, _one_of(*_KINDS)] = "cross_entropy"
+    reduction: Annotated[str, _one_of("mean", "sum", "none")] = "none"
     ignore_index: Annotated[int, _ignore_index] = -100
     vocab_size: Annotated[int | None, _classes] = None
     vocab_start: Annotated[int | None, _integer] = None
@@ -117,7 +105,9 @@ class Options(NamedTuple):
     has_support: Annotated[bool, _flag] = False
     k: Annotated[int, _count] = 0
     # Of a distillation.
-    divergence: Annotated[str | None, _divergence] = None
+    divergence: Annotated[
+        str | None, _one_of("tv", "acceptance", None, hint=". beta picks a KL or the JSD")
+    ] = None
     beta: Annotated[float | None, _share] = None
     cross_entropy: Annotated[bool, _flag] = False  # beside the divergence
     soft_weight: Annotated[float, _amount] = 1.0
@@ -129,7 +119,7 @@ class Options(NamedTuple):
     chunk_size: Annotated[int | None, _count] = None
     skip_ignored: Annotated[bool, _flag] = False
     reduce_input_grad: Annotated[bool, _flag] = True
-    data_parallel: Annotated[str | None, _data_parallel] = None
+    data_parallel: Annotated[str | None, _one_of("mean", "sum", None)] = None
     logits_dtype: Annotated[torch.dtype | None, _logits_dtype] = None
     fp8_backward: Annotated[bool, _flag] = False
     dtensor_reduces: Annotated[bool, _flag] = False  # the partial gradient that is left otherwise

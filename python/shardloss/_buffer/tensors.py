@@ -102,6 +102,15 @@ class Upstream(NamedTuple):
     entropy: Tensor | None = None
     totals: Tensor | None = None  # for a mean: `value` is divided by the summed weight
 
+    def map_rows(self, function: Callable[[Tensor], Tensor]) -> "Upstream":
+        *grads, totals = self
+        return Upstream._make(
+            (*(g if g is None or not g.dim() else function(g) for g in grads), totals)
+        )
+
+    def of(self, rows: slice) -> "Upstream":
+        return self.map_rows(lambda grad: grad[rows])
+
 
 class Reporting(NamedTuple):
     """How a kernel reports a fault in a token."""

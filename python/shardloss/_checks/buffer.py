@@ -1,11 +1,12 @@
 """What a rank writes into the buffer for the checks, in plain PyTorch. The kernels do the same."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shardloss._buffer.fields import ENTRY, FINGERPRINT_SIZE, NO_CLASS, RECORD
 from shardloss._buffer.plan import Plan
-from shardloss._buffer.tensors import Targets
+from shardloss._buffer.tensors import Support, Targets
 from shardloss._checks.faults import DIGEST_FACTORS, LARGEST_SCALE, SMALLEST_FACTOR
 from shardloss._checks.ledger import Ledger
 
@@ -41,6 +42,26 @@ def bad_tokens(targets: Targets, plan: Plan) -> tuple[Tensor, Tensor]:
     if temperature is not None:
         usable = (temperature.double() > plan.scale / LARGEST_SCALE) & temperature.isfinite()
     return bad_ids(target, plan).flatten(), (counted & ~usable).flatten()
+
+
+def running(counts: Tensor) -> Tensor:
+    return F.pad(counts.cumsum(0), (1, 0))
+
+
+def sum_by_token(terms: Tensor, support: Support) -> Tensor:
+    """Add up a number for each id of a support, whatever its offsets are."""
+    return running(terms)[support.offsets.clamp(0, len(terms))].diff()
+
+
+def bad_sets(support: Support, counted: Tensor, plan: Plan) -> tuple[Tensor, Tensor, Tensor]:
+    """Return which tokens have bad offsets, which a bad id, and which an empty set."""
+    ids, offsets = support
+    bad_offsets = (offsets.diff() < 0) | (offsets[1:] > len(ids))
+    bad_offsets[:1] |= offsets[0] != 0
+    bad_offsets[-1:] |= offsets[-1] != len(ids)
+    bad_id = sum_by_token(bad_ids(ids, plan), support) > 0
+    empty = sum_by_token(ids != plan.options.ignore_index, support) == 0
+    return bad_offsets, counted & bad_id, counted & empty
 
 
 def fingerprint(code: Tensor) -> Tensor:

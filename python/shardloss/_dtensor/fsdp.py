@@ -1,7 +1,7 @@
 """Heads beside FSDP2: `data_parallel` on a weight as FSDP2 leaves it, and DTensor inputs."""
 
 import math
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ from shardloss._dtensor.placement import WeightOnMesh, axes_sharding
 from shardloss._dtensor.plain import Group, is_dtensor
 from shardloss._dtensor.replicas import summed_over
 from shardloss._head.batches import DataRanks
+from shardloss._loss.autograd import nodes_behind
 
 
 def _group(mesh: DeviceMesh, axes: list[int]) -> ProcessGroup:
@@ -70,19 +71,14 @@ def refuse_averaged_body(input: Tensor) -> None:
     for axis, placement in enumerate(input.placements):
         if getattr(placement, "dim", input.dim()) < input.dim() - 1:
             averaged |= _averaged_parameters({*dist.get_process_group_ranks(mesh.get_group(axis))})
-    pending: list[Any] = [input.grad_fn] if averaged else []
-    seen = set(pending)
-    for node in pending:  # it grows as the graph is walked
-        if id(getattr(node, "variable", None)) in averaged:
-            raise ValueError(
-                "input is a DTensor whose tokens are sharded over the ranks of the FSDP unit that "
-                "produced it. FSDP would average their shares of one loss, and the gradients would "
-                "be too small by the number of ranks. Pass input.to_local() with "
-                "data_parallel='mean', or call set_gradient_divide_factor(1.0) on the FSDP units"
-            )
-        following = {earlier for earlier, _ in node.next_functions if earlier is not None} - seen
-        seen |= following
-        pending += following
+    leaves = (getattr(node, "variable", None) for node in nodes_behind(input.grad_fn))
+    if averaged and not averaged.isdisjoint(map(id, leaves)):
+        raise ValueError(
+            "input is a DTensor whose tokens are sharded over the ranks of the FSDP unit that "
+            "produced it. FSDP would average their shares of one loss, and the gradients would "
+            "be too small by the number of ranks. Pass input.to_local() with "
+            "data_parallel='mean', or call set_gradient_divide_factor(1.0) on the FSDP units"
+        )
 
 
 class FsdpWeight(WeightOnMesh):

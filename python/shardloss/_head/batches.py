@@ -4,25 +4,24 @@ import zlib
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from shardloss._buffer.plan import Plan
 from shardloss._checks import faults, judge
 from shardloss._checks.agreement import Agreement
-from shardloss._checks.buffer import bad_ids, bad_tokens, digest
+from shardloss._checks.buffer import bad_ids, bad_sets, bad_tokens, digest
 from shardloss._checks.facts import Facts
 from shardloss._head.step import Needs, Request
 from shardloss._loss.call import Call, kernels_for
 
-# Of a rank's own tokens. The last that applies is reported.
+# Of a rank's own tokens. The first that applies is reported.
 _FAULTS = (
-    faults.EMPTY_SUPPORT,
-    faults.BAD_SUPPORT,
-    faults.BAD_TEMPERATURE,
-    faults.BAD_TARGET,
     faults.BAD_OFFSETS,
+    faults.BAD_TARGET,
+    faults.BAD_TEMPERATURE,
+    faults.BAD_SUPPORT,
+    faults.EMPTY_SUPPORT,
 )
 
 
@@ -60,10 +59,6 @@ class _Report(NamedTuple):
     grads_in_forward: Any
 
 
-def running(counts: Tensor) -> Tensor:
-    return F.pad(counts.cumsum(0), (1, 0))
-
-
 def _facts(request: Request, plan: Plan) -> Facts:
     options = request.call.options
     teacher = request.teacher and (request.teacher.input.shape[-1], request.teacher.weight.dtype)
@@ -87,29 +82,16 @@ def _worst_fault(call: Call, plan: Plan, counted: Tensor) -> tuple[Any, Any, Any
     if not len(counted):
         return -1, 0, 0, 0
     target, _, temperature = call.targets
-    target = target.flatten()
-    flags = {}
-    flags[faults.BAD_TARGET], flags[faults.BAD_TEMPERATURE] = bad_tokens(call.targets, plan)
-    if call.ids is not None:
-        ids = call.ids.reshape(len(counted), -1)
-        flags[faults.BAD_TARGET], place = bad_ids(ids, plan).max(1)
-        target = ids.gather(1, place[:, None])[:, 0]
-    if call.support is not None:
-        ids, offsets = call.support
-        edges = offsets.clamp(0, len(ids))
-        kept = ids != call.options.ignore_index
-        flags[faults.EMPTY_SUPPORT] = counted & (running(kept)[edges].diff() == 0)
-        flags[faults.BAD_SUPPORT] = counted & (running(bad_ids(ids, plan))[edges].diff() > 0)
-        bad_ends = (offsets[0] != 0) | (offsets[-1] != len(ids))
-        flags[faults.BAD_OFFSETS] = bad_ends | (offsets.diff() < 0)
-    codes = torch.full_like(target, -1)
-    for code, fault in enumerate(_FAULTS):
-        if fault in flags:
-            codes.masked_fill_(flags[fault], code)
-    worst, token = codes.max(0, keepdim=True)
+    ids = (target if call.ids is None else call.ids).reshape(len(counted), -1)
+    bad_target, place = bad_ids(ids, plan).max(1)
+    none = torch.zeros_like(counted)
+    bad_offsets, *in_sets = bad_sets(call.support, counted, plan) if call.support else [none]
+    flags = torch.cat([bad_offsets, bad_target, bad_tokens(call.targets, plan)[1], *in_sets])
+    is_faulty, first = flags.max(0, keepdim=True)
+    token = first % len(counted)
     # An ignored token may hold NaN, which would trip the process group's NaN check.
-    got = 0 if temperature is None else temperature.flatten()[token].where(worst >= 0, 0)[0]
-    return worst[0], token[0], target[token][0], got
+    got = 0 if temperature is None else temperature.flatten()[token].where(is_faulty, 0)[0]
+    return first.where(is_faulty, -1)[0] // len(counted), token[0], ids[token, place[token]][0], got
 
 
 def _weight_digest(weight: Tensor) -> Tensor:

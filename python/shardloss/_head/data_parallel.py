@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from shardloss._buffer.tensors import Results, Support, Targets, Upstream, to_device
-from shardloss._head.batches import Batches, DataRanks, running
+from shardloss._checks.buffer import running, sum_by_token
+from shardloss._head.batches import Batches, DataRanks
 from shardloss._head.exchange import Arriving, start_gather, start_scatter
 from shardloss._head.products import Projection, Sum, Tile
 from shardloss._head.tokens import InputGrad, Tokens
@@ -153,9 +154,6 @@ class DataParallelTokens(Tokens):
         value, *others = whole.split(widths, 1)
         return Upstream(value if ids else value[:, 0], *(column[:, 0] for column in others))
 
-    def of_rows(self, upstream: Upstream, rows: slice) -> Upstream:
-        return Upstream._make(None if grad is None else grad[rows] for grad in upstream)
-
     def open_backward(self, factor: Tensor | None, flag: bool) -> tuple[Tensor | None, bool]:
         rows = self.agreement.open_backward([0 if factor is None else factor, flag])
         flag = any(is_set for _, is_set in rows)
@@ -179,7 +177,7 @@ class _GatheredSupport:
         self.group = tokens.travel_group
         counted = (~tokens.ignored).repeat_interleave(offsets.diff(), output_size=len(ids))
         wanted = counted & (ids != tokens.options.ignore_index)
-        sizes = tokens.of_selected(running(wanted)[offsets].diff())
+        sizes = tokens.of_selected(sum_by_token(wanted, support))
         self.offsets = running(tokens.gather_all(sizes))
         edges = [list(accumulate(p.counts, initial=first)) for first, p in tokens.pieces.items()]
         counts = self.offsets[to_device(edges, ids.device)].diff().tolist()

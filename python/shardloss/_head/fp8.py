@@ -158,7 +158,8 @@ class _Run:
         product = result[place, : len(factor.centre)]
         return product.addcmul_(self.sums[place, None], factor.centre), self.scales[place, None]
 
-    def t(self) -> "_Run":
+    @property
+    def T(self) -> "_Run":
         return self
 
     def multiply_into(self, out: Tensor, dense: Tensor, accumulate: bool) -> None:
@@ -174,7 +175,7 @@ class _Run:
             for block, rows in zip(out.split(size), tail.split(size), strict=True):
                 part = factor.multiply(rows, factor.new_result(len(rows)))[:, :width]
                 block.add_(part) if accumulate else block.copy_(part)
-        self.sparse(slice(None)).t().multiply_into(out, dense, True)
+        self.sparse(slice(None)).T.multiply_into(out, dense, True)
 
 
 def tiles(step: Step, schedule: Schedule, scored: Iterator[Scored]) -> Iterator[Tile]:

@@ -78,11 +78,11 @@ class Gradients:
         grad, input, rows, classes, *_ = tile
         assert input is not None
         if weight is not None:
-            weight.add(classes, grad.t(), input, rows.start == 0)
+            weight.add(classes, grad.T, input, rows.start == 0)
         if bias is not None:
-            bias.add(classes, grad.t(), input.new_ones((len(input), 1)), rows.start == 0)
+            bias.add(classes, grad.T, input.new_ones((len(input), 1)), rows.start == 0)
         if low_rank is not None:
-            low_rank.add(classes, grad.t(), input[:, step.projections[0].hidden :], rows.start == 0)
+            low_rank.add(classes, grad.T, input[:, step.projections[0].hidden :], rows.start == 0)
 
     def end_forward(self, step: Step) -> None:
         """Keep the last tile only if its matmul hides an all-reduce, or spares the whole sum."""

@@ -16,6 +16,7 @@ from shardloss._checks.facts import is_exact
 from shardloss._checks.ties import TieWatcher
 from shardloss._head.tokens import Tokens
 from shardloss._loss import ops
+from shardloss._loss.autograd import nodes_behind
 from shardloss._loss.call import Call
 
 
@@ -49,7 +50,7 @@ class Objective:
         if self.provisional is None:
             self.divisor = make_divisor() if self.divisor is None else self.divisor
             self.provisional = tokens.gather_upstream(Upstream(self.divisor.reciprocal()))
-        return tokens.of_rows(self.provisional, rows)
+        return self.provisional.of(rows)
 
     def finish(self, results: Results) -> Results:
         """Return what the caller gets, from all chunks' results."""
@@ -88,15 +89,10 @@ class OwnReduction(Objective):
 
 
 def _has_other_leaf(losses: Tensor, stats: TokenStats) -> bool:
-    seen = {None, *(get_gradient_edge(x).node for x in stats if x is not None and x.requires_grad)}
-    pending: list[Any] = [get_gradient_edge(losses).node]
-    while pending:
-        if (node := pending.pop()) not in seen:
-            if not node.next_functions:
-                return True
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return False
+    ours = [get_gradient_edge(x).node for x in stats if x is not None and x.requires_grad]
+    return not all(
+        node.next_functions for node in nodes_behind(get_gradient_edge(losses).node, ours)
+    )
 
 
 class TokenLoss(NamedTuple):

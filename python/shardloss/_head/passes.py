@@ -187,16 +187,12 @@ def note(step: Step, saved: Tensor, upstream: Upstream) -> None:
     if tokens.shares_upstream and step.call.world() > 1:
         call = tokens.gather_call(step.call._replace(support=None), step.rows)
         upstream = tokens.gather_upstream(step.objective.of_results(upstream))
-        passes.note(call, step.shard_kernels, saved, tokens.of_rows(upstream, step.rows))
+        passes.note(call, step.shard_kernels, saved, upstream)
 
 
 def _recompute(step: Step, saved: Tensor, upstream: Upstream) -> Head:
     upstream = step.tokens.gather_upstream(step.objective.of_results(upstream))
-    of_chunks = {
-        rows.start: (saved[rows], step.tokens.of_rows(upstream, rows))
-        for rows in step.schedule.chunks
-    }
-    gradients = _gradients(step, lambda chunk: of_chunks[chunk.rows.start], unscaled=False)
+    gradients = _gradients(step, lambda c: (saved[c.rows], upstream.of(c.rows)), unscaled=False)
     return gradients.finish(step, None, None)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from shardloss import _torch_private
 from shardloss._backends import Kernels
 from shardloss._loss.call import Call
-from shardloss._loss.sparse import SparseFactor, SparseMatrix
+from shardloss._loss.sparse import SparseMatrix
 
 # What the public functions call a head's input, weight and bias.
 STUDENT = "input", "linear_weight", "linear_bias"
@@ -54,7 +54,7 @@ class Head(NamedTuple):
 class Tile(NamedTuple):
     """A part of the logits' gradient, in the matmuls' dtype."""
 
-    grad: Any  # a tensor, or a matrix that has `t` and `multiply_into`
+    grad: Any  # a tensor, or a matrix that has `T` and `multiply_into`
     input: Tensor | None  # its rows' hidden states. None: it serves the input's gradient alone
     rows: slice
     classes: slice
@@ -76,7 +76,7 @@ def project(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> 
             project(out[:, part], input, weight[part], None if bias is None else bias[part])
     elif out.dtype != input.dtype:
         if out.is_cpu or not _multiply_widening(out, input, weight.t(), accumulate=False):
-            _project_in_blocks(out, input, weight)
+            _multiply_in_blocks(out.t(), weight, input.t(), accumulate=False)
         if bias is not None:
             out.add_(bias)
     elif bias is None:
@@ -88,14 +88,6 @@ def project(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> 
         parts = out.split(classes, 1), weight.split(classes), bias.split(classes)
         for block, rows, entries in zip(*parts, strict=True):
             block.copy_(torch.addmm(entries, input, rows.t(), out=block.new_empty(block.shape)))
-
-
-def _project_in_blocks(out: Tensor, input: Tensor, weight: Tensor) -> None:
-    """Widens the factors, and of the weight only a few rows at a time."""
-    classes = min(max(len(weight) // 16, 32), _LONGEST_BLOCK)
-    input = input.to(out.dtype)
-    for block, rows in zip(out.split(classes, 1), weight.split(classes), strict=True):
-        torch.mm(input, rows.to(out.dtype).t(), out=block)
 
 
 def multiply_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
@@ -178,7 +170,7 @@ class Sum:
     def add(
         self,
         rows: slice,
-        a: Tensor | SparseMatrix | SparseFactor,
+        a: Tensor | SparseMatrix,
         b: Tensor,
         is_first: bool,
         first_column: int = 0,

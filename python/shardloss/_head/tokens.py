@@ -88,16 +88,11 @@ class Tokens:
         return results
 
     def gather_upstream(self, upstream: Upstream, rows: slice | None = None) -> Upstream:
-        """Return what `of_rows` needs, from the gradients of the caller's results.
+        """Return the gradients of the rows' results, from those of the caller's.
 
-        With `rows`, return the gradients of all their results, from those of `own_results`.
+        With `rows`, return those of all their results, from those of `own_results`.
         """
-        return upstream
-
-    def of_rows(self, upstream: Upstream, rows: slice) -> Upstream:
-        *grads, totals = upstream
-        parts = (g if g is None or g.dim() == 0 else self.take(g, rows) for g in grads)
-        return Upstream._make((*parts, totals))
+        return upstream if rows else upstream.map_rows(self.of_selected)
 
     def open_backward(self, factor: Tensor | None, flag: bool) -> tuple[Tensor | None, bool]:
         """Start a backward pass, on all ranks whose tokens are among the rows.

@@ -1,6 +1,6 @@
 """What every autograd function here shares."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,17 @@ class _LinearMap(OnceDifferentiable):
 def linear_map(tensor: Tensor, transpose: Map, function: Map = Tensor.detach) -> Any:
     """Return `function(tensor)`, by default the tensor itself, with `transpose` as its backward."""
     return _LinearMap.apply(tensor, transpose, function)
+
+
+def nodes_behind(last: Any, ends: Sequence[object] = ()) -> Iterator[Any]:
+    """Yield a node and each that precedes it, once. The walk stops short of the `ends`."""
+    seen = {None, *ends}
+    pending = [last]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            yield node
 
 
 def wrappers_of(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:

@@ -40,7 +40,7 @@ def _backward(
         rows = strides.as_rows(logits)
         if out is None:
             out = strides.new_gradient(logits, rows)
-        out_rows = out if rows is logits else strides.view_like(out, rows)
+        out_rows = out if rows is logits or rows is None else strides.viewed(out, rows.shape)
         if rows is not None and out_rows is not None:
             passes.backward(call, kernels, rows, out_rows, saved, upstream, notes=True)
             return out

@@ -1,8 +1,7 @@
 """The logits at a support, or their gradient, as a sparse `[rows, valid_width]` matrix."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,21 +17,12 @@ def _pattern(call: Call, kernels: Kernels) -> Pattern:
     return kernels.pattern_of(call.support, call.targets, call.ids)
 
 
-class SparseFactor(NamedTuple):
-    kernels: Kernels
-    matrix: SparseRows
-    operand: torch.dtype  # to which the other factor is rounded
-
-    def multiply_into(self, out: Tensor, dense: Tensor, accumulate: bool) -> None:
-        self.kernels.multiply_sparse(out, self.matrix, dense, self.operand, accumulate)
-
-
 @dataclass
 class SparseMatrix:
     kernels: Kernels
     pattern: Pattern
     values: Tensor
-    operand: torch.dtype
+    operand: torch.dtype  # to which the other factor of a product is rounded
 
     @classmethod
     def gathered(cls, call: Call, kernels: Kernels, logits: Tensor) -> "SparseMatrix":
@@ -90,13 +80,11 @@ class SparseMatrix:
         self.kernels.multiply_sparse(out, matrix, dense, self.operand, accumulate)
 
     @cached_property
-    def _transposed(self) -> SparseFactor:
+    def T(self) -> "SparseMatrix":
         """Each class adds up its tokens in their order, where atomic sums would vary."""
         columns, order = self.pattern.by_column or self.pattern.columns.sort(stable=True)
         classes = torch.arange(self.kernels.plan.valid_width + 1, device=order.device)
-        starts = torch.searchsorted(columns, classes.int())
-        matrix = SparseRows(starts, self.pattern.rows[order], self.values[order])
-        return SparseFactor(self.kernels, matrix, self.operand)
-
-    def t(self) -> SparseFactor:
-        return self._transposed
+        pattern = Pattern(
+            torch.searchsorted(columns, classes.int()), columns, self.pattern.rows[order]
+        )
+        return replace(self, pattern=pattern, values=self.values[order])

@@ -13,14 +13,14 @@ from shardloss._buffer.fields import FAULTS, NO_CLASS
 from shardloss._buffer.plan import Plan
 from shardloss._buffer.tensors import Pattern, Reporting, SparseRows, Support, Targets, Upstream
 from shardloss._checks import judge
-from shardloss._checks.buffer import bad_ids, fingerprint, hashed, id_codes, records_of
-
-
-def _rows_of(support: Support) -> Tensor:
-    """Return each id's row, which exists whatever the offsets are."""
-    starts = support.offsets[1:-1].clamp(0, len(support.ids))
-    begun = starts.new_zeros(len(support.ids) + 1).index_add_(0, starts, torch.ones_like(starts))
-    return begun[:-1].cumsum(0)
+from shardloss._checks.buffer import (
+    bad_sets,
+    fingerprint,
+    hashed,
+    id_codes,
+    records_of,
+    sum_by_token,
+)
 
 
 def pattern_of(
@@ -35,7 +35,8 @@ def pattern_of(
     rows = tokens[:-1].repeat_interleave(kernels.plan.options.ids or 1)
     ids = target if ids is None else ids.flatten()
     if len(target):
-        rows = torch.cat([rows, _rows_of(support)])
+        places = torch.arange(len(support.ids), device=ids.device)
+        rows = torch.cat([rows, torch.searchsorted(support.offsets[1:-1], places, right=True)])
         ids = torch.cat([ids, support.ids])
     columns = columns_of(ids, kernels.plan).where(kernels._counted(target).take(rows), NO_CLASS)
     keys = (rows << 24 | columns).sort().values
@@ -115,21 +116,8 @@ def multiply_sparse(
 def write_tails(plan: Plan, buffer: Tensor, support: Support, targets: Targets) -> None:
     """Write each record's `SupportTail`."""
     counted = targets.target.flatten() != plan.options.ignore_index
-    if not len(counted):
-        return
-    ids, offsets = support
-    rows = _rows_of(support)
-
-    def by_row(terms: Tensor) -> Tensor:
-        return ids.new_zeros(len(counted)).index_add_(0, rows, terms.long()) * counted
-
-    bad_offsets = (offsets[:-1] > offsets[1:]) | (offsets[1:] > len(ids))
-    bad_offsets[0] |= offsets[0] != 0
-    bad_offsets[-1] |= offsets[-1] != len(ids)
-    digests = by_row(hashed(id_codes(ids, plan), 0)) & NO_CLASS
-    bad_id = by_row(bad_ids(ids, plan)) > 0
-    empty = counted & (by_row(ids != plan.options.ignore_index) == 0)
-    tails = torch.column_stack([fingerprint(digests), bad_offsets, bad_id, empty])
+    digests = sum_by_token(hashed(id_codes(support.ids, plan), 0), support) * counted & NO_CLASS
+    tails = torch.column_stack([fingerprint(digests), *bad_sets(support, counted, plan)])
     records_of(buffer, plan)[:, plan.support_tail :] = tails
 
 
