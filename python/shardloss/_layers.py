@@ -22,7 +22,7 @@ from shardloss._buffer.tensors import Targets, Upstream
 from shardloss._checks import judge
 from shardloss._checks.agreement import Agreement
 from shardloss._checks.buffer import digest
-from shardloss._head.batches import DataRanks
+from shardloss._head.data_parallel import DataRanks
 from shardloss._head.exchange import Arriving, padded_rows, start_gather, start_scatter
 from shardloss._loss import ops
 from shardloss._loss.autograd import linear_map

@@ -19,7 +19,7 @@ from shardloss import _torch_private
 from shardloss._buffer.options import Options
 from shardloss._checks.agreement import Agreement
 from shardloss._dtensor.plain import Group, Layout, is_dtensor
-from shardloss._head.batches import DataRanks
+from shardloss._head.data_parallel import DataRanks
 
 # Weights that no DDP copies. A weak reference to the tensor itself would break `swap_tensors`.
 _no_ddp = weakref.WeakSet[torch.UntypedStorage]()

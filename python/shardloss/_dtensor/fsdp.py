@@ -19,7 +19,7 @@ from shardloss._dtensor.guard import admitted
 from shardloss._dtensor.placement import WeightOnMesh, axes_sharding
 from shardloss._dtensor.plain import Group, is_dtensor
 from shardloss._dtensor.replicas import summed_over
-from shardloss._head.batches import DataRanks
+from shardloss._head.data_parallel import DataRanks
 from shardloss._loss.autograd import nodes_behind
 
 

@@ -113,6 +113,7 @@ class WeightOnMesh(Layout):
         self.class_axis = class_axis
         self.vocab_size = vocab_size
         self.replicated: Placements = (_REPLICATE,) * mesh.ndim
+        self.summed: Placements = self.replicated  # the placements of a sum over the tokens
 
     def teacher_vocab_size(self, classes: int) -> int | None:
         world = 1 if self.class_axis is None else self.mesh.size(self.class_axis)
@@ -141,7 +142,8 @@ class WeightOnMesh(Layout):
         return self.placed(name, tensor, placements).to_local(grad_placements=of_grad)
 
     def per_class(self, name: str, tensor: Tensor) -> Tensor:
-        return self.local(name, tensor, self.on_class_axis(self.replicated, Shard(0)))
+        rows = self.on_class_axis(self.replicated, Shard(0))
+        return self.local(name, tensor, rows, self.on_class_axis(self.summed, Shard(0)))
 
 
 def of_rows(weight: DTensor, options: Options, group: Group) -> WeightOnMesh:
@@ -180,10 +182,6 @@ class TokensOnMesh(WeightOnMesh):
                 "the sets to [..., K], or pass this rank's part of each tensor and the group"
             )
         return self.whole(name, tensor)
-
-    def per_class(self, name: str, tensor: Tensor) -> Tensor:
-        rows = self.on_class_axis(self.replicated, Shard(0))
-        return self.local(name, tensor, rows, self.on_class_axis(self.summed, Shard(0)))
 
     def result(self, local: Tensor) -> Tensor:
         local = local.to(self.result_dtype or local.dtype)

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardloss._buffer.options import Options
 from shardloss._buffer.tensors import Results, Targets
-from shardloss._head.batches import DataRanks
+from shardloss._head.data_parallel import DataRanks
 from shardloss._loss.call import Call
 
 Group: TypeAlias = ProcessGroup | DeviceMesh | None

@@ -1,18 +1,18 @@
 """How a `data_parallel` head opens: the ranks compare their calls and learn each other's counts."""
 
 import zlib
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from shardloss._buffer.plan import Plan
 from shardloss._checks import faults, judge
-from shardloss._checks.agreement import Agreement
 from shardloss._checks.buffer import bad_ids, bad_sets, bad_tokens, digest
 from shardloss._checks.facts import Facts
-from shardloss._head.step import Needs, Request
+from shardloss._head.data_parallel import DataParallelTokens, DataRanks
+from shardloss._head.step import Request, Step
 from shardloss._loss.call import Call, kernels_for
 
 # Of a rank's own tokens. The first that applies is reported.
@@ -23,24 +23,6 @@ _FAULTS = (
     faults.BAD_SUPPORT,
     faults.EMPTY_SUPPORT,
 )
-
-
-class DataRanks(NamedTuple):
-    """The ranks that together hold one whole head."""
-
-    agreement: Agreement  # with them, and with any replicas
-    tokens: ProcessGroup  # those of them that have different tokens
-    tensor: ProcessGroup | None  # those of them that have this rank's tokens, if others do
-    scale: float  # of the parameters' gradients
-
-
-class Batches(NamedTuple):
-    """What the ranks of one replica have learnt of each other."""
-
-    counts: list[int]  # of each batch's counted tokens, in the order of `DataRanks.tokens`
-    has_tokens: list[bool]  # for each rank
-    trains_parameters: bool  # on any rank
-    needs: Needs  # of this rank, which has a part in the others' gradients too
 
 
 class _Report(NamedTuple):
@@ -68,8 +50,8 @@ def _facts(request: Request, plan: Plan) -> Facts:
         dtypes=(request.dtype, request.dtype),
         chunk=options.chunk_size or 0,
         objective=request.objective.name,
-        checkpoint=request.needs.in_checkpoint,
-        gradients=any(request.needs.grads),
+        checkpoint=request.in_checkpoint,
+        gradients=any(request.needs_grad),
         temperature=max(plan.facts.temperature, 0.0),  # a tensor takes a collective of its own
     )
 
@@ -99,7 +81,7 @@ def _weight_digest(weight: Tensor) -> Tensor:
     return weight.detach()[::rows, ::columns].float().contiguous().view(torch.int32).sum()
 
 
-def agree(request: Request, ranks: DataRanks) -> Batches:
+def agree(request: Request, ranks: DataRanks) -> Step:
     """Compare the ranks' calls in one all-gather, and raise on all if one of them is wrong."""
     call = request.call
     agreement = ranks.agreement
@@ -107,7 +89,7 @@ def agree(request: Request, ranks: DataRanks) -> Batches:
     plan = kernels_for(call, request.dtype, len(weight)).plan
     if refusal := request.refusal() or plan.refusal:
         raise ValueError(refusal)
-    needs_input, *of_parameters = request.needs.grads
+    needs_input, *of_parameters = request.needs_grad
     counted = call.targets.target.flatten() != call.options.ignore_index
     may_be_copies = call.options.vocab_size is None
     report = _Report(
@@ -118,7 +100,7 @@ def agree(request: Request, ranks: DataRanks) -> Batches:
         _weight_digest(weight) if may_be_copies else plan.rank,
         needs_input,
         any(of_parameters),
-        request.needs.in_forward,
+        request.in_forward,
     )
     rows = agreement.open_forward(plan, _facts(request, plan), report)
 
@@ -142,9 +124,9 @@ def agree(request: Request, ranks: DataRanks) -> Batches:
         )
     # Every shard has a part in every input's gradient, whichever rank asks for one.
     grads = [any(found.needs_input_grad), *of_parameters]
-    return Batches(
-        counts=[int(count) for _, count, _ in batches],
-        has_tokens=list(map(bool, found.counted)),
-        trains_parameters=any(found.trains_parameters),
-        needs=request.needs._replace(grads=grads, in_forward=all(found.grads_in_forward)),
+    request = replace(request, needs_grad=grads, in_forward=all(found.grads_in_forward))
+    counts = [int(count) for _, count, _ in batches]
+    in_sums = found.counted if any(found.trains_parameters) else ()
+    return Step(
+        **vars(request), tokens=DataParallelTokens(call, request.dtype, ranks, counts, in_sums)
     )

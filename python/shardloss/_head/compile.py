@@ -14,7 +14,7 @@ from shardloss._buffer.tensors import Outputs, Upstream
 from shardloss._head import passes
 from shardloss._head.objectives import Objective
 from shardloss._head.products import Head
-from shardloss._head.step import Needs, Request, Step
+from shardloss._head.step import Request, Step
 from shardloss._loss import ops
 from shardloss._loss.call import Call
 
@@ -36,15 +36,15 @@ def unflatten_heads(tensors: Sequence[Any]) -> tuple[Head, Head | None]:
 
 
 def _flatten(request: Request) -> tuple[Any, ...]:
-    needs = request.needs
-    switches = [needs.in_forward, needs.in_checkpoint, *needs.grads]
+    switches = [request.in_forward, request.in_checkpoint, *request.needs_grad]
     return request.dtype, switches, *flatten_heads(request.head, request.teacher)
 
 
 def _unflatten(call: Call, dtype: torch.dtype, switches: list[bool], *tensors: Any) -> Request:
     in_forward, in_checkpoint, *grads = switches
-    needs = Needs(grads, in_forward, in_checkpoint, traced=True)
-    return Request(call, dtype, *unflatten_heads(tensors), Objective(call, dtype), needs)
+    heads = unflatten_heads(tensors)
+    objective = Objective(call, dtype)
+    return Request(call, dtype, *heads, objective, grads, in_forward, in_checkpoint, traced=True)
 
 
 def _runnable(call: Call, *arguments: Any) -> Step:
@@ -54,7 +54,7 @@ def _runnable(call: Call, *arguments: Any) -> Step:
 def _fake_grads(request: Request, dtype: torch.dtype | None = None) -> Head:
     return Head._make(
         like.new_empty(like.shape, dtype=dtype) if needed and like is not None else None
-        for like, needed in zip(request.head, request.needs.grads, strict=True)
+        for like, needed in zip(request.head, request.needs_grad, strict=True)
     )
 
 
@@ -79,7 +79,7 @@ def _forward(*arguments: Any) -> Sequence[Any]:
 def _fake_forward(*arguments: Any) -> Sequence[Any]:
     request = _unflatten(*arguments)
     outputs = ops.fake_outputs(request.call, request.dtype)
-    if not request.needs.in_forward:
+    if not request.in_forward:
         return *ops.flatten(outputs), *[None] * (_SIZE + 1)
     grads = _fake_grads(request, torch.float32 if request.dtype == torch.float16 else None)
     return *ops.flatten(outputs), *grads, outputs.saved.new_empty(())
@@ -98,12 +98,10 @@ def _backward(*arguments: Any) -> Head:
 def _finish_input_grad(*arguments: Any) -> Tensor:
     """Sum the gradient over the ranks, and give each token its row."""
     step = _runnable(*arguments)
-    tokens = step.tokens
-    grad = step.head.input.clone(memory_format=torch.contiguous_format)
-    grad = grad.view(tokens.shape.numel(), grad.shape[-1])
-    if (work := tokens.start_sum(grad)) is not None:
-        work.wait()
-    return tokens.spread_grad(grad)
+    grad = step.projections[0].input.clone(memory_format=torch.contiguous_format)
+    total = step.tokens.input_grad(grad, wide=False)
+    total.send(step.shard_kernels, None)
+    return total.result()
 
 
 def _note(*arguments: Any) -> Tensor:
@@ -140,7 +138,7 @@ _input_grad_op = ops.Op(
 def forward(request: Request) -> tuple[Outputs, Head | None]:
     """Return the outputs, and any gradients that lack their factor."""
     *outputs, request.objective.divisor = _forward_op(request.call, *_flatten(request))
-    grads = Head(*outputs[-_SIZE:]) if request.needs.in_forward else None
+    grads = Head(*outputs[-_SIZE:]) if request.in_forward else None
     return ops.unflatten(outputs[:-_SIZE]), grads
 
 

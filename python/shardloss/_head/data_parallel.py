@@ -6,27 +6,37 @@ hidden states. What is small is therefore gathered once, for all chunks.
 """
 
 import warnings
+from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, compress, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from shardloss._buffer.tensors import Results, Support, Targets, Upstream, to_device
+from shardloss._checks.agreement import Agreement
 from shardloss._checks.buffer import running, sum_by_token
-from shardloss._head.batches import Batches, DataRanks
 from shardloss._head.exchange import Arriving, start_gather, start_scatter
 from shardloss._head.products import Projection, Sum, Tile
-from shardloss._head.tokens import InputGrad, Tokens
+from shardloss._head.tokens import InputGrad, Tokens, per_token
 from shardloss._loss.call import Call
+
+
+class DataRanks(NamedTuple):
+    """The ranks that together hold one whole head."""
+
+    agreement: Agreement  # with them, and with any replicas
+    tokens: ProcessGroup  # those of them that have different tokens
+    tensor: ProcessGroup | None  # those of them that have this rank's tokens, if others do
+    scale: float  # of the parameters' gradients
 
 
 class _Pieces(NamedTuple):
     """Of one chunk."""
 
     counts: list[int]  # of each rank's tokens
-    firsts: list[int]  # of those, among that rank's selected tokens
     local: slice  # this rank's, among its selected tokens
     place: slice  # of those in the chunk
 
@@ -48,69 +58,53 @@ class DataParallelTokens(Tokens):
         call: Call,
         dtype: torch.dtype,
         ranks: DataRanks,
-        batches: Batches,
+        counts: list[int],
+        in_sums: Sequence[float],
     ) -> None:
         super().__init__(call, ranks.tensor)
         self.options = call.options
         self.float_dtype = torch.promote_types(dtype, torch.float32)
         self.travel_group = ranks.tokens
         self.agreement = ranks.agreement
-        self.batches = batches
+        self.counts = counts  # of each batch's counted tokens, in the order of that group
+        self.in_sums = in_sums  # each rank's tokens in the parameters' gradients
         self.parameter_scale = ranks.scale
         self.shares_upstream = ranks.tensor is not None
-        self._select(batches.counts[ranks.tokens.rank()])
-        self.row_count = sum(batches.counts)
-        self.padded_count = len(batches.counts) * max(batches.counts)
+        self._select(counts[ranks.tokens.rank()])
+        self.row_count = sum(counts)
+        self.padded_count = len(counts) * max(counts)
         self.pieces: dict[int, _Pieces] = {}  # by each chunk's first row
         self.prefetched: dict[int, tuple[Tensor, Arriving]] = {}
 
     def cut(self, call: Call, chunks: list[slice]) -> None:
         """Divide each chunk among the ranks, and gather all that is small."""
         rank = self.travel_group.rank()
-        left = self.batches.counts
+        left = self.counts
         for rows in chunks:
             size = rows.stop - rows.start
             edges = [size * edge // (sum(left) or 1) for edge in accumulate(left, initial=0)]
             counts = [end - first for first, end in pairwise(edges)]
-            firsts = [count - rest for count, rest in zip(self.batches.counts, left, strict=True)]
-            local = slice(firsts[rank], firsts[rank] + counts[rank])
-            self.pieces[rows.start] = _Pieces(counts, firsts, local, slice(*edges[rank : rank + 2]))
+            first = self.selected - left[rank]
+            local = slice(first, first + counts[rank])
+            self.pieces[rows.start] = _Pieces(counts, local, slice(*edges[rank : rank + 2]))
             left = [rest - count for rest, count in zip(left, counts, strict=True)]
         self.next_chunk = {rows.start: following for rows, following in pairwise(chunks)}
-        self.order = self._order()
-        target, _, temperature = call.targets
-        ids = None if call.ids is None else call.ids.reshape(-1, call.ids.shape[-1])
+        # Gathered tokens come by rank and then by chunk. Rows go by chunk and then by rank.
+        sizes = to_device([pieces.counts for pieces in self.pieces.values()], self.ignored.device)
+        piece = torch.repeat_interleave(sizes.T.flatten(), output_size=self.row_count)
+        self.order = (piece % len(chunks)).argsort(stable=True)
         self.gathered = [
-            None if tensor is None else self.gather_all(self.of_selected(tensor))
-            for tensor in (
-                target.flatten(),
-                None if temperature is None else temperature.flatten(),
-                ids,
-            )
+            x if x is None else self.gather_all(self.of_selected(x)) for x in per_token(call)
         ]
         self.support = None if call.support is None else _GatheredSupport(self, call.support)
 
-    def _order(self) -> Tensor:
-        """Return each row's place among all ranks' selected tokens."""
-        chunks = self.pieces.values()
-        starts = list(accumulate(self.batches.counts, initial=0))
-        counts = [count for pieces in chunks for count in pieces.counts]
-        sources = [starts[rank] + x for pieces in chunks for rank, x in enumerate(pieces.firsts)]
-        shifts = [a - b for a, b in zip(sources, accumulate(counts, initial=0), strict=False)]
-        shift, count = to_device([shifts, counts], self.ignored.device)
-        rows = torch.arange(self.row_count, device=self.ignored.device)
-        return rows.add_(shift.repeat_interleave(count, output_size=self.row_count))
-
     def gather_all(self, local: Tensor) -> Tensor:
         """Return a value for each row, from one for each of this rank's selected tokens."""
-        whole = start_gather(local, self.batches.counts, self.travel_group).wait()
+        whole = start_gather(local, self.counts, self.travel_group).wait()
         return whole.index_select(0, self.order)
 
-    def take(self, tensor: Tensor, rows: slice) -> Tensor:
-        return super().take(tensor, self.pieces[rows.start].local)
-
-    def put_back(self, tensor: Tensor, rows: slice, part: Tensor) -> None:
-        super().put_back(tensor, self.pieces[rows.start].local, part)
+    def local(self, rows: slice) -> slice:
+        return self.pieces[rows.start].local
 
     def gather_call(self, call: Call, rows: slice) -> Call:
         target, temperature, ids = (None if x is None else x[rows] for x in self.gathered)
@@ -143,7 +137,7 @@ class DataParallelTokens(Tokens):
         """A result that this rank does not use gets zeros, for another rank may use it."""
         ids = self.options.ids
         widths = [ids or 1, *[1] * ((self.options.kind == "token_stats") + self.options.entropy)]
-        local = slice(0, self.selected) if rows is None else self.pieces[rows.start].local
+        local = slice(0, self.selected) if rows is None else self.local(rows)
         shape = local.stop - local.start, sum(widths)
         packed = self.ignored.new_zeros(shape, dtype=self.float_dtype)
         for columns, grad in zip(packed.split(widths, 1), upstream, strict=False):
@@ -157,9 +151,9 @@ class DataParallelTokens(Tokens):
     def open_backward(self, factor: Tensor | None, flag: bool) -> tuple[Tensor | None, bool]:
         rows = self.agreement.open_backward([0 if factor is None else factor, flag])
         flag = any(is_set for _, is_set in rows)
-        if factor is None or not self.batches.trains_parameters or not self.row_count:
+        factors = [row[0] for row in compress(rows, self.in_sums)]
+        if factor is None or not factors:
             return factor, flag
-        factors = [row[0] for row in compress(rows, self.batches.has_tokens)]
         if len(set(map(repr, factors))) == 1:  # so that NaN equals NaN
             return torch.full_like(factor, factors[0]), flag
         _warn_of_recomputing()

@@ -23,21 +23,16 @@ from shardloss._buffer.tensors import (
     FP8_MULTIPLE,
     Pattern,
     SplitGradient,
-    Upstream,
 )
-from shardloss._head.products import Tile
+from shardloss._head.products import Chunk, Tile, UpstreamOf
 from shardloss._head.schedule import Schedule
 from shardloss._head.step import Step
-from shardloss._loss.call import Call
 from shardloss._loss.sparse import SparseMatrix
 
 _RUN = 12288  # tokens, and one more for each channel: adding up runs then costs under a tenth
 _BLOCK = 64 << 20  # elements of a matmul's result that wait to be added
 # An H100's rates, in nanoseconds: what FP8 saves of a multiply-add, a byte, and a launch.
 _SAVED, _BYTE, _LAUNCH = 2 / 650e3 - 2 / 1250e3, 1 / 2800, 4000
-
-# A chunk's call, logits and hidden states, with what its gradient needs.
-Scored = tuple[Call, Tensor, Tensor, Tensor, Upstream]
 
 
 def _padded(size: int, multiple: int = FP8_MULTIPLE) -> int:
@@ -49,7 +44,7 @@ def pays(step: Step, runs: int) -> bool:
     tokens = step.rows.stop
     width = step.classes.stop
     hidden = step.head.input.shape[-1]
-    of_input, of_weight = step.needs.grads[:2]
+    of_input, of_weight = step.needs_grad[:2]
     matmuls = of_input + of_weight
     chunks = len(step.schedule.chunks)
     reads = chunks if step.call.options.data_parallel else runs  # of the weight, for exact entries
@@ -128,23 +123,25 @@ class _Run:
         self.exact = like.new_empty((count, EXACT_ENTRIES))
         self.scales, self.sums = like.new_empty((2, count))
         self.by_class = self.input = None
-        if any(step.needs.grads[1:]):
+        if any(step.needs_grad[1:]):
             shape = _padded(step.classes.stop), _padded(count)
             self.by_class = like.new_empty(shape, dtype=torch.float8_e5m2)
             self.input = like.new_empty((count, step.head.input.shape[-1]), dtype=step.dtype)
 
-    def add(self, place: slice, scored: Scored, room: Tensor | None) -> Tensor | None:
+    def add(
+        self, place: slice, chunk: Chunk, upstream_of: UpstreamOf, room: Tensor | None
+    ) -> Tensor | None:
         """Split a chunk's gradient. Return its tail by tokens, if there is `room` for that."""
-        call, logits, input, saved, upstream = scored
+        _, call, inputs, logits = chunk
         lead = place.start % FP8_MULTIPLE
         by_token = None if room is None else room[: _padded(lead + len(logits))]
         by_class = None
         if self.by_class is not None and self.input is not None:
             by_class = self.by_class[:, place.start - lead : _padded(place.stop)]
-            self.input[place] = input
+            self.input[place] = inputs[0]
         of_rows = self.columns[place], self.exact[place], self.scales[place], self.sums[place]
         out = SplitGradient(*of_rows, by_token, by_class, lead)
-        self.kernels.split_gradient(logits, out, call.targets, saved, upstream)
+        self.kernels.split_gradient(logits, out, call.targets, *upstream_of(chunk))
         return None if room is None else room[lead : lead + len(logits)]
 
     def sparse(self, place: slice) -> SparseMatrix:
@@ -178,12 +175,14 @@ class _Run:
         self.sparse(slice(None)).T.multiply_into(out, dense, True)
 
 
-def tiles(step: Step, schedule: Schedule, scored: Iterator[Scored]) -> Iterator[Tile]:
+def tiles(
+    step: Step, schedule: Schedule, projected: Iterator[Chunk], upstream_of: UpstreamOf
+) -> Iterator[Tile]:
     """Yield tiles for the input's gradient, and then each run's tile for the parameters'."""
     projection = step.projections[0]
     factors = []
     room = None
-    if step.needs.grads[0]:
+    if step.needs_grad[0]:
         ones = step.one().expand(step.classes.stop)
         weights = (x for x in (projection.weight, projection.low_rank) if x is not None)
         factors = [_Factor.cast(step.shard_kernels, w, _centre(w), ones) for w in weights]
@@ -196,7 +195,7 @@ def tiles(step: Step, schedule: Schedule, scored: Iterator[Scored]) -> Iterator[
         first = span.start  # of the tokens that await their exact entries
         for rows in chunks:
             place = slice(rows.start - span.start, rows.stop - span.start)
-            if (tail := run.add(place, next(scored), room)) is None:
+            if (tail := run.add(place, next(projected), upstream_of, room)) is None:
                 continue
             for factor, result in zip(factors, results, strict=True):
                 factor.multiply(tail, result[place])

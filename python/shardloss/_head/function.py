@@ -10,11 +10,11 @@ from torch import Tensor
 from shardloss._buffer.results import TokenStats
 from shardloss._buffer.tensors import Results
 from shardloss._head import compile, passes
-from shardloss._head.batches import DataRanks, agree
-from shardloss._head.data_parallel import DataParallelTokens
-from shardloss._head.objectives import Objective, OwnReduction, TokenLoss, TokenLossObjective
+from shardloss._head.batches import agree
+from shardloss._head.data_parallel import DataRanks
+from shardloss._head.objectives import OwnReduction, TokenLoss
 from shardloss._head.products import Head
-from shardloss._head.step import Request, Step, needs_of
+from shardloss._head.step import Request, make_request
 from shardloss._loss import ops
 from shardloss._loss.autograd import OnceDifferentiable, restore, save
 from shardloss._loss.call import Call
@@ -27,11 +27,11 @@ class HeadLoss(OnceDifferentiable):
     @staticmethod
     def forward(ctx: Any, step: Any, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
         """`step` is a `Step`, or a tracer's `Request`."""
-        outputs, ctx.formed = (compile if step.needs.traced else passes).forward(step)
+        outputs, ctx.formed = (compile if step.traced else passes).forward(step)
         outputs = outputs._replace(results=step.objective.finish(outputs.results))
         save(ctx, step.call, outputs, *tensors)
         # Only saved tensors may wait for the backward pass, since hooks may move those.
-        ctx.step = replace(step, call=ctx.call, head=None, teacher=None)
+        ctx.step = replace(step, call=ctx.call, head=None, teacher=None, in_forward=False)
         return tuple(outputs.results)
 
     @staticmethod
@@ -44,9 +44,9 @@ class HeadLoss(OnceDifferentiable):
         # The first backward pass uses up what the forward pass formed. Any later one recomputes.
         formed, ctx.formed = ctx.formed, None
         is_traced = not call.options.data_parallel and ops.is_traced(*head, saved, *upstream)
-        if step.needs.traced and formed is not None:
+        if step.traced and formed is not None:
             found = compile.scale(step, formed, saved, upstream)
-        elif step.needs.traced or is_traced:
+        elif step.traced or is_traced:
             found = compile.recompute(step, saved, upstream)
         else:
             found = passes.backward(step, formed, saved, upstream)
@@ -57,24 +57,11 @@ def _apply(step: Request) -> Any:
     return HeadLoss.apply(step, *compile.flatten_heads(step.head, step.teacher))
 
 
-def _request(
-    call: Call,
-    dtype: torch.dtype,
-    head: Head,
-    teacher: Head | None,
-    loss: TokenLoss | None,
-    traced: bool,
-) -> Request:
-    objective = Objective(call, dtype) if loss is None else TokenLossObjective(call, dtype, loss)
-    needs = needs_of(call, dtype, head, objective, traced)
-    return Request(call, dtype, head, teacher, objective, needs)
-
-
 def _on_replicated_tokens(
     call: Call, dtype: torch.dtype, *tensors: Tensor | None, loss: TokenLoss | None = None
 ) -> Any:
     traced = ops.is_traced(*tensors, *call.tensors())
-    request = _request(call, dtype, *compile.unflatten_heads(tensors), loss, traced)
+    request = make_request(call, dtype, *compile.unflatten_heads(tensors), loss, traced)
     return _apply(request if traced else request.on_replicated_tokens())
 
 
@@ -91,18 +78,17 @@ def _lined_up(call: Call, dtype: torch.dtype, head: Head, teacher: Head | None) 
 
 
 def _on_own_tokens(request: Request, ranks: DataRanks) -> Results:
-    call, dtype, head, teacher, objective, _ = vars(request).values()
-    batches = agree(request, ranks)
-    tokens = DataParallelTokens(call, dtype, ranks, batches)
+    step = agree(request, ranks)
+    call = step.call
     # The kernels' faults reach a replica's own ranks anyway, and on a GPU they end the job.
     has_replicas = len(ranks.agreement.groups) > 1
-    may_fail_alone = objective.name == "loss_fn" or (has_replicas and head.input.is_cpu)
+    may_fail_alone = step.objective.name == "loss_fn" or (has_replicas and step.head.input.is_cpu)
     if call.options.reduction != "none":
-        objective = OwnReduction(call, tokens, dtype)
-        call = call._replace(options=call.options._replace(reduction="none"))
+        per_token = call._replace(options=call.options._replace(reduction="none"))
+        step = replace(step, call=per_token, objective=OwnReduction(call, step.tokens, step.dtype))
     with ranks.agreement.sharing_errors() if may_fail_alone else nullcontext():
-        teacher = _lined_up(call.without_tokens(), dtype, head, teacher)
-        return Results(*_apply(Step(call, dtype, head, teacher, objective, batches.needs, tokens)))
+        teacher = _lined_up(step.call.without_tokens(), step.dtype, step.head, step.teacher)
+        return Results(*_apply(replace(step, teacher=teacher)))
 
 
 def head_loss(
@@ -115,7 +101,7 @@ def head_loss(
 ) -> Results:
     """`dtype` is that of the matmuls. With `ranks`, each has its own tokens."""
     if ranks is not None:
-        return _on_own_tokens(_request(call, dtype, head, teacher, loss, traced=False), ranks)
+        return _on_own_tokens(make_request(call, dtype, head, teacher, loss, traced=False), ranks)
     tensors = compile.flatten_heads(head, _lined_up(call, dtype, head, teacher))
     if loss is None:
         return Results(*_recorded(call, dtype, *tensors))

@@ -18,10 +18,7 @@ class Gradients:
     gradient meanwhile.
     """
 
-    def __init__(
-        self, step: Step, schedule: Schedule, tiles: Iterator[Tile], unscaled: bool
-    ) -> None:
-        """`unscaled` means that the upstream gradient is not applied yet."""
+    def __init__(self, step: Step, schedule: Schedule, tiles: Iterator[Tile]) -> None:
         self.schedule = schedule
         self.input: InputGrad | None = None
         self.parameters: list[Tensor | None] = []  # the weight, the bias and the low-rank term
@@ -31,35 +28,34 @@ class Gradients:
             is_last = (tile.rows.stop, tile.classes.stop) == (step.rows.stop, step.classes.stop)
             if is_last and tile.input is not None:
                 next(tiles, None)  # which frees the logits, perhaps before any sum is allocated
-            if step.needs.grads[0] and tile.for_input:
-                self.input = self.input or self._new_input_grad(step, unscaled)
+            if step.needs_grad[0] and tile.for_input:
+                self.input = self.input or self._new_input_grad(step)
                 self.input.add(step.projections[0], tile)
-            if any(step.needs.grads[1:]) and tile.input is not None:
+            if any(step.needs_grad[1:]) and tile.input is not None:
                 if is_last:
                     self.last = tile
                 else:
                     self._add_to_parameters(step, tile)
             del tile
 
-    def _new_input_grad(self, step: Step, unscaled: bool) -> InputGrad:
-        needs_range = unscaled and step.dtype == torch.float16
+    def _new_input_grad(self, step: Step) -> InputGrad:
+        needs_range = step.in_forward and step.dtype == torch.float16
         # An op returns finished tensors, so their own dtype must have that range.
-        dtype = torch.float32 if needs_range and step.needs.traced else None
+        dtype = torch.float32 if needs_range and step.traced else None
         # A frozen head's only matmul is far faster in float32 on CPUs without 16-bit arithmetic.
-        is_slow = step.head.weight.is_cpu and unscaled and not step.objective.is_sum
+        is_slow = step.head.weight.is_cpu and step.in_forward and not step.objective.is_sum
         wide = len(self.schedule.tile_classes) > 1 or needs_range or is_slow
         input = step.projections[0].input
         return step.tokens.input_grad(input.new_empty(input.shape, dtype=dtype), wide)
 
     def _allocate_parameters(self, step: Step) -> None:
-        needs = step.needs
         width = step.classes.stop
         # A sum over all ranks' tokens may overflow float16 where their mean does not.
         is_divided = step.dtype == torch.float16 and step.tokens.parameter_scale != 1
         has_runs = len(self.schedule.runs) > 1  # float32 costs the two narrow ones nothing
         wides = self.schedule.float32_sum, has_runs, has_runs
         for like, needed, in_float32, wide in zip(
-            step.head[1:], needs.grads[1:], needs.float32_grads[1:], wides, strict=True
+            step.head[1:], step.needs_grad[1:], step.float32_grads[1:], wides, strict=True
         ):
             grad = total = None
             if like is not None and needed:
@@ -117,8 +113,8 @@ class Gradients:
 
         Either way rounds once more, so a gradient that is wider than the input does not.
         """
-        is_as_wide = step.head.weight.dtype == step.dtype and not any(step.needs.float32_grads)
-        is_only = len(self.schedule.runs) == 1 and step.needs.grads[1]
+        is_as_wide = step.head.weight.dtype == step.dtype and not any(step.float32_grads)
+        is_only = len(self.schedule.runs) == 1 and step.needs_grad[1]
         is_smaller = step.rows.stop < step.classes.stop
         return is_only and is_as_wide and is_smaller and step.dtype != torch.float16
 

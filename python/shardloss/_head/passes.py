@@ -6,9 +6,9 @@ each token of a frozen head. Otherwise it leaves nothing, and the backward pass 
 """
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,20 +17,10 @@ from shardloss._buffer.tensors import Outputs, Results, Upstream
 from shardloss._checks.facts import ANY
 from shardloss._head import fp8
 from shardloss._head.gradients import Gradients
-from shardloss._head.products import ALIGNMENT, Head, Tile
+from shardloss._head.products import ALIGNMENT, Chunk, Head, Tile, UpstreamOf
 from shardloss._head.step import Step
 from shardloss._loss import passes
 from shardloss._loss.call import Call
-
-
-class _Chunk(NamedTuple):
-    rows: slice
-    call: Call  # with its targets, and any teacher's logits
-    inputs: list[Tensor]  # the student's, and any teacher's
-    logits: Any  # the student's: a tensor, or a support's `SparseMatrix`
-
-
-_UpstreamOf = Callable[[_Chunk], tuple[Tensor, Upstream]]  # its saved numbers, and its gradients
 
 
 def _new_logits(step: Step, width: int, first_head: int = 0) -> list[Tensor]:
@@ -42,23 +32,23 @@ def _new_logits(step: Step, width: int, first_head: int = 0) -> list[Tensor]:
 
 def _project(
     step: Step, rows: slice, call: Call, inputs: list[Tensor], rooms: list[Tensor], classes: slice
-) -> _Chunk:
+) -> Chunk:
     """Form a chunk's logits for these classes, always in the schedule's blocks."""
     if call.support is not None:
         sparse = step.projections[0].project_sparse(call, step.kernels(call, classes), inputs[0])
-        return _Chunk(rows, call, inputs, sparse)
+        return Chunk(rows, call, inputs, sparse)
     logits = [room[: rows.stop - rows.start, : classes.stop - classes.start] for room in rooms]
     blocks = step.schedule.blocks if classes == step.classes else [classes]
     for projection, out, input in zip(step.projections, logits, inputs, strict=True):
         for block in blocks:
             columns = slice(block.start - classes.start, block.stop - classes.start)
             projection.project(out[:, columns], input, block)
-    return _Chunk(
+    return Chunk(
         rows, call._replace(teacher=logits[1]) if step.teacher else call, inputs, logits[0]
     )
 
 
-def _chunks(step: Step, for_gradients: bool) -> Iterator[_Chunk]:
+def _chunks(step: Step, for_gradients: bool) -> Iterator[Chunk]:
     """Yield each chunk with all its logits, which the next one's overwrite."""
     rooms = _new_logits(step, step.classes.stop)
     for rows in step.schedule.chunks:
@@ -66,7 +56,7 @@ def _chunks(step: Step, for_gradients: bool) -> Iterator[_Chunk]:
         yield _project(step, rows, call, step.inputs(rows, for_gradients), rooms, step.classes)
 
 
-def _tiles(step: Step, upstream_of: _UpstreamOf) -> Iterator[Tile]:
+def _tiles(step: Step, upstream_of: UpstreamOf) -> Iterator[Tile]:
     """Yield the logits' gradient."""
     runs, _, tile_classes, _ = step.schedule
     # In the forward pass a block is not contiguous, and by that `project` shapes a bias's matmuls.
@@ -97,17 +87,14 @@ def _tiles(step: Step, upstream_of: _UpstreamOf) -> Iterator[Tile]:
         del inputs, chunk  # before the next run's copy is made
 
 
-def _gradients(step: Step, upstream_of: _UpstreamOf, unscaled: bool) -> Gradients:
+def _gradients(step: Step, upstream_of: UpstreamOf) -> Gradients:
     if (schedule := fp8.schedule_of(step)) is None:
-        return Gradients(step, step.schedule, _tiles(step, upstream_of), unscaled)
-    chunks = _chunks(step, for_gradients=True)
-    scored = ((c.call, c.logits, c.inputs[0], *upstream_of(c)) for c in chunks)
-    tiles = fp8.tiles(step, schedule, scored)
-    del chunks, scored  # so that the logits end with the tiles
-    return Gradients(step, schedule, tiles, unscaled)
+        return Gradients(step, step.schedule, _tiles(step, upstream_of))
+    tiles = fp8.tiles(step, schedule, _chunks(step, for_gradients=True), upstream_of)
+    return Gradients(step, schedule, tiles)
 
 
-def _opening(step: Step, chunk: _Chunk) -> passes.Opening:
+def _opening(step: Step, chunk: Chunk) -> passes.Opening:
     """Return what decides a head's collectives, or the scale of its summed gradient."""
     tokens = step.tokens
     options = step.call.options
@@ -116,7 +103,7 @@ def _opening(step: Step, chunk: _Chunk) -> passes.Opening:
     if not options.data_parallel:  # then all tokens are compared, not just the first chunk's
         target = step.call.targets.target
         inputs = [projection.input for projection in step.projections]
-    needs_input = step.needs.grads[0]
+    needs_input = step.needs_grad[0]
     summed_by = 0  # of the input's gradient: nobody, the head or DTensor
     if needs_input and (tokens.sums_grad or options.dtensor_reduces):
         summed_by = 1 if tokens.sums_grad else 2
@@ -128,20 +115,20 @@ def _opening(step: Step, chunk: _Chunk) -> passes.Opening:
         token_digest=tokens.digest,
         chunk=zlib.crc32(repr(step.schedule.chunks).encode()),
         objective=step.objective.name if needs_input else ANY,
-        checkpoint=step.needs.in_checkpoint,
+        checkpoint=step.in_checkpoint,
         gradients=summed_by,
     )
     size = plan.first_message_size(target.numel())
-    return passes.Opening(any(step.needs.grads), facts, size, inputs, target)
+    return passes.Opening(any(step.needs_grad), facts, size, inputs, target)
 
 
-def _score(step: Step, chunk: _Chunk) -> Outputs:
+def _score(step: Step, chunk: Chunk) -> Outputs:
     """Return a chunk's results, from all ranks' statistics. The first brings the head's checks."""
     rows, call, _, logits = chunk
     opening = _opening(step, chunk) if call.world() > 1 and rows.start == 0 else None
     outputs = passes.forward(call, step.kernels(call, step.classes), logits, opening)
     results = step.tokens.own_results(outputs.results, rows)
-    step.objective.of_chunk(step.tokens, results, rows, any(step.needs.grads))
+    step.objective.of_chunk(step.tokens, results, rows, any(step.needs_grad))
     return outputs._replace(results=results)
 
 
@@ -167,15 +154,15 @@ def forward(step: Step) -> tuple[Outputs, Gradients | None]:
     tokens = step.tokens
     parts: list[Outputs] = []
 
-    def provisional_upstream(chunk: _Chunk) -> tuple[Tensor, Upstream]:
+    def provisional_upstream(chunk: Chunk) -> tuple[Tensor, Upstream]:
         parts.append(_score(step, chunk))
         upstream = step.objective.unscaled_upstream(tokens, chunk.rows, step.provisional_divisor)
         return parts[-1].saved, upstream
 
     with passes.profiled("head_forward", step.shard_kernels):
         tokens.cut(step.call, step.schedule.chunks)
-        if step.needs.in_forward:
-            gradients = _gradients(step, provisional_upstream, unscaled=True)
+        if step.in_forward:
+            gradients = _gradients(step, provisional_upstream)
             gradients.end_forward(step)
             return _joined(step, parts), gradients
         return _joined(step, [_score(step, chunk) for chunk in _chunks(step, False)]), None
@@ -192,37 +179,32 @@ def note(step: Step, saved: Tensor, upstream: Upstream) -> None:
 
 def _recompute(step: Step, saved: Tensor, upstream: Upstream) -> Head:
     upstream = step.tokens.gather_upstream(step.objective.of_results(upstream))
-    gradients = _gradients(step, lambda c: (saved[c.rows], upstream.of(c.rows)), unscaled=False)
+    gradients = _gradients(step, lambda c: (saved[c.rows], upstream.of(c.rows)))
     return gradients.finish(step, None, None)
 
 
 def backward(step: Step, formed: Gradients | None, saved: Tensor, upstream: Upstream) -> Head:
     """Return the gradient of each of the head's tensors."""
+    saved = saved[step.rows]
     with passes.profiled("head_backward", step.shard_kernels):
-        return _scale_or_recompute(step, formed, saved[step.rows], upstream)
-
-
-def _scale_or_recompute(
-    step: Step, formed: Gradients | None, saved: Tensor, upstream: Upstream
-) -> Head:
-    objective = step.objective
-    factor = objective.factor(upstream) if formed is not None and objective.is_sum else None
-    value, *others = upstream
-    has_others = value is None or any(grad is not None for grad in others)
-    common, has_others = step.tokens.open_backward(factor, has_others)
-    note(step, saved, upstream)
-    if formed is None:
-        return _recompute(step, saved, upstream)
-    if common is not None:
-        return formed.finish(step, factor, common)
-    formed.drop_parameters()
-    if factor is not None:  # the parameters' gradients mix tokens that have different factors
-        input_grad = formed.finish(step, factor, None).input
-        needs = step.needs._replace(grads=[False, *step.needs.grads[1:]])
-        return _recompute(replace(step, needs=needs), saved, upstream)._replace(input=input_grad)
-    if has_others:  # than a frozen head's first result
-        step.recompute_from_now_on()
-        formed.input = None
-        return _recompute(step, saved, upstream)
-    of_tokens = step.tokens.of_selected(objective.factor(upstream).reshape(-1))
-    return formed.finish(step, of_tokens, None)
+        objective = step.objective
+        factor = objective.factor(upstream) if formed is not None and objective.is_sum else None
+        value, *others = upstream
+        has_others = value is None or any(grad is not None for grad in others)
+        common, has_others = step.tokens.open_backward(factor, has_others)
+        note(step, saved, upstream)
+        if formed is None:
+            return _recompute(step, saved, upstream)
+        if common is not None:
+            return formed.finish(step, factor, common)
+        formed.drop_parameters()
+        if factor is not None:  # the parameters' gradients mix tokens that have different factors
+            input_grad = formed.finish(step, factor, None).input
+            of_parameters = replace(step, needs_grad=[False, *step.needs_grad[1:]])
+            return _recompute(of_parameters, saved, upstream)._replace(input=input_grad)
+        if has_others:  # than a frozen head's first result
+            step.recompute_from_now_on()
+            formed.input = None
+            return _recompute(step, saved, upstream)
+        of_tokens = step.tokens.of_selected(objective.factor(upstream).reshape(-1))
+        return formed.finish(step, of_tokens, None)

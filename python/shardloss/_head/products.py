@@ -4,7 +4,7 @@ They stay aligned for cuBLAS, and their float32 sums need little memory.
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardloss import _torch_private
 from shardloss._backends import Kernels
+from shardloss._buffer.tensors import Upstream
 from shardloss._loss.call import Call
 from shardloss._loss.sparse import SparseMatrix
 
@@ -49,6 +50,16 @@ class Head(NamedTuple):
         if hidden != wanted:
             return f"{weight} must be (classes, {wanted}) to match {input}, got {width, hidden}"
         return None
+
+
+class Chunk(NamedTuple):
+    rows: slice
+    call: Call  # with its targets, and any teacher's logits
+    inputs: list[Tensor]  # the student's, and any teacher's
+    logits: Any  # the student's: a tensor, or a support's `SparseMatrix`
+
+
+UpstreamOf = Callable[[Chunk], tuple[Tensor, Upstream]]  # its saved numbers, and its gradients
 
 
 class Tile(NamedTuple):

@@ -4,7 +4,6 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch import Tensor
 from shardloss import _torch_private
 from shardloss._backends import Kernels
 from shardloss._head import schedule
-from shardloss._head.objectives import Objective, total_weight
+from shardloss._head.objectives import Objective, TokenLoss, TokenLossObjective, total_weight
 from shardloss._head.products import STUDENT, TEACHER, Head, Projection
 from shardloss._head.schedule import Schedule
 from shardloss._head.tokens import ReplicatedTokens, Tokens
@@ -22,16 +21,6 @@ _FLOAT16_TOP = 2.0**15
 _MOST_HEADROOM = 32.0  # that z-loss may take of float16's range
 # Frozen heads whose entropy or log-sum-exp has had a gradient. Their forward passes form none.
 _recomputing_heads = set[Hashable]()
-
-
-class Needs(NamedTuple):
-    """Which gradients a call forms, and when."""
-
-    grads: Sequence[bool]  # for each of the head's tensors
-    in_forward: bool  # they are known there, up to a factor
-    in_checkpoint: bool
-    traced: bool
-    float32_grads: Sequence[bool] = (False,) * len(Head._fields)  # as `grad_dtype` asks
 
 
 def _z_loss_bound(call: Call) -> float:
@@ -73,10 +62,43 @@ def _use_of(call: Call, head: Head) -> Hashable:
     return call.options.entropy, call.options.argmax, head.weight.shape
 
 
-def needs_of(
-    call: Call, dtype: torch.dtype, head: Head, objective: Objective, traced: bool
-) -> Needs:
+@dataclass(frozen=True)
+class Request:
+    """A call on a head, with local tensors. A tracer, which cannot count tokens, has only this."""
+
+    call: Call
+    dtype: torch.dtype  # of the matmuls' operands, and so of the logits' gradient
+    head: Head
+    teacher: Head | None
+    objective: Objective
+    needs_grad: Sequence[bool]  # for each of the head's tensors
+    in_forward: bool  # this is the forward pass, and forms the gradients up to a factor
+    in_checkpoint: bool
+    traced: bool
+    float32_grads: Sequence[bool] = (False,) * len(Head._fields)  # as `grad_dtype` asks
+
+    def refusal(self) -> str | None:
+        """It may concern this rank alone, so it must not be raised before the all-reduce."""
+        if self.call.options.fp8_backward and (lack := lack_of_fp8(self.head.weight, self.dtype)):
+            return f"fp8_backward=True {lack}"
+        return self.head.shape_error(STUDENT) or (
+            self.teacher and self.teacher.shape_error(TEACHER)
+        )
+
+    def on_replicated_tokens(self) -> "Step":
+        return Step(**vars(self), tokens=ReplicatedTokens(self.call))
+
+
+def make_request(
+    call: Call,
+    dtype: torch.dtype,
+    head: Head,
+    teacher: Head | None,
+    loss: TokenLoss | None,
+    traced: bool,
+) -> Request:
     """Read what only the caller's thread knows: the grad mode, and any checkpoint."""
+    objective = Objective(call, dtype) if loss is None else TokenLossObjective(call, dtype, loss)
     options = call.options
     grad_mode = torch.is_grad_enabled()
     grads = [grad_mode and tensor is not None and tensor.requires_grad for tensor in head]
@@ -96,33 +118,21 @@ def needs_of(
         needed and not traced and tensor.is_leaf and tensor.grad_dtype == torch.float32  # type: ignore[union-attr]
         for tensor, needed in zip(head, grads, strict=True)
     ]
-    return Needs(grads, in_forward, in_checkpoint, traced, float32_grads)
+    return Request(
+        call,
+        dtype,
+        head,
+        teacher,
+        objective,
+        grads,
+        in_forward,
+        in_checkpoint,
+        traced,
+        float32_grads,
+    )
 
 
-@dataclass(frozen=True)
-class Request:
-    """A call on a head, with local tensors. A tracer, which cannot count tokens, has only this."""
-
-    call: Call
-    dtype: torch.dtype  # of the matmuls' operands, and so of the logits' gradient
-    head: Head
-    teacher: Head | None
-    objective: Objective
-    needs: Needs
-
-    def refusal(self) -> str | None:
-        """It may concern this rank alone, so it must not be raised before the all-reduce."""
-        if self.call.options.fp8_backward and (lack := lack_of_fp8(self.head.weight, self.dtype)):
-            return f"fp8_backward=True {lack}"
-        return self.head.shape_error(STUDENT) or (
-            self.teacher and self.teacher.shape_error(TEACHER)
-        )
-
-    def on_replicated_tokens(self) -> "Step":
-        return Step(**vars(self), tokens=ReplicatedTokens(self.call))
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Step(Request):
     """A request with its tokens. Each pass has its own copy, and so its own cached properties."""
 
@@ -208,12 +218,12 @@ class Step(Request):
             sparse=call.support is not None,
             heads=len(self.projections),
         )
-        trains_weight = self.needs.grads[1]
+        trains_weight = self.needs_grad[1]
         return schedule.make_schedule(work, self.classes.stop, trains_weight, self.objective.is_sum)
 
     def inputs(self, rows: slice, for_gradients: bool) -> list[Tensor]:
         """Return the student's hidden states, and any teacher's."""
-        _, weight, _, low_rank = self.needs.grads
+        _, weight, _, low_rank = self.needs_grad
         masks = [for_gradients and (weight or low_rank), False]
         return [
             self.tokens.inputs(projection.input, rows, projection.dtype, masked)

@@ -14,6 +14,13 @@ from shardloss._head.products import Projection, Sum, Tile
 from shardloss._loss.call import Call
 
 
+def per_token(call: Call) -> list[Tensor | None]:
+    """Return the target, the temperature and the ids, each with its tokens in one dimension."""
+    target, _, temperature = call.targets
+    given = target, temperature, call.ids
+    return [x if x is None else x.reshape(target.numel(), *x.shape[target.dim() :]) for x in given]
+
+
 class Tokens:
     """The caller's tokens, of which the selected ones enter the products: all, or the counted ones.
 
@@ -46,27 +53,29 @@ class Tokens:
     def cut(self, call: Call, chunks: list[slice]) -> None:
         """Learn the schedule's chunks."""
 
+    def local(self, rows: slice) -> slice:
+        """Return the caller's selected tokens among these rows."""
+        return rows
+
     def take(self, tensor: Tensor, rows: slice) -> Tensor:
         """Return the part in `rows` of a tensor whose first dimension has the caller's tokens."""
         if self.positions is None:
-            return tensor[rows]
-        return tensor.index_select(0, self.positions[rows])
+            return tensor[self.local(rows)]
+        return tensor.index_select(0, self.positions[self.local(rows)])
 
     def put_back(self, tensor: Tensor, rows: slice, part: Tensor) -> None:
         """Undo `take`, where that gave a copy."""
         if self.positions is not None:
-            tensor.index_copy_(0, self.positions[rows], part)
+            tensor.index_copy_(0, self.positions[self.local(rows)], part)
 
     def of_selected(self, tensor: Tensor) -> Tensor:
         return tensor if self.positions is None else tensor.index_select(0, self.positions)
 
     def gather_call(self, call: Call, rows: slice) -> Call:
-        target, weight, temperature = call.targets
-        ids = call.ids
-        temperature = None if temperature is None else self.take(temperature.flatten(), rows)
+        target, temperature, ids = (x if x is None else self.take(x, rows) for x in per_token(call))
         return call._replace(
-            targets=Targets(self.take(target.flatten(), rows), weight, temperature),
-            ids=None if ids is None else self.take(ids.reshape(-1, ids.shape[-1]), rows),
+            targets=Targets._make((target, call.targets.weight, temperature)),
+            ids=ids,
             first_token=rows.start,
             positions=self.positions,
         )
@@ -112,13 +121,6 @@ class Tokens:
 
     def input_grad(self, grad: Tensor, wide: bool) -> "InputGrad":
         return InputGrad(self, grad, wide)
-
-    def start_sum(self, grad: Tensor) -> dist.Work | None:
-        """Start to sum the input's gradient, whose first rows are the selected tokens'."""
-        if self.group is None:
-            return None
-        history_of(self.group).compare_sums(self.group, grad[: self.selected])
-        return dist.all_reduce(grad[: self.selected], group=self.group, async_op=True)
 
     def spread_grad(self, grad: Tensor) -> Tensor:
         """In place. No row moves forward, so the last go first."""
@@ -169,7 +171,9 @@ class InputGrad:
         """Round it, times `factor`, and start its sum over the ranks."""
         self.wait()
         self.total.finish(kernels, factor)
-        self.work = self.tokens.start_sum(self.grad)
+        if (group := self.tokens.group) is not None:
+            history_of(group).compare_sums(group, self.total.result)
+            self.work = dist.all_reduce(self.total.result, group=group, async_op=True)
 
     def wait(self) -> None:
         if self.work is not None:
