@@ -1,34 +1,33 @@
 """Who is inside `loss_parallel()`."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 _lock = threading.Lock()
-_threads: list[int] = []  # once per entry
-_undo: list[Callable[[], None]] = []
+_changes = ExitStack()
 
-# Each changes something for the whole process at the first entry, and returns what undoes it.
-on_first_entry: list[Callable[[], Callable[[], None]]] = []
-
-
-def anyone_inside() -> bool:
-    return bool(_threads)
+threads: list[int] = []  # once per entry
+# Each returns a context that changes the whole process, from the first entry to the last exit.
+on_first_entry: list[Callable[[], Any]] = []
 
 
 def this_thread_inside() -> bool:
-    return threading.get_ident() in _threads
+    return threading.get_ident() in threads
 
 
-class Inside:
-    def __enter__(self) -> None:
-        self.thread = threading.get_ident()
+@contextmanager
+def inside() -> Iterator[None]:
+    thread = threading.get_ident()
+    with _lock:
+        for change in () if threads else on_first_entry:
+            _changes.enter_context(change())
+        threads.append(thread)
+    try:
+        yield
+    finally:
         with _lock:
-            if not _threads:
-                _undo[:] = [change() for change in on_first_entry]
-            _threads.append(self.thread)
-
-    def __exit__(self, *error: object) -> None:
-        with _lock:
-            _threads.remove(self.thread)
-            while _undo and not _threads:
-                _undo.pop()()
+            threads.remove(thread)
+            if not threads:
+                _changes.close()

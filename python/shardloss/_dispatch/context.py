@@ -2,15 +2,14 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from contextvars import Context
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 import torch
 import torch.distributed as dist
-from torch.overrides import TorchFunctionMode
+from torch.overrides import BaseTorchFunctionMode
 
 from shardloss._dispatch import activation
 from shardloss._loss.revision import REVISION
@@ -18,37 +17,29 @@ from shardloss._loss.revision import REVISION
 _CACHE_TAG = "+shardloss.loss_parallel"
 
 
-class _InsideLossParallel(TorchFunctionMode):
+class _InsideLossParallel(BaseTorchFunctionMode):
     """Changes nothing. Dynamo guards on the modes, so graphs from outside are not reused inside."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        return func(*args, **(kwargs or {}))
 
-
-def _tag_compile_caches() -> Callable[[], None]:
-    """Keeps graphs apart on disk, as the mode does in memory. Returns what undoes it."""
+@contextmanager
+def _tagged_caches() -> Iterator[None]:
+    """Keep graphs apart on disk, as the mode does in memory. `config.patch` takes far longer."""
     config = torch.compiler.config
     tag = config.cache_key_tag
     # DTensor traces this rank's groups and slices as constants, but PyTorch's key tells ranks
     # apart only by their device, and ranks share the cache's folder.
     rank = dist.get_rank() if dist.is_initialized() else os.environ.get("RANK")
     config.cache_key_tag = f"{tag.partition(_CACHE_TAG)[0]}{_CACHE_TAG} {REVISION} rank {rank}"
-    return partial(setattr, config, "cache_key_tag", tag)
+    try:
+        yield
+    finally:
+        config.cache_key_tag = tag
 
 
 def _tag_is_per_thread() -> bool:
     """It is one per process in older releases of PyTorch."""
-    undo = Context().run(_tag_compile_caches)
-    leaked = _CACHE_TAG in torch.compiler.config.cache_key_tag
-    if leaked:
-        undo()
-    return not leaked
+    with _tagged_caches():
+        return _CACHE_TAG not in Context().run(getattr, torch.compiler.config, "cache_key_tag")
 
 
 _preparing = threading.Lock()
@@ -61,7 +52,7 @@ def _prepare() -> bool:
 
     routes.install()
     if not (per_thread := _tag_is_per_thread()):
-        activation.on_first_entry.append(_tag_compile_caches)
+        activation.on_first_entry.append(_tagged_caches)
     return per_thread
 
 
@@ -87,10 +78,9 @@ def loss_parallel() -> Iterator[None]:
     """
     with _preparing:
         tags_itself = _prepare()
-    with activation.Inside(), _InsideLossParallel():
-        untag = _tag_compile_caches() if tags_itself else None
-        try:
-            yield
-        finally:
-            if untag is not None:
-                untag()
+    with (
+        activation.inside(),
+        _InsideLossParallel(),
+        _tagged_caches() if tags_itself else nullcontext(),
+    ):
+        yield

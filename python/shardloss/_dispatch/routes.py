@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ def _has_entered() -> bool:
 
 def _is_ours(tensor: Tensor) -> bool:
     """Other threads are served too, but the graphs that they trace stay as they would be."""
-    if not (activation.anyone_inside() and isinstance(tensor, DTensor)):
+    if not (activation.threads and isinstance(tensor, DTensor)):
         return False
     return _has_entered() or type(_torch_private.local_of(tensor)) is Tensor
 
@@ -47,21 +47,13 @@ def _is_class_sharded(tensor: DTensor, dim: int) -> bool:
     )
 
 
-@contextmanager
-def _resuming() -> Iterator[None]:
+def _resuming() -> Any:
     """Let a checkpoint that holds these operations recompute them after the context has ended."""
     hooks = None if torch.compiler.is_dynamo_compiling() else _torch_private.saved_tensor_hooks()
     if hooks is None:
-        yield
-        return
+        return nullcontext()
     pack, unpack = hooks
-
-    def unpack_inside(packed: object) -> Any:
-        with activation.Inside():
-            return unpack(packed)
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack_inside):
-        yield
+    return torch.autograd.graph.saved_tensors_hooks(pack, activation.inside()(unpack))
 
 
 def _result_dtype(like: Tensor, dtype: torch.dtype) -> torch.dtype:
@@ -190,10 +182,12 @@ def _fused_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return linear_cross_entropy
 
 
-def _swap_head() -> Callable[[], None]:
+@contextmanager
+def _swapped_head() -> Iterator[None]:
     stock = vars(F)["linear_cross_entropy"]
     vars(F)["linear_cross_entropy"] = _fused_head(stock)
-    return lambda: vars(F).update(linear_cross_entropy=stock)
+    yield
+    vars(F)["linear_cross_entropy"] = stock
 
 
 def install() -> None:
@@ -203,4 +197,4 @@ def install() -> None:
     _torch_private.intercept(_library, aten.log_softmax.int, _log_softmax)
     _torch_private.intercept(_library, aten.nll_loss_nd.default, _nll_loss)
     if hasattr(F, "linear_cross_entropy"):
-        activation.on_first_entry.append(_swap_head)
+        activation.on_first_entry.append(_swapped_head)
