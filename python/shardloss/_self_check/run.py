@@ -5,7 +5,6 @@ import math
 import pkgutil
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,42 +19,29 @@ _FLOOR = 32 * torch.finfo(torch.float32).eps  # PyTorch's own result may be exac
 _TRAINERS = ("transformers", "trl", "megatron-core", "verl", "torchtitan")
 
 
-def _differentiated(result: Any, leaves: list[Tensor]) -> list[Tensor]:
+def _shard(case: Case, whole: Tensor) -> Tensor:
+    return whole[case.batch.span] if case.head else whole[:, case.batch.span]
+
+
+def _results(case: Case, dtype: torch.dtype, ours: bool = False) -> list[Tensor]:
     """Return the results, and the gradients for upstream ones that differ from token to token."""
+    batch = case.batch
+    wholes = [batch.hidden, batch.weight] if case.head else [batch.logits]
+    leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in wholes]
+    *hidden, whole = leaves
+    if ours:
+        shard = _shard(case, whole).clone(memory_format=torch.contiguous_format)
+        result = case.ours(*hidden, shard)
+    else:  # with the loss in float32 at least
+        logits = F.linear(*leaves) if case.head else whole
+        result = case.formula(logits.to(torch.promote_types(dtype, torch.float32)))
     results = [result] if isinstance(result, Tensor) else [r for r in result if r is not None]
     if not (outputs := [tensor for tensor in results if tensor.requires_grad]):
         return results
     random = torch.Generator().manual_seed(1)
     upstream = [(torch.randint(4, 17, y.shape, generator=random) * 8).to(y) for y in outputs]
-    return [*results, *torch.autograd.grad(outputs, leaves, upstream)]
-
-
-def _shard(case: Case, whole: Tensor) -> Tensor:
-    return whole[case.batch.span] if case.head else whole[:, case.batch.span]
-
-
-def _leaves(case: Case, dtype: torch.dtype) -> list[Tensor]:
-    batch = case.batch
-    wholes = [batch.hidden, batch.weight] if case.head else [batch.logits]
-    return [whole.to(dtype, copy=True).requires_grad_() for whole in wholes]
-
-
-def _ours(case: Case) -> list[Tensor]:
-    leaves = _leaves(case, case.batch.dtype)
-    shard = _shard(case, leaves[-1].detach())
-    leaves[-1] = shard.clone(memory_format=torch.contiguous_format).requires_grad_()
-    return _differentiated(case.ours(*leaves), leaves)
-
-
-def _pytorchs(case: Case, dtype: torch.dtype) -> list[Tensor]:
-    """Compute from whole inputs of this dtype, with the loss in float32 at least."""
-    leaves = _leaves(case, dtype)
-    logits = F.linear(*leaves) if case.head else leaves[0]
-    result = case.formula(logits.to(torch.promote_types(dtype, torch.float32)))
-    tensors = _differentiated(result, leaves)
-    if tensors[-1].shape == leaves[-1].shape:  # a gradient with all classes
-        tensors[-1] = _shard(case, tensors[-1])
-    return tensors
+    *grad_hidden, grad_whole = torch.autograd.grad(outputs, leaves, upstream)
+    return [*results, *grad_hidden, _shard(case, grad_whole)]
 
 
 def _error(found: Tensor, exact: Tensor) -> float:
@@ -69,12 +55,13 @@ def _error(found: Tensor, exact: Tensor) -> float:
 def compare(case: Case) -> tuple[float, float]:
     """Return the error and the bound of the tensor that comes closest to its bound, on any rank."""
     mesh = case.batch.mesh
-    exact = _pytorchs(case, torch.float64)
+    dtype = case.batch.dtype
+    exact = _results(case, torch.float64)
     ours, stock = (
         machine.largest(
             [_error(*pair) for pair in zip(found, exact, strict=True)], mesh.device_type
         )
-        for found in (_ours(case), _pytorchs(case, case.batch.dtype))
+        for found in (_results(case, dtype, ours=True), _results(case, dtype))
     )
     # A head's gradients are rounded again as they are scaled, and as each rank's part is added.
     factor = 2 + case.head * math.sqrt(mesh.size())
