@@ -27,8 +27,7 @@ from shardloss._bench.arguments import add_out, add_small
 
 RANKS_PER_WORKER = 4  # of the distributed tests
 MOST_WORKERS = 12  # each takes memory on the GPU
-POLL_SECONDS = 0.5
-PUBLISH_SECONDS = 2
+POLL_SECONDS = 1
 # Each group's stages, of which the most important comes first. A stage's number is its claim on
 # the time that is left, beside those of the later stages.
 GROUPS = {
@@ -125,7 +124,6 @@ class Part:
 def _run_stage(parts: Parts, seconds: float, report: Report) -> None:
     begun = time.monotonic()
     running = {name: Part(arguments, report.start(name)) for name, arguments in parts.items()}
-    published = 0.0
     try:
         while running:
             time.sleep(POLL_SECONDS)
@@ -133,9 +131,7 @@ def _run_stage(parts: Parts, seconds: float, report: Report) -> None:
             for name, part in list(running.items()):
                 if part.process.poll() is not None or elapsed > seconds:
                     report.finish(name, running.pop(name).end(), elapsed)
-            if elapsed > published + PUBLISH_SECONDS:
-                report.publish()
-                published = elapsed
+            report.publish()
     finally:
         for part in running.values():
             part.end()

@@ -5,11 +5,11 @@ import struct
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import triton
+from torch.utils._pytree import tree_leaves
 
 import execution
 
@@ -55,21 +55,13 @@ def _decoded(compiled: Any) -> list[execution.Instruction]:
     return [execution.decode(text) for _, text in sass(compiled)]
 
 
-def _flattened(arguments: tuple[Any, ...]) -> Iterator[float]:
-    for value in arguments:
-        if isinstance(value, tuple):
-            yield from _flattened(value)
-        else:
-            yield value.data_ptr() if hasattr(value, "data_ptr") else value
-
-
 def count_programs(
     compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], index: int, target: int
 ) -> Counter[str]:
     """Returns the instructions of all threads of the programs `[index, :]` of a launch."""
     types = re.findall(r"\.param \.(\w+) .*_kernel_param_", compiled.asm["ptx"])
     layout = [{"64": "q", "32": "f" if kind == "f32" else "i"}[kind[1:]] for kind in types]
-    values = list(_flattened(arguments))
+    values = [x.data_ptr() if hasattr(x, "data_ptr") else x for x in tree_leaves(arguments)]
     bank = struct.pack("3i3i", 0, 0, 0, *grid).ljust(_FIRST_ARGUMENT, b"\0")
     bank += struct.pack("".join(layout[: len(values)]), *values)
     given = {f"c[0x0][{4 * i:#x}]": word for i, word in enumerate(memoryview(bank).cast("I"))}

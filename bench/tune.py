@@ -55,9 +55,15 @@ class Entry(Workload):
 
     def compiled(self, tuning: Tuning) -> Callable[[], Tensor]:
         """Return a function that launches the kernel with this tuning, and gives its result."""
-        with mock.patch.dict(TUNINGS, {self.name: tuning}):
-            launch = self.run(self.make_kernels())[self.kernel]
-        return lambda: self.out if (result := launch()) is None else result
+        kernels = self.make_kernels()
+        launch = getattr(kernels, self.kernel)
+        with (
+            mock.patch.dict(TUNINGS, {self.name: tuning}),
+            mock.patch.object(kernels, self.kernel, wraps=launch) as spy,
+        ):
+            self.run(kernels)
+        arguments = spy.call_args.args
+        return lambda: self.out if (result := launch(*arguments)) is None else result
 
 
 def _compile(name: str, width: int, tuning: Tuning) -> None:

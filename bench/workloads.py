@@ -3,7 +3,6 @@
 `machine_code.py` counts their instructions, and `tune.py` times them.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +10,9 @@ import torch
 
 from shardloss._buffer.options import Options, make_options
 from shardloss._buffer.plan import make_plan, parts_for
-from shardloss._buffer.tensors import AT_ONCE, Targets, Upstream
+from shardloss._buffer.tensors import Targets, Upstream
+from shardloss._loss import passes
+from shardloss._loss.call import Call
 from shardloss.triton_kernels import Kernels
 
 
@@ -65,13 +66,13 @@ class Workload:
     def __init__(self, variant: Variant) -> None:
         options, dtype, width, stride, weighted, rows, narrowed, world, parts = variant
         self.plan = make_plan(options, width, parts or parts_for(rows), rank=0, world=world)
-        self.logits, self.teacher, self.out = (
+        self.logits, teacher, self.out = (
             torch.randn(rows, width * stride, dtype=of_tensor)[:, ::stride]
             for of_tensor in (dtype, dtype, torch.bfloat16 if narrowed else dtype)
         )
-        self.targets = Targets(
-            torch.randint(width, (rows,)), torch.ones(width) if weighted else None
-        )
+        targets = Targets(torch.randint(width, (rows,)), torch.ones(width) if weighted else None)
+        is_pair = options.kind == "distillation"
+        self.call = Call(options, targets, teacher=teacher if is_pair else None)
         ones = torch.ones(rows)
         self.upstream = Upstream(ones, entropy=ones if options.entropy else None)
 
@@ -79,23 +80,8 @@ class Workload:
         """Each kernel takes its tuning when it is first launched."""
         return Kernels(self.plan, self.logits.dtype, self.logits.device)
 
-    def run(self, kernels: Kernels) -> dict[str, Callable[[], Any]]:
-        """Take a forward and a backward pass. Return a function that repeats each launch."""
-        launches: dict[str, Callable[[], Any]] = {}
-
-        def launch(name: str, *arguments: Any) -> Any:
-            launches[name] = partial(getattr(kernels, name), *arguments)
-            return launches[name]()
-
-        targets = self.targets
-        is_pair = self.plan.options.kind == "distillation"
-        prefix, rows = ("pair_", [self.logits, self.teacher]) if is_pair else ("", [self.logits])
-        buffer = launch(f"{prefix}statistics", *rows, targets)
-        outputs = launch("merge", buffer, targets, AT_ONCE)
-        if is_pair:
-            outputs = launch("pair_merge", buffer, targets, outputs, None, "none")
-        if self.plan.reads_twice:
-            launch("pair_sums", *rows, targets, outputs.saved)
+    def run(self, kernels: Kernels) -> None:
+        """Take the loss's forward and backward pass, without their collectives."""
+        saved = passes.forward(self.call, kernels, self.logits, None).saved
         if not self.plan.options.k:
-            launch(f"{prefix}gradient", *rows, self.out, targets, outputs.saved, self.upstream)
-        return launches
+            passes.backward(self.call, kernels, self.logits, self.out, saved, self.upstream)

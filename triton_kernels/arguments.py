@@ -11,7 +11,7 @@ from shardloss._backends import reference
 from shardloss._buffer.fields import Fields
 from shardloss._buffer.options import MAX_VOCAB_SIZE
 from shardloss._buffer.plan import Plan
-from shardloss._buffer.tensors import MAX_ROWS, Reporting, Targets, Upstream, new_tuple, row_strides
+from shardloss._buffer.tensors import MAX_ROWS, Reporting, Targets, Upstream, new_tuple
 
 from . import launch
 from .launch import INTERPRETED, Int64, Launcher
@@ -138,7 +138,7 @@ def rows_of(logits: Tensor) -> Rows:
     strides = logits.stride()
     if len(strides) == 2:
         return new_tuple(Rows, (logits, MAX_ROWS, 0, *strides))
-    return new_tuple(Rows, (logits, *row_strides(logits)))
+    return new_tuple(Rows, (logits, logits.shape[1] or 1, *strides))
 
 
 def line_up(a: Rows, b: Rows, rows: int) -> bool:

@@ -12,7 +12,7 @@ import oracle
 import shardloss
 from ranks import counted_collectives, on_ranks
 from shardloss._buffer.options import make_options
-from shardloss._buffer.tensors import AT_ONCE, Targets
+from shardloss._buffer.tensors import Reporting, Targets
 from shardloss._loss.call import _prepared
 
 CAPPED = {"softcap": 30.0, "logit_scale": 0.9}
@@ -62,7 +62,7 @@ def by_shards(logits, target, cuts, **keywords):
             backends.current().encode(), logits.dtype, logits.device, None, None, *shard
         )
         buffers.append(kernels.statistics(logits[:, start:end], targets))
-    return shardloss.TokenStats(*kernels.merge(sum(buffers), targets, AT_ONCE).results[:4])
+    return shardloss.TokenStats(*kernels.merge(sum(buffers), targets, Reporting()).results[:4])
 
 
 @pytest.mark.parametrize("dtype, options", SETTINGS)

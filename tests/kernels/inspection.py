@@ -20,7 +20,14 @@ from machine_code import SM_90, compiling_for
 from shardloss import triton_kernels
 from shardloss._buffer.fields import ENTRY, NOTES, OF_LOSSES, SECTIONS
 from shardloss._buffer.options import Options, make_options
-from shardloss._buffer.tensors import AT_ONCE, SparseRows, SplitGradient, Support, Targets, Upstream
+from shardloss._buffer.tensors import (
+    Reporting,
+    SparseRows,
+    SplitGradient,
+    Support,
+    Targets,
+    Upstream,
+)
 from shardloss._checks.ledger import Ledger
 from shardloss._head.products import Sum
 from workloads import VARIANTS, Variant, Workload
@@ -65,8 +72,8 @@ def _run_over_a_support(kernels: Any, logits: torch.Tensor, tokens: Targets) -> 
     pattern, head = kernels.pattern_of(support, tokens, ids), logits.new_empty(2, 4096)
     values = kernels.gather_values(pattern, logits)
     buffer = kernels.support_statistics(pattern, values, support, tokens)
-    outputs = kernels.merge(buffer, tokens, AT_ONCE)
-    kernels.check_support(buffer, tokens, AT_ONCE)
+    outputs = kernels.merge(buffer, tokens, Reporting())
+    kernels.check_support(buffer, tokens, Reporting())
     kernels.support_gradient(pattern, values, tokens, outputs.saved, Upstream(*outputs.results[:3]))
     if ids is not None:
         kernels.gather_sparse_ids(pattern, values, ids, tokens, buffer)
@@ -95,9 +102,9 @@ def _run_in_fp8(kernels: Any, logits: torch.Tensor, tokens: Targets) -> None:
 
 
 def run_launchers(variant: Variant) -> None:
-    """Launch every kernel of the variant. A workload launches those that walk whole rows."""
+    """Launch every kernel of the variant."""
     workload = Workload(variant)
-    options, logits, tokens = variant.options, workload.logits, workload.targets
+    options, logits, tokens = variant.options, workload.logits, workload.call.targets
     kernels = workload.make_kernels()
     kernels.ledger = Ledger(torch.empty(SECTIONS, NOTES.size))
     kernels.prints = kernels.is_nvidia  # as for tensors on a GPU
@@ -107,18 +114,12 @@ def run_launchers(variant: Variant) -> None:
         return _run_in_fp8(kernels, logits, tokens)
     if options.has_support:
         return _run_over_a_support(kernels, logits, tokens)
-    launches = workload.run(kernels)
-    if options.k:
-        buffer, outputs = launches["statistics"](), launches["merge"]()
-        kernels.merge_top(kernels.select(logits, tokens, buffer), tokens, outputs.saved)
     if options.ids:
-        buffer, outputs = launches["statistics"](), launches["merge"]()
         ids = torch.empty(len(logits), options.ids, dtype=torch.int64)
         triton_kernels.first_ids(ids, -100)
-        kernels.gather_ids(logits, ids, tokens, buffer)
-        logprobs, saved = kernels.merge_ids(buffer, ids, tokens, outputs, AT_ONCE)
-        kernels.split_upstream(ids, tokens, saved, Upstream(logprobs))
-        kernels.scatter_ids(workload.out, ids, tokens, saved, logprobs, workload.upstream)
+        workload.call = workload.call._replace(ids=ids)
+        workload.upstream = workload.upstream._replace(value=torch.empty(ids.shape))
+    workload.run(kernels)
 
 
 def all_variants(dtype: torch.dtype) -> Iterator[Variant]:

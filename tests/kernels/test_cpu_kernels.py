@@ -11,7 +11,7 @@ import shardloss
 from oracle import batch
 from shardloss._buffer.options import Options
 from shardloss._buffer.plan import make_plan
-from shardloss._buffer.tensors import AT_ONCE, Targets, Upstream
+from shardloss._buffer.tensors import Reporting, Targets, Upstream
 
 cpu = pytest.importorskip("shardloss._backends.cpu", reason="the C++ kernels are not built")
 LOGITS, TARGET = torch.randn(1, 4, 6), torch.zeros(4, dtype=torch.long)
@@ -65,7 +65,7 @@ def test_no_unchecked_pointer_crosses(name, value):
 
 def test_a_buffer_of_the_wrong_size_is_refused():
     with pytest.raises(ValueError, match="buffer"):
-        kernels_of(6).merge(torch.zeros(5), Targets(TARGET), AT_ONCE)
+        kernels_of(6).merge(torch.zeros(5), Targets(TARGET), Reporting())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

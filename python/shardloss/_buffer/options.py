@@ -1,20 +1,15 @@
-"""What a call asks for. Each option is declared once, here, with its check."""
+"""What a call asks for. Each option is declared once, here, with any check beyond its type."""
 
 import math
 import numbers
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Annotated, Any, NamedTuple, cast, get_type_hints
+from typing import Annotated, Any, NamedTuple, cast, get_origin, get_type_hints
 
 import torch
 
 # Class indices travel as float32, which holds integers up to 2**24.
 MAX_VOCAB_SIZE = 2**24 - 2
-_KINDS = "cross_entropy", "token_stats", "top_k", "distillation"
-
-
-def _flag(name: str, value: object) -> bool:
-    return bool(value)
 
 
 def _one_of(*values: str | None, hint: str = "") -> Callable[[str, object], object]:
@@ -85,7 +80,7 @@ def _scale(name: str, value: object) -> float:
 class Options(NamedTuple):
     """The keywords that are no tensor or group, and what follows from the tensors' shapes."""
 
-    kind: Annotated[str, _one_of(*_KINDS)] = "cross_entropy"
+    kind: str = "cross_entropy"  # or "token_stats", "top_k" or "distillation"
     reduction: Annotated[str, _one_of("mean", "sum", "none")] = "none"
     ignore_index: Annotated[int, _ignore_index] = -100
     vocab_size: Annotated[int | None, _classes] = None
@@ -94,22 +89,22 @@ class Options(NamedTuple):
     logit_scale: Annotated[float, _scale] = 1.0
     softcap: Annotated[float | None, _scale] = None
     temperature: Annotated[float, _scale] = 1.0
-    inplace_backward: Annotated[bool, _flag] = False
-    invariant: Annotated[bool, _flag] = False
+    inplace_backward: bool = False
+    invariant: bool = False
     label_smoothing: Annotated[float, _share] = 0.0
     z_loss: Annotated[float, _amount] = 0.0
     # Of results per token.
-    entropy: Annotated[bool, _flag] = False
-    argmax: Annotated[bool, _flag] = False
-    ids: Annotated[int, _integer] = 0  # per token, in a target that has a dimension for them
-    has_support: Annotated[bool, _flag] = False
+    entropy: bool = False
+    argmax: bool = False
+    ids: int = 0  # per token, in a target that has a dimension for them
+    has_support: bool = False
     k: Annotated[int, _count] = 0
     # Of a distillation.
     divergence: Annotated[
         str | None, _one_of("tv", "acceptance", None, hint=". beta picks a KL or the JSD")
     ] = None
     beta: Annotated[float | None, _share] = None
-    cross_entropy: Annotated[bool, _flag] = False  # beside the divergence
+    cross_entropy: bool = False  # beside the divergence
     soft_weight: Annotated[float, _amount] = 1.0
     hard_weight: Annotated[float, _amount] = 0.0
     teacher_logit_scale: Annotated[float, _scale] = 1.0
@@ -117,23 +112,25 @@ class Options(NamedTuple):
     teacher_vocab_size: Annotated[int | None, _classes] = None
     # Of a head.
     chunk_size: Annotated[int | None, _count] = None
-    skip_ignored: Annotated[bool, _flag] = False
-    reduce_input_grad: Annotated[bool, _flag] = True
+    skip_ignored: bool = False
+    reduce_input_grad: bool = True
     data_parallel: Annotated[str | None, _one_of("mean", "sum", None)] = None
     logits_dtype: Annotated[torch.dtype | None, _logits_dtype] = None
-    fp8_backward: Annotated[bool, _flag] = False
-    dtensor_reduces: Annotated[bool, _flag] = False  # the partial gradient that is left otherwise
+    fp8_backward: bool = False
+    dtensor_reduces: bool = False  # the partial gradient that is left otherwise
 
 
+OPTION_TYPES = get_type_hints(Options)
 _HINTS = get_type_hints(Options, include_extras=True)
-OPTION_TYPES = {name: hint.__origin__ for name, hint in _HINTS.items()}
-_CHECKS = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
+_CHECKS = {name: hint.__metadata__[0] for name, hint in _HINTS.items() if get_origin(hint)}
 _OPTIONAL = tuple(name for name, kind in OPTION_TYPES.items() if isinstance(None, kind))
 
 
 def _checked(**given: Any) -> Options:
     for name, value in list(given.items()):
-        if value is not None or name not in _OPTIONAL:
+        if name not in _CHECKS:
+            given[name] = OPTION_TYPES[name](value)
+        elif value is not None or name not in _OPTIONAL:
             given[name] = _CHECKS[name](name, value)
     options = Options(**given)
     if options.vocab_start is not None and options.vocab_size is None:

@@ -119,9 +119,6 @@ class Reporting(NamedTuple):
     deferred: bool = False  # print it, but leave the assert until more ranks know of it
 
 
-AT_ONCE = Reporting()
-
-
 def new_outputs(like: Tensor, target: Tensor, options: Options) -> Outputs:
     """Return the merge kernel's outputs, empty and with the dtype of `like`."""
     shape: Any = target.shape or ((),)  # PyTorch parses separate sizes faster than a tuple of them
@@ -165,10 +162,3 @@ def to_device(
     on_host = torch.tensor(numbers, dtype=dtype, device="cpu")
     pinned = on_host.pin_memory() if device.type == "cuda" else on_host
     return pinned.to(device, non_blocking=True)
-
-
-def row_strides(logits: Tensor) -> tuple[int, ...]:
-    """Rows per outer index, and the outer, row and class strides."""
-    if logits.dim() == 2:
-        return (MAX_ROWS, 0, *logits.stride())
-    return (logits.shape[1] or 1, *logits.stride())

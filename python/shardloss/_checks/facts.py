@@ -24,7 +24,7 @@ _OBJECTIVES = None, "none", "sum", "mean", "token_stats", "loss_fn"
 
 
 class Facts(NamedTuple):
-    """Each has the words for its error, and its possible values unless it is a number.
+    """Each has the words for its error, or else its name, and its possible values unless a number.
 
     Causes come before their symptoms. A fact that is named like an option starts with that option's
     value. Numbers are not negative, and None counts as 0.
@@ -63,21 +63,21 @@ class Facts(NamedTuple):
     invariant: Annotated[bool, "invariant", _FLAG] = False
     classes: Annotated[int, "vocab_size or valid_vocab_size"] = 0
     ids: Annotated[int, "the number of ids per token"] = 0
-    k: Annotated[int, "k"] = 0
+    k: int = 0
     formula: Annotated[
         int, "divergence or beta, which must be 0 on all, 1 on all, or between on all", _CODE
     ] = 0
     # From here on they may differ by rounding, since ranks may work them out in different ways.
-    logit_scale: Annotated[float, "logit_scale"] = 0.0
-    softcap: Annotated[float | None, "softcap"] = None
-    temperature: Annotated[float, "temperature"] = 0.0
-    label_smoothing: Annotated[float, "label_smoothing"] = 0.0
-    z_loss: Annotated[float, "z_loss"] = 0.0
-    teacher_logit_scale: Annotated[float, "teacher_logit_scale"] = 0.0
-    teacher_softcap: Annotated[float | None, "teacher_softcap"] = None
-    beta: Annotated[float | None, "beta"] = None
-    soft_weight: Annotated[float, "soft_weight"] = 0.0
-    hard_weight: Annotated[float, "hard_weight"] = 0.0
+    logit_scale: float = 0.0
+    softcap: float | None = None
+    temperature: float = 0.0
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    teacher_logit_scale: float = 0.0
+    teacher_softcap: float | None = None
+    beta: float | None = None
+    soft_weight: float = 0.0
+    hard_weight: float = 0.0
 
 
 class Fact(NamedTuple):
@@ -96,7 +96,8 @@ class Fact(NamedTuple):
 
 
 TABLE = tuple(
-    Fact(*hint.__metadata__) for hint in get_type_hints(Facts, include_extras=True).values()
+    Fact(*getattr(hint, "__metadata__", [name]))
+    for name, hint in get_type_hints(Facts, include_extras=True).items()
 )
 FIRST_ROUNDED = Facts._fields.index("logit_scale")
 

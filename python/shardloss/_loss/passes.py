@@ -165,7 +165,7 @@ def _divergence(
     if kernels.plan.reads_twice:
         normalisers = kernels.pair_merge(buffer, targets, cross_entropy, None, "none").saved
         sums = kernels.pair_sums(logits, _teacher(call, logits), targets, normalisers)
-        if kernels.plan.world > 1:
+        if call.world() > 1:
             dist.all_reduce(sums, group=call.group)
     return kernels.pair_merge(buffer, targets, cross_entropy, sums, call.options.reduction)
 
@@ -175,7 +175,7 @@ def _most_probable(
 ) -> Outputs:
     """Each rank selects its k best classes, and all ranks merge those."""
     candidates = best = kernels.select(logits, call.targets, maxima)
-    if (world := kernels.plan.world) > 1:
+    if (world := call.world()) > 1:
         candidates = best.new_empty((world * len(best), *best.shape[1:]))
         dist.all_gather_into_tensor(candidates, best, group=call.group)
     logprobs, ids = kernels.merge_top(candidates, call.targets, saved)

@@ -4,7 +4,6 @@ Only the classes that lie on another rank travel.
 """
 
 import zlib
-from itertools import permutations
 
 import torch
 import torch.distributed as dist
@@ -16,8 +15,11 @@ from shardloss._loss.call import Call, header_kernels, kernels_for
 from shardloss._loss.passes import Opening, compare_calls
 
 
-def _common(*spans: range) -> range:
-    return range(max(span.start for span in spans), min(span.stop for span in spans))
+def _copy_common(out: Tensor, wanted: range, rows: Tensor, held: range) -> None:
+    """Copy the classes that both tensors have."""
+    first = max(wanted.start, held.start)
+    if (count := min(wanted.stop, held.stop) - first) > 0:
+        out.narrow(0, first - wanted.start, count).copy_(rows.narrow(0, first - held.start, count))
 
 
 def _resized(tensor: Tensor, dim: int, width: int) -> tuple[int, ...]:
@@ -43,34 +45,26 @@ def _refusal(plan: Plan, size: int, teacher_size: int, widths: list[int]) -> str
 def _exchange(
     call: Call, plan: Plan, teacher: Tensor, dim: int, size: int, teacher_size: int
 ) -> Tensor:
-    wanted = [chunk_span(size, rank, plan.world) for rank in range(plan.world)]
-    held = [chunk_span(teacher_size, rank, plan.world) for rank in range(plan.world)]
-    valid = range(plan.classes)
+    wanted = range(plan.start, plan.start + plan.valid_width)
+    held = chunk_span(teacher_size, plan.rank, plan.world)
     aligned = teacher.new_zeros(_resized(teacher, dim, plan.width))
-
-    def part(tensor: Tensor, spans: list[range], classes: range) -> Tensor:
-        first = min(classes.start - spans[plan.rank].start, len(spans[plan.rank]))
-        return tensor.movedim(dim, 0)[first : first + len(classes)]
-
-    stays = _common(held[plan.rank], wanted[plan.rank], valid)
-    part(aligned, wanted, stays).copy_(part(teacher, held, stays))
+    out = aligned.movedim(dim, 0)
+    rows = teacher.movedim(dim, 0)
+    _copy_common(out, wanted, rows, held)
+    # A class travels if it lies between a rank's first classes in the two splits.
+    narrow, wide = sorted(-(-classes // plan.world) for classes in (size, teacher_size))
     moves = [
-        (source, destination, classes)
-        for source, destination in permutations(range(plan.world), 2)
-        if (classes := _common(held[source], wanted[destination], valid))
+        range(max(rank * narrow, (rank - 1) * wide), min(rank * wide, plan.classes))
+        for rank in range(1, plan.world)
     ]
-    if not moves:
-        return aligned
-    # An all-reduce with zeros is exact, and opens no point-to-point channel.
-    sizes = [len(classes) for _, _, classes in moves]
-    moved = teacher.new_zeros((sum(sizes), *teacher.movedim(dim, 0).shape[1:]))
-    for (source, _, classes), rows in zip(moves, moved.split(sizes), strict=True):
-        if source == plan.rank:
-            rows.copy_(part(teacher, held, classes))
-    dist.all_reduce(moved, group=call.group)
-    for (_, destination, classes), rows in zip(moves, moved.split(sizes), strict=True):
-        if destination == plan.rank:
-            part(aligned, wanted, classes).copy_(rows)
+    if any(moves):  # an all-reduce with zeros is exact, and opens no point-to-point channel
+        moved = rows.new_zeros((sum(map(len, moves)), *rows.shape[1:]))
+        pieces = list(zip(moved.split(list(map(len, moves))), moves, strict=True))
+        for piece in pieces:
+            _copy_common(*piece, rows, held)
+        dist.all_reduce(moved, group=call.group)
+        for piece in pieces:
+            _copy_common(out, wanted, *piece)
     return aligned
 
 
