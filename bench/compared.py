@@ -67,8 +67,8 @@ CALLS = {
         0,
         6,
         "shardloss",
-        ("shardloss, in place", "F.cross_entropy*compiled", "liger"),
-        ("torch loss_parallel*", "liger vocab-parallel"),
+        ("shardloss, in place", "F.cross_entropy*compiled", "liger", "flash-attn*"),
+        ("torch loss_parallel*", "liger vocab-parallel", "flash-attn"),
     ),
     "mean": Call(
         "Head, mean loss",

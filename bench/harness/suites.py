@@ -14,7 +14,7 @@ _LOSSES = _OURS + named(
     "torch loss_parallel",
     "liger",
     "liger vocab-parallel",
-    "flash-attn",
+    "flash-attn*",
     "quack",
     "transformer-engine",
 )

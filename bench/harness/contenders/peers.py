@@ -2,7 +2,7 @@
 
 import importlib.util
 import pkgutil
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -105,11 +105,12 @@ def _flash_attn_loss() -> Any:
     return module.cross_entropy_loss
 
 
-@contender("flash-attn")
-def _flash_attn(inputs: Inputs) -> Step:
-    loss = _flash_attn_loss()
+@variant("flash-attn")
+@variant("flash-attn", inplace_backward=True)
+def _flash_attn(inputs: Inputs, **settings: Any) -> Step:
+    loss = partial(_flash_attn_loss(), process_group=inputs.group, **settings)
     inputs.need("a GPU", "equal shards")
-    return inputs.step(lambda: loss(inputs.shard, inputs.target, process_group=inputs.group)[0])
+    return inputs.step(lambda: loss(inputs.shard, inputs.target)[0])
 
 
 @contender("transformer-engine")
