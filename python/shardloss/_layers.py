@@ -52,6 +52,7 @@ class Shard(NamedTuple):
 def _exchanged(
     send: Exchange, back: Exchange, rows: Tensor, counts: Sequence[int], group: ProcessGroup
 ) -> Any:
+    """An all-gather and a reduce-scatter are each other's backward pass."""
     return linear_map(
         rows,
         lambda grad: back(grad, counts, group).wait().to(grad.dtype),
@@ -172,6 +173,7 @@ def _join_shards(shard: Shard, part: Tensor, input: Tensor | None, misfit: str |
 
 
 def embed(shard: Shard, padding: int | None, misfit: str | None) -> Tensor:
+    """Look up the call's ids. A `misfit` is what the caller has found wrong on this rank."""
     (rows,) = shard.parameters
     ids = shard.call.targets.target
     if padding is not None:
@@ -184,19 +186,20 @@ def embed(shard: Shard, padding: int | None, misfit: str | None) -> Tensor:
         return _join_shards(shard, part.masked_fill(foreign[..., None], 0), None, misfit)
     if shard.ranks is None:
         return F.embedding(ids, rows, padding)
-    return _ended(_embed_own(shard, padding, shard.ranks), shard.ranks)
+    return _opening_backward(_embed_own(shard, padding, shard.ranks), shard.ranks)
 
 
 def project(shard: Shard, input: Tensor, misfit: str | None) -> Tensor:
+    """Return all classes' logits."""
     if shard.is_joined(misfit):
         part = input if misfit else F.linear(_shared(shard.call, input), *shard.parameters)
         return _join_shards(shard, part, input, misfit)
     if shard.ranks is None:
         return F.linear(input, *shard.parameters)
-    return _ended(_project_own(shard, input, shard.ranks), shard.ranks)
+    return _opening_backward(_project_own(shard, input, shard.ranks), shard.ranks)
 
 
-def _ended(result: Tensor, ranks: DataRanks) -> Any:
+def _opening_backward(result: Tensor, ranks: DataRanks) -> Any:
     """Return the result, whose backward pass opens with the ranks' all-gather."""
 
     def open_backward(grad: Tensor) -> Tensor:

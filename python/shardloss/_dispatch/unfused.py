@@ -97,11 +97,9 @@ def nll_loss(layout: LogitsOnMesh, logprobs: Tensor, call: Call) -> Tensor:
     """The log-sum-exp over a support of one class is that class's value, with the loss's checks."""
     target, class_weight, _ = call.targets
     counted = target != call.options.ignore_index
-    options = Options("token_stats", "none", call.options.ignore_index, layout.vocab_size)
+    options = call.options._replace(kind="token_stats", reduction="none", has_support=True)
     offsets = torch.arange(target.numel() + 1, device=target.device)
-    alone = call._replace(
-        options=options._replace(has_support=True), support=Support(target.flatten(), offsets)
-    )
+    alone = call._replace(options=options, support=Support(target.flatten(), offsets))
     classes = layout.per_class("classes", torch.arange(layout.vocab_size, device=target.device))
     wanted = target[..., None].clone()  # the caller may change it before the backward pass
     dtype = logprobs.dtype
