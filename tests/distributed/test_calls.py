@@ -3,6 +3,7 @@
 `check_alone` and `check_sharded` put NaN into ignored tokens and padding.
 """
 
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -16,6 +17,7 @@ import calls
 import oracle
 from calls import CALLS, FEW, HEADS, LOGITS, check_alone, check_sharded, each_call, tensors_for
 from dtensors import spread
+from heads import in_blocks_of
 from ranks import counted_collectives, on_ranks
 from shardloss._head import products, schedule
 
@@ -53,6 +55,8 @@ def test_recomputing_by_blocks_of_classes(compiled_device, call):
     with (
         mock.patch.object(products, "project", wraps=products.project) as project,
         mock.patch.object(schedule, "_ON_GPU", schedule._ON_CPU),  # which takes narrow blocks
+        # Rounded logits are overwritten by their gradient, so at this size they need no blocks.
+        in_blocks_of(384) if call.function == "cross_entropy" else nullcontext(),
     ):
         check_alone(call, whole, compiled_device, twice, chunk_size=8)
     if not (call.is_reduced or "support" in whole):
