@@ -99,9 +99,9 @@ def test_nll_loss_on_its_own(ranks, device):
 
 @on_ranks(2)
 def test_nll_loss_picks_any_value_exactly(ranks, device):
-    values = torch.randn(5, 9).bfloat16()
-    target = torch.tensor([0, 8, 4, -100, 5])
-    values[[0, 1, 2], target[:3]] = torch.tensor([-math.inf, -3e38, 1e4]).bfloat16()
+    values = torch.randn(6, 9).bfloat16()
+    target = torch.tensor([0, 8, 4, 6, -100, 5])
+    values[range(4), target[:4]] = torch.tensor([-math.inf, -3e38, 1e4, math.inf]).bfloat16()
     values[:, 7] = torch.nan  # no token's target
     whole = values.clone().requires_grad_()
     expected = F.nll_loss(whole, target, reduction="none")

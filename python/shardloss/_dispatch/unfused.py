@@ -3,7 +3,7 @@
 These hold whole float32 shards, as their unsharded twins do, but never gather one.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -93,8 +93,15 @@ def soft_cross_entropy(
     return _reduced(layout, call, losses, torch.ones_like(losses))
 
 
-def nll_loss(layout: LogitsOnMesh, logprobs: Tensor, call: Call) -> Tensor:
+def _only_value(call: Call, local: Tensor) -> Tensor:
     """The log-sum-exp over a support of one class is that class's value, with the loss's checks."""
+    outputs = traced_forward(call, local, trains=False)
+    # Subtracting a maximum of +inf has left NaN.
+    is_infinite = outputs.saved[:, SAVED.max_logit].isposinf().view(local.shape[:-1])
+    return torch.where(is_infinite, torch.inf, cast(Tensor, outputs.results.logsumexp))
+
+
+def nll_loss(layout: LogitsOnMesh, logprobs: Tensor, call: Call) -> Tensor:
     target, class_weight, _ = call.targets
     counted = target != call.options.ignore_index
     options = call.options._replace(kind="token_stats", reduction="none", has_support=True)
@@ -106,7 +113,7 @@ def nll_loss(layout: LogitsOnMesh, logprobs: Tensor, call: Call) -> Tensor:
     picked = linear_map(
         layout.activation("logprobs", logprobs),
         lambda grad: grad.to(dtype)[..., None].where(classes == wanted, 0),
-        lambda local: traced_forward(alone, local, trains=False).results.logsumexp,
+        lambda local: _only_value(alone, local),
     )
     weight = counted.to(picked.dtype)
     if class_weight is not None:
