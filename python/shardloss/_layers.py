@@ -22,6 +22,7 @@ from shardloss._buffer.tensors import Targets, Upstream
 from shardloss._checks import judge
 from shardloss._checks.agreement import Agreement
 from shardloss._checks.buffer import digest
+from shardloss._checks.history import history_of
 from shardloss._head.data_parallel import DataRanks
 from shardloss._head.exchange import Arriving, padded_rows, start_gather, start_scatter
 from shardloss._loss import ops
@@ -157,12 +158,19 @@ def _apply_join(call: Call, part: Tensor, input: Tensor | None, *rest: Any) -> A
     return whole
 
 
+def _sum_input_grad(call: Call, grad: Tensor) -> Any:
+    assert call.group is not None
+    history_of(call.group).compare_sums(call.group, grad)
+    return sum_op.body(call, grad, False)
+
+
+_sum_op = ops.Op("layer_sum", "Tensor grad", _sum_input_grad, lambda _, x: x.new_empty(x.shape))
 _joined = ops.Differentiable("layer_joined", _JOIN, _apply_join)
 # It passes on the input that such ranks have in common. Each has a part of its gradient.
 _shared = ops.Differentiable(
     "layer_shared",
     "Tensor input",
-    lambda call, input: linear_map(input, lambda grad: sum_op.run(call, grad, False)),
+    lambda call, input: linear_map(input, lambda grad: _sum_op.run(call, grad)),
 )
 
 

@@ -89,7 +89,7 @@ def soft_cross_entropy(
         shares = shares * layout.per_class("weight", weight).clone()
     logprobs = log_softmax(layout, logits, torch.promote_types(logits.dtype, torch.float32))
     call = _any_class(layout, logprobs)
-    losses = _summed(call, -(shares * logprobs).sum(-1, keepdim=True), False)[..., 0]
+    losses = _summed(call, -(shares * logprobs).sum(-1), False)
     return _reduced(layout, call, losses, torch.ones_like(losses))
 
 

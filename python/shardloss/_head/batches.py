@@ -66,14 +66,17 @@ def _worst_fault(call: Call, plan: Plan, counted: Tensor) -> tuple[Any, Any, Any
     target, _, temperature = call.targets
     ids = (target if call.ids is None else call.ids).reshape(len(counted), -1)
     bad_target, place = bad_ids(ids, plan).max(1)
-    none = torch.zeros_like(counted)
-    bad_offsets, *in_sets = bad_sets(call.support, counted, plan) if call.support else [none]
+    if call.support:
+        bad_offsets, *in_sets = bad_sets(call.support, counted, plan)
+    else:
+        bad_offsets, in_sets = torch.zeros_like(counted), []
     flags = torch.cat([bad_offsets, bad_target, bad_tokens(call.targets, plan)[1], *in_sets])
     is_faulty, first = flags.max(0, keepdim=True)
+    fault = first.where(is_faulty, -1) // len(counted)
     token = first % len(counted)
     # An ignored token may hold NaN, which would trip the process group's NaN check.
     got = 0 if temperature is None else temperature.flatten()[token].where(is_faulty, 0)[0]
-    return first.where(is_faulty, -1)[0] // len(counted), token[0], ids[token, place[token]][0], got
+    return fault[0], token[0], ids[token, place[token]][0], got
 
 
 def _weight_digest(weight: Tensor) -> Tensor:

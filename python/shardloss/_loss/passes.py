@@ -210,8 +210,7 @@ def _sum(call: Call, tensor: Tensor, over_batch: bool) -> Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
     if over_batch:
         _sum_over_batch(call, total)
-    elif call.group is not None:
-        history_of(call.group).compare_sums(call.group, total)
+    else:
         dist.all_reduce(total, group=call.group)
     return total
 

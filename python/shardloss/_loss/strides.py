@@ -1,6 +1,5 @@
 """Logits of any shape and strides as the kernels' two or three dimensions, without a copy."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -14,9 +13,14 @@ def as_rows(logits: Tensor) -> Tensor | None:
     if 2 <= logits.dim() <= 3:
         return logits
     *leading, width = logits.shape
-    cuts = range(len(leading) + 1)
-    shapes = ((math.prod(leading[:cut]), math.prod(leading[cut:]), width) for cut in cuts)
-    return next((rows for shape in shapes if (rows := viewed(logits, shape)) is not None), None)
+    runs = [(1, 0), (1, 0)]  # size and stride of dimensions that merge
+    for size, stride in zip(leading, logits.stride(), strict=False):
+        if runs[-1][1] == size * stride:
+            runs[-1] = (runs[-1][0] * size, stride)
+        elif size != 1:
+            runs.append((size, stride))
+    sizes = [size for size, _ in runs]
+    return logits.view(*sizes[-2:], width) if all(n == 1 for n in sizes[:-2]) else None
 
 
 def viewed(tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
