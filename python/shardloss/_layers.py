@@ -25,6 +25,7 @@ from shardloss._checks.buffer import digest
 from shardloss._checks.history import history_of
 from shardloss._head.data_parallel import DataRanks
 from shardloss._head.exchange import Arriving, padded_rows, start_gather, start_scatter
+from shardloss._head.products import Head
 from shardloss._loss import ops
 from shardloss._loss.autograd import linear_map
 from shardloss._loss.call import Call, header_kernels
@@ -180,25 +181,42 @@ def _join_shards(shard: Shard, part: Tensor, input: Tensor | None, misfit: str |
     return _joined(shard.call, part, input, len(shard.parameters[0]), widths, misfit)
 
 
-def embed(shard: Shard, padding: int | None, misfit: str | None) -> Tensor:
-    """Look up the call's ids. A `misfit` is what the caller has found wrong on this rank."""
+def _own_rows(shard: Shard, ids: Tensor, padding: int | None) -> Tensor:
+    """Return the rows of those ids that this shard holds, and zeros for the others."""
+    (rows,) = shard.parameters
+    ids = ids - shard.start
+    foreign = (ids < 0) | (ids >= len(rows))
+    table = rows if len(rows) else F.pad(rows, (0, 0, 0, 1))
+    found = F.embedding(ids.masked_fill(foreign, 0), table, padding)
+    return found.masked_fill(foreign[..., None], 0)
+
+
+def embed(shard: Shard, padding_idx: int | None) -> Tensor:
+    """Look up the call's ids."""
     (rows,) = shard.parameters
     ids = shard.call.targets.target
-    if padding is not None:
-        padding = padding - shard.start if 0 <= padding - shard.start < len(rows) else None
+    size = shard.size
+    padding = misfit = None
+    if (
+        isinstance(padding_idx, int)
+        and not isinstance(padding_idx, bool)
+        and -size <= padding_idx < size
+    ):
+        row = padding_idx % size - shard.start
+        padding = row if 0 <= row < len(rows) else None
+    elif padding_idx is not None:
+        misfit = f"padding_idx must be one of the {size} classes, got {padding_idx!r}"
     if shard.is_joined(misfit):
-        ids = ids - shard.start
-        foreign = (ids < 0) | (ids >= len(rows))
-        table = rows if len(rows) else F.pad(rows, (0, 0, 0, 1))
-        part = F.embedding(ids.masked_fill(foreign, 0), table, padding)
-        return _join_shards(shard, part.masked_fill(foreign[..., None], 0), None, misfit)
+        return _join_shards(shard, _own_rows(shard, ids, padding), None, misfit)
     if shard.ranks is None:
         return F.embedding(ids, rows, padding)
     return _opening_backward(_embed_own(shard, padding, shard.ranks), shard.ranks)
 
 
-def project(shard: Shard, input: Tensor, misfit: str | None) -> Tensor:
-    """Return all classes' logits."""
+def project(shard: Shard, input: Tensor) -> Tensor:
+    """Return all classes' logits, in the input's dtype."""
+    shard = shard._replace(parameters=[rows.to(input.dtype) for rows in shard.parameters])
+    misfit = Head(input, *shard.parameters).shape_error(("input", "weight", "bias"))
     if shard.is_joined(misfit):
         part = input if misfit else F.linear(_shared(shard.call, input), *shard.parameters)
         return _join_shards(shard, part, input, misfit)
@@ -234,49 +252,26 @@ def _open(
     return [[*map(int, row)] for row in agreement.open_forward(plan, facts, numbers)]
 
 
-def _distinct(shard: Shard, agreement: Agreement) -> tuple[Tensor, Tensor, int]:
-    """Return the distinct ids, each id's place among those, and the most that any rank has."""
-    ids = shard.call.targets.target
-    size = shard.size
-    ordered, order = ids.flatten().sort()
-    is_first = ordered != F.pad(ordered, (1, 0), value=-1)[:-1]
-    ends = (ordered[0], ordered[-1]) if len(ordered) else (0, 0)
-    found = _open(shard, None, agreement, [is_first.sum(), *ends])
-    for index, (_, least, most) in enumerate(found):
-        if least < 0 or most >= size:
-            name = agreement.name(index, len(found))
-            raise IndexError(
-                f"ids must be from 0 to {size - 1}, but those of {name} go from {least} to {most}"
-            )
-    counts = [count for count, _, _ in agreement.of_own_replica(found)]
-    distinct = ordered[
-        torch.nonzero_static(is_first, size=counts[agreement.groups[0].rank()])[:, 0]
-    ]
-    places = torch.empty_like(order).scatter_(0, order, is_first.cumsum(0) - 1)
-    return distinct, places.view(ids.shape), max(counts)
-
-
 def _embed_own(shard: Shard, padding: int | None, ranks: DataRanks) -> Tensor:
     """Look up this rank's own ids. All ranks see each distinct id, and its owner sends the row."""
-    (rows,) = shard.parameters
-    group = ranks.tokens
-    distinct, places, most = _distinct(shard, ranks.agreement)
-    chunks = -(-most * group.size() * rows.shape[1] // _CHUNK) or 1
-    length = -(-most // chunks)
-    asked = padded_rows(distinct, chunks * length, -1)
-    asked = start_gather(asked, [len(asked)] * group.size(), group).wait() - shard.start
-    asked = asked.view(group.size(), chunks, length).transpose(0, 1).flatten(1)
-    is_own = (asked >= 0) & (asked < len(rows))
-    counts = is_own.sum(1).tolist()
-    chunk, place = torch.nonzero_static(is_own, size=sum(counts)).unbind(1)
-    found = _scaled_gradient(F.embedding(asked[chunk, place], rows, padding), ranks)
-    # The other ranks add zeros to a row, so the sum is exact.
-    shape = group.size() * length, rows.shape[1]
-    wholes = (
-        rows.new_zeros(shape).index_copy_(0, *pair)
-        for pair in zip(place.split(counts), found.split(counts), strict=True)
-    )
-    arrived = torch.cat([_scattered(whole, [length] * group.size(), group) for whole in wholes])
+    agreement, group, *_ = ranks
+    distinct, places = shard.call.targets.target.unique(return_inverse=True)
+    ends = (distinct[0], distinct[-1]) if len(distinct) else (0, 0)
+    found = _open(shard, None, agreement, [len(distinct), *ends])
+    for index, (_, least, most) in enumerate(found):
+        if least < 0 or most >= shard.size:
+            raise IndexError(
+                f"ids must be from 0 to {shard.size - 1}, but those of "
+                f"{agreement.name(index, len(found))} go from {least} to {most}"
+            )
+    longest = max(count for count, _, _ in agreement.of_own_replica(found))
+    length = _CHUNK // (group.size() * shard.parameters[0].shape[1] or 1) or 1
+    pieces = []
+    for asked in padded_rows(distinct, longest, -1).split(length):
+        counts = [len(asked)] * group.size()
+        rows = _own_rows(shard, start_gather(asked, counts, group).wait(), padding)
+        pieces.append(_scattered(rows, counts, group))  # the others add zeros, so the sum is exact
+    arrived = _scaled_gradient(torch.cat(pieces), ranks)
     if ranks.tensor is not None:
         call = Call(Options(), shard.call.targets, ranks.tensor)
         arrived = _joined(call, arrived, None, 1, [shard.size], None)

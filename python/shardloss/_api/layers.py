@@ -1,7 +1,6 @@
 """`F.embedding` and `F.linear` for a weight that stays sharded by rows."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,68 +13,33 @@ from shardloss._buffer.tensors import Targets
 from shardloss._checks.agreement import Agreement
 from shardloss._dtensor.data_parallel import agreeing, data_layout
 from shardloss._dtensor.plain import Group, Layout, is_dtensor, require_plain
-from shardloss._head.products import Head
-
-
-class _Where(NamedTuple):
-    group: Group
-    vocab_size: int | None
-    data_parallel: str | None
 
 
 def _shard(
-    target: Tensor, given: dict[str, Tensor], where: _Where, agreement: Agreement | None
+    target: Tensor,
+    given: dict[str, Any],
+    agreement: Agreement | None,
+    group: Group,
+    **keywords: Any,
 ) -> layers.Shard:
     """Take this rank's rows of the `given` parameters."""
-    options = make_options(vocab_size=where.vocab_size, data_parallel=where.data_parallel)
-    weight: Any = given["weight"]
+    options = make_options(**keywords)
+    weight = given["weight"]
     if weight.dim() != 2:
         raise ValueError(f"weight must be (classes, hidden), got {tuple(weight.shape)}")
     if agreement is not None:
-        layout = data_layout("weight", weight, options, where.group, agreement)
+        layout = data_layout("weight", weight, options, group, agreement)
     elif is_dtensor(weight):
         from shardloss._dtensor import placement  # importing DTensor takes a second
 
-        layout = placement.of_rows(weight, options, where.group)
+        layout = placement.of_rows(weight, options, group)
     else:
-        layout = Layout(options, where.group)
+        layout = Layout(options, group)
     call = layout.call(Targets(target))._replace(wrappers=())
     local = [layout.per_class(name, parameter) for name, parameter in given.items()]
     rank = 0 if call.group is None else call.group.rank()
     located = locate(call.options, len(local[0]), rank, call.world())
     return layers.Shard(call, local, None if target.is_meta else layout.ranks, *located)
-
-
-def _embedding(
-    ids: Tensor, weight: Tensor, padding: int | None, where: _Where, agreement: Agreement | None
-) -> Tensor:
-    checks.check_rows("weight", weight)
-    checks.check_integers("ids", ids, weight)
-    ids = require_plain("ids", ids).long().contiguous()
-    shard = _shard(ids, {"weight": weight}, where, agreement)
-    size = shard.size
-    if padding is None:
-        return layers.embed(shard, None, None)
-    if isinstance(padding, bool) or not (isinstance(padding, int) and -size <= padding < size):
-        misfit = f"padding_idx must be one of the {size} classes, got {padding!r}"
-        return layers.embed(shard, None, misfit)
-    return layers.embed(shard, padding % size, None)
-
-
-def _linear(
-    input: Tensor, weight: Tensor, bias: Tensor | None, where: _Where, agreement: Agreement | None
-) -> Tensor:
-    given = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
-    checks.check_rows("input", input)
-    for name, parameter in given.items():
-        checks.check_floats(name, parameter, input)
-    target = require_plain("input", input).new_zeros(input.shape[:-1], dtype=torch.int64)
-    shard = _shard(target, given, where, agreement)
-    misfit = Head(input, *shard.parameters).shape_error(("input", "weight", "bias"))
-    if checks.autocasts(input) and input.dtype != torch.float64:  # before anything is sent
-        input = input.to(torch.get_autocast_dtype(input.device.type))
-    shard = shard._replace(parameters=[rows.to(input.dtype) for rows in shard.parameters])
-    return layers.project(shard, input, misfit)
 
 
 def embedding(
@@ -98,7 +62,21 @@ def embedding(
         >>> shardloss.embedding(torch.tensor([2, 0]), weight).tolist()
         [[4.0, 5.0], [0.0, 1.0]]
     """
-    layer = partial(_embedding, ids, weight, padding_idx, _Where(group, vocab_size, data_parallel))
+
+    def layer(agreement: Agreement | None) -> Tensor:
+        checks.check_rows("weight", weight)
+        checks.check_integers("ids", ids, weight)
+        target = require_plain("ids", ids).long().contiguous()
+        shard = _shard(
+            target,
+            {"weight": weight},
+            agreement,
+            group,
+            vocab_size=vocab_size,
+            data_parallel=data_parallel,
+        )
+        return layers.embed(shard, padding_idx)
+
     return layer(None) if data_parallel is None else agreeing(layer, weight, [ids], group)
 
 
@@ -123,5 +101,18 @@ def linear(
         >>> shardloss.linear(torch.ones(1, 2), weight).tolist()
         [[1.0, 5.0, 9.0]]
     """
-    layer = partial(_linear, input, weight, bias, _Where(group, vocab_size, data_parallel))
-    return layer(None) if data_parallel is None else agreeing(layer, [weight, bias], [input], group)
+    given = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
+
+    def layer(agreement: Agreement | None) -> Tensor:
+        checks.check_rows("input", input)
+        for name, parameter in given.items():
+            checks.check_floats(name, parameter, input)
+        target = require_plain("input", input).new_zeros(input.shape[:-1], dtype=torch.int64)
+        shard = _shard(
+            target, given, agreement, group, vocab_size=vocab_size, data_parallel=data_parallel
+        )
+        autocasts = checks.autocasts(input) and input.dtype != torch.float64
+        dtype = torch.get_autocast_dtype(input.device.type) if autocasts else input.dtype
+        return layers.project(shard, input.to(dtype))  # before anything is sent
+
+    return layer(None) if data_parallel is None else agreeing(layer, given, [input], group)
