@@ -4,23 +4,26 @@ import sys
 
 from shardloss._api import functional as _functional
 from shardloss._api import module as _module
-from shardloss._api.distillation import distillation_loss, linear_distillation_loss
 from shardloss._api.functional import (
     cross_entropy,
+    distillation_loss,
     linear_cross_entropy,
+    linear_distillation_loss,
     linear_token_loss,
     linear_token_stats,
+    linear_top_logprobs,
     token_stats,
+    top_logprobs,
 )
 from shardloss._api.layers import embedding, linear
 from shardloss._api.module import CrossEntropyLoss, LinearCrossEntropyLoss
-from shardloss._api.top import linear_top_logprobs, top_logprobs
 from shardloss._buffer.results import Distillation, TokenStats, TopLogprobs
 from shardloss._dispatch import context as _context
 from shardloss._dispatch.context import loss_parallel
 
 # Pickles name these modules, and `torch.load` knows a permitted class by that name alone.
-sys.modules["shardloss._functional"] = _functional
+for _name in ("_functional", "_api.distillation", "_api.top"):
+    sys.modules[f"shardloss.{_name}"] = _functional
 sys.modules["shardloss._module"] = _module
 sys.modules["shardloss._context"] = _context
 TokenStats.__module__ = "shardloss._functional"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import shardloss
 from manual import ROOT, block
@@ -31,6 +32,32 @@ def test_the_reference_has_the_whole_signature(name):
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
     entry = f"shardloss.{name}{inspect.Signature(bare)}".replace("'", '"')
     assert " ".join((ROOT / "docs/api.md").read_text().split()).count(entry) == 1
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in shardloss.__all__ if re.search("(?i)entropy|_stats|_loss|top_", name)]
+)
+def test_a_keyword_that_the_signature_lacks_is_refused(name):
+    """Another function's keyword, or an option that is the package's own, must not pass."""
+    function = getattr(shardloss, name)
+    parameters = inspect.signature(function).parameters
+    operands = [None for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    for keyword in {"z_loss", "entropy", "beta", "has_support", "typo"} - set(parameters):
+        with pytest.raises(TypeError, match=f"unexpected keyword argument '{keyword}'"):
+            function(*operands, **{keyword: 1})
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "token_stats", "distillation_loss"])
+def test_the_signatures_defaults_are_those_of_a_call(name):
+    function = getattr(shardloss, name)
+    logits, target = torch.randn(3, 5), torch.tensor([1, -100, 4])
+    operands = (logits, logits.flip(0), target) if "distil" in name else (logits, target)
+    call = inspect.signature(function).bind(*operands)
+    call.apply_defaults()
+    assert len(call.kwargs) > 10
+    torch.testing.assert_close(
+        function(*call.args, **call.kwargs), function(*operands), rtol=0, atol=0
+    )
 
 
 def test_the_manuals_links_lead_somewhere():

@@ -147,15 +147,6 @@ def check_integers(name: str, tensor: Tensor, like: Tensor, what: str = "class i
         raise TypeError(f"{name} must hold integer {what}, got {tensor.dtype}{hint}")
 
 
-def has_several_ids(target: Tensor, like: Tensor) -> bool:
-    """Whether `target` is `[..., K]` for logits or hidden states `like`."""
-    check_integers("target", target, like)
-    several = target.dim() == like.dim() and target.shape[:-1] == like.shape[:-1]
-    if several and target.shape[-1] == 0:
-        raise ValueError(f"target must hold at least one id per token, got {tuple(target.shape)}")
-    return several
-
-
 def check_teacher(name: str, teacher: Tensor, student: Tensor) -> None:
     check_floats(name, teacher, student)
     if teacher.dim() != student.dim() or teacher.shape[:-1] != student.shape[:-1]:
@@ -170,23 +161,11 @@ def check_token_count(count: int) -> None:
         raise ValueError(f"a call takes at most {MAX_ROWS} tokens, got {count}")
 
 
-def local_targets(layout: Layout, like: Tensor, shape: Sequence[int], given: Targets) -> Targets:
-    """Check what goes with logits `like` of token shape `shape`, and take this rank's part."""
-    target = given.target
-    check_integers("target", target, like)
-    if target.shape != shape:
-        raise ValueError(
-            f"target must have shape {tuple(shape)}, one class index per token, got "
-            f"{tuple(target.shape)}"
-        )
-    target = layout.per_token("target", target).long().contiguous()
-    return beside_target(layout, like, shape, Targets(target, given.weight, given.temperature))
-
-
 def _broadcasts(tensor: Tensor, shape: Sequence[int]) -> bool:
-    """Whether its first dimensions are the tokens', or 1."""
-    sizes = zip(tensor.shape, shape, strict=False)
-    return tensor.dim() >= len(shape) and all(given == size or given == 1 for given, size in sizes)
+    """Whether each of its first dimensions is the tokens', or 1."""
+    return all(
+        given == size or given == 1 for given, size in zip(tensor.shape, shape, strict=False)
+    )
 
 
 def _local_broadcast(layout: Layout, name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -195,27 +174,38 @@ def _local_broadcast(layout: Layout, name: str, tensor: Tensor, shape: Sequence[
     return layout.per_token(name, tensor)
 
 
-def beside_target(layout: Layout, like: Tensor, shape: Sequence[int], given: Targets) -> Targets:
-    """Check the class weights and the temperature, and take this rank's part of them."""
+def local_targets(layout: Layout, like: Tensor, shape: Sequence[int], given: Targets) -> Targets:
+    """Check what goes with logits `like` of token shape `shape`, and take this rank's part.
+
+    The target of `token_stats` may have one more dimension, for several ids.
+    """
     target, weight, temperature = given
-    if weight is None and temperature is None:
-        return given
+    check_integers("target", target, like)
+    if layout.options.kind == "token_stats" and target.dim() and target.shape[:-1] == shape:
+        if target.shape[-1] == 0:
+            raise ValueError(
+                f"target must hold at least one id per token, got {tuple(target.shape)}"
+            )
+    elif target.shape != shape:
+        raise ValueError(
+            f"target must have shape {tuple(shape)}, one class index per token, got "
+            f"{tuple(target.shape)}"
+        )
+    target = layout.per_token("target", target).long().contiguous()
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if weight is not None:
         check_class_weights(weight, like)
         weight = layout.whole("weight", weight).to(dtype).contiguous()
     if temperature is not None:
         _check_constant("temperature", temperature, like)
-        if temperature.dim() == 0:
-            temperature = layout.whole("temperature", temperature).expand(target.shape)
-        elif temperature.dim() == len(shape) and _broadcasts(temperature, shape):
-            temperature = _local_broadcast(layout, "temperature", temperature, shape)
-        else:
+        if temperature.dim() not in (0, len(shape)) or not _broadcasts(temperature, shape):
             raise ValueError(
                 f"temperature must be a number or have the tokens' shape {tuple(shape)}, in which "
                 f"any size may be 1, got {tuple(temperature.shape)}"
             )
-        temperature = temperature.to(dtype).contiguous()
+        temperature = (
+            _local_broadcast(layout, "temperature", temperature, shape).to(dtype).contiguous()
+        )
     return Targets(target, weight, temperature)
 
 
@@ -227,7 +217,7 @@ def local_per_token(layout: Layout, input: Tensor, tensors: Sequence[Tensor]) ->
         name = f"per_token[{index}]"
         _check_tensor(name, tensor, input)
         _refuse_gradient(name, tensor)
-        if not _broadcasts(tensor, shape):
+        if tensor.dim() < len(shape) or not _broadcasts(tensor, shape):
             raise ValueError(
                 f"the shape of {name} must start with the tokens', {tuple(shape)}, in which any "
                 f"size may be 1, got {tuple(tensor.shape)}"

@@ -1,35 +1,30 @@
-"""The public functions that take a target."""
+"""The public losses. Each comes in a form for logits, and one for a linear head."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from shardloss._api import prepare
-from shardloss._api.prepare import Weight
-from shardloss._buffer.results import TokenStats
-from shardloss._dtensor.plain import Group
+from shardloss._api.keywords import (
+    DistillationKeywords,
+    LinearDistillationKeywords,
+    LinearLossKeywords,
+    LinearStatsKeywords,
+    LinearTopKeywords,
+    LossKeywords,
+    StatsKeywords,
+    TopKeywords,
+    checked,
+    spelled_out,
+)
+from shardloss._api.prepare import Weight, on_head, on_logits
+from shardloss._buffer.results import Distillation, TokenStats, TopLogprobs
 from shardloss._head.objectives import TokenLoss
 
 
-def cross_entropy(
-    logits: Tensor,
-    target: Tensor,
-    *,
-    group: Group = None,
-    vocab_size: int | None = None,
-    vocab_start: int | None = None,
-    weight: Tensor | None = None,
-    ignore_index: int | None = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    z_loss: float = 0.0,
-    logit_scale: float = 1.0,
-    softcap: float | None = None,
-    valid_vocab_size: int | None = None,
-    inplace_backward: bool = False,
-    invariant: bool = False,
-) -> Tensor:
+@spelled_out
+def cross_entropy(logits: Tensor, target: Tensor, **keywords: Unpack[LossKeywords]) -> Tensor:
     """Cross-entropy over a vocabulary that is split across the ranks of `group`.
 
     Args:
@@ -60,105 +55,17 @@ def cross_entropy(
         >>> round(loss.item(), 4), logits.grad.tolist()
         (1.3863, [[0.25, -0.75, 0.25, 0.25], [0.0, 0.0, 0.0, 0.0]])
     """
-    return prepare.on_logits(
-        logits,
-        target,
-        group=group,
-        vocab_size=vocab_size,
-        vocab_start=vocab_start,
-        weight=weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        valid_vocab_size=valid_vocab_size,
-        inplace_backward=inplace_backward,
-        invariant=invariant,
-    ).value
+    return on_logits(logits, target, **checked(cross_entropy, keywords)).value
 
 
-def token_stats(
-    logits: Tensor,
-    target: Tensor,
-    *,
-    group: Group = None,
-    vocab_size: int | None = None,
-    vocab_start: int | None = None,
-    ignore_index: int | None = -100,
-    logit_scale: float = 1.0,
-    softcap: float | None = None,
-    valid_vocab_size: int | None = None,
-    temperature: float | Tensor = 1.0,
-    entropy: bool = False,
-    argmax: bool = False,
-    support: Tensor | None = None,
-    support_offsets: Tensor | None = None,
-    inplace_backward: bool = False,
-    invariant: bool = False,
-) -> TokenStats:
-    """Each token's log-probability and log-sum-exp, and on request its entropy and argmax.
-
-    The first three are differentiable in the logits. `temperature` divides the logits after the
-    cap. It is a number, or a tensor that broadcasts to the tokens' shape. `target` may be
-    `[..., K]`, for the log-probabilities of K ids per token.
-
-    `support` holds the classes that a sampler kept for each token: `[..., K]` ids padded with
-    `ignore_index`, or flat ids that `support_offsets` divides. The softmax is then over those and
-    the target. The other arguments are `cross_entropy`'s.
-
-    Example:
-        >>> import torch, shardloss
-        >>> logits, target = torch.tensor([[1.0, 3.0]]).log(), torch.tensor([0])
-        >>> stats = shardloss.token_stats(logits, target, entropy=True, argmax=True)
-        >>> stats.logprob.exp(), stats.entropy, stats.argmax
-        (tensor([0.2500]), tensor([0.5623]), tensor([1]))
-    """
-    stats = prepare.on_logits(
-        logits,
-        target,
-        kind="token_stats",
-        group=group,
-        vocab_size=vocab_size,
-        vocab_start=vocab_start,
-        ignore_index=ignore_index,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        valid_vocab_size=valid_vocab_size,
-        temperature=temperature,
-        entropy=entropy,
-        argmax=argmax,
-        kept=(support, support_offsets),
-        inplace_backward=inplace_backward,
-        invariant=invariant,
-    )
-    return TokenStats._make(stats[:4])
-
-
+@spelled_out
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Weight,
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
-    chunk_size: int | None = None,
-    reduce_input_grad: bool = True,
-    skip_ignored: bool = False,
-    data_parallel: str | None = None,
-    logits_dtype: torch.dtype | None = None,
-    fp8_backward: bool = False,
-    group: Group = None,
-    vocab_size: int | None = None,
-    vocab_start: int | None = None,
-    weight: Tensor | None = None,
-    ignore_index: int | None = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    z_loss: float = 0.0,
-    logit_scale: float = 1.0,
-    softcap: float | None = None,
-    valid_vocab_size: int | None = None,
+    **keywords: Unpack[LinearLossKeywords],
 ) -> Tensor:
     """`cross_entropy(F.linear(input, linear_weight, linear_bias), target)`, in chunks of tokens.
 
@@ -189,52 +96,42 @@ def linear_cross_entropy(
         >>> torch.allclose(loss, torch.nn.functional.cross_entropy(head(hidden), target))
         True
     """
-    return prepare.on_head(
-        (input, linear_weight, linear_bias),
-        target,
-        chunk_size=chunk_size,
-        reduce_input_grad=reduce_input_grad,
-        skip_ignored=skip_ignored,
-        data_parallel=data_parallel,
-        logits_dtype=logits_dtype,
-        fp8_backward=fp8_backward,
-        group=group,
-        vocab_size=vocab_size,
-        vocab_start=vocab_start,
-        weight=weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        valid_vocab_size=valid_vocab_size,
+    return on_head(
+        (input, linear_weight, linear_bias), target, **checked(linear_cross_entropy, keywords)
     ).value
 
 
+@spelled_out
+def token_stats(logits: Tensor, target: Tensor, **keywords: Unpack[StatsKeywords]) -> TokenStats:
+    """Each token's log-probability and log-sum-exp, and on request its entropy and argmax.
+
+    The first three are differentiable in the logits. `temperature` divides the logits after the
+    cap. It is a number, or a tensor that broadcasts to the tokens' shape. `target` may be
+    `[..., K]`, for the log-probabilities of K ids per token.
+
+    `support` holds the classes that a sampler kept for each token: `[..., K]` ids padded with
+    `ignore_index`, or flat ids that `support_offsets` divides. The softmax is then over those and
+    the target. The other arguments are `cross_entropy`'s.
+
+    Example:
+        >>> import torch, shardloss
+        >>> logits, target = torch.tensor([[1.0, 3.0]]).log(), torch.tensor([0])
+        >>> stats = shardloss.token_stats(logits, target, entropy=True, argmax=True)
+        >>> stats.logprob.exp(), stats.entropy, stats.argmax
+        (tensor([0.2500]), tensor([0.5623]), tensor([1]))
+    """
+    stats = on_logits(logits, target, kind="token_stats", **checked(token_stats, keywords))
+    return TokenStats._make(stats[:4])
+
+
+@spelled_out
 def linear_token_stats(
     input: Tensor,
     linear_weight: Weight,
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
-    chunk_size: int | None = None,
-    reduce_input_grad: bool = True,
-    skip_ignored: bool = False,
-    data_parallel: str | None = None,
-    logits_dtype: torch.dtype | None = None,
-    group: Group = None,
-    vocab_size: int | None = None,
-    vocab_start: int | None = None,
-    ignore_index: int | None = -100,
-    logit_scale: float = 1.0,
-    softcap: float | None = None,
-    valid_vocab_size: int | None = None,
-    temperature: float | Tensor = 1.0,
-    entropy: bool = False,
-    argmax: bool = False,
-    support: Tensor | None = None,
-    support_offsets: Tensor | None = None,
+    **keywords: Unpack[LinearStatsKeywords],
 ) -> TokenStats:
     """`token_stats` of a linear head, in chunks of tokens; see `linear_cross_entropy`.
 
@@ -245,30 +142,16 @@ def linear_token_stats(
         >>> torch.allclose(stats.logsumexp, (hidden @ weight.T / 2).logsumexp(-1))
         True
     """
-    stats = prepare.on_head(
+    stats = on_head(
         (input, linear_weight, linear_bias),
         target,
         kind="token_stats",
-        chunk_size=chunk_size,
-        reduce_input_grad=reduce_input_grad,
-        skip_ignored=skip_ignored,
-        data_parallel=data_parallel,
-        logits_dtype=logits_dtype,
-        group=group,
-        vocab_size=vocab_size,
-        vocab_start=vocab_start,
-        ignore_index=ignore_index,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        valid_vocab_size=valid_vocab_size,
-        temperature=temperature,
-        entropy=entropy,
-        argmax=argmax,
-        kept=(support, support_offsets),
+        **checked(linear_token_stats, keywords),
     )
     return TokenStats._make(stats[:4])
 
 
+@spelled_out
 def linear_token_loss(
     input: Tensor,
     linear_weight: Weight,
@@ -276,23 +159,7 @@ def linear_token_loss(
     loss_fn: Callable[..., Tensor],
     *per_token: Tensor,
     linear_bias: Tensor | None = None,
-    chunk_size: int | None = None,
-    reduce_input_grad: bool = True,
-    skip_ignored: bool = False,
-    data_parallel: str | None = None,
-    logits_dtype: torch.dtype | None = None,
-    group: Group = None,
-    vocab_size: int | None = None,
-    vocab_start: int | None = None,
-    ignore_index: int | None = -100,
-    logit_scale: float = 1.0,
-    softcap: float | None = None,
-    valid_vocab_size: int | None = None,
-    temperature: float | Tensor = 1.0,
-    entropy: bool = False,
-    argmax: bool = False,
-    support: Tensor | None = None,
-    support_offsets: Tensor | None = None,
+    **keywords: Unpack[LinearStatsKeywords],
 ) -> tuple[Tensor, TokenStats]:
     """Your own loss of `linear_token_stats`, with no logits recomputed in the backward pass.
 
@@ -318,27 +185,131 @@ def linear_token_loss(
         >>> round(total.item(), 4)
         -0.75
     """
-    stats = prepare.on_head(
+    stats = on_head(
         (input, linear_weight, linear_bias),
         target,
         kind="token_stats",
         loss=TokenLoss(loss_fn, per_token),
-        chunk_size=chunk_size,
-        reduce_input_grad=reduce_input_grad,
-        skip_ignored=skip_ignored,
-        data_parallel=data_parallel,
-        logits_dtype=logits_dtype,
-        group=group,
-        vocab_size=vocab_size,
-        vocab_start=vocab_start,
-        ignore_index=ignore_index,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        valid_vocab_size=valid_vocab_size,
-        temperature=temperature,
-        entropy=entropy,
-        argmax=argmax,
-        kept=(support, support_offsets),
+        **checked(linear_token_loss, keywords),
     )
     assert stats.total is not None
     return stats.total, TokenStats._make(stats[:4])
+
+
+@spelled_out
+def distillation_loss(
+    logits: Tensor,
+    teacher_logits: Tensor,
+    target: Tensor | None = None,
+    **keywords: Unpack[DistillationKeywords],
+) -> Distillation:
+    """A divergence between a teacher P and a student Q, and the student's cross-entropy.
+
+    Args:
+        teacher_logits: the same classes as `logits` on each rank, in any dtype, with any padding
+            past `valid_vocab_size`. They get no gradient.
+        target: marks the ignored tokens, and is needed for a `hard_weight`.
+        beta: 0 or None is KL(P || Q), and 1 is KL(Q || P). In between it is the generalised JSD,
+            `beta KL(P || M) + (1 - beta) KL(Q || M)` with `M = beta P + (1 - beta) Q`.
+        divergence: "tv" is the total variation, `sum(abs(P - Q)) / 2`. "acceptance" is
+            `-log(sum(min(P, Q)))`, minus the log of the rate at which speculative sampling accepts
+            the student's drafts. Leave `beta` out with either.
+        temperature: divides both logits in the divergence, which gets no factor of its square.
+        soft_weight, hard_weight: of the divergence, and of the cross-entropy at temperature 1.
+        teacher_logit_scale, teacher_softcap: the teacher's `logit_scale` and `softcap`.
+        teacher_vocab_size: for plain shards of a teacher that is padded differently. They follow
+            `torch.chunk` over this size, and the classes that the student has elsewhere are sent.
+
+    The other arguments are `cross_entropy`'s.
+
+    Example:
+        >>> import torch, shardloss
+        >>> student, teacher = torch.zeros(1, 2), torch.tensor([[0.9, 0.1]]).log()
+        >>> out = shardloss.distillation_loss(student, teacher, torch.tensor([0]), hard_weight=0.5)
+        >>> [round(each.item(), 4) for each in out]
+        [0.7146, 0.3681, 0.6931]
+    """
+    results = on_logits(
+        logits, target, teacher_logits, kind="distillation", **checked(distillation_loss, keywords)
+    )
+    return Distillation._make((results.value, results.divergence, results.cross_entropy))
+
+
+@spelled_out
+def linear_distillation_loss(
+    input: Tensor,
+    linear_weight: Weight,
+    teacher_input: Tensor,
+    teacher_weight: Weight,
+    target: Tensor | None = None,
+    *,
+    linear_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    **keywords: Unpack[LinearDistillationKeywords],
+) -> Distillation:
+    """`distillation_loss` of two linear heads, in chunks of tokens; see `linear_cross_entropy`.
+
+    The teacher may have another hidden size and dtype.
+
+    Example:
+        >>> import torch, shardloss
+        >>> x, w, teacher_x, teacher_w = map(torch.randn, [(6, 8), (50, 8), (6, 16), (50, 16)])
+        >>> fused = shardloss.linear_distillation_loss(x, w, teacher_x, teacher_w, beta=0.5)
+        >>> unfused = shardloss.distillation_loss(x @ w.T, teacher_x @ teacher_w.T, beta=0.5)
+        >>> torch.allclose(fused.loss, unfused.loss)
+        True
+    """
+    results = on_head(
+        (input, linear_weight, linear_bias),
+        target,
+        kind="distillation",
+        teacher=(teacher_input, teacher_weight, teacher_bias),
+        **checked(linear_distillation_loss, keywords),
+    )
+    return Distillation._make((results.value, results.divergence, results.cross_entropy))
+
+
+@spelled_out
+def top_logprobs(logits: Tensor, k: int, **keywords: Unpack[TopKeywords]) -> TopLogprobs:
+    """The `k` most probable valid classes over all shards, exactly.
+
+    There is no gradient: pass the ids to `token_stats` for one. The keywords are that function's.
+
+    Example:
+        >>> import torch, shardloss
+        >>> top = shardloss.top_logprobs(torch.tensor([[1.0, 5.0, 4.0]]).log(), 2)
+        >>> top.logprobs.exp(), top.ids
+        (tensor([[0.5000, 0.4000]]), tensor([[1, 2]]))
+    """
+    with torch.no_grad():
+        top = on_logits(logits, None, kind="top_k", k=k, **checked(top_logprobs, keywords))
+    return TopLogprobs._make((top.value, top.ids))
+
+
+@spelled_out
+def linear_top_logprobs(
+    input: Tensor,
+    linear_weight: Weight,
+    k: int,
+    *,
+    linear_bias: Tensor | None = None,
+    **keywords: Unpack[LinearTopKeywords],
+) -> TopLogprobs:
+    """`top_logprobs` of a linear head, in chunks of tokens; see `linear_cross_entropy`.
+
+    Example:
+        >>> import torch, shardloss
+        >>> hidden, weight = torch.randn(6, 8), torch.randn(50, 8)
+        >>> top = shardloss.linear_top_logprobs(hidden, weight, 3)
+        >>> torch.equal(top.ids, (hidden @ weight.T).topk(3).indices)
+        True
+    """
+    with torch.no_grad():
+        top = on_head(
+            (input, linear_weight, linear_bias),
+            None,
+            kind="top_k",
+            k=k,
+            **checked(linear_top_logprobs, keywords),
+        )
+    return TopLogprobs._make((top.value, top.ids))

@@ -3,37 +3,26 @@
 import copy
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from shardloss._api.functional import cross_entropy, linear_cross_entropy
-from shardloss._api.prepare import Weight
-from shardloss._buffer.options import OPTION_TYPES, make_options
-from shardloss._dtensor.plain import Group, process_group
+from shardloss._api.keywords import LinearLossKeywords, LossKeywords, checked, spelled_out
+from shardloss._api.prepare import Weight, given_call
 
 
 class _Loss(nn.Module):
     """Holds a function's keywords as attributes. The class weights are a buffer."""
 
-    group: Group
-    weight: Tensor | None
-    _names: tuple[str, ...]  # of the other keywords
-
-    def __init_subclass__(cls, function: Any = None) -> None:
-        if function is not None:
-            cls._names = tuple(name for name in function.__kwdefaults__ if name in OPTION_TYPES)
-
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, function: Any, given: Any) -> None:
         super().__init__()
-        self.register_buffer("weight", arguments["weight"])
-        for name in ("group", *self._names):
-            setattr(self, name, arguments[name])
-        # Bad values fail here, not at the first step.
-        process_group(self.group)
-        make_options(**{name: arguments[name] for name in self._names})
+        keywords = function.defaults | checked(function, given)
+        given_call(None, **keywords)  # bad values fail here, not at the first step
+        self.register_buffer("weight", keywords.pop("weight"))
+        vars(self).update(keywords)
 
-    def _keywords(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("group", "weight", *self._names)}
+    def _keywords(self, function: Any) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in function.defaults}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Loss":
         # A process group cannot be copied, and a copy of the model should share it.
@@ -43,7 +32,7 @@ class _Loss(nn.Module):
         return twin
 
 
-class CrossEntropyLoss(_Loss, function=cross_entropy):
+class CrossEntropyLoss(_Loss):
     """`shardloss.cross_entropy` as a module, with the same keywords.
 
     Example:
@@ -55,30 +44,15 @@ class CrossEntropyLoss(_Loss, function=cross_entropy):
 
     invariant = False  # pickles of formats 1 and 2 lack it
 
-    def __init__(
-        self,
-        *,
-        group: Group = None,
-        vocab_size: int | None = None,
-        vocab_start: int | None = None,
-        weight: Tensor | None = None,
-        ignore_index: int | None = -100,
-        reduction: str = "mean",
-        label_smoothing: float = 0.0,
-        z_loss: float = 0.0,
-        logit_scale: float = 1.0,
-        softcap: float | None = None,
-        valid_vocab_size: int | None = None,
-        inplace_backward: bool = False,
-        invariant: bool = False,
-    ) -> None:
-        super().__init__(locals())
+    @spelled_out
+    def __init__(self, **keywords: Unpack[LossKeywords]) -> None:
+        super().__init__(cross_entropy, keywords)
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        return cross_entropy(logits, target, **self._keywords())
+        return cross_entropy(logits, target, **self._keywords(cross_entropy))
 
 
-class LinearCrossEntropyLoss(_Loss, function=linear_cross_entropy):
+class LinearCrossEntropyLoss(_Loss):
     """`shardloss.linear_cross_entropy` as a module, with the same keywords. It has no parameters.
 
     Example:
@@ -88,28 +62,9 @@ class LinearCrossEntropyLoss(_Loss, function=linear_cross_entropy):
         tensor(1.3865)
     """
 
-    def __init__(
-        self,
-        *,
-        chunk_size: int | None = None,
-        reduce_input_grad: bool = True,
-        skip_ignored: bool = False,
-        data_parallel: str | None = None,
-        logits_dtype: torch.dtype | None = None,
-        fp8_backward: bool = False,
-        group: Group = None,
-        vocab_size: int | None = None,
-        vocab_start: int | None = None,
-        weight: Tensor | None = None,
-        ignore_index: int | None = -100,
-        reduction: str = "mean",
-        label_smoothing: float = 0.0,
-        z_loss: float = 0.0,
-        logit_scale: float = 1.0,
-        softcap: float | None = None,
-        valid_vocab_size: int | None = None,
-    ) -> None:
-        super().__init__(locals())
+    @spelled_out
+    def __init__(self, **keywords: Unpack[LinearLossKeywords]) -> None:
+        super().__init__(linear_cross_entropy, keywords)
 
     def forward(
         self,
@@ -118,7 +73,7 @@ class LinearCrossEntropyLoss(_Loss, function=linear_cross_entropy):
         target: Tensor,
         linear_bias: Tensor | None = None,
     ) -> Tensor:
-        keywords = self._keywords()
+        keywords = self._keywords(linear_cross_entropy)
         return linear_cross_entropy(
             input, linear_weight, target, linear_bias=linear_bias, **keywords
         )

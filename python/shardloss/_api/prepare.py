@@ -29,24 +29,29 @@ from shardloss._loss.teacher import aligned
 
 Weight: TypeAlias = Tensor | tuple[Tensor, Tensor]
 Linear: TypeAlias = tuple[Tensor, Weight, Tensor | None]  # the input, the weight and the bias
-Kept: TypeAlias = tuple[Tensor | None, Tensor | None]  # a support, and its offsets
 
 
-def _options(target: Tensor | None, keywords: dict[str, Any]) -> tuple[Targets, Options]:
-    """Take the tensors out of `keywords`, and make options of the rest."""
-    weight = keywords.pop("weight", None)
+def given_call(
+    target: Any,
+    group: Group = None,
+    weight: Tensor | None = None,
+    support: Any = None,
+    support_offsets: Any = None,
+    **keywords: Any,
+) -> Call:
+    """Return the call as it was made. Its options and its group are checked, its tensors not."""
     temperature = None
-    if keywords.get("kind") == "distillation":
-        hard_weight = keywords["hard_weight"]
-        keywords["cross_entropy"] = not isinstance(hard_weight, Tensor) and bool(hard_weight != 0)
-    elif isinstance(keywords.get("temperature"), Tensor):
+    if isinstance(keywords.get("temperature"), Tensor) and keywords["kind"] != "distillation":
         temperature = keywords.pop("temperature")
     options = make_options(**keywords)
     if options.cross_entropy and target is None:
         raise ValueError("hard_weight needs a target")
+    if support is None and support_offsets is not None:
+        raise ValueError("support_offsets needs support, the ids that it divides among the tokens")
     if target is None:  # every token counts, with 0 in place of its target
         options = options._replace(ignore_index=-100)
-    return Targets(target, weight, temperature), options  # type: ignore[arg-type]
+    kept = None if support is None else Support(support, support_offsets)
+    return Call(options, Targets(target, weight, temperature), process_group(group), support=kept)
 
 
 def _local_support(layout: Layout, like: Tensor, ids: Tensor, offsets: Tensor | None) -> Support:
@@ -73,33 +78,24 @@ def _local_support(layout: Layout, like: Tensor, ids: Tensor, offsets: Tensor | 
     return Support(ids.long().contiguous(), offsets.long().contiguous())
 
 
-def _make_call(layout: Layout, like: Tensor, given: Targets, kept: Kept) -> Call:
-    """Return the call on the tokens of `like`, which holds logits or hidden states."""
+def _local_call(layout: Layout, like: Tensor, given: Call) -> Call:
+    """Return the call on this rank's tokens of `like`, which holds logits or hidden states."""
     shape = like.shape[:-1]
-    kind = layout.options.kind
-    support, offsets = kept
-    if support is None and offsets is not None:
-        raise ValueError("support_offsets needs support, the ids that it divides among the tokens")
+    targets = given.targets
     checks.check_token_count(math.prod(shape))
-    if given.target is None and kind in ("top_k", "distillation"):
-        given = given._replace(target=torch.zeros(shape, dtype=torch.int64, device=like.device))
-    if kind == "token_stats" and checks.has_several_ids(given.target, like):
-        ids = layout.per_token("target", given.target).long().contiguous()
+    if targets.target is None and given.options.kind in ("top_k", "distillation"):
+        targets = targets._replace(target=torch.zeros(shape, dtype=torch.int64, device=like.device))
+    call = layout.call(checks.local_targets(layout, like, shape, targets))
+    if (ids := call.targets.target).dim() > len(shape):
         first_ids = traceable_first_ids if is_traced(ids) else backend_for(like).first_ids
-        given = given._replace(target=first_ids(ids, layout.options.ignore_index))
-        call = layout.call(checks.beside_target(layout, like, shape, given))
-        call = call._replace(options=call.options._replace(ids=ids.shape[-1]), ids=ids)
-    else:
-        call = layout.call(checks.local_targets(layout, like, shape, given))
-    if support is None:
+        targets = call.targets._replace(target=first_ids(ids, call.options.ignore_index))
+        call = call._replace(
+            options=call.options._replace(ids=ids.shape[-1]), targets=targets, ids=ids
+        )
+    if given.support is None:
         return call
-    options = call.options._replace(has_support=True)
-    return call._replace(options=options, support=_local_support(layout, like, support, offsets))
-
-
-def _with_teacher_size(call: Call, layout: Layout, classes: int) -> Call:
-    size = layout.teacher_vocab_size(classes)
-    return call._replace(options=call.options._replace(teacher_vocab_size=size))
+    support = _local_support(layout, like, *given.support)
+    return call._replace(options=call.options._replace(has_support=True), support=support)
 
 
 def _teacher_dtype(dtype: torch.dtype, student: torch.dtype) -> torch.dtype:
@@ -108,20 +104,14 @@ def _teacher_dtype(dtype: torch.dtype, student: torch.dtype) -> torch.dtype:
 
 
 def on_logits(
-    logits: Tensor,
-    target: Tensor | None,
-    *,
-    group: Group,
-    teacher: Any = None,
-    kept: Kept = (None, None),
-    **keywords: Any,
+    logits: Tensor, target: Tensor | None, teacher: Any = None, **keywords: Any
 ) -> Results:
-    given, options = _options(target, keywords)
-    has_tensors = given.weight is not None or given.temperature is not None
-    has_support = kept[0] is not None or kept[1] is not None
-    is_plain = not (has_tensors or has_support or options.kind == "distillation")
+    given = given_call(target, **keywords)
+    options, (_, weight, temperature), group = given[:3]
+    is_plain = weight is temperature is given.support is None and options.kind != "distillation"
     if is_plain and checks.are_usual(logits, target):
-        return eager_loss(Call(options, given, process_group(group)), logits)
+        return eager_loss(given, logits)
+
     checks.check_rows("logits", logits)
     if options.invariant and logits.dtype == torch.float64:
         raise TypeError("invariant=True takes float32, bfloat16 or float16 logits, got float64")
@@ -132,11 +122,11 @@ def on_logits(
         layout = LogitsOnMesh(logits, -1, options, group)  # type: ignore[arg-type]
     else:
         layout = Layout(options, group)
-    call = _make_call(layout, logits, given, kept)
+    call = _local_call(layout, logits, given)
     local = layout.activation("logits", logits)
     if options.kind == "distillation":
         checks.check_teacher("teacher_logits", teacher, logits)
-        call = _with_teacher_size(call, layout, teacher.shape[-1])
+        call = layout.with_teacher(call, teacher.shape[-1])
         with torch.no_grad():
             teacher = layout.activation("teacher_logits", teacher).detach()
             teacher = teacher.to(_teacher_dtype(teacher.dtype, logits.dtype))
@@ -211,26 +201,24 @@ def _on_head(
     target: Tensor | None,
     agreement: Agreement | None = None,
     *,
-    group: Group,
     teacher: Linear | None = None,
     loss: TokenLoss | None = None,
-    kept: Kept = (None, None),
     result_dtype: torch.dtype | None = None,
     **keywords: Any,
 ) -> Results:
-    given, options = _options(target, keywords)
+    given = given_call(target, **keywords)
     head = _as_head(*linear)
     checks.refuse_swapped(head.input, head.weight, target)
     dtype = checks.check_head(head, STUDENT)
-    layout = _head_layout(head, _with_logits_dtype(options, dtype), group, agreement)
+    layout = _head_layout(head, _with_logits_dtype(given.options, dtype), given.group, agreement)
     layout.result_dtype = result_dtype
     local = _local_head(layout, head, layout.activation("input", head.input), STUDENT)
-    call = _make_call(layout, head.input, given, kept)
+    call = _local_call(layout, head.input, given)
     local_teacher = None
     if teacher is not None:
         teacher_head = _as_head(*teacher)
         local_teacher = _local_teacher(layout, teacher_head, head.input, dtype)
-        call = _with_teacher_size(call, layout, teacher_head.weight.shape[0])
+        call = layout.with_teacher(call, teacher_head.weight.shape[0])
     if loss is not None:
         if not callable(loss.function):
             raise TypeError(f"loss_fn must be callable, got {type(loss.function).__name__}")
@@ -244,7 +232,7 @@ def on_head(linear: Linear, target: Tensor | None, **keywords: Any) -> Results:
             raise NotImplementedError("shardloss cannot export a head with data_parallel")
         input, *parameters = linear
         function = partial(_on_head, linear, target, **keywords)
-        return agreeing(function, parameters, [input, target], keywords["group"])
+        return agreeing(function, parameters, [input, target], keywords.get("group"))
     compiling = torch.compiler.is_dynamo_compiling()
     if "loss" in keywords and compiling and not torch.compiler.is_exporting():
         # In a graph it would have to recompute the logits.

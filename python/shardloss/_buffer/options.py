@@ -132,9 +132,14 @@ def _checked(**given: Any) -> Options:
             given[name] = OPTION_TYPES[name](value)
         elif value is not None or name not in _OPTIONAL:
             given[name] = _CHECKS[name](name, value)
-    options = Options(**given)
+    options = Options(**given, cross_entropy=bool(given.get("hard_weight", 0) != 0))
     if options.vocab_start is not None and options.vocab_size is None:
         raise ValueError("vocab_start needs vocab_size, the size of the whole vocabulary")
+    if options.vocab_start is not None and options.teacher_vocab_size is not None:
+        raise ValueError(
+            "teacher_vocab_size needs the student's shards to follow torch.chunk too, so it "
+            "cannot be combined with vocab_start"
+        )
     if options.divergence and options.beta is not None:
         raise ValueError(
             f"beta picks a KL or the JSD, so leave it out with divergence={options.divergence!r}"

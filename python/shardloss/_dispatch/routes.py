@@ -170,7 +170,6 @@ def _fused_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return prepare.on_head(
                 (input, linear_weight, linear_bias),
                 target,
-                group=None,
                 weight=weight,
                 reduction=reduction,
                 ignore_index=ignore_index,

@@ -115,14 +115,6 @@ class FsdpWeight(WeightOnMesh):
             scale=1 / batches if options.data_parallel == "mean" else 1.0,
         )
 
-    def teacher_vocab_size(self, classes: int) -> int | None:
-        if self.class_axis is None and classes != self.vocab_size:
-            raise ValueError(
-                f"teacher_weight has {classes} rows and linear_weight {self.vocab_size}. Where "
-                "several mesh dimensions shard them, pad both alike"
-            )
-        return super().teacher_vocab_size(classes)
-
     def whole(self, name: str, tensor: Tensor) -> Tensor:
         if is_dtensor(tensor):
             raise TypeError(

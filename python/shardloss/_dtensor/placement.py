@@ -15,6 +15,7 @@ from shardloss._buffer.options import Options
 from shardloss._buffer.tensors import Results
 from shardloss._dtensor.plain import Group, Layout
 from shardloss._loss import ops
+from shardloss._loss.call import Call
 
 Placements = tuple[Placement, ...]
 _REPLICATE = Replicate()
@@ -115,9 +116,16 @@ class WeightOnMesh(Layout):
         self.replicated: Placements = (_REPLICATE,) * mesh.ndim
         self.summed: Placements = self.replicated  # the placements of a sum over the tokens
 
-    def teacher_vocab_size(self, classes: int) -> int | None:
-        world = 1 if self.class_axis is None else self.mesh.size(self.class_axis)
-        return None if world == 1 or -classes // world == -self.vocab_size // world else classes
+    def with_teacher(self, call: Call, classes: int) -> Call:
+        world = call.world()
+        if self.class_axis is None and world > 1 and classes != self.vocab_size:
+            raise ValueError(
+                f"teacher_weight has {classes} rows and linear_weight {self.vocab_size}. Where "
+                "several mesh dimensions shard them, pad both alike"
+            )
+        if world == 1 or -classes // world == -self.vocab_size // world:
+            return call
+        return call._replace(options=call.options._replace(teacher_vocab_size=classes))
 
     def on_class_axis(self, placements: Placements, placement: Placement) -> Placements:
         return tuple(placement if i == self.class_axis else p for i, p in enumerate(placements))

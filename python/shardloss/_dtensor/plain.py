@@ -66,15 +66,9 @@ class Layout:
     def call(self, targets: Targets) -> Call:
         return Call(self.options, targets, self.group, self.batch_groups, self.wrappers)
 
-    def teacher_vocab_size(self, classes: int) -> int | None:
-        """Return the size, if a teacher whose tensor has these `classes` needs to be lined up."""
-        size = self.options.teacher_vocab_size
-        if size is not None and self.options.vocab_start is not None:
-            raise ValueError(
-                "teacher_vocab_size needs the student's shards to follow torch.chunk too, so it "
-                "cannot be combined with vocab_start"
-            )
-        return size
+    def with_teacher(self, call: Call, classes: int) -> Call:
+        """Give the call a `teacher_vocab_size`, if the teacher's `classes` must be lined up."""
+        return call
 
     def whole(self, name: str, tensor: Tensor) -> Tensor:
         """Take a tensor that every rank needs whole."""
