@@ -25,11 +25,12 @@ from .support import statistics as over_support
 from .top_k import merge as top_merge
 from .top_k import select
 
-__all__ = ["Kernels", "describe", "first_ids", "obstacle"]
-
 
 class Kernels(Prepared):
     name = "triton"
+    describe = staticmethod(describe)
+    obstacle = staticmethod(obstacle)
+    first_ids = staticmethod(first_ids)
     statistics = statistics.statistics
     merge = merge.merge
     gradient = gradient.gradient

@@ -13,7 +13,7 @@ from shardloss._bench.inputs import Case
 from shardloss._bench.results import Results
 from shardloss._bench.suites import DEFAULTS, SUITES
 from shardloss._bench.trial import ONCE, PACES, is_our_failure, trials_of
-from shardloss._self_check import machine, shared_gpu
+from shardloss._self_check import machine
 from shardloss._self_check.machine import UsageError
 
 SUMMARY = "time forward plus backward beside PyTorch and the installed peers, with memory and error"
@@ -77,7 +77,7 @@ def run_suites(suites: dict[str, list[Case]], device: str, args: argparse.Namesp
         # Or a rank may load another's compiled loss_parallel from the disk, and compute nonsense.
         torch.compiler.config.cache_key_tag = f"rank {dist.get_rank()}"
         if device == "cuda" and not machine.has_own_gpu():
-            shared_gpu.stage_gathers_on_the_host()
+            machine.stage_gathers_on_the_host()
         described = machine.describe(device)
         machine.say("\n".join(described.lines()))
         for name, suite in suites.items():

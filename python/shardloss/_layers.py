@@ -29,7 +29,7 @@ from shardloss._head.products import Head
 from shardloss._loss import ops
 from shardloss._loss.autograd import linear_map
 from shardloss._loss.call import Call, header_kernels
-from shardloss._loss.passes import Opening, compare_calls, infers, sum_op
+from shardloss._loss.passes import Opening, compare_calls, sum_op, takes_notes
 
 _CHUNK = 1 << 26  # elements of the rows that are on their way at once
 Exchange = Callable[[Tensor, Sequence[int], ProcessGroup], Arriving]
@@ -113,7 +113,7 @@ def _fake_join(
 def _split(call: Call, grad: Tensor, firsts: Tensor, columns: int, widths: list[int]) -> Tensor:
     """Return this rank's `columns` of the gradient. Without `widths`, those are all."""
     kernels = header_kernels(call._replace(options=Options()), torch.float32, 1)
-    if kernels.ledger is not None and infers(call):  # it takes two numbers for each row
+    if takes_notes(call, kernels):  # it takes two numbers for each row
         rows = grad.reshape(len(firsts), grad.shape[-1])
         direction = torch.arange(rows.shape[1], dtype=torch.float32, device=rows.device).sin()
         projections = (rows @ direction.to(rows.dtype)).float()

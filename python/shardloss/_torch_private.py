@@ -67,11 +67,6 @@ def is_fake(group: ProcessGroup) -> bool:
     return distributed_c10d._world.pg_map.get(group, [""])[0] == "fake"
 
 
-def flattened(mesh: Any) -> Any:
-    """As one dimension. The first call makes its groups, and the root mesh keeps them."""
-    return mesh._flatten()
-
-
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """Return the hooks that pack and unpack saved tensors here, if there are any."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

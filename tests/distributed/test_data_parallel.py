@@ -294,7 +294,7 @@ _RING_COLLECTIVES = {
 @on_ranks(2)
 def test_operations_and_traffic(ranks, reduction, apart, count):
     x, w, target, where = _call(ranks, 50)
-    data_parallel._warn_of_recomputing.cache_clear()
+    data_parallel.warn_once.cache_clear()
     warning = pytest.warns(RuntimeWarning, match="different numbers") if apart else nullcontext()
     with FlopCounterMode(display=False) as counter, _events() as events, warning:
         loss = shardloss.linear_cross_entropy(

@@ -119,9 +119,8 @@ def test_the_kernels_round_the_gradient_of_float32_logits(kernel_device, dtype, 
     narrow = narrow.to(kernel_device)[:, :classes]
 
     def also_narrow(call, kernels, logits, out, saved, upstream, notes):
-        with mock.patch.object(passes, "backward", backward):  # which calls itself
-            backward(call, kernels, logits, narrow, saved, upstream)
-            backward(call, kernels, logits, out, saved, upstream)
+        backward(call, kernels, logits, narrow, saved, upstream)
+        backward(call, kernels, logits, out, saved, upstream)
 
     given = calls.placed(whole, kernel_device)
     for name in given.keys() & {"logits", "teacher"}:  # aligned, as a head's are

@@ -15,14 +15,12 @@ from typing import Any
 import torch
 from triton.backends.compiler import GPUTarget
 
-from listings import cuobjdump, sass
-from machine_code import SM_90, compiling_for
+from machine_code import SM_90, compiling_for, cuobjdump, sass
 from shardloss import triton_kernels
 from shardloss._buffer.fields import ENTRY, NOTES, OF_LOSSES, SECTIONS
 from shardloss._buffer.options import Options, make_options
 from shardloss._buffer.tensors import (
     Reporting,
-    SparseRows,
     SplitGradient,
     Support,
     Targets,
@@ -41,7 +39,7 @@ TARGETS = {
 DTYPES = ("bfloat16", "float16", "float32")
 WIDTHS = (24, 200, 1000, 2004, 6400, 16032, 131072)  # between them, every tile, contiguous or not
 MOST_WARPS = 64
-HARD = {"temperature": 2.0, "hard_weight": 0.5, "cross_entropy": True}
+HARD = {"temperature": 2.0, "hard_weight": 0.5}
 CAPS = {"softcap": 30.0, "teacher_softcap": 30.0}
 HEAD = Variant(Options())  # stands for the kernels that only a head has
 MAIN = VARIANTS | {
@@ -81,8 +79,7 @@ def _run_over_a_support(kernels: Any, logits: torch.Tensor, tokens: Targets) -> 
         kernels.scatter_sparse_ids(pattern, values, ids, tokens, outputs.saved, grad, rest)
     kernels.scatter_values(pattern, values, logits)
     kernels.project_values(pattern, head, head, None)
-    matrix = SparseRows(pattern.starts, pattern.columns, values.new_empty(1024))
-    kernels.multiply_sparse(head, matrix, head, head.dtype, True)
+    kernels.multiply_sparse(head, pattern, values.new_empty(1024), head, head.dtype, True)
 
 
 def _run_for_a_head(kernels: Any, logits: torch.Tensor, tokens: Targets) -> None:
@@ -116,7 +113,7 @@ def run_launchers(variant: Variant) -> None:
         return _run_over_a_support(kernels, logits, tokens)
     if options.ids:
         ids = torch.empty(len(logits), options.ids, dtype=torch.int64)
-        triton_kernels.first_ids(ids, -100)
+        triton_kernels.Kernels.first_ids(ids, -100)
         workload.call = workload.call._replace(ids=ids)
         workload.upstream = workload.upstream._replace(value=torch.empty(ids.shape))
     workload.run(kernels)

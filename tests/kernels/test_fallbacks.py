@@ -1,5 +1,6 @@
 """Whatever is slower than it should be says why, once. A profiler's trace says what ran."""
 
+import logging
 import warnings
 from unittest import mock
 
@@ -10,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 import backends
 import shardloss
 from heads import fused, head, leaves_on
+from logs import logged
 from shardloss import _backends
 from shardloss._checks import faults, judge
 from shardloss._head import products
@@ -20,7 +22,7 @@ from shardloss._self_check import machine
 def without_a_c_compiler():
     """Triton builds its driver's module when it is first asked for a device."""
     launch = pytest.importorskip("shardloss.triton_kernels.launch")
-    caches = _backends.resolve, _backends.choose, _backends._warn_once
+    caches = _backends.resolve, _backends.warn_once
     driver = mock.Mock()
     driver.active.get_active_torch_device.side_effect = RuntimeError("Failed to find C compiler")
     with mock.patch.multiple(launch, INTERPRETED=False, driver=driver):
@@ -32,19 +34,22 @@ def without_a_c_compiler():
 
 
 def test_a_missing_c_compiler(without_a_c_compiler):
-    with pytest.warns(RuntimeWarning, match="slow reference.*Failed to find C compiler") as caught:
-        chosen = [_backends.choose(None, "cuda", dtype) for dtype in (torch.float32, torch.half)]
-    assert len(caught) == 1 and {each.Kernels.name for each in chosen} == {"reference"}
     backends.select(None)
+    warns = pytest.warns(RuntimeWarning, match="slow reference.*Failed to find C compiler")
+    with warns as caught, logged() as records:
+        chosen = [_backends.choose("cuda", dtype) for dtype in (torch.float32, torch.half)]
+    assert len(caught) == 1 and {backend.name for backend in chosen} == {"reference"}
+    assert records == [(logging.WARNING, str(caught[0].message))]
     assert "SLOW FALLBACK" in (text := machine._backend("cuda")) and "C compiler" in text
     with pytest.raises(RuntimeError, match=r"triton cannot run.*C compiler"):
-        _backends.choose("triton", "cuda", torch.float32)
+        _backends.resolve("triton", "cuda", torch.float32)
 
 
 def test_a_device_that_refuses_out_dtype():
     """A CPU does, as GPUs before sm_80 do for bfloat16."""
     a, b = torch.randint(-40, 41, (50, 70)), torch.randint(-40, 41, (70, 3))
     out = torch.ones(50, 3)
+    _backends.warn_once.cache_clear()
     with (
         mock.patch.object(torch.Tensor, "is_cpu", False),
         mock.patch.object(products, "_refuses_out_dtype", set()),

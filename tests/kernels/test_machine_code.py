@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 import inspection
 
 import execution
-import listings
+import machine_code
 
 
 def run_compiled(*arguments):
@@ -174,7 +174,7 @@ def test_a_program_that_can_be_counted_by_eye(columns, target, trips, total):
 )
 def test_the_estimate_names_the_busiest_unit(counts, clocks, unit):
     seconds = clocks / (132 * 1.98e9)
-    assert listings.bound(counts, 2) == (pytest.approx(seconds / (2 / 3.015e12)), unit)
+    assert machine_code.bound(counts, 2) == (pytest.approx(seconds / (2 / 3.015e12)), unit)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What the adapters log."""
+"""What shardloss logs."""
 
 import logging
 from contextlib import contextmanager

@@ -25,7 +25,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import backends
 import seeds
-from shardloss._self_check import shared_gpu
+from shardloss._self_check import machine
 
 NCCL = torch.cuda.device_count() > 1
 WORLD = min(4, torch.cuda.device_count()) if NCCL else 4
@@ -119,7 +119,7 @@ def _serve(rank, store, connection, backend):
         torch.cuda.set_device(rank if NCCL else 0)
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=WORLD)
     if backends.GPU and backend == "gloo":
-        shared_gpu.stage_gathers_on_the_host()
+        machine.stage_gathers_on_the_host()
     views = {}
     for size in range(2, WORLD + 1):
         group = dist.group.WORLD if size == WORLD else dist.new_group(range(size))

@@ -132,8 +132,8 @@ def test_recomputed_logits_that_round_differently_fail(ranks):
 def test_a_bad_back_end_is_named(command, backend, text, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SHARDLOSS_BACKEND", backend)
-    monkeypatch.setattr(shardloss._backends, "resolve", shardloss._backends.resolve.__wrapped__)
-    monkeypatch.setattr(shardloss._backends, "_obstacle", lambda *_: "it did not load")
+    monkeypatch.setattr(machine, "resolve", shardloss._backends.resolve.__wrapped__)
+    monkeypatch.setattr(shardloss._backends, "_load", lambda *_: "it did not load")
     with pytest.raises(SystemExit, match="2"):
         run_here(command)
     assert capsys.readouterr().err == f"python -m shardloss {command}: error: {text}\n"

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardloss._buffer.tensors import Pattern, SparseRows
+from shardloss._buffer.tensors import Pattern
 
 from ..arguments import Prepared
 from ..formulas import NO_CLASS, zeros
@@ -34,7 +34,7 @@ class Matrix(NamedTuple):
 
 
 class Sparse(NamedTuple):
-    """`SparseRows`."""
+    """A `Pattern` with its values, in compressed rows."""
 
     starts: Any
     columns: Any
@@ -201,15 +201,21 @@ def project_values(
 
 
 def multiply_sparse(
-    call: Prepared, out: Tensor, a: SparseRows, b: Tensor, operand: torch.dtype, accumulate: bool
+    call: Prepared,
+    out: Tensor,
+    a: Pattern,
+    values: Tensor,
+    b: Tensor,
+    operand: torch.dtype,
+    accumulate: bool,
 ) -> None:
     switches = is_aligned(out) and is_aligned(b), accumulate
     variant = *switches, operand, out.dtype, b.dtype
     launch, width = call.once(_launcher, multiply_sparse_kernel, *variant), out.shape[1]
-    length = max(_SHORTEST_SEGMENT, -(-len(a.values) // _MOST_SEGMENTS))
-    count, blocks = len(a.values) // length, -(-width // launch.variant.columns)
-    factors = Sparse(*a, len(out), length), matrix_of(b)
-    segments = matrix_of(a.values.new_empty((count, width)))
+    length = max(_SHORTEST_SEGMENT, -(-len(values) // _MOST_SEGMENTS))
+    count, blocks = len(values) // length, -(-width // launch.variant.columns)
+    factors = Sparse(a.starts, a.columns, values, len(out), length), matrix_of(b)
+    segments = matrix_of(values.new_empty((count, width)))
     if count:
         call.once(_launcher, sum_segments_kernel, *variant).run(
             (count, blocks, 1), segments, *factors

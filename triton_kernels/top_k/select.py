@@ -176,7 +176,7 @@ def _launcher(call: Prepared) -> Launcher:
 def select(call: Prepared, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
     rows, k = targets.target.numel(), call.plan.options.k
     if k > LARGEST_K_FOR_KERNELS:
-        return reference.top.select(call, logits, targets, maxima)
+        return reference.Kernels.select(call, logits, targets, maxima)
     out, scratch = maxima.new_empty(rows, k, 2), maxima.new_empty(rows, 2, k, dtype=torch.int32)
     if rows:
         maxima = maxima if call.plan.blocks else out  # a stand-in

@@ -4,15 +4,13 @@
 """
 
 import ctypes
-import warnings
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import shardloss._cpu_kernels as compiled
-from shardloss._backends import reference
-from shardloss._backends.reference import first_ids
+from shardloss._backends import reference, warn_once
 from shardloss._backends.reference.pairs import new_sums
 from shardloss._backends.reference.support import write_tails
 from shardloss._buffer import fields
@@ -28,31 +26,17 @@ from shardloss._buffer.tensors import (
 )
 from shardloss._checks import faults, ledger
 
-__all__ = ["Kernels", "describe", "first_ids", "obstacle"]
-
 
 def _use_torch_threads() -> None:
     for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
         if function := getattr(ctypes.CDLL(str(path)), "torch_parallel_for", None):
             compiled.set_parallel_for(ctypes.cast(function, ctypes.c_void_p).value or 0)
             return
-    warnings.warn(
-        "shardloss did not find PyTorch's thread pool; its CPU kernels use one thread",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+    warn_once("shardloss did not find PyTorch's thread pool; its CPU kernels use one thread")
 
 
 _use_torch_threads()
 compiled.select(compiled.instruction_sets()[0])
-
-
-def obstacle(device: str) -> str | None:
-    return None if device == "cpu" else f"the cpu back end does not take {device} tensors"
-
-
-def describe() -> str:
-    return f"C++ kernels for {compiled.instruction_sets()[0]}"
 
 
 class Kernels(reference.Kernels):
@@ -61,6 +45,14 @@ class Kernels(reference.Kernels):
     def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(plan, dtype, device)
         self.packed_plan = compiled.pack(plan, fields, faults, ledger, dtype)
+
+    @staticmethod
+    def describe() -> str:
+        return f"C++ kernels for {compiled.instruction_sets()[0]}"
+
+    @staticmethod
+    def obstacle(device: str) -> str | None:
+        return None if device == "cpu" else f"the cpu back end does not take {device} tensors"
 
     def _new_buffer(self, targets: Targets) -> Tensor:
         rows = targets.target.numel()

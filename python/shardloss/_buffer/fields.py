@@ -144,23 +144,6 @@ class PairTotals(NamedTuple):
     size: int
 
 
-class Fields(NamedTuple):
-    ticket: int  # counts a merge kernel's programs as they finish
-    faults: int  # 0 until a merge finds one
-    header: int
-    entry: Entry
-    notes: Notes
-    record: Record
-    slot: Slot
-    saved: Saved
-    totals: Totals
-    pair_saved: PairSaved
-    pair_totals: PairTotals
-    support_tail: SupportTail
-    farthest: float = FARTHEST
-    cross_scale: float = CROSS_SCALE
-
-
 TICKET, FAULTS, HEADER = range(3)
 NOTES = Notes(0, 1, 3, 4, 4 + PROJECTIONS)
 _NOTES_START = 3 + len(Facts._fields)
@@ -171,6 +154,23 @@ SAVED = Saved(*range(6))
 TOTALS = Totals(*range(4))
 PAIR_SAVED = PairSaved(*range(11))
 PAIR_TOTALS = PairTotals(*range(6))
+
+
+class Fields(NamedTuple):
+    slot: Slot
+    ticket: int = TICKET  # counts a merge kernel's programs as they finish
+    faults: int = FAULTS  # 0 until a merge finds one
+    header: int = HEADER
+    entry: Entry = ENTRY
+    notes: Notes = NOTES
+    record: Record = RECORD
+    saved: Saved = SAVED
+    totals: Totals = TOTALS
+    pair_saved: PairSaved = PAIR_SAVED
+    pair_totals: PairTotals = PAIR_TOTALS
+    support_tail: SupportTail = SUPPORT_TAIL
+    farthest: float = FARTHEST
+    cross_scale: float = CROSS_SCALE
 
 
 def make_fields(
@@ -188,17 +188,4 @@ def make_fields(
         2 * BINS * invariant,
     )
     slot = Slot._make([*(sum(sizes[:i]) if n else -1 for i, n in enumerate(sizes)), sum(sizes)])
-    return Fields(
-        TICKET,
-        FAULTS,
-        HEADER,
-        ENTRY,
-        NOTES,
-        RECORD,
-        slot,
-        SAVED,
-        TOTALS,
-        PAIR_SAVED,
-        PAIR_TOTALS,
-        SUPPORT_TAIL,
-    )
+    return Fields(slot)

@@ -1,18 +1,20 @@
 """What a call asks for. Each option is declared once, here, with any check beyond its type."""
 
-import math
 import numbers
+import sys
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Annotated, Any, NamedTuple, cast, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_origin, get_type_hints
 
 import torch
 
 # Class indices travel as float32, which holds integers up to 2**24.
 MAX_VOCAB_SIZE = 2**24 - 2
 
+Check = Callable[[str, object], object]  # it takes an option's name and value
 
-def _one_of(*values: str | None, hint: str = "") -> Callable[[str, object], object]:
+
+def _one_of(*values: str | None, hint: str = "") -> Check:
     listed = f"{', '.join(map(repr, values[:-1]))} or {values[-1]!r}"
 
     def check(name: str, value: object) -> object:
@@ -29,52 +31,35 @@ def _logits_dtype(name: str, value: object) -> object:
     return value
 
 
-def _integer(name: str, value: object) -> int:
-    if isinstance(value, torch.SymInt):
-        return cast(int, value)  # `int` would tie a compiled graph to this value
-    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if not -(2**63) <= int(value) < 2**63:
-        raise ValueError(f"{name} must fit in int64, got {value}")
-    return int(value)
+def _number(kind: type, least: float, most: float, limits: str) -> Check:
+    """Return the check of an int or a float. `limits` says in words what it may be."""
+    accepted = (int, numbers.Integral) if kind is int else (float, int, numbers.Real)
+
+    def check(name: str, value: Any) -> object:
+        if isinstance(value, torch.SymInt):
+            return value  # a conversion would tie a compiled graph to this value
+        if isinstance(value, bool) or not isinstance(value, accepted):
+            wanted = "an int" if kind is int else "a Python number"
+            raise TypeError(f"{name} must be {wanted}, got {type(value).__name__}")
+        number: Any = value if type(value) is kind else kind(value)
+        if not least <= number <= most:
+            raise ValueError(f"{name} must be {limits}, got {number}")
+        return number
+
+    return check
 
 
-def _ignore_index(name: str, value: object) -> int:
+_integer = _number(int, -(2**63), 2**63 - 1, "within int64")
+_count = _number(int, 1, 2**63 - 1, "at least 1, and within int64")
+_classes = _number(int, 1, MAX_VOCAB_SIZE, f"from 1 to {MAX_VOCAB_SIZE}")
+_amount = _number(float, 0.0, sys.float_info.max, "finite and not negative")
+_share = _number(float, 0.0, 1.0, "from 0 to 1")
+# Scales reach the kernels as float32, multiplied by one another.
+_scale = _number(float, 1e-12, 1e12, "positive, from 1e-12 to 1e12")
+
+
+def _ignore_index(name: str, value: object) -> object:
     return -100 if value is None else _integer(name, value)  # as in `F.linear_cross_entropy`
-
-
-def _count(name: str, value: object) -> int:
-    if (number := _integer(name, value)) < 1:
-        raise ValueError(f"{name} must be at least 1, got {number}")
-    return number
-
-
-def _classes(name: str, value: object) -> int:
-    if (number := _count(name, value)) > MAX_VOCAB_SIZE:
-        raise ValueError(f"{name} must be at most {MAX_VOCAB_SIZE}, got {number}")
-    return number
-
-
-def _amount(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
-        raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
-    number = value if type(value) is float else float(value)
-    if not 0.0 <= number < math.inf:
-        raise ValueError(f"{name} must be finite and not negative, got {number}")
-    return number
-
-
-def _share(name: str, value: object) -> float:
-    if (number := _amount(name, value)) > 1.0:
-        raise ValueError(f"{name} must be from 0 to 1, got {number}")
-    return number
-
-
-def _scale(name: str, value: object) -> float:
-    # Scales reach the kernels as float32, multiplied by one another.
-    if not 1e-12 <= (number := _amount(name, value)) <= 1e12:
-        raise ValueError(f"{name} must be positive, from 1e-12 to 1e12, got {number}")
-    return number
 
 
 class Options(NamedTuple):
@@ -93,6 +78,7 @@ class Options(NamedTuple):
     invariant: bool = False
     label_smoothing: Annotated[float, _share] = 0.0
     z_loss: Annotated[float, _amount] = 0.0
+    scheduled: str = ""  # in a compiled graph, the names of those that may change from step to step
     # Of results per token.
     entropy: bool = False
     argmax: bool = False

@@ -48,14 +48,6 @@ class Pattern(NamedTuple):
     by_column: tuple[Tensor, Tensor] | None = None  # their stable sort, if it had to be made
 
 
-class SparseRows(NamedTuple):
-    """A matrix in compressed rows, with absent entries as in a `Pattern`."""
-
-    starts: Tensor
-    columns: Tensor
-    values: Tensor
-
-
 class SplitGradient(NamedTuple):
     """A chunk of the logits' gradient: a few exact entries a row, plus `scales[:, None] * tail`.
 

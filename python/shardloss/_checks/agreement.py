@@ -7,8 +7,7 @@ one has skipped a pass. A rank that fails before it, on whichever line, sends it
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from types import TracebackType
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 import torch
@@ -37,7 +36,7 @@ def refuse_capture(device: torch.device, cause: str, advice: str) -> None:
         )
 
 
-class Agreement:
+class Agreement(AbstractContextManager["Agreement"]):
     """A context around one call. `groups` are the head's, and then any that replicate it."""
 
     def __init__(self, groups: Sequence[ProcessGroup], device: torch.device) -> None:
@@ -46,10 +45,7 @@ class Agreement:
         self._has_met = False
         self._facts = Facts(data_parallel="mean")
 
-    def __enter__(self) -> "Agreement":
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, Exception) and not self._has_met and self.device.type != "meta":
             text = f"{type(error).__name__}: {error}".encode()[: _TEXT.size].ljust(_TEXT.size)
             self._all_gather([_REFUSED, *_TEXT.unpack(text)])

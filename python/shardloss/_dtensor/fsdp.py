@@ -1,7 +1,9 @@
 """Heads beside FSDP2: `data_parallel` on a weight as FSDP2 leaves it, and DTensor inputs."""
 
 import math
-from typing import cast
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -18,9 +20,51 @@ from shardloss._checks.agreement import Agreement
 from shardloss._dtensor.guard import admitted
 from shardloss._dtensor.placement import WeightOnMesh, axes_sharding
 from shardloss._dtensor.plain import Group, is_dtensor
-from shardloss._dtensor.replicas import summed_over
 from shardloss._head.data_parallel import DataRanks
-from shardloss._loss.autograd import nodes_behind
+from shardloss._loss.autograd import linear_map, nodes_behind
+
+# Each parameter's shard behind those nodes, for as long as some graph uses it.
+_in_use = weakref.WeakValueDictionary[Hashable, Tensor]()
+
+
+def _behind_nodes(shard: Tensor, replicas: Sequence[ProcessGroup]) -> Any:
+    *others, last = replicas
+    works: list[Any] = []
+
+    def start(grad: Tensor) -> Tensor:
+        grad = grad.contiguous()
+        for group in others:
+            dist.all_reduce(grad, group=group)
+        works.append(dist.all_reduce(grad, group=last, async_op=True))
+        return grad
+
+    def wait(grad: Tensor) -> Tensor:
+        while works:
+            works.pop().wait()
+        return grad
+
+    waiting = linear_map(shard, wait)
+    _torch_private.set_priority(waiting.grad_fn, None)
+    return linear_map(waiting, start)
+
+
+def _summed_over(replicas: Sequence[ProcessGroup], parameter: Tensor, shard: Tensor) -> Tensor:
+    """Return `parameter`'s local `shard`, with a gradient that is summed over HSDP's replicas.
+
+    FSDP never sees this gradient, so two autograd nodes add it up. The first starts an all-reduce
+    once every use of the parameter has contributed. The second waits for it, after all other nodes.
+    """
+    if not (torch.is_grad_enabled() and shard.requires_grad):
+        return shard
+    # A graph keeps a leaf alive, but any other tensor's address may be reused before it ends.
+    key = parameter.grad_fn or _torch_private.identity(parameter), parameter.output_nr
+    if (shared := _in_use.get(key)) is None or not shared.is_set_to(shard):
+        shared = _in_use[key] = _behind_nodes(shard, replicas)
+    use: Any = shared.view_as(shared)
+    use.grad_fn.metadata["shardloss"] = shared  # keeps it alive
+    # Replicas must start their collectives in one order, whichever of them kept an older graph.
+    _torch_private.set_priority(shared.grad_fn, use.grad_fn)
+    return use  # type: ignore[no-any-return]
 
 
 def _group(mesh: DeviceMesh, axes: list[int]) -> ProcessGroup:
@@ -29,7 +73,8 @@ def _group(mesh: DeviceMesh, axes: list[int]) -> ProcessGroup:
     if math.prod(map(mesh.size, axes)) == dist.get_world_size():
         return cast(ProcessGroup, dist.group.WORLD)
     names = cast(tuple[str, ...], mesh.mesh_dim_names)  # FSDP needs them under tensor parallelism
-    return _torch_private.flattened(mesh[tuple(names[i] for i in axes)]).get_group()
+    # The first call makes the group, and the root mesh keeps it.
+    return mesh[tuple(names[i] for i in axes)]._flatten().get_group()
 
 
 def groups_of(parameter: DTensor) -> list[ProcessGroup]:
@@ -128,4 +173,4 @@ class FsdpWeight(WeightOnMesh):
             of_grad = tuple(Partial() if p.is_replicate() else p for p in self.placements)
             return self.local(name, tensor, self.placements, of_grad)
         shard = self.local(name, admitted(tensor), self.placements)
-        return summed_over(self.replicas, tensor, shard) if self.replicas else shard
+        return _summed_over(self.replicas, tensor, shard) if self.replicas else shard

@@ -24,10 +24,9 @@ from shardloss._buffer.tensors import (
     Pattern,
     SplitGradient,
 )
-from shardloss._head.products import Chunk, Tile, UpstreamOf
+from shardloss._head.products import Chunk, SparseMatrix, Tile, UpstreamOf
 from shardloss._head.schedule import Schedule
 from shardloss._head.step import Step
-from shardloss._loss.sparse import SparseMatrix
 
 _RUN = 12288  # tokens, and one more for each channel: adding up runs then costs under a tenth
 _BLOCK = 64 << 20  # elements of a matmul's result that wait to be added

@@ -8,16 +8,16 @@ each token of a frozen head. Otherwise it leaves nothing, and the backward pass 
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardloss._buffer.fields import OF_LOSSES
 from shardloss._buffer.tensors import Outputs, Results, Upstream
 from shardloss._checks.facts import ANY
 from shardloss._head import fp8
 from shardloss._head.gradients import Gradients
-from shardloss._head.products import ALIGNMENT, Chunk, Head, Tile, UpstreamOf
+from shardloss._head.products import ALIGNMENT, Chunk, Head, SparseMatrix, Tile, UpstreamOf
 from shardloss._head.step import Step
 from shardloss._loss import passes
 from shardloss._loss.call import Call
@@ -35,8 +35,10 @@ def _project(
 ) -> Chunk:
     """Form a chunk's logits for these classes, always in the schedule's blocks."""
     if call.support is not None:
-        sparse = step.projections[0].project_sparse(call, step.kernels(call, classes), inputs[0])
-        return Chunk(rows, call, inputs, sparse)
+        kernels = step.kernels(call, classes)
+        pattern = kernels.pattern_of(call.support, call.targets, call.ids)
+        values = step.projections[0].project_sparse(kernels, pattern, inputs[0])
+        return Chunk(rows, call._replace(pattern=pattern), inputs, values)
     logits = [room[: rows.stop - rows.start, : classes.stop - classes.start] for room in rooms]
     blocks = step.schedule.blocks if classes == step.classes else [classes]
     for projection, out, input in zip(step.projections, logits, inputs, strict=True):
@@ -62,8 +64,7 @@ def _tiles(step: Step, upstream_of: UpstreamOf) -> Iterator[Tile]:
     # In the forward pass a block is not contiguous, and by that `project` shapes a bias's matmuls.
     width = tile_classes[0].stop + ALIGNMENT * (len(tile_classes) > 1)
     longest = max(chunks[-1].stop - chunks[0].start for chunks in runs)
-    is_dense = step.call.support is None
-    grads = step.projections[0].new_logits(longest * is_dense, width, step.dtype)
+    grads = step.projections[0].new_logits(longest * (step.call.support is None), width, step.dtype)
     # Logits in the gradient's dtype are formed where their gradient will lie.
     rooms = _new_logits(step, width, first_head=0 if step.is_widened else 1)
     for chunks in runs:
@@ -72,18 +73,16 @@ def _tiles(step: Step, upstream_of: UpstreamOf) -> Iterator[Tile]:
         calls = [step.tokens.gather_call(step.call, rows) for rows in chunks]
         inputs = step.inputs(run, for_gradients=True)
         for classes in tile_classes:
-            grad: Any = grads[: run.stop - run.start, : classes.stop - classes.start]
+            grad = grads[: run.stop - run.start, : classes.stop - classes.start]
             for rows, call in zip(chunks, calls, strict=True):
                 place = slice(rows.start - run.start, rows.stop - run.start)
                 outs = rooms if step.is_widened else [grad[place], *rooms]
                 chunk = _project(step, rows, call, [x[place] for x in inputs], outs, classes)
-                saved, upstream = upstream_of(chunk)
-                if is_dense:
-                    kernels = step.kernels(call, classes)
-                    passes.backward(chunk.call, kernels, chunk.logits, grad[place], saved, upstream)
-                else:
-                    grad = chunk.logits.differentiated(call, saved, upstream)
-            yield Tile(grad, inputs[0], run, classes)
+                kernels = step.kernels(call, classes)
+                passes.backward(chunk.call, kernels, chunk.logits, grad[place], *upstream_of(chunk))
+            pattern = chunk.call.pattern
+            sparse = pattern and SparseMatrix(kernels, pattern, chunk.logits, step.dtype)
+            yield Tile(sparse or grad, inputs[0], run, classes)
         del inputs, chunk  # before the next run's copy is made
 
 
@@ -174,7 +173,10 @@ def note(step: Step, saved: Tensor, upstream: Upstream) -> None:
     if tokens.shares_upstream and step.call.world() > 1:
         call = tokens.gather_call(step.call._replace(support=None), step.rows)
         upstream = tokens.gather_upstream(step.objective.of_results(upstream))
-        passes.note(call, step.shard_kernels, saved, upstream)
+        kernels = step.shard_kernels
+        if passes.takes_notes(call, kernels):
+            rows = passes.for_first_ids(call, kernels, saved, upstream)
+            kernels.note_upstream(call.targets, *rows, OF_LOSSES)
 
 
 def _recompute(step: Step, saved: Tensor, upstream: Upstream) -> Head:

@@ -3,8 +3,8 @@
 They stay aligned for cuBLAS, and their float32 sums need little memory.
 """
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,10 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardloss import _torch_private
-from shardloss._backends import Kernels
-from shardloss._buffer.tensors import Upstream
+from shardloss._backends import Kernels, warn_once
+from shardloss._buffer.tensors import Pattern, Upstream
 from shardloss._loss.call import Call
-from shardloss._loss.sparse import SparseMatrix
 
 # What the public functions call a head's input, weight and bias.
 STUDENT = "input", "linear_weight", "linear_bias"
@@ -52,11 +51,36 @@ class Head(NamedTuple):
         return None
 
 
+@dataclass
+class SparseMatrix:
+    """Some entries of the logits' gradient, as a `[rows, valid_width]` matrix."""
+
+    kernels: Kernels
+    pattern: Pattern
+    values: Tensor
+    operand: torch.dtype  # to which the other factor of a product is rounded
+
+    def multiply_into(self, out: Tensor, dense: Tensor, accumulate: bool) -> None:
+        self.kernels.multiply_sparse(
+            out, self.pattern, self.values, dense, self.operand, accumulate
+        )
+
+    @cached_property
+    def T(self) -> "SparseMatrix":
+        """Each class adds up its tokens in their order, where atomic sums would vary."""
+        columns, order = self.pattern.by_column or self.pattern.columns.sort(stable=True)
+        classes = torch.arange(self.kernels.plan.valid_width + 1, device=order.device)
+        pattern = Pattern(
+            torch.searchsorted(columns, classes.int()), columns, self.pattern.rows[order]
+        )
+        return replace(self, pattern=pattern, values=self.values[order])
+
+
 class Chunk(NamedTuple):
     rows: slice
     call: Call  # with its targets, and any teacher's logits
     inputs: list[Tensor]  # the student's, and any teacher's
-    logits: Any  # the student's: a tensor, or a support's `SparseMatrix`
+    logits: Tensor  # the student's
 
 
 UpstreamOf = Callable[[Chunk], tuple[Tensor, Upstream]]  # its saved numbers, and its gradients
@@ -134,11 +158,9 @@ def _multiply_widening(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> b
     except RuntimeError as error:
         _refuses_out_dtype.add((a.device, a.dtype))
         cause = str(error).partition("\n")[0]
-        warnings.warn(
+        warn_once(
             f"shardloss's fused head multiplies {a.dtype} factors in many slow {out.dtype} "
-            f"products, because PyTorch refused out_dtype on {a.device}: {cause}",
-            RuntimeWarning,
-            stacklevel=2,
+            f"products, because PyTorch refused out_dtype on {a.device}: {cause}"
         )
         return False
     return True
@@ -251,11 +273,16 @@ class Projection:
         if self.low_rank is not None:
             multiply_into(out, input[:, self.hidden :], self.low_rank[classes].t(), accumulate=True)
 
-    def project_sparse(self, call: Call, kernels: Kernels, input: Tensor) -> SparseMatrix:
-        """Return the logits at the call's support."""
+    def project_sparse(self, kernels: Kernels, pattern: Pattern, input: Tensor) -> Tensor:
+        """Return the logits at the pattern."""
         # The kernels round the rows that they read, so autocast costs no copy.
         self.weight = self.head.weight[: self.valid_width]
-        return SparseMatrix.projected(call, kernels, input, self.weight, self.bias, self.low_rank)
+        if not self.valid_width:  # such as a head that this rank refuses
+            return torch.zeros_like(pattern.columns, dtype=kernels.wide)
+        values = kernels.project_values(pattern, input[:, : self.hidden], self.weight, self.bias)
+        if self.low_rank is not None:
+            values += kernels.project_values(pattern, input[:, self.hidden :], self.low_rank, None)
+        return values
 
     def add_input_grad(self, total: Sum, rows: slice, tile: Tile) -> None:
         """Add what the tile contributes to these `rows` of the sum."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardloss import _torch_private
 from shardloss._backends import Kernels
+from shardloss._buffer.options import Options
 from shardloss._head import schedule
 from shardloss._head.objectives import Objective, TokenLoss, TokenLossObjective, total_weight
 from shardloss._head.products import STUDENT, TEACHER, Head, Projection
@@ -23,11 +24,9 @@ _MOST_HEADROOM = 32.0  # that z-loss may take of float16's range
 _recomputing_heads = set[Hashable]()
 
 
-def _z_loss_bound(call: Call) -> float:
+def _z_loss_bound(options: Options) -> float:
     """Return the most that z-loss can add to the gradient of a float16 logit."""
-    options = call.options
-    scheduled = call.scheduled
-    if scheduled is not None and (options.z_loss or "z_loss" in scheduled.names):
+    if options.scheduled and (options.z_loss or "z_loss" in options.scheduled):
         return math.inf
     largest_logit = options.softcap or torch.finfo(torch.float16).max * options.logit_scale
     return 2 * options.z_loss * (largest_logit + 24 * math.log(2))
@@ -109,7 +108,7 @@ def make_request(
     if dtype == torch.float16:  # the loss scale is unknown, so one number must fit all into range
         in_forward &= is_frozen and objective.name != "loss_fn" and options.kind != "distillation"
         in_forward &= call.targets.temperature is None and not options.data_parallel
-        in_forward &= _z_loss_bound(call) <= _MOST_HEADROOM
+        in_forward &= _z_loss_bound(options) <= _MOST_HEADROOM
     if in_forward and not objective.is_sum:
         # A token's input gradient is one row times its upstream gradient, if it has just one.
         in_forward = is_frozen and call.ids is None and not traced
@@ -154,7 +153,7 @@ class Step(Request):
         call = self.call
         options = self.call.options
         if self.dtype == torch.float16:
-            bound = self.one() * (_class_weight_bound(call) + _z_loss_bound(call))
+            bound = self.one() * (_class_weight_bound(call) + _z_loss_bound(options))
             bound *= options.logit_scale / options.temperature / _FLOAT16_TOP
             return bound.log2().ceil().exp2()
         if self.objective.name != "mean":

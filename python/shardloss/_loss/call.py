@@ -1,32 +1,22 @@
 """A call as the passes take it, with plain tensors and a group, and its ready kernels."""
 
-import os
 from collections.abc import Sequence
 from functools import lru_cache
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from shardloss import _backends
-from shardloss._backends import Kernels
+from shardloss._backends import Kernels, choose
 from shardloss._buffer.options import Options
 from shardloss._buffer.plan import make_plan, parts_for
-from shardloss._buffer.tensors import Reporting, Support, Targets, new_tuple
+from shardloss._buffer.tensors import Pattern, Reporting, Support, Targets, new_tuple
 from shardloss._checks.facts import is_exact, read_environment
 from shardloss._checks.history import history_of
 from shardloss._checks.ledger import Ledger
 
 CALL_TENSORS = 7  # as `Call.tensors` lists them
-
-
-class Scheduled(NamedTuple):
-    """In a compiled graph, the options that may change from step to step."""
-
-    names: tuple[str, ...]
-    values: Tensor
 
 
 class Call(NamedTuple):
@@ -39,7 +29,8 @@ class Call(NamedTuple):
     ids: Tensor | None = None  # [..., K]; the target is then the first that is not ignored
     teacher: Tensor | None = None  # its logits
     support: Support | None = None
-    scheduled: Scheduled | None = None
+    pattern: Pattern | None = None  # of the support, if the logits are only its entries
+    schedule: Tensor | None = None  # the values of `options.scheduled`
     first_token: int = 0  # if these tokens are a chunk
     positions: Tensor | None = None  # of all chunks' tokens among the caller's, if those differ
 
@@ -74,13 +65,12 @@ def _prepared(
     ledger: Ledger | None,
     *for_plan: Any,
 ) -> Kernels:
-    """Keyed by numbers and a ledger, so that it keeps no process group alive."""
+    """Keyed by SHARDLOSS_BACKEND, numbers and a ledger, so it keeps no process group alive."""
     plan = make_plan(*for_plan)
     if columns is not None:
         first, end = columns
         plan = plan._replace(start=plan.start + first, width=end - first, valid_width=end - first)
-    module = _backends.choose(backend.decode() if backend else None, device.type, dtype)
-    kernels: Kernels = module.Kernels(plan, dtype, device)
+    kernels = choose(device.type, dtype)(plan, dtype, device)
     kernels.ledger = ledger
     return kernels
 
@@ -127,7 +117,3 @@ def header_kernels(
 ) -> Kernels:
     """Return kernels that describe a shard of `width` classes, and read none of it."""
     return kernels_for(call.without_tokens(), dtype, width, misfit=misfit, columns=(0, 0))
-
-
-def backend_for(like: Tensor) -> ModuleType:
-    return _backends.choose(os.getenv("SHARDLOSS_BACKEND"), like.device.type, like.dtype)

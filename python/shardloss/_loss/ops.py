@@ -14,7 +14,7 @@ from shardloss import _torch_private
 from shardloss._buffer import tensors
 from shardloss._buffer.options import OPTION_TYPES, Options
 from shardloss._buffer.tensors import Outputs, Results, Targets
-from shardloss._loss.call import Call, Scheduled
+from shardloss._loss.call import Call
 from shardloss._loss.revision import REVISION
 
 UPSTREAM = (
@@ -25,13 +25,10 @@ OUTPUTS = RESULTS + 2
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES = {bool: "bool", str: "str", int: "SymInt", float: "float", torch.dtype: "ScalarType"}
 _SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}  # type: ignore[misc]
-_CALL_TENSORS = (
-    "weight token_temperature token_ids teacher support support_offsets scheduled_values"
-)
+_CALL_TENSORS = "weight token_temperature token_ids teacher support support_offsets schedule"
 _CALL_ARGUMENTS = (
     "Tensor target",
     *(f"Tensor? {name}" for name in _CALL_TENSORS.split()),
-    "str scheduled_names",
     "str groups",
     "int revision",
     *(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in OPTION_TYPES.items()),
@@ -93,34 +90,35 @@ def _with_schedule(call: Call) -> Call:
         return call
     one = torch.ones((), dtype=torch.float64, device="cpu")
     values = torch.stack([one * given.pop(name) for name in names])
-    return call._replace(options=Options(**given), scheduled=Scheduled(tuple(names), values))
+    return call._replace(
+        options=Options(**given)._replace(scheduled=" ".join(names)), schedule=values
+    )
 
 
 def _flatten_call(call: Call) -> tuple[Any, ...]:
-    names, values = call.scheduled or ((), None)
     groups = ["" if g is None else g.group_name for g in (call.group, *call.batch_groups)]
-    return *call.tensors(), values, " ".join(names), " ".join(groups), REVISION, *call.options
+    return *call.tensors(), call.schedule, " ".join(groups), REVISION, *call.options
 
 
 def _unflatten_call(arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     """Return the call, and the op's other arguments."""
     first = -len(_CALL_ARGUMENTS)
-    *of_call, values, names, groups, _ = arguments[first : -len(OPTION_TYPES)]
+    *of_call, schedule, groups, _ = arguments[first : -len(OPTION_TYPES)]
     group, *batch_groups = (_torch_private.group_named(n) if n else None for n in groups.split(" "))
     call = Call(
         Options(*arguments[-len(OPTION_TYPES) :]),
         Targets(of_call[0]),
         group,
         tuple(filter(None, batch_groups)),
-        scheduled=None if values is None else Scheduled(tuple(names.split()), values),
+        schedule=schedule,
     )
     return call.with_tensors(of_call), arguments[:first]
 
 
 def _runnable(call: Call) -> Call:
-    if call.scheduled is not None:
-        numbers = dict(zip(call.scheduled.names, call.scheduled.values.tolist(), strict=True))
-        call = call._replace(options=call.options._replace(**numbers), scheduled=None)
+    if call.schedule is not None:
+        numbers = dict(zip(call.options.scheduled.split(), call.schedule.tolist(), strict=True))
+        call = call._replace(options=call.options._replace(**numbers, scheduled=""), schedule=None)
     # A compiler may drop a `contiguous()` that it takes for a mere matter of layout.
     dense = [x if x is None or x is call.teacher else x.contiguous() for x in call.tensors()]
     return call.with_tensors(dense)
@@ -176,7 +174,7 @@ class Op:
         self.uncaptured = define(f"{name}_uncaptured", torch.Tag.cudagraph_unsafe)
 
     def __call__(self, call: Call, *arguments: Any) -> Any:
-        reads_on_host = call.scheduled is not None or call.options.skip_ignored
+        reads_on_host = call.options.scheduled or call.options.skip_ignored
         op = self.uncaptured if reads_on_host else self.capturable
         # torch 2.11 merges equal calls despite their side effects, perhaps on one rank alone. It
         # never takes two results of `torch.empty` for equal.
@@ -201,7 +199,7 @@ class Differentiable:
     ) -> None:
         def run(*flat: Any) -> Any:
             call, others = _unflatten_call(flat)
-            if call.scheduled is not None and not is_traced(call.scheduled.values):
+            if call.options.scheduled and not is_traced(call.schedule):
                 call = _runnable(call)
             return body(call, *others)
 

@@ -16,14 +16,13 @@ from shardloss import _torch_private
 from shardloss._backends import Kernels
 from shardloss._buffer.fields import ENTRY, OF_LOSSES, PAIR_TOTALS, SAMPLES, SAVED, TOTALS
 from shardloss._buffer.plan import Plan
-from shardloss._buffer.tensors import Outputs, Results, Upstream
+from shardloss._buffer.tensors import Outputs, Pattern, Results, Support, Upstream
 from shardloss._checks import judge
 from shardloss._checks.buffer import entries_of
 from shardloss._checks.facts import Facts, encode
 from shardloss._checks.history import history_of
 from shardloss._loss.call import Call
 from shardloss._loss.ops import Op
-from shardloss._loss.sparse import SparseMatrix
 
 # `dist.all_reduce` would build these anew at each step, and check the group.
 _BLOCKING_SUM = dist.AllreduceOptions()
@@ -46,13 +45,8 @@ def profiled(name: str, kernels: Kernels) -> AbstractContextManager[object]:
     return _torch_private.profiler_range(f"shardloss::{name}[{kernels.name}]")
 
 
-def forward(
-    call: Call, kernels: Kernels, logits: Tensor | SparseMatrix, opening: Opening | None
-) -> Outputs:
-    """Return the results over this group's tokens. A call's later chunks have no `opening`.
-
-    With a support, a head forms only those logits, and passes them as a sparse matrix.
-    """
+def forward(call: Call, kernels: Kernels, logits: Tensor, opening: Opening | None) -> Outputs:
+    """Return the results over this group's tokens. A call's later chunks have no `opening`."""
     plan = kernels.plan
     targets = call.targets
     ids = call.ids
@@ -63,10 +57,11 @@ def forward(
         _open_call(call, kernels, opening.size or size, opening)
 
     # 1. Each rank reads its logits once, and fills its share of the buffer.
-    if isinstance(logits, SparseMatrix):
-        buffer = logits.statistics(call)
-    elif call.support is not None:
-        buffer = SparseMatrix.gathered(call, kernels, logits).statistics(call)
+    if call.support is not None:
+        entries = _entries(call, kernels, logits, call.support)
+        buffer = kernels.support_statistics(*entries, call.support, targets)
+        if ids is not None:
+            kernels.gather_sparse_ids(*entries, ids, targets, buffer)
     elif call.teacher is not None:
         buffer = kernels.pair_statistics(logits, _teacher(call, logits), targets)
     else:
@@ -96,13 +91,11 @@ def forward(
     if call.support is not None:
         kernels.check_support(buffer, targets, call.reporting())
     _raise_faults(call, kernels, buffer)
-    if opening is not None and opening.inputs and infers(call):
+    if opening is not None and opening.inputs and _infers(call):
         kernels.compare_inputs(message)
         _raise_faults(call, kernels, message)
 
     # 4. Two kinds of call go on from there.
-    if isinstance(logits, SparseMatrix):
-        return outputs
     if call.teacher is not None:
         return _divergence(call, kernels, logits, buffer, outputs)
     if call.options.k:
@@ -121,35 +114,53 @@ def backward(
 ) -> None:
     """Write the logits' gradient to `out`, which may be `logits`. Nothing is sent.
 
-    With `notes`, also do as `note` does. A head notes its whole pass instead of each chunk's.
+    The entries of a `pattern` get it in place. With `notes`, the pass enters any ledger of the
+    group. A head notes its whole pass instead of each chunk's.
     """
     targets = call.targets
     ids = call.ids
-    if ids is not None and upstream.value is not None and call.support is None:
-        # The further ids' columns are written after the rest of the row.
-        of_rows, rest = kernels.split_upstream(ids, targets, saved, upstream)
-        backward(call._replace(ids=None), kernels, logits, out, of_rows, rest, notes)
-        kernels.scatter_ids(out, ids, targets, saved, upstream.value, rest)
-        return
-    if notes:
-        note(call, kernels, saved, upstream)
+    of_rows, rest = for_first_ids(call, kernels, saved, upstream)
+    if notes and takes_notes(call, kernels):
+        kernels.note_upstream(targets, of_rows, rest, OF_LOSSES)
+    # Any further ids' columns are written after the rest of the row.
     if call.support is not None:
-        grad = SparseMatrix.gathered(call, kernels, logits).differentiated(call, saved, upstream)
-        kernels.scatter_values(grad.pattern, grad.values, out.zero_())
+        entries = _entries(call, kernels, logits, call.support)
+        kernels.support_gradient(*entries, targets, of_rows, rest)
+        if ids is not None and upstream.value is not None:
+            kernels.scatter_sparse_ids(*entries, ids, targets, saved, upstream.value, rest)
+        if call.pattern is None:
+            kernels.scatter_values(*entries, out.zero_())
     elif call.teacher is not None:
         kernels.pair_gradient(logits, _teacher(call, logits), out, targets, saved, upstream)
-    elif ids is None:
-        kernels.gradient(logits, out, targets, saved, upstream)
     else:
-        kernels.gradient(logits, out, targets, saved[:, : SAVED.size].contiguous(), upstream)
+        kernels.gradient(logits, out, targets, of_rows, rest)
+        if ids is not None and upstream.value is not None:
+            kernels.scatter_ids(out, ids, targets, saved, upstream.value, rest)
 
 
-def note(call: Call, kernels: Kernels, saved: Tensor, upstream: Upstream) -> None:
-    """Add a backward pass to the group's ledger, if there is one."""
-    if kernels.ledger is not None and infers(call):
-        if call.ids is not None and upstream.value is not None:
-            saved, upstream = kernels.split_upstream(call.ids, call.targets, saved, upstream)
-        kernels.note_upstream(call.targets, saved, upstream, OF_LOSSES)
+def for_first_ids(
+    call: Call, kernels: Kernels, saved: Tensor, upstream: Upstream
+) -> tuple[Tensor, Upstream]:
+    """Return both as the row kernels take them, which know of one id per token."""
+    if call.ids is None:
+        return saved, upstream
+    if upstream.value is None:
+        return saved[:, : SAVED.size].contiguous(), upstream
+    return kernels.split_upstream(call.ids, call.targets, saved, upstream)
+
+
+def takes_notes(call: Call, kernels: Kernels) -> bool:
+    return kernels.ledger is not None and _infers(call)
+
+
+def _entries(
+    call: Call, kernels: Kernels, logits: Tensor, support: Support
+) -> tuple[Pattern, Tensor]:
+    """Return the pattern of the call's support, and the logits there."""
+    if call.pattern is not None:
+        return call.pattern, logits
+    pattern = kernels.pattern_of(support, call.targets, call.ids)
+    return pattern, kernels.gather_values(pattern, logits)
 
 
 def _teacher(call: Call, logits: Tensor) -> Tensor:
@@ -233,7 +244,7 @@ def _raise_faults(call: Call, kernels: Kernels, message: Tensor) -> None:
         _fail(call, kernels.plan, message)
 
 
-def infers(call: Call) -> bool:
+def _infers(call: Call) -> bool:
     """Return whether the ranks compare this call's hidden states and upstream gradients."""
     return call.group is not None and history_of(call.group).infers
 

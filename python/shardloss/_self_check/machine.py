@@ -8,14 +8,18 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
 
 import shardloss
-from shardloss import _backends
+from shardloss._backends import resolve
 
 _PACKAGES = "triton liger-kernel cut-cross-entropy flash-attn quack-kernels transformer-engine trl"
 
@@ -107,11 +111,10 @@ def device_name(device: str) -> str:
 
 
 def _backend(device: str) -> str:
-    choice = os.environ.get("SHARDLOSS_BACKEND"), device, torch.float32
-    name, obstacle = _backends.resolve(*choice)
-    if obstacle:
-        return f"{name}, a SLOW FALLBACK, because {obstacle}"
-    return f"{name}, {_backends.choose(*choice).describe()}"
+    found = resolve(os.getenv("SHARDLOSS_BACKEND"), device, torch.float32)
+    if isinstance(found, str):
+        return f"reference, a SLOW FALLBACK, because {found}"
+    return f"{found.name}, {found.describe()}"
 
 
 def _of_all_ranks(text: str) -> str:
@@ -147,3 +150,18 @@ def describe(device: str) -> Machine:
         backend=_of_all_ranks(backend),
         versions=versions,
     )
+
+
+def _all_gather(input: Tensor, ranks: int, group: GroupName | ProcessGroup) -> Tensor:
+    gathered = input.new_empty((ranks * len(input), *input.shape[1:]))
+    group = _resolve_process_group(group) if isinstance(group, str) else group
+    dist.all_gather_into_tensor(gathered, input.contiguous(), group=group)
+    return gathered
+
+
+@cache
+def stage_gathers_on_the_host() -> torch.library.Library:
+    """For ranks that share a GPU. DTensor's own all-gather would hand gloo a device pointer."""
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    library.impl("all_gather_into_tensor", _all_gather, "CUDA")
+    return library

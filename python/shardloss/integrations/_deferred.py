@@ -33,11 +33,6 @@ class DeferredLogits:
     cap: float | None = None
     bias: Tensor | None = None
 
-    def __post_init__(self) -> None:
-        self.dtype = self.hidden.dtype
-        self.device = self.hidden.device
-        self.ndim = self.hidden.ndim
-
     def options(self) -> dict[str, Any]:
         """Return the keywords by which a `linear_` function gives these logits."""
         scale = self.scale * (self.cap or 1)
@@ -49,9 +44,6 @@ class DeferredLogits:
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
-
-    def dim(self) -> int:
-        return self.ndim
 
     def __mul__(self, factor: object) -> "DeferredLogits":
         if not isinstance(factor, (int, float)) or factor <= 0:
@@ -102,7 +94,9 @@ class DeferredLogits:
         """The kernels work in float32 and take any strides, so conversions change nothing."""
         return self
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
+        if name in ("dtype", "device", "ndim", "dim"):
+            return getattr(self.hidden, name)
         raise Unsupported(f"it applies {name} to its logits")
 
     @classmethod

@@ -41,110 +41,10 @@ def _tails(buffer: Tensor, plan: Plan) -> tuple[Tensor, ...]:
     return records_of(buffer, plan)[:, plan.tail :][:, : sum(sizes)].split(sizes, 1)
 
 
-def _fill_tails(
-    kernels: RowKernels, targets: Targets, buffer: Tensor, ids: Tensor, columns: Tensor, x: Tensor
-) -> None:
-    plan = kernels.plan
-    fingerprints, v = _tails(buffer, plan)
-    fingerprints.copy_(fingerprint(digest(id_codes(_by_row(ids), plan))))
-    v.copy_(kernels._capped(x.to(v.dtype), targets).masked_fill(columns == NO_CLASS, 0))
-
-
-def gather_ids(
-    kernels: RowKernels, logits: Tensor, ids: Tensor, targets: Targets, buffer: Tensor
-) -> None:
-    """Fill the records' tails."""
-    plan = kernels.plan
-    x = columns = columns_of(_by_row(ids), plan)
-    if plan.valid_width:
-        x = _by_row(logits.gather(-1, _like_rows(columns.clamp(max=plan.valid_width - 1), logits)))
-    _fill_tails(kernels, targets, buffer, ids, columns, x)
-
-
-def merge_ids(
-    kernels: RowKernels,
-    buffer: Tensor,
-    ids: Tensor,
-    targets: Targets,
-    outputs: Outputs,
-    reporting: Reporting,
-) -> tuple[Tensor, Tensor]:
-    """Check the ids, and return what `new_id_results` describes."""
-    buffer[FAULTS] += judge.count_faults(judge.id_findings(buffer, ids, kernels.plan))
-    _, v = _tails(buffer, kernels.plan)
-    logprob = kernels._logprobs(v, targets, outputs.saved).view(ids.shape)
-    logprob = logprob.where(ids != targets.target[..., None], outputs.results.value[..., None])
-    return logprob.where(kernels._counted(ids), 0), torch.cat([outputs.saved, v], 1)
-
-
-def split_upstream(
-    kernels: RowKernels, ids: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
-) -> tuple[Tensor, Upstream]:
-    """Return what `gradient` needs to be right in every column but those of the further ids.
-
-    Each of those ids' log-probabilities is its logit less the log-sum-exp. `saved` is from
-    `merge_ids`, and `upstream.value` is `[rows, K]` with any strides.
-    """
-    assert upstream.value is not None
-    ids = _by_row(ids)
-    grad = upstream.value.where(kernels._counted(ids), 0)
-    is_target = ids == targets.target.view(-1, 1)
-    on_all = -grad.masked_fill(is_target, 0).sum(1)
-    if upstream.logsumexp is not None:
-        on_all += upstream.logsumexp
-    rest = Upstream(grad.where(is_target, 0).sum(1), on_all, upstream.entropy)
-    return saved[:, : SAVED.size].contiguous(), rest
-
-
-def _further(
-    kernels: RowKernels, ids: Tensor, targets: Targets, saved: Tensor, grad: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return the further ids' columns, and their gradients with the log-sum-exp held still."""
-    plan = kernels.plan
-    ids = _by_row(ids)
-    columns = columns_of(ids, plan).masked_fill_(ids == targets.target.view(-1, 1), NO_CLASS)
-    slope = kernels._scales(targets)[:, None] * cap_slope(saved[:, SAVED.size :], plan.tanh_scale)
-    return columns, (grad * slope).masked_fill_(columns == NO_CLASS, 0)
-
-
 def _summed(terms: Tensor, places: Tensor, size: int) -> Tensor:
     """Add up the terms at each place. In float64, every device does this in a fixed order."""
     sums = terms.new_zeros(size, dtype=torch.float64)
     return sums.index_put_((places,), terms.double(), accumulate=True)
-
-
-def scatter_ids(
-    kernels: RowKernels,
-    out: Tensor,
-    ids: Tensor,
-    targets: Targets,
-    saved: Tensor,
-    grad: Tensor,
-    rest: Upstream,
-) -> None:
-    """Write the further ids' columns anew, so that they too are rounded once.
-
-    `grad` is the gradient of the log-probabilities, and `rest` is from `split_upstream`.
-    """
-    if not kernels.plan.valid_width:
-        return
-    columns, grad = _further(kernels, ids, targets, saved, grad)
-    columns, order = columns.sort(stable=True)
-    repeats = (columns.diff(prepend=columns[:, :1] - 1) != 0).flatten().cumsum(0).view_as(order)
-    grad = _summed(grad.gather(1, order), repeats, repeats.numel() + 1)[repeats]
-    v = saved[:, SAVED.size :].gather(1, order)
-    counted = kernels._counted(targets.target.view(-1, 1))
-    block = Block(v, v, columns, torch.zeros_like(counted), counted)
-    grad += kernels._gradient(block, targets, saved[:, : SAVED.size], rest)
-
-    # An id with no column repeats its row's first write, or else what column 0 holds.
-    present = columns != NO_CLASS
-    grad = grad.to(out.dtype).where(present, out[..., :1].reshape(-1, 1))
-    grad = grad.where(present, grad[:, :1])
-    columns = columns.where(present, columns[:, :1] % NO_CLASS)
-    if out.element_size() == 2:  # a CPU would scatter these floats through a float32 copy
-        out = out.view(torch.int16)
-    out.scatter_(-1, _like_rows(columns, out), _like_rows(grad.view(out.dtype), out))
 
 
 def _entries_of(pattern: Pattern, columns: Tensor) -> Tensor:
@@ -154,29 +54,123 @@ def _entries_of(pattern: Pattern, columns: Tensor) -> Tensor:
     return order[torch.searchsorted(keys, rows << 24 | columns).clamp(max=len(keys) - 1)]
 
 
-def gather_sparse_ids(
-    kernels: RowKernels,
-    pattern: Pattern,
-    values: Tensor,
-    ids: Tensor,
-    targets: Targets,
-    buffer: Tensor,
-) -> None:
-    """Do as `gather_ids` does, from a pattern that was made with those ids."""
-    columns = columns_of(_by_row(ids), kernels.plan)
-    _fill_tails(kernels, targets, buffer, ids, columns, values[_entries_of(pattern, columns)])
+class IdKernels(RowKernels):
+    def _fill_tails(
+        self, targets: Targets, buffer: Tensor, ids: Tensor, columns: Tensor, x: Tensor
+    ) -> None:
+        plan = self.plan
+        fingerprints, v = _tails(buffer, plan)
+        fingerprints.copy_(fingerprint(digest(id_codes(_by_row(ids), plan))))
+        v.copy_(self._capped(x.to(v.dtype), targets).masked_fill(columns == NO_CLASS, 0))
 
+    def gather_ids(self, logits: Tensor, ids: Tensor, targets: Targets, buffer: Tensor) -> None:
+        """Fill the records' tails."""
+        plan = self.plan
+        x = columns = columns_of(_by_row(ids), plan)
+        if plan.valid_width:
+            x = _by_row(
+                logits.gather(-1, _like_rows(columns.clamp(max=plan.valid_width - 1), logits))
+            )
+        self._fill_tails(targets, buffer, ids, columns, x)
 
-def scatter_sparse_ids(
-    kernels: RowKernels,
-    pattern: Pattern,
-    values: Tensor,
-    ids: Tensor,
-    targets: Targets,
-    saved: Tensor,
-    grad: Tensor,
-    rest: Upstream,
-) -> None:
-    """Complete what `support_gradient` has left. The values are not rounded, so this only adds."""
-    columns, grad = _further(kernels, ids, targets, saved, grad)
-    values += _summed(grad, _entries_of(pattern, columns), len(values))
+    def merge_ids(
+        self,
+        buffer: Tensor,
+        ids: Tensor,
+        targets: Targets,
+        outputs: Outputs,
+        reporting: Reporting,
+    ) -> tuple[Tensor, Tensor]:
+        """Check the ids, and return what `new_id_results` describes."""
+        buffer[FAULTS] += judge.count_faults(judge.id_findings(buffer, ids, self.plan))
+        _, v = _tails(buffer, self.plan)
+        logprob = self._logprobs(v, targets, outputs.saved).view(ids.shape)
+        logprob = logprob.where(ids != targets.target[..., None], outputs.results.value[..., None])
+        return logprob.where(self._counted(ids), 0), torch.cat([outputs.saved, v], 1)
+
+    def split_upstream(
+        self, ids: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
+    ) -> tuple[Tensor, Upstream]:
+        """Return what `gradient` needs to be right in every column but those of the further ids.
+
+        Each of those ids' log-probabilities is its logit less the log-sum-exp. `saved` is from
+        `merge_ids`, and `upstream.value` is `[rows, K]` with any strides.
+        """
+        assert upstream.value is not None
+        ids = _by_row(ids)
+        grad = upstream.value.where(self._counted(ids), 0)
+        is_target = ids == targets.target.view(-1, 1)
+        on_all = -grad.masked_fill(is_target, 0).sum(1)
+        if upstream.logsumexp is not None:
+            on_all += upstream.logsumexp
+        rest = Upstream(grad.where(is_target, 0).sum(1), on_all, upstream.entropy)
+        return saved[:, : SAVED.size].contiguous(), rest
+
+    def _further(
+        self, ids: Tensor, targets: Targets, saved: Tensor, grad: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the further ids' columns, and their gradients with the log-sum-exp held still."""
+        plan = self.plan
+        ids = _by_row(ids)
+        columns = columns_of(ids, plan).masked_fill_(ids == targets.target.view(-1, 1), NO_CLASS)
+        slope = self._scales(targets)[:, None] * cap_slope(saved[:, SAVED.size :], plan.tanh_scale)
+        return columns, (grad * slope).masked_fill_(columns == NO_CLASS, 0)
+
+    def scatter_ids(
+        self,
+        out: Tensor,
+        ids: Tensor,
+        targets: Targets,
+        saved: Tensor,
+        grad: Tensor,
+        rest: Upstream,
+    ) -> None:
+        """Write the further ids' columns anew, so that they too are rounded once.
+
+        `grad` is the gradient of the log-probabilities, and `rest` is from `split_upstream`.
+        """
+        if not self.plan.valid_width:
+            return
+        columns, grad = self._further(ids, targets, saved, grad)
+        columns, order = columns.sort(stable=True)
+        repeats = (columns.diff(prepend=columns[:, :1] - 1) != 0).flatten().cumsum(0).view_as(order)
+        grad = _summed(grad.gather(1, order), repeats, repeats.numel() + 1)[repeats]
+        v = saved[:, SAVED.size :].gather(1, order)
+        counted = self._counted(targets.target.view(-1, 1))
+        block = Block(v, v, columns, torch.zeros_like(counted), counted)
+        grad += self._gradient(block, targets, saved[:, : SAVED.size], rest)
+
+        # An id with no column repeats its row's first write, or else what column 0 holds.
+        present = columns != NO_CLASS
+        grad = grad.to(out.dtype).where(present, out[..., :1].reshape(-1, 1))
+        grad = grad.where(present, grad[:, :1])
+        columns = columns.where(present, columns[:, :1] % NO_CLASS)
+        if out.element_size() == 2:  # a CPU would scatter these floats through a float32 copy
+            out = out.view(torch.int16)
+        out.scatter_(-1, _like_rows(columns, out), _like_rows(grad.view(out.dtype), out))
+
+    def gather_sparse_ids(
+        self,
+        pattern: Pattern,
+        values: Tensor,
+        ids: Tensor,
+        targets: Targets,
+        buffer: Tensor,
+    ) -> None:
+        """Do as `gather_ids` does, from a pattern that was made with those ids."""
+        columns = columns_of(_by_row(ids), self.plan)
+        self._fill_tails(targets, buffer, ids, columns, values[_entries_of(pattern, columns)])
+
+    def scatter_sparse_ids(
+        self,
+        pattern: Pattern,
+        values: Tensor,
+        ids: Tensor,
+        targets: Targets,
+        saved: Tensor,
+        grad: Tensor,
+        rest: Upstream,
+    ) -> None:
+        """Complete what `support_gradient` has left. Nothing is rounded yet, so this only adds."""
+        columns, grad = self._further(ids, targets, saved, grad)
+        values += _summed(grad, _entries_of(pattern, columns), len(values))

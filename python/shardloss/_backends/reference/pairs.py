@@ -35,16 +35,6 @@ from shardloss._buffer.tensors import Outputs, Results, Targets, Upstream
 from shardloss._checks.buffer import new_buffer, records_of
 
 
-def _pairs(
-    kernels: RowKernels, logits: Tensor, teacher: Tensor, targets: Targets
-) -> Iterator[tuple[Block, Block]]:
-    return zip(
-        kernels._blocks(logits, targets, kernels.plan.tanh_scale),
-        kernels._blocks(teacher, targets, kernels.plan.soft.teacher_tanh_scale),
-        strict=True,
-    )
-
-
 def _apart(gap: Tensor, teacher_gap: Tensor, soft: Soft) -> Tensor:
     """Return a term of a slot's `cross`."""
     return gap * CROSS_SCALE - teacher_gap * (soft.teacher_scale / soft.scale * CROSS_SCALE)
@@ -110,47 +100,6 @@ def _normalised(
     return q, p, _log_ratio(gap, teacher_gap, kept[at.shift], soft)
 
 
-def pair_statistics(
-    kernels: RowKernels, logits: Tensor, teacher: Tensor, targets: Targets
-) -> Tensor:
-    """Return this rank's share of the buffer. `merge` finds the cross-entropy in it."""
-    plan = kernels.plan
-    soft = plan.soft
-    buffer = new_buffer(targets, plan, kernels.wide, kernels.ledger)
-    records = records_of(buffer, plan)
-    for block, teacher_block in _pairs(kernels, logits, teacher, targets):
-        max_logit, gap = block.gaps()
-        teacher_max, teacher_gap = teacher_block.gaps()
-        q = torch.exp(gap * soft.scale)
-        p = torch.exp(teacher_gap * soft.teacher_scale)
-        under = q if soft.beta else p
-        slot = packed(
-            plan.fields.slot,
-            max_logit=max_logit,
-            sum_exp=torch.exp(gap * plan.scale).sum(1),
-            soft_sum_exp=q.sum(1),
-            teacher_max=teacher_max,
-            teacher_sum_exp=p.sum(1),
-            cross=torch.where(under > 0, under * _apart(gap, teacher_gap, soft), 0).sum(1),
-        )
-        block.store(records, first_slot(plan), slot)
-        block.store_target(records, RECORD.picked)
-        teacher_block.store_target(records, plan.tail)
-    return buffer
-
-
-def pair_sums(
-    kernels: RowKernels, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor
-) -> Tensor:
-    """Return each row's sums of the `_terms`, over this rank's classes but the target."""
-    sums = new_sums(saved, kernels.plan)
-    for block, teacher_block in _pairs(kernels, logits, teacher, targets):
-        q, p, ratio = _normalised(block, teacher_block, saved, kernels.plan)
-        terms = _terms(kernels.plan, q, p, q - p, ratio).masked_fill_(block.is_target, 0)
-        block.store(sums.t(), 0, terms.sum(2).t())
-    return sums
-
-
 def _of_overlap(plan: Plan, sums: Tensor, at_target: Tensor) -> tuple[Tensor, ...]:
     """Return what `_divergence` does. `at_target` is the total variation's derivative."""
     below, above, distance, overlap = sums
@@ -203,115 +152,161 @@ def _divergence(
     return 0 - mean, lead, mean, zero, zero
 
 
-def pair_merge(
-    kernels: RowKernels,
-    buffer: Tensor,
-    targets: Targets,
-    hard: Outputs,
-    sums: Tensor | None,
-    reduction: str,
-) -> Outputs:
-    """Find the results in the summed buffer, and in `hard`, which `merge` has made of it.
+class PairKernels(RowKernels):
+    def _pairs(
+        self, logits: Tensor, teacher: Tensor, targets: Targets
+    ) -> Iterator[tuple[Block, Block]]:
+        return zip(
+            self._blocks(logits, targets, self.plan.tanh_scale),
+            self._blocks(teacher, targets, self.plan.soft.teacher_tanh_scale),
+            strict=True,
+        )
 
-    If the plan reads twice, this runs for the normalisers alone, and then with the `pair_sums`.
-    """
-    plan = kernels.plan
-    soft = plan.soft
-    at = plan.fields.slot
-    buffer = _in_range(buffer, plan)
-    slots = slots_of(buffer, plan)
-    picked = records_of(buffer, plan).t()
-    q = Softmax(slots[at.max_logit], slots[at.soft_sum_exp], picked[RECORD.picked], soft.scale)
-    p = Softmax(
-        slots[at.teacher_max], slots[at.teacher_sum_exp], picked[plan.tail], soft.teacher_scale
-    )
-    excess = (p.target - q.target) + (p.rest - q.rest)
-    shift = (excess.abs() / torch.minimum(q.sum_exp, p.sum_exp)).log1p() * excess.sign()
-    sums = new_sums(shift, plan) if sums is None else sums
-    divergence, at_target, mean, above, exponent = _divergence(
-        plan, q, p, shift, slots[at.cross], sums
-    )
+    def pair_statistics(self, logits: Tensor, teacher: Tensor, targets: Targets) -> Tensor:
+        """Return this rank's share of the buffer. `merge` finds the cross-entropy in it."""
+        plan = self.plan
+        soft = plan.soft
+        buffer = new_buffer(targets, plan, self.wide, self.ledger)
+        records = records_of(buffer, plan)
+        for block, teacher_block in self._pairs(logits, teacher, targets):
+            max_logit, gap = block.gaps()
+            teacher_max, teacher_gap = teacher_block.gaps()
+            q = torch.exp(gap * soft.scale)
+            p = torch.exp(teacher_gap * soft.teacher_scale)
+            under = q if soft.beta else p
+            slot = packed(
+                plan.fields.slot,
+                max_logit=max_logit,
+                sum_exp=torch.exp(gap * plan.scale).sum(1),
+                soft_sum_exp=q.sum(1),
+                teacher_max=teacher_max,
+                teacher_sum_exp=p.sum(1),
+                cross=torch.where(under > 0, under * _apart(gap, teacher_gap, soft), 0).sum(1),
+            )
+            block.store(records, first_slot(plan), slot)
+            block.store_target(records, RECORD.picked)
+            teacher_block.store_target(records, plan.tail)
+        return buffer
 
-    divergence = divergence.clamp(min=0)
-    cross_entropy = hard.results.value.flatten()
-    loss = soft.soft_weight * divergence
-    at_target = soft.soft_weight * soft.scale * at_target
-    if soft.hard_weight:
-        loss += soft.hard_weight * cross_entropy
-        at_target += soft.hard_weight * plan.scale * hard.saved[:, SAVED.at_target]
-    counted = kernels._counted(targets.target.view(-1, 1))
-    saved = packed(
-        PAIR_SAVED,
-        max_logit=q.max_logit,
-        teacher_max=p.max_logit,
-        share=1 / q.sum_exp,
-        teacher_share=1 / p.sum_exp,
-        hard_share=1 / hard.saved[:, SAVED.sum_exp],
-        shift=shift,
-        mean=mean,
-        above=above,
-        exponent=exponent,
-        at_target=at_target,
-    ).where(counted, 0)
-    terms = packed(
-        PAIR_TOTALS,
-        loss=loss,
-        weight=torch.ones_like(loss),
-        faults=torch.zeros_like(loss),
-        divergence=divergence,
-        cross_entropy=cross_entropy,
-    ).where(counted, 0)
+    def pair_sums(self, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor) -> Tensor:
+        """Return each row's sums of the `_terms`, over this rank's classes but the target."""
+        sums = new_sums(saved, self.plan)
+        for block, teacher_block in self._pairs(logits, teacher, targets):
+            q, p, ratio = _normalised(block, teacher_block, saved, self.plan)
+            terms = _terms(self.plan, q, p, q - p, ratio).masked_fill_(block.is_target, 0)
+            block.store(sums.t(), 0, terms.sum(2).t())
+        return sums
 
-    totals = terms.t().contiguous().sum(1)  # in an order that no number of threads changes
-    values = {"none": terms, "sum": totals, "mean": totals / totals[PAIR_TOTALS.weight]}[reduction]
-    shape = targets.target.shape if reduction == "none" else ()
-    loss, divergence, cross_entropy = (
-        values[..., place].view(shape).to(kernels.wide, copy=True)
-        for place in (PAIR_TOTALS.loss, PAIR_TOTALS.divergence, PAIR_TOTALS.cross_entropy)
-    )
-    hard_loss = cross_entropy if plan.options.cross_entropy else None
-    return Outputs(
-        Results(loss, divergence=divergence, cross_entropy=hard_loss),
-        saved.to(kernels.wide),
-        None if reduction == "none" else totals.to(kernels.wide),
-    )
+    def pair_merge(
+        self,
+        buffer: Tensor,
+        targets: Targets,
+        hard: Outputs,
+        sums: Tensor | None,
+        reduction: str,
+    ) -> Outputs:
+        """Find the results in the summed buffer, and in `hard`, which `merge` has made of it.
 
+        If the plan reads twice, this runs for the normalisers alone, and then with the `pair_sums`.
+        """
+        plan = self.plan
+        soft = plan.soft
+        at = plan.fields.slot
+        buffer = _in_range(buffer, plan)
+        slots = slots_of(buffer, plan)
+        picked = records_of(buffer, plan).t()
+        q = Softmax(slots[at.max_logit], slots[at.soft_sum_exp], picked[RECORD.picked], soft.scale)
+        p = Softmax(
+            slots[at.teacher_max], slots[at.teacher_sum_exp], picked[plan.tail], soft.teacher_scale
+        )
+        excess = (p.target - q.target) + (p.rest - q.rest)
+        shift = (excess.abs() / torch.minimum(q.sum_exp, p.sum_exp)).log1p() * excess.sign()
+        sums = new_sums(shift, plan) if sums is None else sums
+        divergence, at_target, mean, above, exponent = _divergence(
+            plan, q, p, shift, slots[at.cross], sums
+        )
 
-def pair_gradient(
-    kernels: RowKernels,
-    logits: Tensor,
-    teacher: Tensor,
-    out: Tensor,
-    targets: Targets,
-    saved: Tensor,
-    upstream: Upstream,
-) -> None:
-    """Fill `out`, which may be `logits`."""
-    plan = kernels.plan
-    soft = plan.soft
-    at = PAIR_SAVED
-    of_loss = upstream_by_row(upstream, saved)[0]
-
-    def gradient(block: Block, teacher_block: Block) -> Tensor:
-        kept = _in_range(saved[block.rows], plan).split(1, dim=1)
-        q, p, ratio = _normalised(block, teacher_block, saved, plan)
-        if plan.divergence == FORWARD_KL:
-            grad = q - p
-        elif plan.divergence == REVERSE_KL:
-            grad = q * (ratio - kept[at.mean])
-        elif plan.divergence == JSD:
-            of_q, _ = _over_mixture(ratio, soft)
-            grad = soft.one_minus_beta * q * (of_q - kept[at.mean])
-        else:
-            is_below = _is_below(q - p)
-            above = kept[at.above] / kept[at.exponent].exp2()
-            grad = q * ((1 - is_below) * kept[at.mean] - is_below * above)
-        grad *= soft.soft_weight * soft.scale
+        divergence = divergence.clamp(min=0)
+        cross_entropy = hard.results.value.flatten()
+        loss = soft.soft_weight * divergence
+        at_target = soft.soft_weight * soft.scale * at_target
         if soft.hard_weight:
-            hard = torch.exp((block.v - kept[at.max_logit]) * plan.scale) * kept[at.hard_share]
-            grad += soft.hard_weight * plan.scale * hard
-        grad = torch.where(block.is_target, kept[at.at_target], grad)
-        grad *= block.take(of_loss) * cap_slope(block.v, plan.tanh_scale)
-        return grad.where(block.counted, 0)
+            loss += soft.hard_weight * cross_entropy
+            at_target += soft.hard_weight * plan.scale * hard.saved[:, SAVED.at_target]
+        counted = self._counted(targets.target.view(-1, 1))
+        saved = packed(
+            PAIR_SAVED,
+            max_logit=q.max_logit,
+            teacher_max=p.max_logit,
+            share=1 / q.sum_exp,
+            teacher_share=1 / p.sum_exp,
+            hard_share=1 / hard.saved[:, SAVED.sum_exp],
+            shift=shift,
+            mean=mean,
+            above=above,
+            exponent=exponent,
+            at_target=at_target,
+        ).where(counted, 0)
+        terms = packed(
+            PAIR_TOTALS,
+            loss=loss,
+            weight=torch.ones_like(loss),
+            faults=torch.zeros_like(loss),
+            divergence=divergence,
+            cross_entropy=cross_entropy,
+        ).where(counted, 0)
 
-    kernels._fill(out, (gradient(*pair) for pair in _pairs(kernels, logits, teacher, targets)))
+        totals = terms.t().contiguous().sum(1)  # in an order that no number of threads changes
+        values = {"none": terms, "sum": totals, "mean": totals / totals[PAIR_TOTALS.weight]}[
+            reduction
+        ]
+        shape = targets.target.shape if reduction == "none" else ()
+        loss, divergence, cross_entropy = (
+            values[..., place].view(shape).to(self.wide, copy=True)
+            for place in (PAIR_TOTALS.loss, PAIR_TOTALS.divergence, PAIR_TOTALS.cross_entropy)
+        )
+        hard_loss = cross_entropy if plan.options.cross_entropy else None
+        return Outputs(
+            Results(loss, divergence=divergence, cross_entropy=hard_loss),
+            saved.to(self.wide),
+            None if reduction == "none" else totals.to(self.wide),
+        )
+
+    def pair_gradient(
+        self,
+        logits: Tensor,
+        teacher: Tensor,
+        out: Tensor,
+        targets: Targets,
+        saved: Tensor,
+        upstream: Upstream,
+    ) -> None:
+        """Fill `out`, which may be `logits`."""
+        plan = self.plan
+        soft = plan.soft
+        at = PAIR_SAVED
+        of_loss = upstream_by_row(upstream, saved)[0]
+
+        def gradient(block: Block, teacher_block: Block) -> Tensor:
+            kept = _in_range(saved[block.rows], plan).split(1, dim=1)
+            q, p, ratio = _normalised(block, teacher_block, saved, plan)
+            if plan.divergence == FORWARD_KL:
+                grad = q - p
+            elif plan.divergence == REVERSE_KL:
+                grad = q * (ratio - kept[at.mean])
+            elif plan.divergence == JSD:
+                of_q, _ = _over_mixture(ratio, soft)
+                grad = soft.one_minus_beta * q * (of_q - kept[at.mean])
+            else:
+                is_below = _is_below(q - p)
+                above = kept[at.above] / kept[at.exponent].exp2()
+                grad = q * ((1 - is_below) * kept[at.mean] - is_below * above)
+            grad *= soft.soft_weight * soft.scale
+            if soft.hard_weight:
+                hard = torch.exp((block.v - kept[at.max_logit]) * plan.scale) * kept[at.hard_share]
+                grad += soft.hard_weight * plan.scale * hard
+            grad = torch.where(block.is_target, kept[at.at_target], grad)
+            grad *= block.take(of_loss) * cap_slope(block.v, plan.tanh_scale)
+            return grad.where(block.counted, 0)
+
+        self._fill(out, (gradient(*pair) for pair in self._pairs(logits, teacher, targets)))

@@ -22,41 +22,43 @@ def _best(x: Tensor, ids: Tensor, k: int) -> Tensor:
     return order.mul_(NO_CLASS + 1).sub_(ids).topk(k).indices
 
 
-def select(kernels: RowKernels, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
-    """Return this shard's k largest logits and their ids, as `[rows, k, 2]` in the results' order.
+class TopKernels(RowKernels):
+    def select(self, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
+        """Return this shard's k largest logits and their ids, in order, as `[rows, k, 2]`.
 
-    A narrower shard ends with pairs of -inf and `NO_CLASS`. The k largest lie in the k blocks with
-    the largest `maxima`, or after the last whole block, so only those columns are ranked.
-    """
-    plan = kernels.plan
-    shape = targets.target.numel(), plan.options.k, 2
-    best = logits.new_full(shape, NO_CLASS, dtype=kernels.wide)
-    best[..., 0].fill_(-math.inf)
-    k = min(plan.options.k, plan.valid_width)
-    columns = torch.arange(plan.valid_width, device=logits.device)
-    for rows, run in runs_of_rows(logits, plan):
-        block = plan.block if len(maxima) else math.isqrt(plan.valid_width // k)
-        whole = plan.valid_width // block
-        if len(maxima):
-            of_blocks = maxima.view(-1, plan.blocks)[rows, :whole]
-        else:
-            of_blocks = F.max_pool1d(run.to(kernels.wide), block).flatten(0, 1)
-        wanted = _best(of_blocks, columns[:whole], k)[..., None] * block + columns[:block]
-        wanted = torch.cat([wanted.flatten(1), columns[whole * block :].expand(len(wanted), -1)], 1)
-        x = run.gather(2, wanted.unflatten(0, run.shape[:2])).flatten(0, 1).to(kernels.wide)
-        places = _best(x, wanted, k)
-        best[rows, :k, 0] = x.gather(1, places)
-        best[rows, :k, 1] = wanted.gather(1, places) + plan.start
-    return best
+        A narrower shard ends with pairs of -inf and `NO_CLASS`. The k largest lie in the k blocks
+        with the largest `maxima`, or after the last whole block, so only those columns are ranked.
+        """
+        plan = self.plan
+        shape = targets.target.numel(), plan.options.k, 2
+        best = logits.new_full(shape, NO_CLASS, dtype=self.wide)
+        best[..., 0].fill_(-math.inf)
+        k = min(plan.options.k, plan.valid_width)
+        columns = torch.arange(plan.valid_width, device=logits.device)
+        for rows, run in runs_of_rows(logits, plan):
+            block = plan.block if len(maxima) else math.isqrt(plan.valid_width // k)
+            whole = plan.valid_width // block
+            if len(maxima):
+                of_blocks = maxima.view(-1, plan.blocks)[rows, :whole]
+            else:
+                of_blocks = F.max_pool1d(run.to(self.wide), block).flatten(0, 1)
+            wanted = _best(of_blocks, columns[:whole], k)[..., None] * block + columns[:block]
+            wanted = torch.cat(
+                [wanted.flatten(1), columns[whole * block :].expand(len(wanted), -1)], 1
+            )
+            x = run.gather(2, wanted.unflatten(0, run.shape[:2])).flatten(0, 1).to(self.wide)
+            places = _best(x, wanted, k)
+            best[rows, :k, 0] = x.gather(1, places)
+            best[rows, :k, 1] = wanted.gather(1, places) + plan.start
+        return best
 
-
-def merge_top(
-    kernels: RowKernels, candidates: Tensor, targets: Targets, saved: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return the log-probabilities and the ids of the best of `[world * rows, k, 2]` candidates."""
-    plan = kernels.plan
-    x, ids = torch.cat(candidates.tensor_split(plan.world), 1).unbind(2)
-    places = _best(x, ids.long(), plan.options.k)
-    logprobs = kernels._logprobs(kernels._capped(x.gather(1, places), targets), targets, saved)
-    shape = *targets.target.shape, plan.options.k
-    return logprobs.view(shape).clone(), ids.gather(1, places).view(shape).long()
+    def merge_top(
+        self, candidates: Tensor, targets: Targets, saved: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the log-probabilities and ids of the best `[world * rows, k, 2]` candidates."""
+        plan = self.plan
+        x, ids = torch.cat(candidates.tensor_split(plan.world), 1).unbind(2)
+        places = _best(x, ids.long(), plan.options.k)
+        logprobs = self._logprobs(self._capped(x.gather(1, places), targets), targets, saved)
+        shape = *targets.target.shape, plan.options.k
+        return logprobs.view(shape).clone(), ids.gather(1, places).view(shape).long()
