@@ -32,7 +32,7 @@ COLUMNS = {
 }
 
 
-class Call(NamedTuple):
+class CallKind(NamedTuple):
     """A kind of call. Its floor is its matmuls, plus the least passes over its logits."""
 
     title: str
@@ -62,7 +62,7 @@ _PER_TOKEN = _COMPILED, "liger*=none", "liger*=none, chunk_mem_const=4", "trl ch
 _SHARDED = "F.linear + torch loss_parallel*", "liger tensor-parallel head"
 _TORCHTITAN = ("torchtitan*",)
 CALLS = {
-    "loss": Call(
+    "loss": CallKind(
         "Loss of logits",
         0,
         6,
@@ -70,7 +70,7 @@ CALLS = {
         ("shardloss, in place", "F.cross_entropy*compiled", "liger", "flash-attn*"),
         ("torch loss_parallel*", "liger vocab-parallel", "flash-attn"),
     ),
-    "mean": Call(
+    "mean": CallKind(
         "Head, mean loss",
         3,
         6,
@@ -86,12 +86,12 @@ CALLS = {
         ("linear + shardloss", *_SHARDED),
     ),
     # Two of its matmuls run at 1250 TFLOP/s in place of 650, and it casts the weight.
-    "fp8": Call("Head, mean loss", 1 + 2 * 650 / 1250, 6, f"{_HEAD}, fp8*", bytes_per_weight=5),
-    "mean32": Call("Head, float32 logits", 3, 10, f"{_HEAD}, float32 logits"),
-    "frozen-mean": Call("Frozen head, mean loss", 2, 6, _HEAD, (_COMPILED, *_FUSED), _SHARDED),
-    "stats": Call("Head, log-probabilities", 4, 10, _STATS, _PER_TOKEN, _SHARDED),
-    "frozen": Call("Frozen head, log-probabilities", 2, 10, _STATS, _PER_TOKEN, _SHARDED),
-    "kl": Call(
+    "fp8": CallKind("Head, mean loss", 1 + 2 * 650 / 1250, 6, f"{_HEAD}, fp8*", bytes_per_weight=5),
+    "mean32": CallKind("Head, float32 logits", 3, 10, f"{_HEAD}, float32 logits"),
+    "frozen-mean": CallKind("Frozen head, mean loss", 2, 6, _HEAD, (_COMPILED, *_FUSED), _SHARDED),
+    "stats": CallKind("Head, log-probabilities", 4, 10, _STATS, _PER_TOKEN, _SHARDED),
+    "frozen": CallKind("Frozen head, log-probabilities", 2, 10, _STATS, _PER_TOKEN, _SHARDED),
+    "kl": CallKind(
         "Two heads, KL",
         4,
         18,
@@ -99,7 +99,9 @@ CALLS = {
         ("F.linear + log_softmax*compiled", "liger*jsd_beta=0", "trl chunked KL"),
         ("F.linear + log_softmax, KL",),
     ),
-    "torchtitan": Call("In torchtitan", 3, 6, "shardloss FusedHeadLoss*", _TORCHTITAN, _TORCHTITAN),
+    "torchtitan": CallKind(
+        "In torchtitan", 3, 6, "shardloss FusedHeadLoss*", _TORCHTITAN, _TORCHTITAN
+    ),
 }
 # Each page's table, as calls and their ranks.
 PAGES = {

@@ -146,12 +146,15 @@ def _read(state: dict[str, int], operand: str) -> int:
 def executed(code: list[Instruction], given: dict[str, int], target: int) -> Counter[str]:
     """Returns how often a thread passes each instruction, given its constants and its place."""
     fixed = {"RZ": 0, "URZ": 0, "SRZ": 0, "PT": 1, "UPT": 1}
-    state, counts, place = given | fixed, Counter[str](), 0
+    state = given | fixed
+    counts = Counter[str]()
+    place = 0
     while True:
         guard, name, flags, results, sources, on_data = code[place]
         counts[name] += 1
         place += 1
-        runs, values = None, []
+        runs = None
+        values = []
         with suppress(KeyError):
             runs = _read(state, guard)
             if name == "BRA" and runs and len(sources) > 1:
@@ -168,7 +171,8 @@ def executed(code: list[Instruction], given: dict[str, int], target: int) -> Cou
         if name == "BRA" and (runs or int(sources[-1], 16) // 16 >= place):
             place = int(sources[-1], 16) // 16
         if name == "STL":
-            results, values = [sources[0]], [state[sources[1]]] if sources[1] in state else []
+            results = [sources[0]]
+            values = [state[sources[1]]] if sources[1] in state else []
         if name == "LOP3" and len(results) == 2 and values:
             values = [values[0] != 0, values[0]]
         for index, result in enumerate(results):

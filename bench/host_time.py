@@ -29,7 +29,7 @@ from marks import HOST_CASES, verdicts
 from shardloss._bench.arguments import add_out, add_small
 from shardloss._bench.contenders import CONTENDERS
 from shardloss._bench.contenders.registry import contender
-from shardloss._bench.inputs import UPSTREAM, Case, Inputs, Step
+from shardloss._bench.inputs import UPSTREAM, Case, Inputs, TimedStep
 from shardloss._bench.tables import Row, table
 from shardloss._self_check.machine import package_versions
 from shardloss.triton_kernels.cross_entropy import merge
@@ -45,7 +45,7 @@ class _BareInputs(Inputs):
     def need(self, *needs: str) -> None:
         """ptxrun runs the peers' kernels without a GPU."""
 
-    def step(self, function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Step:
+    def step(self, function: Callable[..., Tensor], *arguments: Any, **options: Any) -> TimedStep:
         loss = partial(function, *arguments, **options)
         upstream = torch.full_like(loss(), UPSTREAM)
         return lambda: torch.autograd.grad(loss(), self.shard, upstream)
@@ -63,11 +63,11 @@ class _Empty(torch.autograd.Function):
 
 
 @contender("an empty autograd function", loss=None)
-def _empty(inputs: Inputs) -> Step:
+def _empty(inputs: Inputs) -> TimedStep:
     return inputs.step(_Empty.apply, inputs.shard, inputs.target)
 
 
-def _microseconds(step: Step, device: str) -> float:
+def _microseconds(step: TimedStep, device: str) -> float:
     step()
     torch.get_device_module(device).synchronize()
     return 1e6 * timeit.timeit(step, gc.enable, number=STEPS) / STEPS

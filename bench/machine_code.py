@@ -30,7 +30,7 @@ import execution
 from shardloss.triton_kernels import launch
 from shardloss.triton_kernels.arguments import Rows
 from shardloss.triton_kernels.tuning import TUNINGS
-from workloads import VARIANTS, Variant, Workload
+from workloads import SETUPS, KernelRun, Setup
 
 # An H100 SXM: 132 multiprocessors at 1.98 GHz, and 0.9 of its nominal 3.35 TB/s.
 _CLOCKS_PER_BYTE = 132 * 1.98e9 / (0.9 * 3.35e12)
@@ -136,15 +136,15 @@ def _ratio(call: Launch, width: int) -> tuple[float, str]:
 
 
 def count(
-    variant: Variant, widths: list[int], kernels: list[str]
+    setup: Setup, widths: list[int], kernels: list[str]
 ) -> dict[str, list[tuple[float, str]]]:
     """Return each kernel's ratio and busiest unit at each width."""
     ratios = defaultdict(list)
     with compiling_for(SM_90) as launches:
         for width in widths:
             launches.clear()
-            workload = Workload(variant._replace(width=width, rows=TOKENS))
-            workload.run(workload.make_kernels())
+            run = KernelRun(setup._replace(width=width, rows=TOKENS))
+            run.launch(run.make_kernels())
             for call in launches:
                 if (kernel := call.launcher.kernel.__name__.removesuffix("_kernel")) in kernels:
                     ratios[kernel].append(_ratio(call, width))
@@ -154,7 +154,7 @@ def count(
 def main() -> None:
     parser = parser_for(__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=VARIANTS, default=["plain", "JSD", "invariant"])
+    add("--only", nargs="+", choices=SETUPS, default=["plain", "JSD", "invariant"])
     add("--widths", nargs="+", type=int, default=WIDTHS, help="of a shard")
     add("--kernels", nargs="+", choices=KERNELS, default=KERNELS)
     args = parser.parse_args()
@@ -164,7 +164,7 @@ def main() -> None:
     print("instructions' time over bytes' time, on the busiest unit (issue, logic or special).")
     print(" " * 47 + "".join(f"{width:8}" for width in args.widths))
     for name in args.only:
-        for kernel, ratios in count(VARIANTS[name], args.widths, args.kernels).items():
+        for kernel, ratios in count(SETUPS[name], args.widths, args.kernels).items():
             cells = "".join(f"{ratio:7.2f}{unit[0]}" for ratio, unit in ratios)
             print(f"{name:32}{kernel:16}{cells}", flush=True)
 

@@ -21,8 +21,8 @@ from shardloss._bench import memory
 from shardloss._bench.arguments import add_out, add_small
 from shardloss._bench.contenders import CONTENDERS, is_ours
 from shardloss._bench.contenders.registry import Contender
-from shardloss._bench.inputs import Case, Inputs, Step
-from shardloss._bench.results import Results
+from shardloss._bench.inputs import Case, Inputs, TimedStep
+from shardloss._bench.results import SuiteResults
 from shardloss._bench.trial import ONCE, PACES, Pace, is_our_failure, trials_of
 from shardloss._self_check import machine
 
@@ -33,7 +33,7 @@ class _NoSumYet(BaseException):
     """Its argument is the buffer of an all-reduce whose sum is unknown."""
 
 
-def _replay(sums: list[Tensor], step: Step) -> object:
+def _replay(sums: list[Tensor], step: TimedStep) -> object:
     """Give the step's all-reduces these sums in turn, except that of the input's gradient."""
     pending = list(sums)
 
@@ -57,7 +57,7 @@ def with_true_sums(ours: Contender, case: Case, ranks: int) -> Contender:
     """
     sums: list[Tensor] = []
 
-    def make_step(inputs: Inputs) -> Step:
+    def make_step(inputs: Inputs) -> TimedStep:
         step = ours.make_step(inputs)
         return lambda: _replay(sums, step)
 
@@ -73,7 +73,7 @@ def with_true_sums(ours: Contender, case: Case, ranks: int) -> Contender:
         sums.append(sum(buffers[1:], buffers[0]))
 
 
-def measure(case: Case, ranks: int, results: Results, pace: Pace) -> None:
+def measure(case: Case, ranks: int, results: SuiteResults, pace: Pace) -> None:
     ours = filter(is_ours, case.contenders) if ranks > 1 else ()
     replaying = {name: with_true_sums(CONTENDERS[name], case, ranks) for name in ours}
     with mock.patch.dict(CONTENDERS, replaying), one_of(ranks) as mesh:
@@ -92,7 +92,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("it needs a GPU. bench/roofline.py estimates the same calls")
     with one_of(1):
-        results = Results(args.out, "table", ["small"] * args.small, machine.describe("cuda"))
+        results = SuiteResults(args.out, "table", ["small"] * args.small, machine.describe("cuda"))
     shown = [call for calls in PAGES.values() for call in calls if call[0] != "torchtitan"]
     jobs = [(CALLS[key].case(*LLAMA, ranks), ranks) for key, ranks in shown]
     # On a narrow shard, only a graph keeps the host's time from hiding the kernels'.

@@ -17,7 +17,7 @@ import trl
 
 from shardloss._bench import run
 from shardloss._bench.contenders.registry import contender, named
-from shardloss._bench.inputs import Case, Inputs, Outcome, Step
+from shardloss._bench.inputs import Case, Inputs, Outcome, TimedStep
 from shardloss.integrations.trl import use_fused_head
 
 BATCH = 4
@@ -25,7 +25,7 @@ BATCH = 4
 
 @contender("SFTTrainer, shardloss", loss=None, fused=True)
 @contender("SFTTrainer", loss=None)
-def _trainer(inputs: Inputs, fused: bool = False) -> Step:
+def _trainer(inputs: Inputs, fused: bool = False) -> TimedStep:
     case = inputs.case
     torch.manual_seed(0)
     config = transformers.LlamaConfig(

@@ -22,7 +22,7 @@ from torch.utils.benchmark import Timer
 from shardloss._bench.arguments import SIZES, add_out, add_small, integer_from
 from shardloss._self_check.machine import package_versions
 from shardloss.triton_kernels.tuning import TUNINGS, WIDE_ROW, Tuning
-from workloads import VARIANTS, Workload
+from workloads import SETUPS, KernelRun
 
 _SETTINGS = itertools.product((8, 16, 32, 64), (4, 8, 16), (None, 48, 64, 128))
 CANDIDATES = list(map(Tuning._make, _SETTINGS))
@@ -39,19 +39,19 @@ _LOADS = {
 }
 
 
-class Entry(Workload):
-    """A workload that uses one entry of the table."""
+class TunedKernel(KernelRun):
+    """A run that uses one entry of the table."""
 
     def __init__(self, name: str, rows: int, width: int, device: str) -> None:
         self.name = name
         self.kernel, _, load = name.partition(", ")
-        variant = _LOADS[load]
+        setup = _LOADS[load]
         if self.kernel.startswith("pair"):
             divergence = "JSD" if self.kernel == "pair_sums" else "forward KL"
-            variant = f"{divergence} with both soft caps" if load else divergence
+            setup = f"{divergence} with both soft caps" if load else divergence
         torch.manual_seed(0)
         with torch.device(device):
-            super().__init__(VARIANTS[variant]._replace(width=width, rows=rows, world=1, parts=1))
+            super().__init__(SETUPS[setup]._replace(width=width, rows=rows, world=1, parts=1))
 
     def compiled(self, tuning: Tuning) -> Callable[[], Tensor]:
         """Return a function that launches the kernel with this tuning, and gives its result."""
@@ -61,17 +61,17 @@ class Entry(Workload):
             mock.patch.dict(TUNINGS, {self.name: tuning}),
             mock.patch.object(kernels, self.kernel, wraps=launch) as spy,
         ):
-            self.run(kernels)
+            self.launch(kernels)
         arguments = spy.call_args.args
         return lambda: self.out if (result := launch(*arguments)) is None else result
 
 
 def _compile(name: str, width: int, tuning: Tuning) -> None:
     """Fill Triton's cache on the disk."""
-    Entry(name, 2, width, "cuda").compiled(tuning)
+    TunedKernel(name, 2, width, "cuda").compiled(tuning)
 
 
-def assert_same_result(entry: Entry, found: Tensor, expected: Tensor) -> None:
+def assert_same_result(entry: TunedKernel, found: Tensor, expected: Tensor) -> None:
     """Allow for another order of the sums, at each number's own scale."""
     limits = torch.finfo(expected.dtype)
     if "gradient" in entry.kernel:  # one 16-bit place; most elements are tiny
@@ -88,7 +88,7 @@ def assert_same_result(entry: Entry, found: Tensor, expected: Tensor) -> None:
     torch.testing.assert_close(found / scales, expected / scales, rtol=0, atol=SUM_TOLERANCE)
 
 
-def sweep(entry: Entry, candidates: list[Tuning], repeats: int) -> dict[Tuning, float]:
+def sweep(entry: TunedKernel, candidates: list[Tuning], repeats: int) -> dict[Tuning, float]:
     """Return each candidate's best milliseconds over three turns. All must give the same result."""
     present = TUNINGS[entry.name]
     steps = {tuning: entry.compiled(tuning) for tuning in (present, *candidates)}
@@ -125,7 +125,9 @@ def main() -> None:
     print(f"# {title}\nTUNINGS = {{")
     results: dict[str, object] = {"title": title}
     for name in args.only:
-        times = sweep(Entry(name, rows, args.vocab, "cuda"), candidates, 1 if args.small else 10)
+        times = sweep(
+            TunedKernel(name, rows, args.vocab, "cuda"), candidates, 1 if args.small else 10
+        )
         present = TUNINGS[name]
         best = min(times, key=times.__getitem__)
         if times[best] >= times[present] * (1 - NOISE):

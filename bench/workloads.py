@@ -16,7 +16,7 @@ from shardloss._loss.call import Call
 from shardloss.triton_kernels import Kernels
 
 
-class Variant(NamedTuple):
+class Setup(NamedTuple):
     """What decides how the kernels are compiled and launched."""
 
     options: Options
@@ -30,17 +30,17 @@ class Variant(NamedTuple):
     parts: int | None = None  # of a row. By default they follow from the rows
 
 
-def _loss(**options: Any) -> Variant:
-    return Variant(make_options(**options))
+def _loss(**options: Any) -> Setup:
+    return Setup(make_options(**options))
 
 
 _stats = partial(_loss, kind="token_stats")
 _pair = partial(_loss, kind="distillation")
-VARIANTS = {
+SETUPS = {
     "plain": _loss(),
-    "plain, one rank": Variant(Options(), world=1),
-    "plain, float16": Variant(Options(), torch.float16),
-    "plain, float32": Variant(Options(), torch.float32),
+    "plain, one rank": Setup(Options(), world=1),
+    "plain, float16": Setup(Options(), torch.float16),
+    "plain, float32": Setup(Options(), torch.float32),
     "smoothing": _loss(label_smoothing=0.1),
     "soft cap": _loss(softcap=30.0),
     "all loss options": _loss(label_smoothing=0.1, z_loss=1e-4, logit_scale=0.5, softcap=30.0),
@@ -60,11 +60,11 @@ VARIANTS = {
 }
 
 
-class Workload:
+class KernelRun:
     """A variant's random tensors, on the default device."""
 
-    def __init__(self, variant: Variant) -> None:
-        options, dtype, width, stride, weighted, rows, narrowed, world, parts = variant
+    def __init__(self, setup: Setup) -> None:
+        options, dtype, width, stride, weighted, rows, narrowed, world, parts = setup
         self.plan = make_plan(options, width, parts or parts_for(rows), rank=0, world=world)
         self.logits, teacher, self.out = (
             torch.randn(rows, width * stride, dtype=of_tensor)[:, ::stride]
@@ -80,7 +80,7 @@ class Workload:
         """Each kernel takes its tuning when it is first launched."""
         return Kernels(self.plan, self.logits.dtype, self.logits.device)
 
-    def run(self, kernels: Kernels) -> None:
+    def launch(self, kernels: Kernels) -> None:
         """Take the loss's forward and backward pass, without their collectives."""
         saved = passes.forward(self.call, kernels, self.logits, None).saved
         if not self.plan.options.k:

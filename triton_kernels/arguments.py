@@ -97,7 +97,7 @@ class Strided(NamedTuple):
     stride: Int64
 
 
-class Gradients(NamedTuple):
+class UpstreamPointers(NamedTuple):
     """`Upstream`."""
 
     value: Strided
@@ -106,14 +106,14 @@ class Gradients(NamedTuple):
     totals: Strided
 
 
-class Notes(NamedTuple):
+class NotesPointer(NamedTuple):
     """A `Ledger`. Any other float32 tensor, with the number -1, stands in for an absent one."""
 
     pointer: Any
     number: int  # a pass's turn, or the scope with which the notes are sent
 
 
-class Report(NamedTuple):
+class FaultReport(NamedTuple):
     """`Reporting`."""
 
     first_token: int
@@ -161,12 +161,12 @@ def strided(grad: Tensor | None, stand_in: Tensor) -> Strided:
     return Strided(stand_in, -1) if grad is None else Strided(grad, (*grad.stride(), 0)[0])
 
 
-def gradients_of(upstream: Upstream, stand_in: Tensor) -> Gradients:
+def gradients_of(upstream: Upstream, stand_in: Tensor) -> UpstreamPointers:
     fields = [new_tuple(Strided, (stand_in, -1))] * len(upstream)
     for index, grad in enumerate(upstream):
         if grad is not None:
             fields[index] = new_tuple(Strided, (grad, grad.stride(0) if grad.dim() else 0))
-    return new_tuple(Gradients, tuple(fields))
+    return new_tuple(UpstreamPointers, tuple(fields))
 
 
 class Prepared(reference.Kernels):
@@ -210,14 +210,18 @@ class Prepared(reference.Kernels):
             options["enable_fp_fusion"] = False
         return launch.launcher(kernel, variant, self.dtype, self.device, **options)
 
-    def notes(self, stand_in: Tensor) -> Notes:
+    def notes(self, stand_in: Tensor) -> NotesPointer:
         """Return the notes for a statistics kernel to send."""
         ledger = self.ledger
-        return new_tuple(Notes, (stand_in, -1) if ledger is None else (ledger.notes, ledger.scope))
+        return new_tuple(
+            NotesPointer, (stand_in, -1) if ledger is None else (ledger.notes, ledger.scope)
+        )
 
-    def report(self, reporting: Reporting) -> Report:
+    def report(self, reporting: Reporting) -> FaultReport:
         """Where nothing is printed, a deferred fault would lose its cause."""
-        return new_tuple(Report, (reporting.first_token, +(reporting.deferred and self.is_nvidia)))
+        return new_tuple(
+            FaultReport, (reporting.first_token, +(reporting.deferred and self.is_nvidia))
+        )
 
     def tanh_switches(self, element_size: int, scale: float, capped: bool) -> dict[str, Any]:
         # Only long rows of 16-bit logits are short of instructions per byte.

@@ -6,7 +6,7 @@ import triton.language as tl
 from shardloss._buffer import fields, plan
 from shardloss._checks import faults
 
-from .arguments import Batch, KernelParams, Notes, Report
+from .arguments import Batch, FaultReport, KernelParams, NotesPointer
 from .formulas import INFINITY, NO_CLASS, Token, load_token, record_of, target_weight
 from .ledger import compare_notes, send_notes
 from .reports import fail_if, is_first_to_report, report_token
@@ -35,7 +35,7 @@ FACTORS_DIFFER = tl.constexpr(faults.FACTORS_DIFFER.text)
 
 @triton.jit
 def store_header(
-    buffer: tl.tensor, entry: tl.tuple, notes: Notes, config: KernelParams, V: tl.constexpr
+    buffer: tl.tensor, entry: tl.tuple, notes: NotesPointer, config: KernelParams, V: tl.constexpr
 ) -> None:
     """This rank's entry, and zeros in the ticket and the other entries."""
     own = V.fields.header + config.rank * V.fields.entry.size
@@ -109,11 +109,13 @@ def open_record(
 def _header_fault(header: tl.tensor, world: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """The place in `HEADER_FAULTS` of the first that applies."""
     rank = tl.arange(0, RANKS)
-    entries, exists = header + rank * V.fields.entry.size, rank < world
+    entries = header + rank * V.fields.entry.size
+    exists = rank < world
     start = tl.load(entries + V.fields.entry.start, exists, 0.0).to(tl.int64)
     width = tl.load(entries + V.fields.entry.width, exists, 0.0).to(tl.int64)
     vocab_size = tl.load(entries + V.fields.entry.vocab_size, exists, 0.0).to(tl.int64)
-    shared, cause = tl.zeros_like(width), tl.full((RANKS,), NO_FAULT, tl.int32)
+    shared = tl.zeros_like(width)
+    cause = tl.full((RANKS,), NO_FAULT, tl.int32)
     for other in range(world):
         entry = header + other * V.fields.entry.size
         low = tl.load(entry + V.fields.entry.start).to(tl.int64)
@@ -151,11 +153,12 @@ def judge(
     row: tl.tensor,
     batch: Batch,
     config: KernelParams,
-    report: Report,
+    report: FaultReport,
     V: tl.constexpr,
 ) -> tl.tensor:
     """Reports any fault, and returns whether there is one."""
-    token, record = load_token(batch, row, config), record_of(buffer, row, config)
+    token = load_token(batch, row, config)
+    record = record_of(buffer, row, config)
     world = config.world
     targets_differ = fingerprints_differ(record + V.fields.record.digits, token.exists, world)
     mean = tl.load(record + V.fields.record.factor, token.exists, 0.0) / world

@@ -81,7 +81,9 @@ class Launcher:
     """One variant of a kernel, for one dtype of logits and one device."""
 
     def __init__(self, kernel: Any, variant: Any, device: torch.device, **options: int) -> None:
-        self.kernel, self.variant, self.index = kernel, variant, device.index
+        self.kernel = kernel
+        self.variant = variant
+        self.index = device.index
         # The short formulas count on fused multiply-adds, for their speed and their last digit.
         self.options = {"enable_fp_fusion": True, **options}
         self.run: Callable[..., None] = self._interpret if INTERPRETED else self._compile
@@ -110,10 +112,13 @@ class Launcher:
         launch = compiled.run  # which loads it onto the current device
         # No launch metadata and no hooks: whoever adds a hook gets Triton's own launch.
         fixed = compiled.function, compiled.packed_metadata, None, None, None
-        current, stream = driver.active.get_current_device, driver.active.get_current_stream
+        current = driver.active.get_current_device
+        stream = driver.active.get_current_stream
         if current is torch.cuda.current_device:  # less its Python, since CUDA has started
             current = vars(torch._C)["_cuda_getDevice"]
-        index, variant, hooks = current(), self.variant, triton.knobs.runtime
+        index = current()
+        variant = self.variant
+        hooks = triton.knobs.runtime
 
         def run(grid: Grid, *arguments: Any) -> None:
             hooked = getattr(hooks.launch_enter_hook, "calls", True)

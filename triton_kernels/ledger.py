@@ -10,11 +10,11 @@ from shardloss._checks import faults, ledger
 
 from .arguments import (
     Batch,
-    Gradients,
     KernelParams,
-    Notes,
+    NotesPointer,
     Prepared,
     Strided,
+    UpstreamPointers,
     Variant,
     batch_of,
     gradients_of,
@@ -23,9 +23,11 @@ from .formulas import INFINITY, averaged, block_of_rows, load_token, load_upstre
 from .launch import Launcher
 
 PROJECTIONS = tl.constexpr(fields.PROJECTIONS)
-CALLS_MASK, TURN_FACTOR = tl.constexpr(ledger.CALLS_MASK), tl.constexpr(ledger.TURN_FACTOR)
+CALLS_MASK = tl.constexpr(ledger.CALLS_MASK)
+TURN_FACTOR = tl.constexpr(ledger.TURN_FACTOR)
 CALLS_SHIFT = tl.constexpr(ledger.CALLS_SHIFT)
-SPREAD, SMALLEST_NORM = tl.constexpr(faults.UPSTREAM_SPREAD), tl.constexpr(faults.SMALLEST_NORM)
+SPREAD = tl.constexpr(faults.UPSTREAM_SPREAD)
+SMALLEST_NORM = tl.constexpr(faults.SMALLEST_NORM)
 OF_ID, OF_PLACE, MIXING = map(tl.constexpr, faults.DIGEST_FACTORS)
 SIZE = tl.constexpr(fields.SECTIONS * fields.NOTES.size)  # of a ledger
 ROWS = 256  # of a program
@@ -48,9 +50,9 @@ def _terms(grad: tl.tensor, mixed: tl.tensor, RESULT: tl.constexpr, V: tl.conste
 
 @triton.jit
 def note_upstream_kernel(
-    notes: Notes,
+    notes: NotesPointer,
     saved: Strided,
-    upstream: Gradients,
+    upstream: UpstreamPointers,
     batch: Batch,
     config: KernelParams,
     V: tl.constexpr,
@@ -79,11 +81,12 @@ def note_upstream_kernel(
 
 
 @triton.jit
-def send_notes(notes: Notes, place: tl.tensor, V: tl.constexpr) -> None:
+def send_notes(notes: NotesPointer, place: tl.tensor, V: tl.constexpr) -> None:
     """Move them to their `place` in this rank's entry."""
     tl.static_assert(SIZE <= 32)
     lane = tl.arange(0, 32)
-    field, present = lane % V.fields.notes.size, lane < tl.where(notes.number >= 0, SIZE, 0)
+    field = lane % V.fields.notes.size
+    present = lane < tl.where(notes.number >= 0, SIZE, 0)
     values = tl.load(notes.pointer + lane, present, 0.0)
     digests = values.to(tl.int32, bitcast=True) & CALLS_MASK
     values = tl.where(_is_digest(field, V), digests.to(tl.float32), values)
@@ -132,7 +135,7 @@ def note_upstream(
     call: Prepared, targets: Targets, saved: Tensor, upstream: Upstream, section: int
 ) -> None:
     assert call.ledger is not None
-    notes = new_tuple(Notes, (call.ledger.sections[section], call.ledger.turn()))
+    notes = new_tuple(NotesPointer, (call.ledger.sections[section], call.ledger.turn()))
     batch = batch_of(targets, saved)
     given = new_tuple(Strided, (saved, saved.stride(0))), gradients_of(upstream, saved)
     launch = call.once(_launcher)

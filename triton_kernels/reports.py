@@ -6,7 +6,7 @@ A kernel that calls these needs `debug=True`, without which Triton drops its ass
 import triton
 import triton.language as tl
 
-from .arguments import Report
+from .arguments import FaultReport
 
 NO_ROW = tl.constexpr(2**31 - 1)
 
@@ -36,7 +36,7 @@ def report_token(
     values: tl.tensor,
     TEXT: tl.constexpr,
     buffer: tl.tensor,
-    report: Report,
+    report: FaultReport,
     V: tl.constexpr,
 ) -> None:
     """The first flagged row, if there is one."""

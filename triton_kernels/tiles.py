@@ -27,7 +27,7 @@ class Span(NamedTuple):
     length: tl.tensor  # of the body
 
 
-class Step(NamedTuple):
+class ColumnStep(NamedTuple):
     """The columns `first + offsets`."""
 
     first: tl.tensor
@@ -66,7 +66,8 @@ def program_rows(V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def row_at(rows: Rows, row: tl.tensor) -> Strided:
-    row, count = row.to(tl.uint32), tl.cast(rows.inner, tl.uint32)  # which divides faster
+    row = row.to(tl.uint32)  # which divides faster
+    count = tl.cast(rows.inner, tl.uint32)
     outer, inner = (row // count).to(tl.int64), (row % count).to(tl.int64)
     return Strided(rows.pointer + outer * rows.outer_stride + inner * rows.row_stride, rows.stride)
 
@@ -89,15 +90,16 @@ def make_span(row: Strided, low: tl.tensor, high: tl.tensor, V: tl.constexpr) ->
 
 
 @triton.jit
-def body_step(span: Span, index: tl.tensor, V: tl.constexpr) -> Step:
+def body_step(span: Span, index: tl.tensor, V: tl.constexpr) -> ColumnStep:
     offsets = index * V.tile.columns + tl.arange(0, V.tile.columns)[None, :]
-    return Step(span.body, offsets, offsets < span.length, span.body + index * V.tile.columns)
+    return ColumnStep(span.body, offsets, offsets < span.length, span.body + index * V.tile.columns)
 
 
 @triton.jit
 def make_route(span: Span, target_column: tl.tensor, V: tl.constexpr) -> Route:
     if V.tile.rows == 1:
-        steps, offset = span.length // V.tile.columns, target_column - span.body
+        steps = span.length // V.tile.columns
+        offset = target_column - span.body
         # Without its sign, an offset before the body lies after it.
         target_step = tl.minimum((offset.to(tl.uint32) // V.tile.columns).to(tl.int32), steps)
         aside = (target_step < steps).to(tl.int32)
@@ -109,27 +111,27 @@ def make_route(span: Span, target_column: tl.tensor, V: tl.constexpr) -> Route:
 
 
 @triton.jit
-def whole_step(span: Span, route: Route, turn: tl.tensor, V: tl.constexpr) -> Step:
+def whole_step(span: Span, route: Route, turn: tl.tensor, V: tl.constexpr) -> ColumnStep:
     return body_step(span, turn + (route.target_step <= turn).to(tl.int32), V)
 
 
 @triton.jit
-def partial_step(span: Span, route: Route, turn: tl.tensor, V: tl.constexpr) -> Step:
+def partial_step(span: Span, route: Route, turn: tl.tensor, V: tl.constexpr) -> ColumnStep:
     # Were it linear in `turn`, LLVM would keep a counter for each of a thread's elements.
     return body_step(span, tl.where(turn == 0, route.target_step, route.last_step), V)
 
 
 @triton.jit
-def is_column(step: Step, column: tl.tensor) -> tl.tensor:
+def is_column(step: ColumnStep, column: tl.tensor) -> tl.tensor:
     # A place within a vector is a constant, so each element costs one comparison.
     return step.offsets & 7 == column - step.first - (step.offsets & ~7)
 
 
 @triton.jit
-def edge_step(span: Span, V: tl.constexpr) -> Step:
+def edge_step(span: Span, V: tl.constexpr) -> ColumnStep:
     column = span.low + tl.arange(0, V.tile.edge)[None, :]
     column += tl.where(column < span.body, 0, span.length)
-    return Step(tl.zeros_like(span.low), column, column < span.high, span.low)
+    return ColumnStep(tl.zeros_like(span.low), column, column < span.high, span.low)
 
 
 @triton.jit
@@ -140,7 +142,7 @@ def _aligned(starts: tl.tensor, offsets: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pointers(row: Strided, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+def pointers(row: Strided, step: ColumnStep, KIND: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     if V.tile.vector == 1:
         found = row.pointer + (step.first + step.offsets).to(tl.int64) * row.stride
     elif KIND == EDGE:
@@ -151,7 +153,7 @@ def pointers(row: Strided, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> t
 
 
 @triton.jit
-def load(source: tl.tensor, step: Step, KIND: tl.constexpr) -> tl.tensor:
+def load(source: tl.tensor, step: ColumnStep, KIND: tl.constexpr) -> tl.tensor:
     values = tl.load(source) if KIND == WHOLE else tl.load(source, step.exists, 0.0)
     if values.dtype == tl.bfloat16:  # a conversion takes two instructions for a word's upper half
         bits = values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
@@ -183,13 +185,15 @@ narrowed = _narrowed_by_hand if INTERPRETED else _narrowed
 
 
 @triton.jit
-def store(destination: tl.tensor, x: tl.tensor, step: Step, KIND: tl.constexpr) -> None:
+def store(destination: tl.tensor, x: tl.tensor, step: ColumnStep, KIND: tl.constexpr) -> None:
     x = narrowed(x, destination.dtype.element_ty)
     tl.store(destination, x, None if KIND == WHOLE else step.exists)
 
 
 @triton.jit
-def class_weights(weight: tl.tensor, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+def class_weights(
+    weight: tl.tensor, step: ColumnStep, KIND: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
     """Of a step's columns. `weight` points at the shard's first class."""
     if not V.class_weights:
         weights = tl.full(step.offsets.shape, 1.0, tl.float32)

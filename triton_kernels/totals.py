@@ -19,7 +19,8 @@ def is_last(buffer: tl.tensor, V: tl.constexpr) -> tl.tensor:
 @triton.jit
 def add_up(subtotals: tl.tensor, totals: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """From `[programs, SIZE]`. It stores the totals, and returns them for `reduced`."""
-    count, field = tl.num_programs(0), tl.arange(0, MOST)
+    count = tl.num_programs(0)
+    field = tl.arange(0, MOST)
     lanes = tl.zeros((64, MOST), tl.float32)
     for block in range(0, count, 64):
         program = block + tl.arange(0, 64)[:, None]

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from shardloss._buffer.plan import chunk_span
 
-Step = Callable[[], object]  # returns an `Outcome`, if it has a loss
+TimedStep = Callable[[], object]  # returns an `Outcome`, if it has a loss
 PADDING = 3  # classes that no target names
 UPSTREAM = 0.5  # as under gradient accumulation. Given exactly 1, some peers skip a pass
 
@@ -159,7 +159,7 @@ class Inputs:
             local, self.mesh, [Shard(classes_dim)], shape=torch.Size(shape), stride=(shape[1], 1)
         )
 
-    def step(self, function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Step:
+    def step(self, function: Callable[..., Tensor], *arguments: Any, **options: Any) -> TimedStep:
         """Return a step that calls the function, and differentiates its mean loss."""
 
         def step() -> Outcome:

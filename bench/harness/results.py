@@ -51,7 +51,7 @@ def _add_ratios(rows: list[Row]) -> None:
             row["speed_up"] = baseline["ms"] / row["ms"]
 
 
-class Results:
+class SuiteResults:
     """A suite's rows. `changes` names what the user changed in its shapes."""
 
     def __init__(self, folder: Path, suite: str, changes: list[str], machine: Machine) -> None:

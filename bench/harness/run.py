@@ -10,7 +10,7 @@ from shardloss._bench import memory
 from shardloss._bench.arguments import SIZES, add_out, add_small
 from shardloss._bench.contenders import CONTENDERS
 from shardloss._bench.inputs import Case
-from shardloss._bench.results import Results
+from shardloss._bench.results import SuiteResults
 from shardloss._bench.suites import DEFAULTS, SUITES
 from shardloss._bench.trial import ONCE, PACES, is_our_failure, trials_of
 from shardloss._self_check import machine
@@ -82,7 +82,7 @@ def run_suites(suites: dict[str, list[Case]], device: str, args: argparse.Namesp
         machine.say("\n".join(described.lines()))
         for name, suite in suites.items():
             machine.say(f"\n# {name}\n")
-            results = Results(args.out, name, changes, described)
+            results = SuiteResults(args.out, name, changes, described)
             for batch in _batches(suite, args):
                 results.take_turns(trials_of(batch, mesh), pace)
             if dist.get_rank() == 0:

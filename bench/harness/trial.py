@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardloss._bench import memory
 from shardloss._bench.accuracy import gradient_error
 from shardloss._bench.contenders import CONTENDERS, is_ours
-from shardloss._bench.inputs import Case, Inputs, Outcome, Skipped, Step
+from shardloss._bench.inputs import Case, Inputs, Outcome, Skipped, TimedStep
 from shardloss._bench.tables import Row
 from shardloss._bench.traffic import Traffic
 from shardloss._self_check import machine
@@ -34,7 +34,7 @@ PACES = {"cpu": Pace(5, 0.6), "cuda": Pace(3, 0.25, flushed_bytes=256 << 20, war
 ONCE = Pace(1, 0)
 
 
-def _captured(step: Step) -> Step:
+def _captured(step: TimedStep) -> TimedStep:
     """Return a step that replays this one as a CUDA graph."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -50,7 +50,7 @@ def _captured(step: Step) -> Step:
 class Trial:
     """One contender on one case. Its row of results grows more exact with each round."""
 
-    step: Step
+    step: TimedStep
 
     def __init__(self, name: str, inputs: Inputs) -> None:
         case = inputs.case

@@ -103,7 +103,7 @@ def test_each_bad_argument_on_one_rank_of_one_replica(ranks, any_device, name):
     changes += [
         {n: 0} for n in ("temperature", "chunk_size", "k", "reduce_input_grad") if n in names
     ]
-    with mock.patch.object(data_parallel, "_seen", []):  # as in a job with one head
+    with mock.patch.object(data_parallel, "_seen", {}):  # as in a job with one head
         function(**given)
         for change in changes:
             with pytest.raises((TypeError, ValueError)) as caught:
@@ -168,7 +168,7 @@ def test_weights_that_are_no_shards(ranks, any_device):
     linear = torch.nn.Linear(16, 20, device=any_device)
     given = _arguments("linear_cross_entropy", any_device, linear.weight, None)
     with (
-        mock.patch.object(data_parallel, "_seen", []),
+        mock.patch.object(data_parallel, "_seen", {}),
         pytest.raises(ValueError, match="no DTensor and there is no group"),
     ):
         shardloss.linear_cross_entropy(**given)
@@ -243,7 +243,7 @@ def test_a_head_that_fsdp_has_left_gathered(ranks, any_device):
     with torch.no_grad():
         head(torch.ones(16, device=any_device))
     with (
-        mock.patch.object(data_parallel, "_seen", []),
+        mock.patch.object(data_parallel, "_seen", {}),
         pytest.raises(ValueError, match="reshard_after_forward"),
     ):
         shardloss.linear_cross_entropy(

@@ -164,7 +164,7 @@ def test_teachers_heads_that_differ(ranks):
 def test_memory(count):
     (x, w), target = head(count, hidden=128, classes=4000, dtype=torch.bfloat16, bias=False)
     leaves, teacher, target = leaves_on("cpu", [x, w]), [x.flip(0), w], target.abs()
-    sizes = schedule._Sizes(1 << 18, 64, 64, 1 << 18, 64, 256)
+    sizes = schedule._FastSizes(1 << 18, 64, 64, 1 << 18, 64, 256)
     with peak_bytes(scratch=False) as ours, mock.patch.object(schedule, "_ON_CPU", sizes):
         torch.autograd.grad(fused(leaves, teacher, target, logits_dtype=x.dtype).loss, leaves)
     with peak_bytes(scratch=False) as whole:

@@ -30,7 +30,7 @@ def scaled_down():
     tokens = [size // SCALE for size in (run, float32_run, chunk, block)]
     sizes = run_bytes // SCALE**2, *tokens[:2], chunk_bytes // SCALE**2, *tokens[2:]
     lengths = {"_MULTIPLE": 4, "_SHORTEST_ROUNDED_RUN": 8}
-    return mock.patch.multiple(schedule, _ON_CPU=schedule._Sizes(*sizes), **lengths)
+    return mock.patch.multiple(schedule, _ON_CPU=schedule._FastSizes(*sizes), **lengths)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from shardloss._buffer.tensors import (
 )
 from shardloss._checks.ledger import Ledger
 from shardloss._head.products import Sum
-from workloads import VARIANTS, Variant, Workload
+from workloads import SETUPS, KernelRun, Setup
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -41,23 +41,23 @@ WIDTHS = (24, 200, 1000, 2004, 6400, 16032, 131072)  # between them, every tile,
 MOST_WARPS = 64
 HARD = {"temperature": 2.0, "hard_weight": 0.5}
 CAPS = {"softcap": 30.0, "teacher_softcap": 30.0}
-HEAD = Variant(Options())  # stands for the kernels that only a head has
-MAIN = VARIANTS | {
-    "all, with class weights": VARIANTS["all loss options"]._replace(weighted=True),
-    "soft cap, float32": VARIANTS["soft cap"]._replace(dtype=torch.float32),
-    "float32, narrowed": Variant(Options(), torch.float32, narrowed=True),
-    "narrow rows": Variant(Options(), width=100),
-    "narrow rows, entropy": VARIANTS["entropy"]._replace(width=100),
-    "strided classes": Variant(Options(), stride=2),
-    "support": Variant(
+HEAD = Setup(Options())  # stands for the kernels that only a head has
+MAIN = SETUPS | {
+    "all, with class weights": SETUPS["all loss options"]._replace(weighted=True),
+    "soft cap, float32": SETUPS["soft cap"]._replace(dtype=torch.float32),
+    "float32, narrowed": Setup(Options(), torch.float32, narrowed=True),
+    "narrow rows": Setup(Options(), width=100),
+    "narrow rows, entropy": SETUPS["entropy"]._replace(width=100),
+    "strided classes": Setup(Options(), stride=2),
+    "support": Setup(
         make_options(kind="token_stats", has_support=True, entropy=True, argmax=True, softcap=30.0)
     ),
-    "ids over a support": Variant(make_options(kind="token_stats", has_support=True, ids=20)),
-    "several ids": Variant(make_options(kind="token_stats", ids=128)),
-    "KL and cross-entropy": Variant(make_options(kind="distillation", beta=0.0, **HARD)),
+    "ids over a support": Setup(make_options(kind="token_stats", has_support=True, ids=20)),
+    "several ids": Setup(make_options(kind="token_stats", ids=128)),
+    "KL and cross-entropy": Setup(make_options(kind="distillation", beta=0.0, **HARD)),
     "head": HEAD,
-    "FP8": Variant(make_options(fp8_backward=True)),
-    "FP8, all options": Variant(
+    "FP8": Setup(make_options(fp8_backward=True)),
+    "FP8, all options": Setup(
         make_options(fp8_backward=True, label_smoothing=0.1, softcap=30.0), weighted=True
     ),
 }
@@ -98,14 +98,14 @@ def _run_in_fp8(kernels: Any, logits: torch.Tensor, tokens: Targets) -> None:
     kernels.cast_transposed(tail.view(torch.float8_e4m3fn), logits, floats, floats)
 
 
-def run_launchers(variant: Variant) -> None:
+def run_launchers(setup: Setup) -> None:
     """Launch every kernel of the variant."""
-    workload = Workload(variant)
-    options, logits, tokens = variant.options, workload.logits, workload.call.targets
-    kernels = workload.make_kernels()
+    run = KernelRun(setup)
+    options, logits, tokens = setup.options, run.logits, run.call.targets
+    kernels = run.make_kernels()
     kernels.ledger = Ledger(torch.empty(SECTIONS, NOTES.size))
     kernels.prints = kernels.is_nvidia  # as for tensors on a GPU
-    if variant is HEAD:
+    if setup is HEAD:
         return _run_for_a_head(kernels, logits, tokens)
     if options.fp8_backward:
         return _run_in_fp8(kernels, logits, tokens)
@@ -114,43 +114,43 @@ def run_launchers(variant: Variant) -> None:
     if options.ids:
         ids = torch.empty(len(logits), options.ids, dtype=torch.int64)
         triton_kernels.Kernels.first_ids(ids, -100)
-        workload.call = workload.call._replace(ids=ids)
-        workload.upstream = workload.upstream._replace(value=torch.empty(ids.shape))
-    workload.run(kernels)
+        run.call = run.call._replace(ids=ids)
+        run.upstream = run.upstream._replace(value=torch.empty(ids.shape))
+    run.launch(kernels)
 
 
-def all_variants(dtype: torch.dtype) -> Iterator[Variant]:
+def all_variants(dtype: torch.dtype) -> Iterator[Setup]:
     """Each combination of compile-time switches and tile."""
     caps, flags = (None, 30.0, 1000.0), (False, True)
     for width, stride, cap in itertools.product(WIDTHS, (1, 2), caps):
         for smoothing, weighted, odd in itertools.product((0.0, 0.1), flags, flags):
             options = make_options(label_smoothing=smoothing, softcap=cap)
-            yield Variant(options, dtype, width - odd, stride, weighted)
+            yield Setup(options, dtype, width - odd, stride, weighted)
         for entropy, argmax, invariant in itertools.product(flags, flags, flags):
             extras = {"entropy": entropy, "argmax": argmax, "invariant": invariant}
             options = make_options(kind="token_stats", softcap=cap, **extras)
-            yield Variant(options, dtype, width, stride)
+            yield Setup(options, dtype, width, stride)
     for width, k in itertools.product(WIDTHS, (8, 200)):
         # The blocks of maxima are read in vectors only from rows that start on a vector.
         options = make_options(kind="top_k", k=min(k, width), softcap=30.0)
-        yield Variant(options, dtype, width // 8 * 8)
+        yield Setup(options, dtype, width // 8 * 8)
     heavy = {"kind": "token_stats", "entropy": True, "softcap": 30.0}
     for invariant in flags:
-        yield Variant(make_options(has_support=True, invariant=invariant, **heavy), dtype)
+        yield Setup(make_options(has_support=True, invariant=invariant, **heavy), dtype)
     for ids in (8, 64, 128):
-        yield Variant(make_options(ids=ids, **heavy), dtype)
+        yield Setup(make_options(ids=ids, **heavy), dtype)
     for width, cap in itertools.product(WIDTHS, caps if dtype == torch.float32 else ()):
         for kind in (
             {"label_smoothing": 0.1},
             {"kind": "token_stats", "entropy": True},
             {"kind": "distillation", **HARD},
         ):
-            yield Variant(make_options(softcap=cap, **kind), dtype, width, narrowed=True)
+            yield Setup(make_options(softcap=cap, **kind), dtype, width, narrowed=True)
     # With a teacher: each divergence on each tile, at its heaviest.
     divergences = [{"beta": beta} for beta in (0.0, 0.5, 1.0)]
     divergences += [{"divergence": name} for name in ("tv", "acceptance")]
     for width, picked in itertools.product(WIDTHS, divergences):
-        yield Variant(make_options(kind="distillation", **picked, **CAPS, **HARD), dtype, width)
+        yield Setup(make_options(kind="distillation", **picked, **CAPS, **HARD), dtype, width)
 
 
 def _main_loop(code: list[tuple[str, str]], exp: str, per_step: int) -> list[str]:
@@ -236,13 +236,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=MAIN, default=list(MAIN))
     parser.add_argument("--all", choices=DTYPES, help="every variant for this dtype")
     args = parser.parse_args()
-    variants = {name: MAIN[name] for name in args.only}
+    setups = {name: MAIN[name] for name in args.only}
     if args.all:
-        variants = {str(variant): variant for variant in all_variants(getattr(torch, args.all))}
+        setups = {str(setup): setup for setup in all_variants(getattr(torch, args.all))}
     with compiling_for(TARGETS[args.target]) as launches:
-        for name, variant in variants.items():
+        for name, setup in setups.items():
             launches.clear()
-            run_launchers(variant)
+            run_launchers(setup)
             for call in launches:
                 tile = getattr(call.launcher.variant, "tile", None)
                 print(json.dumps({"variant": name, **inspect(call.compiled(), tile)}))

@@ -35,9 +35,9 @@ def ratios(widths, *variants):
     """For each (variant, kernel), the instructions' time over the bytes' time at each width."""
     script = f"""
 import json
-from machine_code import VARIANTS, count
+from machine_code import SETUPS, count
 for name, kernel in {variants}:
-    print(json.dumps([ratio for ratio, _ in count(VARIANTS[name], {widths}, [kernel])[kernel]]))
+    print(json.dumps([ratio for ratio, _ in count(SETUPS[name], {widths}, [kernel])[kernel]]))
 """
     lines = run_compiled("-c", script).splitlines()
     return dict(zip(variants, map(json.loads, lines), strict=True))

@@ -1,6 +1,7 @@
 """Imports run down the layers, never in a circle, and no string gets round that."""
 
 import ast
+import collections
 import graphlib
 import re
 
@@ -93,6 +94,15 @@ def test_no_layer_knows_a_higher_ones_names():
     names = ["HeadLoss", "_on_head", "shardloss.integrations.trl"]
     trees["_loss.call"] = ast.parse(f"found = 'a {names[0]} node', *{names[1:]}")
     assert _upward_names(trees) == [("_loss.call", name) for name in names]
+
+
+def test_a_class_name_means_one_thing():
+    """A back end's twin of the reference's class, and torchtitan's loss, may repeat a name."""
+    trees = [ast.parse(path.read_text()) for path in MODULES.values()]
+    classes = (node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    counts = collections.Counter(node.name.lstrip("_") for node in classes)
+    repeated = {name for name, count in counts.items() if count > 1}
+    assert repeated == {"Kernels", "Softmax", "CrossEntropyLoss"}
 
 
 def test_no_cycle():

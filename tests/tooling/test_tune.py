@@ -46,7 +46,7 @@ FAULTS = {
 
 @breadth.cases("entry", ["gradient", "pair_statistics"], ["statistics", "pair_sums"])
 def test_a_candidate_with_small_wrong_numbers_is_refused(entry, monkeypatch):
-    workload, other = tune.Entry(entry, 1, WIDE_ROW, "cpu"), tune.CANDIDATES[0]
+    workload, other = tune.TunedKernel(entry, 1, WIDE_ROW, "cpu"), tune.CANDIDATES[0]
     right, (numbers, factor) = workload.compiled(TUNINGS[entry])().clone(), FAULTS[entry]
     tune.assert_same_result(workload, workload.compiled(other)(), right)
     wrong = right.clone()

@@ -188,11 +188,14 @@ def _load(stored: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def merged(sums: Sums, slots: tl.tensor, count: tl.tensor, token: Token, V: tl.constexpr) -> Sums:
     """A row's sums over its slots, with `sum_exp` from their bins unless it is NaN."""
-    bins, anchor = empty(V.rows, V.columns), _any_anchor(sums.max_logit, token.scale)
+    bins = empty(V.rows, V.columns)
+    anchor = _any_anchor(sums.max_logit, token.scale)
     for block in range(0, count, V.columns):
         index = block + tl.arange(0, V.columns)[None, :]
-        slot, mask = slots + index * V.fields.slot.size, token.counted & (index < count)
-        at, own_max = slot + V.fields.slot.bins, tl.load(slot + V.fields.slot.max_logit, mask, 0.0)
+        slot = slots + index * V.fields.slot.size
+        mask = token.counted & (index < count)
+        at = slot + V.fields.slot.bins
+        own_max = tl.load(slot + V.fields.slot.max_logit, mask, 0.0)
         more = Bins(_load(at, mask), _load(at + 2, mask), _load(at + 4, mask))
         bins = added(bins, _lowered(more, anchor - _any_anchor(own_max, token.scale)))
     high, middle, low = of_rows(bins)

@@ -18,11 +18,11 @@ from shardloss._buffer.tensors import Targets, Upstream
 from .. import tiles
 from ..arguments import (
     Batch,
-    Gradients,
     KernelParams,
     Prepared,
     Rows,
     Strided,
+    UpstreamPointers,
     batch_of,
     gradients_of,
     line_up,
@@ -38,7 +38,7 @@ from ..formulas import (
     softcapped,
 )
 from ..launch import Launcher
-from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
+from ..tiles import EDGE, PARTIAL, WHOLE, ColumnStep, Span
 from ..tuning import Tile, split_gradient
 from .launchers import NO_WEIGHTS, Weights, class_weights, row_launcher, row_variant
 
@@ -65,7 +65,7 @@ class Work(NamedTuple):
 @triton.jit
 def coefficients(
     saved: tl.tensor,
-    upstream: Gradients,
+    upstream: UpstreamPointers,
     row: tl.tensor,
     token: Token,
     config: KernelParams,
@@ -104,7 +104,8 @@ def derivative(
 ) -> tl.tensor:
     """A whole step must not hold the target."""
     v = softcapped(x, row.tanh_scale, V.softcap, V)
-    power, factor = (v - row.max_logit) * row.rate, row.on_exp
+    power = (v - row.max_logit) * row.rate
+    factor = row.on_exp
     if KIND != WHOLE:
         factor = tl.where(is_target, row.target_on_exp, factor)
     if V.entropy:
@@ -122,7 +123,7 @@ def derivative(
 
 
 @triton.jit
-def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> None:
+def _write_step(work: Work, step: ColumnStep, KIND: tl.constexpr, V: tl.constexpr) -> None:
     x = tiles.load(tiles.pointers(work.source, step, KIND, V), step, KIND)
     weights = tiles.class_weights(work.weight, step, KIND, V)
     grad = derivative(x, work.row, tiles.is_column(step, work.row.target_column), weights, KIND, V)
@@ -146,7 +147,7 @@ def gradient_kernel(
     logits: Rows,
     out: Rows,
     saved: tl.tensor,
-    upstream: Gradients,
+    upstream: UpstreamPointers,
     batch: Batch,
     config: KernelParams,
     length: tl.tensor,  # columns per program
@@ -179,7 +180,8 @@ def gradient(
     saved: Tensor,
     upstream: Upstream,
 ) -> None:
-    batch, width = batch_of(targets, saved), call.plan.width
+    batch = batch_of(targets, saved)
+    width = call.plan.width
     if batch.rows == 0 or width == 0:
         return
     source, destination = rows_of(logits), rows_of(out)
@@ -187,5 +189,6 @@ def gradient(
     weights = NO_WEIGHTS if targets.weight is None else class_weights(call, source, targets.weight)
     launch, tile = call.once(_launcher, lined_up, weights, upstream.entropy is not None, out.dtype)
     length, spans = split_gradient(width, batch.rows, tile)
-    grads, grid = gradients_of(upstream, saved), (-(-batch.rows // tile.rows), spans, 1)
+    grads = gradients_of(upstream, saved)
+    grid = (-(-batch.rows // tile.rows), spans, 1)
     launch.run(grid, source, destination, saved, grads, batch, call.params, length)

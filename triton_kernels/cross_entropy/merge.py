@@ -10,7 +10,7 @@ from shardloss._buffer.fields import TOTALS
 from shardloss._buffer.tensors import Outputs, Reporting, Targets, new_outputs, new_tuple
 
 from .. import checks, totals
-from ..arguments import Batch, KernelParams, Prepared, Report, Variant, batch_of
+from ..arguments import Batch, FaultReport, KernelParams, Prepared, Variant, batch_of
 from ..formulas import (
     INFINITY,
     LOG2_E,
@@ -87,11 +87,12 @@ def merge_kernel(
     out: Destinations,
     batch: Batch,
     config: KernelParams,
-    report: Report,
+    report: FaultReport,
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    token, record = load_token(batch, row, config), record_of(buffer, row, config)
+    token = load_token(batch, row, config)
+    record = record_of(buffer, row, config)
     faults = checks.judge(buffer, row, batch, config, report, V)
 
     sums = _merge_slots(record + V.fields.record.slots, config.world * config.parts, token, V)
@@ -103,13 +104,15 @@ def merge_kernel(
     log_sum = tl.where(gap == 0, log1p(sums.sum_exp), tl.log(sum_exp))
     logsumexp = token.scale * sums.max_logit + log_sum
     weight = target_weight(batch, token)
-    on_target, on_all = weight * (1.0 - config.smoothing), tl.zeros_like(sum_exp)
+    on_target = weight * (1.0 - config.smoothing)
+    on_all = tl.zeros_like(sum_exp)
     if out.token_stats != 0:
         on_target = -weight  # a log-probability is the loss of a class that weighs -1
         store_counted(out.logsumexp + row, logsumexp, token)
     value = on_target * (log_sum - token.scale * gap)
     if V.smoothing:
-        sum_weights, sum_logits = sums.sum_weights + weight, sums.sum_logits + weight * gap
+        sum_weights = sums.sum_weights + weight
+        sum_logits = sums.sum_logits + weight * gap
         value += config.share * (sum_weights * log_sum - token.scale * sum_logits)
         on_all += config.share * sum_weights
     if config.z_loss != 0:
@@ -143,7 +146,8 @@ def merge_kernel(
 
 
 def _launcher(call: Prepared) -> Launcher:
-    plan, options = call.plan, call.plan.options
+    plan = call.plan
+    options = call.plan.options
     rows, slots = INVARIANT_MERGE_TILE if options.invariant else merge_tile(plan.world, plan.parts)
     variant = Variant(
         plan.fields,
@@ -160,7 +164,9 @@ def _launcher(call: Prepared) -> Launcher:
 
 
 def merge(call: Prepared, buffer: Tensor, targets: Targets, reporting: Reporting) -> Outputs:
-    options, batch, launch = call.plan.options, batch_of(targets, buffer), call.once(_launcher)
+    options = call.plan.options
+    batch = batch_of(targets, buffer)
+    launch = call.once(_launcher)
     grid = -(-batch.rows // launch.variant.rows) or 1, 1, 1
     outputs = new_outputs(buffer, targets.target, options)
     (value, logsumexp, entropy, argmax, *_), saved, summed = outputs

@@ -10,7 +10,16 @@ from torch import Tensor
 from shardloss._buffer.tensors import Targets
 
 from .. import checks, tiles
-from ..arguments import Batch, KernelParams, Notes, Prepared, Rows, Strided, batch_of, rows_of
+from ..arguments import (
+    Batch,
+    KernelParams,
+    NotesPointer,
+    Prepared,
+    Rows,
+    Strided,
+    batch_of,
+    rows_of,
+)
 from ..formulas import (
     INFINITY,
     LOG2_E,
@@ -26,7 +35,7 @@ from ..formulas import (
 )
 from ..lanes import across_lanes, by_lane, lane_max, lane_max_or_nan, lane_sum, masked, per_element
 from ..launch import Launcher
-from ..tiles import EDGE, PARTIAL, WHOLE, Step
+from ..tiles import EDGE, PARTIAL, WHOLE, ColumnStep
 from ..tuning import VECTOR_BYTES, split
 from . import binned
 from .binned import Bins
@@ -46,7 +55,7 @@ class Source(NamedTuple):
 
 
 @triton.jit
-def _store_maxima(source: Source, x: tl.tensor, step: Step, V: tl.constexpr) -> None:
+def _store_maxima(source: Source, x: tl.tensor, step: ColumnStep, V: tl.constexpr) -> None:
     count: tl.constexpr = x.shape[1] // V.block
     block = step.start // V.block + tl.arange(0, count)
     maxima = tl.max(tl.reshape(x, count, V.block), 1).to(source.maxima.dtype.element_ty)
@@ -55,12 +64,13 @@ def _store_maxima(source: Source, x: tl.tensor, step: Step, V: tl.constexpr) -> 
 
 @triton.jit
 def _absorb(
-    sums: Sums, bins: Bins, source: Source, step: Step, KIND: tl.constexpr, V: tl.constexpr
+    sums: Sums, bins: Bins, source: Source, step: ColumnStep, KIND: tl.constexpr, V: tl.constexpr
 ) -> tuple[Sums, Bins]:
     x = tiles.load(tiles.pointers(source.row, step, KIND, V), step, KIND)
     if V.block and KIND != EDGE:
         _store_maxima(source, x, step, V)
-    x, exists = by_lane(x, V), by_lane(step.exists, V)
+    x = by_lane(x, V)
+    exists = by_lane(step.exists, V)
     others = by_lane(step.exists & ~tiles.is_column(step, source.target_column), V)
     v = masked(softcapped(x, source.tanh_scale, V.softcap, V), others, -INFINITY, KIND)
     top = lane_max_or_nan(v) if V.invariant else lane_max(v)
@@ -110,7 +120,8 @@ def _rescan(source: Source, span: tiles.Span, max_logit: tl.tensor, V: tl.conste
 
 @triton.jit
 def _scan(source: Source, span: tiles.Span, V: tl.constexpr) -> tuple[Sums, Bins]:
-    sums, bins = empty_sums(V.tile.rows, V.tile.lanes), Bins(0, 0, 0)
+    sums = empty_sums(V.tile.rows, V.tile.lanes)
+    bins = Bins(0, 0, 0)
     if V.invariant:
         bins = binned.empty(V.tile.rows, V.tile.lanes)
     route = tiles.make_route(span, source.target_column, V)
@@ -161,14 +172,18 @@ def statistics_kernel(
     batch: Batch,
     config: KernelParams,
     entry: tl.tuple,
-    notes: Notes,
+    notes: NotesPointer,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
-    row, part = tiles.program_rows(V), tl.program_id(1)
+    row = tiles.program_rows(V)
+    part = tl.program_id(1)
     token = load_token(batch, row, config)
-    own_row, column = tiles.row_at(logits, row), token.target - config.start
-    weight, maxima, blocks = batch.weight + config.start, buffer, 0
+    own_row = tiles.row_at(logits, row)
+    column = token.target - config.start
+    weight = batch.weight + config.start
+    maxima = buffer
+    blocks = 0
     if V.block:  # of whole blocks, and in the logits' dtype, which holds them exactly
         maxima = record_of(buffer, batch.rows, config).to(logits.pointer.dtype)
         maxima += row.to(tl.int64) * tl.cdiv(config.valid_width, V.block)
@@ -205,7 +220,9 @@ def _launcher(call: Prepared, in_vectors: bool, weights: Weights) -> tuple[Launc
 
 
 def statistics(call: Prepared, logits: Tensor, targets: Targets) -> Tensor:
-    plan, rows, source = call.plan, targets.target.numel(), rows_of(logits)
+    plan = call.plan
+    rows = targets.target.numel()
+    source = rows_of(logits)
     size = plan.records + rows * (plan.record_size + plan.blocks)
     buffer = logits.new_empty(size, dtype=torch.float32)
     in_vectors = source.stride == 1 and (not plan.blocks or _starts_aligned(source))

@@ -28,14 +28,14 @@ from ..arguments import (
     strided,
 )
 from ..formulas import LN_2, averaged, load_token, load_upstream
-from ..tiles import EDGE, PARTIAL, WHOLE, Step
+from ..tiles import EDGE, PARTIAL, WHOLE, ColumnStep
 from ..tuning import split_gradient
 from . import overlap, pairs
 from .launchers import pair_launcher
 from .pairs import Normalisers, Pair, exp_of
 
 
-class Work(NamedTuple):
+class PairWork(NamedTuple):
     pair: Pair
     destination: Strided
     row: Normalisers
@@ -47,8 +47,9 @@ class Work(NamedTuple):
 
 
 @triton.jit
-def _write_step(work: Work, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> None:
-    pair, row = work.pair, work.row
+def _write_step(work: PairWork, step: ColumnStep, KIND: tl.constexpr, V: tl.constexpr) -> None:
+    pair = work.pair
+    row = work.row
     v, u = pairs.load_pair(pair, step, KIND, V)
     gap, teacher_gap = v - row.max_logit, u - row.teacher_max
     q = exp_of(gap, pair.soft.scale) * row.share
@@ -101,7 +102,7 @@ def pair_gradient_kernel(
     mean = tl.load(kept + V.fields.pair_saved.mean, token.counted, 0.0)
     above = tl.load(kept + V.fields.pair_saved.above, token.counted, 0.0)
     exponent = tl.load(kept + V.fields.pair_saved.exponent, token.counted, 0.0)
-    work = Work(
+    work = PairWork(
         pair=pairs.make_pair(student, theirs, token, config, soft),
         destination=tiles.row_beside(out, logits, nearest, V),
         row=pairs.load_normalisers(kept, token, V),
@@ -135,7 +136,8 @@ def pair_gradient(
     saved: Tensor,
     upstream: Upstream,
 ) -> None:
-    plan, batch = call.plan, batch_of(targets, saved)
+    plan = call.plan
+    batch = batch_of(targets, saved)
     if batch.rows == 0 or plan.width == 0:
         return
     *sources, destination = tensors = rows_of(logits), rows_of(teacher), rows_of(out)

@@ -21,7 +21,7 @@ from .launchers import sums_dtype, variant_of
 from .pairs import CROSS_SCALE, SMALLEST_MIXTURE, Pair, PairSums, Softmax, exp_of
 
 
-class Tensors(NamedTuple):
+class PairTensors(NamedTuple):
     """The cross-entropy's outputs, and this one's, with stand-ins for what is absent."""
 
     hard_value: Any
@@ -91,9 +91,11 @@ def _kl(
     mean = others + tl.div_rn(under.own, under.sum_exp) * ratio
     q_own, q_rest = tl.div_rn(q.own, q.sum_exp), tl.div_rn(q.rest, q.sum_exp)
     if V.reverse:
-        divergence, at_target = mean, q_own * (q_rest * ratio - others)
+        divergence = mean
+        at_target = q_own * (q_rest * ratio - others)
     else:
-        divergence, at_target = 0.0 - mean, pairs.lead_at_target(q, p)
+        divergence = 0.0 - mean
+        at_target = pairs.lead_at_target(q, p)
     return divergence, mean, at_target
 
 
@@ -114,7 +116,9 @@ def _jsd(q: Softmax, p: Softmax, others: tl.tuple, shift: tl.tensor, pair: Pair)
 
 
 @triton.jit
-def _reduce(buffer: tl.tensor, at: Tensors, terms: tl.tuple, token: Token, V: tl.constexpr) -> None:
+def _reduce(
+    buffer: tl.tensor, at: PairTensors, terms: tl.tuple, token: Token, V: tl.constexpr
+) -> None:
     loss, divergence, cross_entropy = terms
     own = at.subtotals + tl.program_id(0) * V.fields.pair_totals.size
     tl.store(own + V.fields.pair_totals.loss, tl.sum(tl.where(token.counted, loss, 0.0)))
@@ -137,15 +141,17 @@ def _reduce(buffer: tl.tensor, at: Tensors, terms: tl.tuple, token: Token, V: tl
 def pair_merge_kernel(
     buffer: tl.tensor,
     second_read: Strided,
-    at: Tensors,
+    at: PairTensors,
     batch: Batch,
     config: KernelParams,
     soft: Soft,
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    token, record = load_token(batch, row, config), record_of(buffer, row, config)
-    row, rows = row.to(tl.int64), tl.cast(batch.rows, tl.int64)
+    token = load_token(batch, row, config)
+    record = record_of(buffer, row, config)
+    row = row.to(tl.int64)
+    rows = tl.cast(batch.rows, tl.int64)
     pair = pairs.make_pair(second_read, second_read, token, config, soft)  # no row is read
     sums = _merge_slots(record + V.fields.record.slots, config.world * config.parts, pair, token, V)
     picked = tl.load(record + V.fields.record.picked, token.exists, 0.0)
@@ -181,7 +187,8 @@ def pair_merge_kernel(
     divergence = tl.where(divergence < 0, 0.0, divergence)
     cross_entropy = tl.load(at.hard_value + row, token.counted, 0.0)
     hard = at.hard_saved + row * V.fields.saved.size
-    loss, at_target = soft.soft_weight * divergence, soft.soft_weight * soft.scale * at_target
+    loss = soft.soft_weight * divergence
+    at_target = soft.soft_weight * soft.scale * at_target
     if V.hard:
         loss += soft.hard_weight * cross_entropy
         of_hard = tl.load(hard + V.fields.saved.at_target, token.counted, 0.0)
@@ -224,11 +231,12 @@ def pair_merge(
     sums: Tensor | None,
     reduction: str,
 ) -> Outputs:
-    batch, launch = batch_of(targets, buffer), call.once(_launcher)
+    batch = batch_of(targets, buffer)
+    launch = call.once(_launcher)
     grid = launch.grid(batch.rows)
     outputs = new_distilled(buffer, targets.target, reduction, call.plan.options.cross_entropy)
     cross_entropy = outputs.results.cross_entropy
-    tensors = Tensors(
+    tensors = PairTensors(
         hard_value=hard.results.value,
         hard_saved=hard.saved,
         loss=outputs.results.value,

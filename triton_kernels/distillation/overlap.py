@@ -14,7 +14,7 @@ from shardloss._buffer import fields
 from .. import tiles
 from ..formulas import INFINITY, LN_2, LOG2_E, LOWEST, log1p, zeros
 from ..lanes import by_lane, lane_max, lane_sum, masked, per_element, row_max, row_sum
-from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
+from ..tiles import EDGE, PARTIAL, WHOLE, ColumnStep, Span
 from . import pairs
 from .pairs import Normalisers, Pair, Softmax
 
@@ -68,7 +68,12 @@ def _wide_exp2(power: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _absorb(
-    state: tl.tuple, pair: Pair, row: Normalisers, step: Step, KIND: tl.constexpr, V: tl.constexpr
+    state: tl.tuple,
+    pair: Pair,
+    row: Normalisers,
+    step: ColumnStep,
+    KIND: tl.constexpr,
+    V: tl.constexpr,
 ) -> tl.tuple:
     sums, top = state
     v, u = pairs.load_pair(pair, step, KIND, V)

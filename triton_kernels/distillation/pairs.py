@@ -23,7 +23,7 @@ from ..formulas import (
     softcapped,
 )
 from ..lanes import in_each_thread
-from ..tiles import Step
+from ..tiles import ColumnStep
 
 FARTHEST = tl.constexpr(fields.FARTHEST)
 CROSS_SCALE = tl.constexpr(fields.CROSS_SCALE)
@@ -80,14 +80,15 @@ class Mixture(NamedTuple):
 def make_pair(
     student: Strided, teacher: Strided, token: Token, config: KernelParams, soft: Soft
 ) -> Pair:
-    column, relative = token.target - config.start, tl.div_rn(soft.teacher_scale, soft.scale)
+    column = token.target - config.start
+    relative = tl.div_rn(soft.teacher_scale, soft.scale)
     return Pair(
         student, teacher, column, config.tanh_scale, config.scale, soft, relative * CROSS_SCALE
     )
 
 
 @triton.jit
-def load_pair(pair: Pair, step: Step, KIND: tl.constexpr, V: tl.constexpr) -> tl.tuple:
+def load_pair(pair: Pair, step: ColumnStep, KIND: tl.constexpr, V: tl.constexpr) -> tl.tuple:
     x = tiles.load(tiles.pointers(pair.student, step, KIND, V), step, KIND)
     y = tiles.load(tiles.pointers(pair.teacher, step, KIND, V), step, KIND)
     v = softcapped(x, pair.tanh_scale, V.softcap, V)
@@ -114,10 +115,8 @@ def log_ratio(gap: tl.tensor, teacher_gap: tl.tensor, shift: tl.tensor, pair: Pa
 
 @triton.jit
 def empty_sums(ROWS: tl.constexpr, LANES: tl.constexpr) -> PairSums:
-    zero, max_logit = (
-        tl.zeros((ROWS, LANES), tl.float32),
-        tl.full((ROWS, LANES), LOWEST, tl.float32),
-    )
+    zero = tl.zeros((ROWS, LANES), tl.float32)
+    max_logit = tl.full((ROWS, LANES), LOWEST, tl.float32)
     return PairSums(max_logit, zero, zero, max_logit, zero, zero)
 
 
@@ -132,7 +131,8 @@ def rebased(
         exp_of(drop, pair.soft.scale),
         exp_of(teacher_drop, pair.soft.teacher_scale),
     )
-    soft_sum_exp, teacher_sum_exp = sums.soft_sum_exp * keep, sums.teacher_sum_exp * teacher_keep
+    soft_sum_exp = sums.soft_sum_exp * keep
+    teacher_sum_exp = sums.teacher_sum_exp * teacher_keep
     sum_exp = sums.sum_exp * exp_of(drop, pair.hard_scale) if V.second_scale else soft_sum_exp
     under = soft_sum_exp if V.reverse else teacher_sum_exp
     cross = sums.cross * (keep if V.reverse else teacher_keep)

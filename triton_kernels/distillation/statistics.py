@@ -9,10 +9,19 @@ from shardloss._buffer.plan import Soft
 from shardloss._buffer.tensors import Targets
 
 from .. import checks, tiles
-from ..arguments import Batch, KernelParams, Notes, Prepared, Rows, batch_of, line_up, rows_of
+from ..arguments import (
+    Batch,
+    KernelParams,
+    NotesPointer,
+    Prepared,
+    Rows,
+    batch_of,
+    line_up,
+    rows_of,
+)
 from ..formulas import INFINITY, load_token, record_of
 from ..lanes import by_lane, lane_max, lane_sum, masked, per_element, row_max, row_sum
-from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
+from ..tiles import EDGE, PARTIAL, WHOLE, ColumnStep, Span
 from ..tuning import split
 from . import pairs
 from .launchers import pair_launcher
@@ -21,7 +30,7 @@ from .pairs import Pair, PairSums, exp_of
 
 @triton.jit
 def _absorb(
-    sums: PairSums, pair: Pair, step: Step, KIND: tl.constexpr, V: tl.constexpr
+    sums: PairSums, pair: Pair, step: ColumnStep, KIND: tl.constexpr, V: tl.constexpr
 ) -> PairSums:
     v, u = pairs.load_pair(pair, step, KIND, V)
     others = by_lane(step.exists & ~tiles.is_column(step, pair.target_column), V)
@@ -31,7 +40,8 @@ def _absorb(
     teacher_max = tl.maximum(sums.teacher_max, lane_max(u))
     gap, teacher_gap = v - per_element(max_logit), u - per_element(teacher_max)
     q, p = exp_of(gap, pair.soft.scale), exp_of(teacher_gap, pair.soft.teacher_scale)
-    sum_exp, cross = lane_sum(exp_of(gap, pair.hard_scale) if V.second_scale else q), sums.cross
+    sum_exp = lane_sum(exp_of(gap, pair.hard_scale) if V.second_scale else q)
+    cross = sums.cross
     if not V.reads_twice:
         under = q if V.reverse else p
         cross = lane_sum(tl.where(under > 0, under * pairs.apart(gap, teacher_gap, pair), 0.0))
@@ -62,11 +72,12 @@ def pair_statistics_kernel(
     config: KernelParams,
     soft: Soft,
     entry: tl.tuple,
-    notes: Notes,
+    notes: NotesPointer,
     length: tl.tensor,  # columns per program
     V: tl.constexpr,
 ) -> None:
-    row, part = tiles.program_rows(V), tl.program_id(1)
+    row = tiles.program_rows(V)
+    part = tl.program_id(1)
     token = load_token(batch, row, config)
     nearest = tl.minimum(row, batch.rows - 1)  # only rows that exist are known to line up
     student = tiles.row_at(logits, nearest)
@@ -94,14 +105,16 @@ def pair_statistics_kernel(
 
 
 def pair_statistics(call: Prepared, logits: Tensor, teacher: Tensor, targets: Targets) -> Tensor:
-    plan, rows = call.plan, targets.target.numel()
+    plan = call.plan
+    rows = targets.target.numel()
     buffer = logits.new_empty(plan.buffer_size(rows), dtype=torch.float32)
     both = rows_of(logits), rows_of(teacher)
     launch, tile = call.once(
         pair_launcher, pair_statistics_kernel, teacher.dtype, line_up(*both, rows)
     )
     length, spans = split(plan.valid_width, tile, plan.parts)
-    grid, batch = (-(-rows // tile.rows) or 1, spans, 1), batch_of(targets, buffer)
+    grid = (-(-rows // tile.rows) or 1, spans, 1)
+    batch = batch_of(targets, buffer)
     launch.run(
         grid, *both, buffer, batch, call.params, plan.soft, plan.entry, call.notes(buffer), length
     )

@@ -11,7 +11,7 @@ from .. import tiles
 from ..arguments import Batch, KernelParams, Prepared, Rows, batch_of, line_up, rows_of
 from ..formulas import LN_2, load_token, zeros
 from ..lanes import by_lane, lane_sum, masked, row_sum
-from ..tiles import EDGE, PARTIAL, WHOLE, Span, Step
+from ..tiles import EDGE, PARTIAL, WHOLE, ColumnStep, Span
 from ..tuning import split
 from . import overlap, pairs
 from .launchers import pair_launcher, sums_dtype
@@ -20,7 +20,12 @@ from .pairs import Normalisers, Pair, exp_of
 
 @triton.jit
 def _absorb(
-    sums: tl.tuple, pair: Pair, row: Normalisers, step: Step, KIND: tl.constexpr, V: tl.constexpr
+    sums: tl.tuple,
+    pair: Pair,
+    row: Normalisers,
+    step: ColumnStep,
+    KIND: tl.constexpr,
+    V: tl.constexpr,
 ) -> tl.tuple:
     """Add the JSD's Q * log2(Q / M) and P * log2(P / M), not yet normalised."""
     v, u = pairs.load_pair(pair, step, KIND, V)
@@ -103,7 +108,9 @@ def pair_sums_kernel(
 def pair_sums(
     call: Prepared, logits: Tensor, teacher: Tensor, targets: Targets, saved: Tensor
 ) -> Tensor:
-    plan, batch, both = call.plan, batch_of(targets, saved), (rows_of(logits), rows_of(teacher))
+    plan = call.plan
+    batch = batch_of(targets, saved)
+    both = (rows_of(logits), rows_of(teacher))
     launch, tile = call.once(
         pair_launcher, pair_sums_kernel, teacher.dtype, line_up(*both, batch.rows)
     )

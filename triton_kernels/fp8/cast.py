@@ -13,7 +13,7 @@ from ..support.products import Matrix, is_aligned, matrix_of, pointers_of
 from ..tiles import narrowed
 
 
-class Shape(NamedTuple):
+class CastVariant(NamedTuple):
     vector: int  # elements: 1 unless the matrix's rows are contiguous and aligned
     rows: int = 128
     columns: int = 64
@@ -43,7 +43,7 @@ def cast_transposed_kernel(
 def cast_transposed(
     call: Prepared, out: Tensor, matrix: Tensor, centre: Tensor, factors: Tensor
 ) -> None:
-    shape = Shape(8 if is_aligned(matrix) else 1)
+    shape = CastVariant(8 if is_aligned(matrix) else 1)
     launch = launcher(cast_transposed_kernel, shape, matrix.dtype, out.device, num_warps=8)
     grid = out.shape[1] // shape.rows, -(-len(out) // shape.columns), 1
     given = matrix_of(matrix), len(matrix), centre, strided(factors, factors)

@@ -17,7 +17,7 @@ from shardloss._buffer.fields import Fields
 from shardloss._buffer.tensors import SplitGradient, Targets, Upstream
 
 from .. import tiles
-from ..arguments import Batch, Gradients, KernelParams, Prepared, batch_of, gradients_of
+from ..arguments import Batch, KernelParams, Prepared, UpstreamPointers, batch_of, gradients_of
 from ..cross_entropy.gradient import Coefficients, coefficients, derivative
 from ..formulas import INFINITY, LOWEST, NO_CLASS, load_token, softcapped, zeros
 from ..launch import INTERPRETED, Int64, Launcher
@@ -44,7 +44,7 @@ _TO_E5M2 = tl.constexpr(
 )
 
 
-class Variant(NamedTuple):
+class SplitVariant(NamedTuple):
     fields: Fields
     smoothing: bool
     class_weights: bool
@@ -59,7 +59,7 @@ class Variant(NamedTuple):
     entropy: bool = False
 
 
-class Entries(NamedTuple):
+class ExactEntries(NamedTuple):
     """A `SplitGradient`'s numbers for each row."""
 
     columns: Any
@@ -78,7 +78,7 @@ class Tails(NamedTuple):
     lead: int
 
 
-class Source(NamedTuple):
+class SplitSource(NamedTuple):
     logits: Matrix
     row: tl.tensor
     width: tl.tensor  # 0 for an ignored token
@@ -105,7 +105,7 @@ def _class_weights(
 
 @triton.jit
 def _absorb(
-    scan: Scan, source: Source, block: tl.tensor, KIND: tl.constexpr, V: tl.constexpr
+    scan: Scan, source: SplitSource, block: tl.tensor, KIND: tl.constexpr, V: tl.constexpr
 ) -> Scan:
     """A whole step lies within the row, and does not hold the target."""
     best, best_column, second, total, heaviest = scan
@@ -129,7 +129,7 @@ def _absorb(
 
 
 @triton.jit
-def _scan(source: Source, V: tl.constexpr) -> Scan:
+def _scan(source: SplitSource, V: tl.constexpr) -> Scan:
     zero = zeros(1, V.columns, tl.float32)
     scan = Scan(zero - INFINITY, zero.to(tl.int32), zero - INFINITY, zero, zero)
     for block in range(0, source.width, LOADS * V.columns):
@@ -175,10 +175,10 @@ def _scale(largest: tl.tensor, typical: tl.tensor) -> tl.tensor:
 @triton.jit
 def pick_exact_kernel(
     logits: Matrix,
-    out: Entries,
+    out: ExactEntries,
     numbers: tl.tensor,
     saved: tl.tensor,
-    upstream: Gradients,
+    upstream: UpstreamPointers,
     batch: Batch,
     config: KernelParams,
     V: tl.constexpr,
@@ -190,7 +190,7 @@ def pick_exact_kernel(
     )
     target = of_row.target_column
     width = tl.where(token.counted, config.valid_width, 0)
-    source = Source(logits, row, width, target, batch.weight + config.start)
+    source = SplitSource(logits, row, width, target, batch.weight + config.start)
     scan = _scan(source, V)
     limit = _limit(scan, of_row, V)
 
@@ -305,7 +305,7 @@ def _launchers(
 ) -> tuple[Launcher, Launcher]:
     smoothing = call.plan.options.label_smoothing > 0
     switches = call.plan.fields, smoothing, smoothing and has_weights
-    of_rows = Variant(*switches, **call.own_tanh(), rows=1, columns=1024)
+    of_rows = SplitVariant(*switches, **call.own_tanh(), rows=1, columns=1024)
     of_tiles = of_rows._replace(
         rows=MULTIPLE.value, columns=64, by_token=by_token, by_class=by_class, has_lead=has_lead
     )
@@ -330,7 +330,7 @@ def split_gradient(
     pick_exact, write_tail = call.once(_launchers, targets.weight is not None, *layouts)
     batch = batch_of(targets, saved)
     numbers = saved.new_empty((rows, NUMBERS.value))
-    entries = Entries(out.columns, out.exact, out.scales)
+    entries = ExactEntries(out.columns, out.exact, out.scales)
     grads = gradients_of(upstream, saved)
     pick_exact.run((rows, 1, 1), source, entries, numbers, saved, grads, batch, call.params)
 

@@ -36,15 +36,16 @@ class Message(NamedTuple):
     samples: Int64  # where they start
 
 
-class Tokens(NamedTuple):
+class SampledTokens(NamedTuple):
     target: Tensor
     size: Int64
 
 
 @triton.jit
-def _sampled_tokens(tokens: Tokens, ignore_index: tl.tensor) -> tl.tensor:
+def _sampled_tokens(tokens: SampledTokens, ignore_index: tl.tensor) -> tl.tensor:
     """The first counted token of each stripe of the batch, or else the first of all."""
-    lane, count = tl.arange(0, SAMPLES).to(tl.int64), tokens.size
+    lane = tl.arange(0, SAMPLES).to(tl.int64)
+    count = tokens.size
     first = lane * count // SAMPLES
     end = tl.minimum(tl.maximum((lane + 1) * count // SAMPLES, first + 1), count)
     found = tl.zeros_like(first) + count
@@ -72,14 +73,15 @@ def write_head_checks_kernel(
     facts: tl.tuple,
     student: States,
     teacher: States,
-    tokens: Tokens,
+    tokens: SampledTokens,
     config: KernelParams,
     V: tl.constexpr,
 ) -> None:
     entry = message.pointer + V.fields.header + config.rank * V.fields.entry.size
     for index in tl.static_range(FACTS):
         tl.store(entry + V.fields.entry.facts + index, facts[index])
-    token, samples = _sampled_tokens(tokens, config.ignore_index), message.pointer + message.samples
+    token = _sampled_tokens(tokens, config.ignore_index)
+    samples = message.pointer + message.samples
     _store_sample(samples, student, token, tokens.size)
     _store_sample(samples + 2 * SAMPLES, teacher, token, tokens.size)
 
@@ -87,9 +89,11 @@ def write_head_checks_kernel(
 @triton.jit
 def _differ(sample: tl.tensor, world: tl.tensor) -> tl.tensor:
     lane = tl.arange(0, SAMPLES)
-    mean, square = tl.load(sample + lane) / world, tl.load(sample + SAMPLES + lane) / world
+    mean = tl.load(sample + lane) / world
+    square = tl.load(sample + SAMPLES + lane) / world
     usable = (square > 0) & (square < INFINITY)
-    count, square = tl.sum(usable.to(tl.int32)), tl.where(usable, square, INFINITY)
+    count = tl.sum(usable.to(tl.int32))
+    square = tl.where(usable, square, INFINITY)
     at_most = tl.sum((square[None, :] <= square[:, None]).to(tl.int32), 1)
     median = tl.min(tl.where(2 * at_most >= count, square, INFINITY))
     variance = tl.where(usable, (square - mean * mean) / (square + median + 1e-30), 0.0)
@@ -120,7 +124,7 @@ def write_head_checks(
     states = [States(each, each.shape[1], *each.stride()) for each in inputs]
     student, teacher, *_ = *states, *[States(message, 0, 0, 0)] * 2
     variant = Variant(call.plan.fields, dtypes=f"{student.pointer.dtype} {teacher.pointer.dtype}")
-    tokens = Tokens(target, target.numel())
+    tokens = SampledTokens(target, target.numel())
     launch = call.launcher(write_head_checks_kernel, variant)
     launch.run((1, 1, 1), _message(message), facts, student, teacher, tokens, call.params)
 

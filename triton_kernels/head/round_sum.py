@@ -15,13 +15,13 @@ from ..launch import Int64, launcher
 _SPAN = 8192  # elements per program, where there are no rows to keep together
 
 
-class Shape(NamedTuple):
+class SumVariant(NamedTuple):
     vector: int  # elements: every piece's width is a multiple of it
     rounds: bool  # or it only scales, in place
     columns: int = 2048  # per step
 
 
-class Pieces(NamedTuple):
+class SumPieces(NamedTuple):
     """A program rounds one row of each. The last row of `back` may be short."""
 
     front: Tensor  # in the memory of `out`'s row
@@ -48,14 +48,16 @@ def _round_run(
 
 
 @triton.jit
-def round_sum_kernel(out: tl.tensor, pieces: Pieces, factor: Strided, V: tl.constexpr) -> None:
-    row, number = tl.program_id(0).to(tl.int64), 1.0
+def round_sum_kernel(out: tl.tensor, pieces: SumPieces, factor: Strided, V: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    number = 1.0
     if factor.stride >= 0:
         number = tl.load(factor.pointer + row * factor.stride)
     if not V.rounds:  # noqa: SIM102
         if number == 1:  # as after `loss.backward()`
             return
-    width, first = pieces.front_width + pieces.back_width, row * pieces.back_width
+    width = pieces.front_width + pieces.back_width
+    first = row * pieces.back_width
     out += row * width
     _round_run(out, pieces.front + row * (width // 2), pieces.front_width, number, V)
     count = tl.minimum(pieces.back_size - first, pieces.back_width).to(tl.int32)
@@ -72,10 +74,10 @@ def round_sum(call: Prepared, out: Tensor, pieces: Sequence[Tensor], factor: Ten
     aligned = not (widths[0] | widths[1] | back.numel()) % 8 and not out.storage_offset() % 8
     launch = launcher(
         round_sum_kernel,
-        Shape(8 if aligned else 1, back is not out),
+        SumVariant(8 if aligned else 1, back is not out),
         (out.dtype, back.dtype),
         out.device,
     )
-    given = Pieces(front if widths[0] else back[:1, :1], back, *widths, back.numel())
+    given = SumPieces(front if widths[0] else back[:1, :1], back, *widths, back.numel())
     stand_in = out.new_empty(1, dtype=torch.float32) if factor is None else factor
     launch.run((-(-back.numel() // widths[1]), 1, 1), out, given, strided(factor, stand_in))

@@ -16,11 +16,11 @@ from shardloss._buffer.tensors import Targets, Upstream
 from .. import tiles
 from ..arguments import (
     Batch,
-    Gradients,
     KernelParams,
     Prepared,
     Rows,
     Strided,
+    UpstreamPointers,
     batch_of,
     rows_of,
     strided,
@@ -97,7 +97,8 @@ def _load_further(
     V: tl.constexpr,
 ) -> Further:
     """Return the ids whose turn it is."""
-    row, place = tl.program_id(0), turn
+    row = tl.program_id(0)
+    place = turn
     if V.sorted_ids:
         of_row = order + row.to(tl.int64) * ids.per_row
         place = tl.load(of_row + turn, turn < ids.per_row, ids.per_row).to(tl.int32)
@@ -123,14 +124,15 @@ def scatter_ids_kernel(
     entries: tl.tensor,  # where each id's gradient goes, if that is not its column
     saved: tl.tensor,
     grad: IdGradient,
-    rest: Gradients,
+    rest: UpstreamPointers,
     batch: Batch,
     config: KernelParams,
     V: tl.constexpr,
 ) -> None:
     """A program per row. Of repeated ids the last writes, so there is no atomic sum."""
     row = tl.program_id(0)
-    token, destination = load_token(batch, row, config), tiles.row_at(out, row)
+    token = load_token(batch, row, config)
+    destination = tiles.row_at(out, row)
     saved = saved_of(saved, row, ids, V)
     of_row = coefficients(saved, rest, row, token, config, V)
     carried_column, carried = -1, 0.0
@@ -164,7 +166,8 @@ def _split_launcher(call: Prepared) -> Launcher:
 
 
 def _scatter_launcher(call: Prepared, entropy: bool, out: torch.dtype, sparse: bool) -> Launcher:
-    plan, variant = call.plan, ids_variant(call)
+    plan = call.plan
+    variant = ids_variant(call)
     variant = variant._replace(
         rows=1,
         entropy=entropy,
@@ -179,7 +182,9 @@ def _scatter_launcher(call: Prepared, entropy: bool, out: torch.dtype, sparse: b
 def split_upstream(
     call: Prepared, ids: Tensor, targets: Targets, saved: Tensor, upstream: Upstream
 ) -> tuple[Tensor, Upstream]:
-    launch, batch, grad = call.once(_split_launcher), batch_of(targets, saved), upstream.value
+    launch = call.once(_split_launcher)
+    batch = batch_of(targets, saved)
+    grad = upstream.value
     assert grad is not None
     rows = batch.rows
     out = Split(saved.new_empty(rows, SAVED.size), saved.new_empty(rows), saved.new_empty(rows))
@@ -203,6 +208,9 @@ def scatter_ids(
         return
     launch = call.once(_scatter_launcher, rest.entropy is not None, out.dtype, entries is not None)
     order = ids.argsort(dim=-1, stable=True) if launch.variant.sorted_ids else ids
-    grads = IdGradient(grad, *grad.stride()), Gradients(*(strided(each, saved) for each in rest))
+    grads = (
+        IdGradient(grad, *grad.stride()),
+        UpstreamPointers(*(strided(each, saved) for each in rest)),
+    )
     places = ids_of(ids), order, ids if entries is None else entries
     launch.run((batch.rows, 1, 1), rows_of(out), *places, saved, *grads, batch, call.params)

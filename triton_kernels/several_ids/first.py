@@ -16,15 +16,17 @@ class Sizes(NamedTuple):
     ignore_index: Int64
 
 
-class Shape(NamedTuple):
+class FirstVariant(NamedTuple):
     rows: int = 32
     columns: int = 32
 
 
 @triton.jit
 def first_ids_kernel(ids: Ids, target: tl.tensor, sizes: Sizes, V: tl.constexpr) -> None:
-    row, count = block_of_rows(V), ids.per_row
-    exists, source = row < sizes.rows, ids.pointer + row.to(tl.int64) * count
+    row = block_of_rows(V)
+    count = ids.per_row
+    exists = row < sizes.rows
+    source = ids.pointer + row.to(tl.int64) * count
     first = tl.where(tl.load(source, exists, 0) == sizes.ignore_index, count, 0)
     for block in range(0, count, V.columns):
         place = block + tl.arange(0, V.columns)[None, :]
@@ -36,6 +38,7 @@ def first_ids_kernel(ids: Ids, target: tl.tensor, sizes: Sizes, V: tl.constexpr)
 
 def first_ids(ids: Tensor, ignore_index: int) -> Tensor:
     target = ids.new_empty(ids.shape[:-1])
-    launch, rows = launcher(first_ids_kernel, Shape(), ids.dtype, ids.device), target.numel()
+    launch = launcher(first_ids_kernel, FirstVariant(), ids.dtype, ids.device)
+    rows = target.numel()
     launch.run(launch.grid(rows), ids_of(ids), target, Sizes(rows, ignore_index))
     return target

@@ -11,7 +11,7 @@ from shardloss._buffer.tensors import Outputs, Reporting, Targets, new_id_result
 from shardloss._checks import faults
 
 from .. import checks, tiles
-from ..arguments import Batch, KernelParams, Prepared, Report, Rows, batch_of, rows_of
+from ..arguments import Batch, FaultReport, KernelParams, Prepared, Rows, batch_of, rows_of
 from ..formulas import (
     NO_CLASS,
     block_of_rows,
@@ -40,7 +40,7 @@ BAD_ID = tl.constexpr(faults.BAD_ID.text)
 IDS_DIFFER = tl.constexpr(faults.IDS_DIFFER.text)
 
 
-class Tensors(NamedTuple):
+class IdTensors(NamedTuple):
     target_logprob: Any
     row_saved: Any
     logprob: Any
@@ -58,7 +58,8 @@ def gather_ids_kernel(
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    source, tail = tiles.row_at(logits, row), record_of(buffer, row, config) + config.tail
+    source = tiles.row_at(logits, row)
+    tail = record_of(buffer, row, config) + config.tail
     hashes = zeros(V.rows, V.columns, tl.uint32)
     for block in range(0, ids.per_row, V.columns):
         step = load_ids(ids, row, block + tl.arange(0, V.columns)[None, :], row < rows, config)
@@ -78,16 +79,18 @@ def gather_ids_kernel(
 def merge_ids_kernel(
     buffer: tl.tensor,
     ids: Ids,
-    at: Tensors,
+    at: IdTensors,
     batch: Batch,
     config: KernelParams,
-    report: Report,
+    report: FaultReport,
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    token, tail = load_token(batch, row, config), record_of(buffer, row, config) + config.tail
+    token = load_token(batch, row, config)
+    tail = record_of(buffer, row, config) + config.tail
     row_saved = at.row_saved + row.to(tl.int64) * V.fields.saved.size
-    saved, first = saved_of(at.saved, row, ids, V), row.to(tl.int64) * ids.per_row
+    saved = saved_of(at.saved, row, ids, V)
+    first = row.to(tl.int64) * ids.per_row
     copy_saved(saved, row_saved, token.exists)
     of_target = tl.load(at.target_logprob + row, token.exists)
     first_bad = zeros(V.rows, V.columns, tl.int32) + ids.per_row
@@ -100,7 +103,8 @@ def merge_ids_kernel(
         first_bad = tl.where(is_bad(step, config), tl.minimum(first_bad, step.place), first_bad)
 
     place = tl.min(first_bad, 1, keep_dims=True)
-    bad, differ = place < ids.per_row, checks.fingerprints_differ(tail, token.exists, config.world)
+    bad = place < ids.per_row
+    differ = checks.fingerprints_differ(tail, token.exists, config.world)
     if tl.max((bad | differ).to(tl.int32)) != 0:
         bad_id = tl.load(ids.pointer + first + place, bad, 0)
         report_token(bad, row, bad_id, BAD_ID, buffer, report, V)
@@ -125,7 +129,8 @@ def gather_ids(
     buffer: Tensor,
     entries: Tensor | None = None,
 ) -> None:
-    launch, rows = call.once(_gather_launcher, entries is not None), targets.target.numel()
+    launch = call.once(_gather_launcher, entries is not None)
+    rows = targets.target.numel()
     sources = rows_of(logits), ids_of(ids), ids if entries is None else entries
     launch.run(launch.grid(rows), *sources, buffer, rows, call.params)
 
@@ -138,11 +143,10 @@ def merge_ids(
     outputs: Outputs,
     reporting: Reporting,
 ) -> tuple[Tensor, Tensor]:
-    launch, batch = call.once(_merge_launcher), batch_of(targets, buffer)
+    launch = call.once(_merge_launcher)
+    batch = batch_of(targets, buffer)
     results = new_id_results(buffer, ids)
-    tensors, report = (
-        Tensors(outputs.results.value, outputs.saved, *results),
-        call.report(reporting),
-    )
+    tensors = IdTensors(outputs.results.value, outputs.saved, *results)
+    report = call.report(reporting)
     launch.run(launch.grid(batch.rows), buffer, ids_of(ids), tensors, batch, call.params, report)
     return results

@@ -38,7 +38,8 @@ def find_entries_kernel(
     exists = place // ids.per_row < rows
     column = tl.load(ids.pointer + place, exists, 0) - config.start
     first = tl.load(entries.starts + place // ids.per_row, exists, 0)
-    low, left = tl.zeros_like(place), entries.size
+    low = tl.zeros_like(place)
+    left = entries.size
     while left > 1:
         last = low + left // 2 - 1
         found = tl.load(by_column.columns + last, exists, 0)
@@ -51,7 +52,8 @@ def find_entries_kernel(
 def _entries_of(call: Prepared, pattern: Pattern, ids: Tensor) -> Tensor:
     """Return each id's entry, or any entry for one that is not there."""
     assert pattern.by_column is not None
-    launch, out = call.once(entry_launcher, find_entries_kernel), torch.empty_like(ids)
+    launch = call.once(entry_launcher, find_entries_kernel)
+    out = torch.empty_like(ids)
     found = entries_of(pattern), ByColumn(*pattern.by_column), ids_of(ids), out
     launch.run(launch.grid(ids.numel()), *found, len(pattern.starts) - 1, call.params)
     return out

@@ -67,7 +67,8 @@ def _row_of(
     entry: tl.tensor, sets: Sets, lead: Ids, rows: tl.tensor, exists: tl.tensor
 ) -> tl.tensor:
     """By bisection."""
-    row, left = tl.zeros_like(entry), rows
+    row = tl.zeros_like(entry)
+    left = rows
     while left > 1:
         middle = row + left // 2
         row = tl.where(_start(sets, lead, middle, exists) <= entry, middle, row)
@@ -85,8 +86,10 @@ def pattern_kernel(
     )
     exists = entry < out.size
     row = _row_of(entry, sets, lead, batch.rows, exists)
-    target, turn = tl.load(batch.target + row, exists, 0), entry - _start(sets, lead, row, exists)
-    counted, place = exists & (target != config.ignore_index), entry - (row + 1) * lead.per_row
+    target = tl.load(batch.target + row, exists, 0)
+    turn = entry - _start(sets, lead, row, exists)
+    counted = exists & (target != config.ignore_index)
+    place = entry - (row + 1) * lead.per_row
     leads = counted & (turn >= 0) & (turn < lead.per_row)
     in_set = counted & ~leads & (place >= 0) & (place < sets.size)
     id = tl.where(in_set, tl.load(sets.ids + place, in_set, 0), target)
@@ -110,7 +113,8 @@ def drop_repeats_kernel(
     follows = (place > 0) & (place < entries.size)
     column = tl.load(sorted_columns + place, follows, NO_CLASS)
     alike = (column != NO_CLASS) & (column == tl.load(sorted_columns + place - 1, follows, 0))
-    entry, twin = tl.load(order + place, alike, 0), tl.load(order + place - 1, alike, 0)
+    entry = tl.load(order + place, alike, 0)
+    twin = tl.load(order + place - 1, alike, 0)
     alike &= tl.load(entries.rows + entry, alike, 0) == tl.load(entries.rows + twin, alike, 0)
     tl.store(entries.columns + entry, NO_CLASS, alike)
 
@@ -118,12 +122,14 @@ def drop_repeats_kernel(
 def pattern_of(
     call: Prepared, support: Support, targets: Targets, ids: Tensor | None = None
 ) -> Pattern:
-    count, lead = targets.target.numel(), Ids(targets.target, 1) if ids is None else ids_of(ids)
+    count = targets.target.numel()
+    lead = Ids(targets.target, 1) if ids is None else ids_of(ids)
     size = count and len(support.ids) + count * lead.per_row
     starts = support.ids.new_empty(count + 1)
     rows = starts.new_empty(size, dtype=torch.int32)
     pattern = Pattern(starts, rows, torch.empty_like(rows))
-    entries, batch = entries_of(pattern), batch_of(targets, rows.view(torch.float32))
+    entries = entries_of(pattern)
+    batch = batch_of(targets, rows.view(torch.float32))
     launch = call.once(entry_launcher, pattern_kernel)
     launch.run(launch.grid(size + 1), sets_of(support), lead, entries, batch, call.params)
     by_column = pattern.columns.sort(stable=True)

@@ -22,7 +22,8 @@ from .pattern import Entries, entries_of, program_entries
 from .values import load_entries
 
 _VECTOR = 8  # elements, so that 16 bytes of any dtype lie within or past a row's end
-_SHORTEST_SEGMENT, _MOST_SEGMENTS = 256, 2048  # each takes a float32 row of the result
+_SHORTEST_SEGMENT = 256
+_MOST_SEGMENTS = 2048  # each takes a float32 row of the result
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
@@ -211,9 +212,11 @@ def multiply_sparse(
 ) -> None:
     switches = is_aligned(out) and is_aligned(b), accumulate
     variant = *switches, operand, out.dtype, b.dtype
-    launch, width = call.once(_launcher, multiply_sparse_kernel, *variant), out.shape[1]
+    launch = call.once(_launcher, multiply_sparse_kernel, *variant)
+    width = out.shape[1]
     length = max(_SHORTEST_SEGMENT, -(-len(values) // _MOST_SEGMENTS))
-    count, blocks = len(values) // length, -(-width // launch.variant.columns)
+    count = len(values) // length
+    blocks = -(-width // launch.variant.columns)
     factors = Sparse(a.starts, a.columns, values, len(out), length), matrix_of(b)
     segments = matrix_of(values.new_empty((count, width)))
     if count:

@@ -9,7 +9,7 @@ from shardloss._buffer.tensors import Pattern, Reporting, Support, Targets
 from shardloss._checks import faults
 
 from .. import checks
-from ..arguments import Batch, KernelParams, Notes, Prepared, Report, Variant, batch_of
+from ..arguments import Batch, FaultReport, KernelParams, NotesPointer, Prepared, Variant, batch_of
 from ..cross_entropy import binned
 from ..cross_entropy.binned import Bins
 from ..cross_entropy.statistics import store_slot
@@ -63,7 +63,8 @@ def _store_tail(
     bad_ends = ((row == 0) & (first != 0)) | ((row + 1 == rows) & (last != sets.size))
     bad_offsets = bad_ends | (first < 0) | (first > last) | (last > sets.size)
     count = tl.where(token.counted & ~bad_offsets, last - first, 0)
-    hashes, found = zeros(V.rows, COLUMNS, tl.uint32), zeros(V.rows, COLUMNS, tl.int32)
+    hashes = zeros(V.rows, COLUMNS, tl.uint32)
+    found = zeros(V.rows, COLUMNS, tl.int32)
     for block in range(0, tl.max(count), COLUMNS):
         place = block + tl.arange(0, COLUMNS)[None, :]
         id = tl.load(sets.ids + first + place, place < count, 0)
@@ -71,7 +72,8 @@ def _store_tail(
         step = IdStep(tl.zeros_like(place), counted, counted, id)  # a set has no order
         hashes += hashed(step, config)
         found = tl.maximum(found, tl.where(is_bad(step, config), 2, counted.to(tl.int32)))
-    digest, worst = tl.sum(hashes, 1, keep_dims=True) & NO_CLASS, tl.max(found, 1, keep_dims=True)
+    digest = tl.sum(hashes, 1, keep_dims=True) & NO_CLASS
+    worst = tl.max(found, 1, keep_dims=True)
     checks.store_fingerprint(tail, digest.to(tl.int32), token.exists)
     empty = token.counted & (worst == 0)
     tl.store(tail + V.fields.support_tail.bad_offsets, bad_offsets.to(tl.float32), token.exists)
@@ -91,7 +93,8 @@ def _load_step(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The columns, `x`, the target's `v` among zeros, and the others' `v` among -inf."""
     column = tl.load(entries.columns + entry, entry < end, NO_CLASS)
-    present, is_target = column != NO_CLASS, column == token.target - config.start
+    present = column != NO_CLASS
+    is_target = column == token.target - config.start
     x = tl.load(values + entry, present, -INFINITY)
     v = softcapped(x, config.tanh_scale, V.softcap, V)
     return column, x, tl.where(is_target, v, 0.0), tl.where(present & ~is_target, v, -INFINITY)
@@ -109,11 +112,14 @@ def _write_records(
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    token, record = load_token(batch, row, config), record_of(buffer, row, config)
+    token = load_token(batch, row, config)
+    record = record_of(buffer, row, config)
     start = tl.load(entries.starts + row, token.counted, 0)
     end = tl.load(entries.starts + row + 1, token.counted, 0)
-    lanes, longest = start + tl.arange(0, COLUMNS)[None, :], tl.max(end - start)
-    sums, picked = empty_sums(V.rows, COLUMNS), zeros(V.rows, COLUMNS, tl.float32)
+    lanes = start + tl.arange(0, COLUMNS)[None, :]
+    longest = tl.max(end - start)
+    sums = empty_sums(V.rows, COLUMNS)
+    picked = zeros(V.rows, COLUMNS, tl.float32)
     for block in range(0, longest, COLUMNS):
         column, x, own, v = _load_step(entries, values, lanes + block, end, token, config, V)
         max_logit = tl.maximum(sums.max_logit, v)
@@ -121,8 +127,10 @@ def _write_records(
         exp = tl.exp2(gap * (token.scale * LOG2_E))
         moment = exp * tl.maximum(gap, LOWEST)  # 0 * -inf would be NaN
         more = Sums(max_logit, exp, sums.sum_logits, sums.sum_weights, moment, x, column)
-        sums, picked = added(rebased(sums, max_logit, token.scale), more), picked + own
-    sums, bins = across_lanes(sums, token.scale), Bins(0, 0, 0)
+        sums = added(rebased(sums, max_logit, token.scale), more)
+        picked = picked + own
+    sums = across_lanes(sums, token.scale)
+    bins = Bins(0, 0, 0)
     if V.invariant:
         bins = binned.empty(V.rows, COLUMNS)
         for block in range(0, longest, COLUMNS):
@@ -145,11 +153,12 @@ def support_statistics_kernel(
     batch: Batch,
     config: KernelParams,
     entry: tl.tuple,
-    notes: Notes,
+    notes: NotesPointer,
     V: tl.constexpr,
 ) -> None:
     row = block_of_rows(V)
-    starts, exists = entries.starts + row, row < batch.rows
+    starts = entries.starts + row
+    exists = row < batch.rows
     if tl.max(tl.load(starts + 1, exists, 0) - tl.load(starts, exists, 0)) > LONG_STEP:
         _write_records(entries, values, sets, buffer, batch, config, LONG_STEP, V)
     else:
@@ -161,10 +170,11 @@ def support_statistics_kernel(
 # Triton drops device_assert unless `debug` is set.
 @triton.jit(debug=True)
 def check_support_kernel(
-    buffer: tl.tensor, batch: Batch, config: KernelParams, report: Report, V: tl.constexpr
+    buffer: tl.tensor, batch: Batch, config: KernelParams, report: FaultReport, V: tl.constexpr
 ) -> None:
     row = block_of_rows(V)
-    tail, exists = _tail_of(record_of(buffer, row, config), config, V), row < batch.rows
+    tail = _tail_of(record_of(buffer, row, config), config, V)
+    exists = row < batch.rows
     bad_offsets = tl.load(tail + V.fields.support_tail.bad_offsets, exists, 0.0) != 0
     bad_id = tl.load(tail + V.fields.support_tail.bad_id, exists, 0.0) != 0
     empty = tl.load(tail + V.fields.support_tail.empty, exists, 0.0) != 0
@@ -179,7 +189,8 @@ def check_support_kernel(
 
 def _statistics_launcher(call: Prepared) -> Launcher:
     options = call.plan.options
-    entropy, argmax = options.entropy, options.argmax
+    entropy = options.entropy
+    argmax = options.argmax
     variant = Variant(call.plan.fields, entropy=entropy, argmax=argmax, rows=4, columns=64)
     variant = variant._replace(invariant=options.invariant, **call.own_tanh())
     return call.launcher(support_statistics_kernel, variant, sanitize_overflow=False, num_warps=8)
@@ -193,7 +204,8 @@ def _check_launcher(call: Prepared) -> Launcher:
 def support_statistics(
     call: Prepared, pattern: Pattern, values: Tensor, support: Support, targets: Targets
 ) -> Tensor:
-    launch, rows = call.once(_statistics_launcher), targets.target.numel()
+    launch = call.once(_statistics_launcher)
+    rows = targets.target.numel()
     buffer = values.new_empty(call.plan.buffer_size(rows), dtype=torch.float32)
     rest = buffer, batch_of(targets, buffer), call.params, call.plan.entry, call.notes(buffer)
     launch.run(launch.grid(rows), entries_of(pattern), values, sets_of(support), *rest)
@@ -201,5 +213,6 @@ def support_statistics(
 
 
 def check_support(call: Prepared, buffer: Tensor, targets: Targets, reporting: Reporting) -> None:
-    launch, batch = call.once(_check_launcher), batch_of(targets, buffer)
+    launch = call.once(_check_launcher)
+    batch = batch_of(targets, buffer)
     launch.run(launch.grid(batch.rows), buffer, batch, call.params, call.report(reporting))

@@ -8,8 +8,8 @@ from torch import Tensor
 from shardloss._buffer.tensors import Pattern, Targets, Upstream
 
 from .. import tiles
-from ..arguments import Batch, KernelParams, Prepared, Rows, batch_of, rows_of
-from ..cross_entropy.gradient import Gradients, coefficients, derivative, gradients_of
+from ..arguments import Batch, KernelParams, Prepared, Rows, UpstreamPointers, batch_of, rows_of
+from ..cross_entropy.gradient import coefficients, derivative, gradients_of
 from ..formulas import NO_CLASS, load_token
 from .pattern import Entries, entries_of, entry_launcher, program_entries
 
@@ -49,7 +49,7 @@ def support_gradient_kernel(
     entries: Entries,
     values: tl.tensor,
     saved: tl.tensor,
-    upstream: Gradients,
+    upstream: UpstreamPointers,
     batch: Batch,
     config: KernelParams,
     V: tl.constexpr,

@@ -18,7 +18,7 @@ from ..launch import Launcher
 from .keys import ABSENT, float_of, key_of
 
 
-class Tensors(NamedTuple):
+class TopTensors(NamedTuple):
     candidates: Any  # [world, rows, k, 2]
     saved: Any
     logprobs: Any
@@ -34,11 +34,13 @@ def _load_key(candidate: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def merge_top_kernel(
-    at: Tensors, k: tl.tensor, batch: Batch, config: KernelParams, V: tl.constexpr
+    at: TopTensors, k: tl.tensor, batch: Batch, config: KernelParams, V: tl.constexpr
 ) -> None:
     """A row has a lane for each rank. The lanes also collect its results, one each."""
-    row, lane = block_of_rows(V), tl.arange(0, V.columns)[None, :]
-    token, alone = load_token(batch, row, config), config.world == 1
+    row = block_of_rows(V)
+    lane = tl.arange(0, V.columns)[None, :]
+    token = load_token(batch, row, config)
+    alone = config.world == 1
     row = row.to(tl.int64)
     heads = at.candidates + (lane.to(tl.int64) * batch.rows + row) * k * 2
     keys = _load_key(heads, token.exists & (lane < config.world))
@@ -61,7 +63,8 @@ def merge_top_kernel(
 
 
 def _launcher(call: Prepared) -> Launcher:
-    world, capped = call.plan.world, call.plan.tanh_scale > 0
+    world = call.plan.world
+    capped = call.plan.tanh_scale > 0
     lanes = 32 if world == 1 else max(triton.next_power_of_2(world), 8)
     # The short tanh depends on the shard's width and dtype, and all ranks must get the same bits.
     switches: dict[str, Any] = {"softcap": capped, "exact_tanh": capped}
@@ -72,7 +75,11 @@ def _launcher(call: Prepared) -> Launcher:
 def merge_top(
     call: Prepared, candidates: Tensor, targets: Targets, saved: Tensor
 ) -> tuple[Tensor, Tensor]:
-    launch, batch, k = call.once(_launcher), batch_of(targets, saved), candidates.shape[1]
+    launch = call.once(_launcher)
+    batch = batch_of(targets, saved)
+    k = candidates.shape[1]
     results = new_top(saved, targets.target, k)
-    launch.run(launch.grid(batch.rows), Tensors(candidates, saved, *results), k, batch, call.params)
+    launch.run(
+        launch.grid(batch.rows), TopTensors(candidates, saved, *results), k, batch, call.params
+    )
     return results

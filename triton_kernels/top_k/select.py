@@ -26,7 +26,7 @@ _SPARE_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}
 SORTED_AT_ONCE = tl.constexpr(64)
 
 
-class Shape(NamedTuple):
+class SelectVariant(NamedTuple):
     block: int
     maxima: int  # in a step; 0 if the whole row is read again
     columns: int  # in a step
@@ -67,7 +67,8 @@ def _keep(
     """Stores the indices of the keys above the floor, and of the first on it. Returns how many."""
     above, level = keys > floor, keys == floor
     both = above.to(tl.int32) + (level.to(tl.int32) << 16)  # two counts in one word
-    so_far, total = tl.cumsum(both, 0), tl.sum(both)
+    so_far = tl.cumsum(both, 0)
+    total = tl.sum(both)
     room = k - (total & 0xFFFF)
     place = (so_far & 0xFFFF) + tl.minimum(so_far >> 16, room) - 1
     tl.debug_barrier()  # all threads have read what this overwrites
@@ -90,8 +91,10 @@ def _select(
 
     A step takes those that have been kept so far, and fills up with new blocks.
     """
-    lane, slot = tl.arange(0, STEP), tl.arange(0, STEP // V.block)[:, None]
-    held, done = tl.zeros_like(floor), tl.zeros_like(floor)
+    lane = tl.arange(0, STEP)
+    slot = tl.arange(0, STEP // V.block)[:, None]
+    held = tl.zeros_like(floor)
+    done = tl.zeros_like(floor)
     while done < stream.blocks:
         taken = tl.cdiv(held, V.block)
         block = done + slot - taken
@@ -118,7 +121,8 @@ def _store_sorted(
         place = block + tl.arange(0, SORTED_AT_ONCE)
         column = tl.load(kept + place, place < count, 0)
         x = _load(logits, column, place < count)
-        key, rank = key_of(x)[:, None], tl.zeros_like(place)
+        key = key_of(x)[:, None]
+        rank = tl.zeros_like(place)
         for other in range(0, k, SORTED_AT_ONCE):
             theirs = other + tl.arange(0, SORTED_AT_ONCE)
             their_x = _load(logits, tl.load(kept + theirs, theirs < count, 0), theirs < count)
@@ -140,7 +144,8 @@ def select_kernel(
     V: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    source, offset = tiles.row_at(logits, row), row.to(tl.int64) * 2 * k
+    source = tiles.row_at(logits, row)
+    offset = row.to(tl.int64) * 2 * k
     chosen, kept = scratch + offset, scratch + offset + k
     floor = tl.full((), -LARGEST >> V.spare_bits, tl.int32)
     blocks = tl.cdiv(config.valid_width, V.block)
@@ -165,19 +170,22 @@ def _step(size: int) -> int:
 
 
 def _launcher(call: Prepared) -> Launcher:
-    plan, spare_bits = call.plan, _SPARE_BITS[call.dtype]
-    shape = Shape(32, 0, _step(plan.valid_width), spare_bits)
+    plan = call.plan
+    spare_bits = _SPARE_BITS[call.dtype]
+    shape = SelectVariant(32, 0, _step(plan.valid_width), spare_bits)
     if plan.blocks:
         columns = _step(plan.options.k * plan.block)
-        shape = Shape(plan.block, _step(plan.blocks), columns, spare_bits)
+        shape = SelectVariant(plan.block, _step(plan.blocks), columns, spare_bits)
     return call.launcher(select_kernel, shape, num_warps=2)  # the bisection waits for them all
 
 
 def select(call: Prepared, logits: Tensor, targets: Targets, maxima: Tensor) -> Tensor:
-    rows, k = targets.target.numel(), call.plan.options.k
+    rows = targets.target.numel()
+    k = call.plan.options.k
     if k > LARGEST_K_FOR_KERNELS:
         return reference.Kernels.select(call, logits, targets, maxima)
-    out, scratch = maxima.new_empty(rows, k, 2), maxima.new_empty(rows, 2, k, dtype=torch.int32)
+    out = maxima.new_empty(rows, k, 2)
+    scratch = maxima.new_empty(rows, 2, k, dtype=torch.int32)
     if rows:
         maxima = maxima if call.plan.blocks else out  # a stand-in
         launch = call.once(_launcher)

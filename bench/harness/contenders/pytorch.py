@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import loss_parallel
 
 import shardloss
 from shardloss._bench.contenders.registry import contender, variant
-from shardloss._bench.inputs import UPSTREAM, Inputs, Outcome, Skipped, Step, differentiated
+from shardloss._bench.inputs import UPSTREAM, Inputs, Outcome, Skipped, TimedStep, differentiated
 
 
 @contender("F.cross_entropy", baseline=True)
@@ -20,7 +20,7 @@ from shardloss._bench.inputs import UPSTREAM, Inputs, Outcome, Skipped, Step, di
 @contender("F.linear + F.cross_entropy", baseline=True)
 @contender("F.linear + F.cross_entropy, .float()", widen=True)
 @contender("F.linear + F.cross_entropy, .float(), compiled", widen=True, compile=True)
-def _cross_entropy(inputs: Inputs, widen: bool = False, compile: bool = False) -> Step:
+def _cross_entropy(inputs: Inputs, widen: bool = False, compile: bool = False) -> TimedStep:
     """Trainers convert the logits to float32, or the loss would be rounded to their dtype."""
     inputs.need("one rank")
 
@@ -38,7 +38,7 @@ def _cross_entropy(inputs: Inputs, widen: bool = False, compile: bool = False) -
 @contender("torch loss_parallel, compiled", compile=True)
 @contender("F.linear + torch loss_parallel", baseline=True)
 @contender("F.linear + torch loss_parallel, compiled", compile=True)
-def _in_context(inputs: Inputs, context: Any = loss_parallel, compile: bool = False) -> Step:
+def _in_context(inputs: Inputs, context: Any = loss_parallel, compile: bool = False) -> TimedStep:
     """The DTensor of a head's logits is made in each step, and any other once."""
     leaf = None if inputs.case.hidden else inputs.dtensor(inputs.shard.detach()).requires_grad_()
 
@@ -60,7 +60,7 @@ def _in_context(inputs: Inputs, context: Any = loss_parallel, compile: bool = Fa
 @variant("F.linear_cross_entropy")
 @variant("F.linear_cross_entropy", chunking_method="auto")
 @variant("F.linear_cross_entropy", batch_chunk_size=2048)
-def _head(inputs: Inputs, **settings: Any) -> Step:
+def _head(inputs: Inputs, **settings: Any) -> TimedStep:
     """Without settings it builds the whole logits."""
     if not hasattr(F, "linear_cross_entropy"):
         raise Skipped(f"not in torch {torch.__version__}")
@@ -75,7 +75,7 @@ def _head(inputs: Inputs, **settings: Any) -> Step:
 @contender("KL from DTensor log_softmax", "KL", passes=5, baseline=True)
 @contender("F.linear + log_softmax, KL", "KL", baseline=True)
 @contender("F.linear + log_softmax, KL, compiled", "KL", compile=True)
-def _kl(inputs: Inputs, compile: bool = False) -> Step:
+def _kl(inputs: Inputs, compile: bool = False) -> TimedStep:
     """On several ranks, DTensor gathers the classes for `log_softmax`."""
 
     def log_softmax(logits: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ def _stock_loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 @contender("FSDP2, stock loss", baseline=True, loss_fn=_stock_loss)
 @contender("FSDP2, shardloss head", loss_fn=shardloss.linear_cross_entropy)
-def _gathered(inputs: Inputs, loss_fn: Callable[..., Tensor]) -> Step:
+def _gathered(inputs: Inputs, loss_fn: Callable[..., Tensor]) -> TimedStep:
     """As in a model's outermost unit, the weight is gathered once for both passes."""
     case = inputs.case
     head: Any = torch.nn.Linear(case.hidden, case.vocab, False, "meta", case.dtype)
@@ -116,20 +116,20 @@ def _gathered(inputs: Inputs, loss_fn: Callable[..., Tensor]) -> Step:
 
 
 @contender("device copy", loss=None, passes=2)
-def _copy(inputs: Inputs) -> Step:
+def _copy(inputs: Inputs) -> TimedStep:
     destination = torch.empty_like(inputs.original)
     return lambda: destination.copy_(inputs.original)
 
 
 @contender("one read and one clone", loss=None)
-def _floor(inputs: Inputs) -> Step:
+def _floor(inputs: Inputs) -> TimedStep:
     # Summing words is the fastest read that PyTorch has.
     words = inputs.original.view(-1)[: inputs.original.numel() // 4 * 4].view(torch.int64)
     return lambda: (words.sum(), inputs.original.clone())
 
 
 @contender("three bare products", loss=None)
-def _matmuls(inputs: Inputs) -> Step:
+def _matmuls(inputs: Inputs) -> TimedStep:
     """The results' buffers exist already, so that nothing but the matmuls is timed."""
     hidden = inputs.hidden.detach()
     weight = inputs.original

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from shardloss._bench.inputs import Inputs, Step
+from shardloss._bench.inputs import Inputs, TimedStep
 
 
 class Contender(NamedTuple):
-    make_step: Callable[[Inputs], Step]  # of forward plus backward
+    make_step: Callable[[Inputs], TimedStep]  # of forward plus backward
     loss: str | None  # "cross-entropy", "KL" or "JSD". Those with the same one can be compared
     passes: int  # the least reads and writes of a shard of logits
     baseline: bool  # stock PyTorch. Speed-ups are over a case's first baseline that ran
@@ -24,10 +24,10 @@ def contender(
     passes: int = 3,
     baseline: bool = False,
     **settings: Any,
-) -> Callable[[Callable[..., Step]], Callable[..., Step]]:
+) -> Callable[[Callable[..., TimedStep]], Callable[..., TimedStep]]:
     """Register the decorated function, which is given the inputs and these settings."""
 
-    def register(make_step: Callable[..., Step]) -> Callable[..., Step]:
+    def register(make_step: Callable[..., TimedStep]) -> Callable[..., TimedStep]:
         CONTENDERS[name] = Contender(partial(make_step, **settings), loss, passes, baseline)
         return make_step
 

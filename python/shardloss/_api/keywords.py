@@ -13,11 +13,11 @@ from torch import Tensor
 from shardloss._buffer.options import Options
 from shardloss._dtensor.plain import Group
 
-Function = TypeVar("Function")
+Public = TypeVar("Public")
 _DEFAULTS = Options._field_defaults | {"reduction": "mean"}
 
 
-class _Vocabulary(TypedDict, total=False):
+class _OfVocabulary(TypedDict, total=False):
     group: Group
     vocab_size: int | None
     vocab_start: int | None
@@ -26,7 +26,7 @@ class _Vocabulary(TypedDict, total=False):
     softcap: float | None
 
 
-class _Loss(_Vocabulary, total=False):
+class _OfLoss(_OfVocabulary, total=False):
     weight: Tensor | None
     ignore_index: int | None
     reduction: str
@@ -34,7 +34,7 @@ class _Loss(_Vocabulary, total=False):
     z_loss: float
 
 
-class _Stats(_Vocabulary, total=False):
+class _OfStats(_OfVocabulary, total=False):
     ignore_index: int | None
     temperature: float | Tensor
     entropy: bool
@@ -43,7 +43,7 @@ class _Stats(_Vocabulary, total=False):
     support_offsets: Tensor | None
 
 
-class _Divergence(_Vocabulary, total=False):
+class _OfDivergence(_OfVocabulary, total=False):
     ignore_index: int | None
     reduction: str
     beta: float | None
@@ -56,50 +56,50 @@ class _Divergence(_Vocabulary, total=False):
     teacher_softcap: float | None
 
 
-class _Logits(TypedDict, total=False):
+class _OfLogits(TypedDict, total=False):
     inplace_backward: bool
     invariant: bool
 
 
-class _Head(TypedDict, total=False):
+class _OfHead(TypedDict, total=False):
     chunk_size: int | None
     data_parallel: str | None
     logits_dtype: torch.dtype | None
 
 
-class _TrainedHead(_Head, total=False):
+class _OfTrainedHead(_OfHead, total=False):
     reduce_input_grad: bool
     skip_ignored: bool
 
 
-class LossKeywords(_Loss, _Logits): ...
+class LossKeywords(_OfLoss, _OfLogits): ...
 
 
-class LinearLossKeywords(_Loss, _TrainedHead, total=False):
+class LinearLossKeywords(_OfLoss, _OfTrainedHead, total=False):
     fp8_backward: bool
 
 
-class StatsKeywords(_Stats, _Logits): ...
+class StatsKeywords(_OfStats, _OfLogits): ...
 
 
-class LinearStatsKeywords(_Stats, _TrainedHead): ...
+class LinearStatsKeywords(_OfStats, _OfTrainedHead): ...
 
 
-class DistillationKeywords(_Divergence, total=False):
+class DistillationKeywords(_OfDivergence, total=False):
     inplace_backward: bool
 
 
-class LinearDistillationKeywords(_Divergence, _TrainedHead): ...
+class LinearDistillationKeywords(_OfDivergence, _OfTrainedHead): ...
 
 
-class TopKeywords(_Vocabulary, total=False):
+class TopKeywords(_OfVocabulary, total=False):
     temperature: float | Tensor
 
 
-class LinearTopKeywords(TopKeywords, _Head): ...
+class LinearTopKeywords(TopKeywords, _OfHead): ...
 
 
-def spelled_out(function: Function) -> Function:
+def spelled_out(function: Public) -> Public:
     """List the function's `**keywords` in its signature, with their defaults.
 
     It adds no wrapper, whose one code object would share Dynamo's limit of recompilations.

@@ -11,7 +11,7 @@ from shardloss._api.keywords import LinearLossKeywords, LossKeywords, checked, s
 from shardloss._api.prepare import Weight, given_call
 
 
-class _Loss(nn.Module):
+class _LossModule(nn.Module):
     """Holds a function's keywords as attributes. The class weights are a buffer."""
 
     def __init__(self, function: Any, given: Any) -> None:
@@ -24,7 +24,7 @@ class _Loss(nn.Module):
     def _keywords(self, function: Any) -> dict[str, Any]:
         return {name: getattr(self, name) for name in function.defaults}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Loss":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_LossModule":
         # A process group cannot be copied, and a copy of the model should share it.
         memo[id(self.group)] = self.group
         twin = memo[id(self)] = type(self).__new__(type(self))
@@ -32,7 +32,7 @@ class _Loss(nn.Module):
         return twin
 
 
-class CrossEntropyLoss(_Loss):
+class CrossEntropyLoss(_LossModule):
     """`shardloss.cross_entropy` as a module, with the same keywords.
 
     Example:
@@ -52,7 +52,7 @@ class CrossEntropyLoss(_Loss):
         return cross_entropy(logits, target, **self._keywords(cross_entropy))
 
 
-class LinearCrossEntropyLoss(_Loss):
+class LinearCrossEntropyLoss(_LossModule):
     """`shardloss.linear_cross_entropy` as a module, with the same keywords. It has no parameters.
 
     Example:

@@ -25,7 +25,7 @@ from shardloss._checks.history import history_of, is_capturing
 _SIZE = ENTRY.notes + 13  # an entry without its notes, a ticket, and the caller's numbers
 _REFUSED = -1  # in place of the shard's first class
 _TEXT = struct.Struct(f"<{_SIZE - 1}d")  # of an error, after `_REFUSED`
-Row = TypeVar("Row")
+OfRank = TypeVar("OfRank")
 _tickets = itertools.count()
 
 
@@ -103,7 +103,7 @@ class Agreement(AbstractContextManager["Agreement"]):
     def name(self, index: int, count: int) -> str:
         return judge.rank_name(index, self.groups[0].size(), count)
 
-    def of_own_replica(self, rows: list[Row]) -> list[Row]:
+    def of_own_replica(self, rows: list[OfRank]) -> list[OfRank]:
         replica = 0
         world = self.groups[0].size()
         for group in reversed(self.groups[1:]):

@@ -18,7 +18,7 @@ from shardloss._checks.faults import WAY_OUT
 
 # A range lists the tokens along the tensor's only dimension of that length. `...` stands for
 # several tokens in an unknown layout. A string names the operation that has mixed them.
-Mark: TypeAlias = range | EllipsisType | str | None
+TokenMark: TypeAlias = range | EllipsisType | str | None
 
 _ALONG_DIM = re.compile(
     r"(nan)?(sum|median)|prod|(a|arg|cum)?(min|max)|aminmax|(std|var)(_mean)?|mean|mode|kthvalue"
@@ -80,7 +80,7 @@ class TieWatcher(TorchDispatchMode):
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
         self.chunk = range(len(tensors[0]))
-        self.marks: dict[Tensor, Mark] = dict.fromkeys(tensors, self.chunk)
+        self.marks: dict[Tensor, TokenMark] = dict.fromkeys(tensors, self.chunk)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -111,7 +111,7 @@ class TieWatcher(TorchDispatchMode):
                     self.marks[out._base] = mark
         return result
 
-    def _passed_on(self, op: Operation, tensor: Tensor, mark: Mark, out: Tensor) -> Mark:
+    def _passed_on(self, op: Operation, tensor: Tensor, mark: TokenMark, out: Tensor) -> TokenMark:
         """Return what one operand's tokens make of `out`."""
         if isinstance(mark, range) and len(mark) == 1 < len(self.chunk):  # it is all one token's
             return mark if out.numel() <= tensor.numel() else None
@@ -135,7 +135,7 @@ class TieWatcher(TorchDispatchMode):
         is_masked = any(operand.dtype == torch.bool for operand in op.operands[1:])
         return ... if is_masked or out.numel() >= tensor.numel() else None
 
-    def _mark(self, op: Operation, out: Tensor) -> Mark:
+    def _mark(self, op: Operation, out: Tensor) -> TokenMark:
         marked = [(tensor, mark) for tensor in op.operands if (mark := self.marks.get(tensor))]
         if op.name.endswith("_like"):  # which reads only the shape
             return next((mark for _, mark in marked if mark == self.chunk), None)

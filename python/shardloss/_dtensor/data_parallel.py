@@ -23,7 +23,8 @@ from shardloss._head.data_parallel import DataRanks
 
 # Weights that no DDP copies. A weak reference to the tensor itself would break `swap_tensors`.
 _no_ddp = weakref.WeakSet[torch.UntypedStorage]()
-_seen: list[list[weakref.ref[ProcessGroup]]] = []  # the groups of this process's calls
+# The groups of this process's calls, each with those that replicate it.
+_seen = weakref.WeakKeyDictionary[ProcessGroup, list[ProcessGroup]]()
 
 
 @cache
@@ -94,12 +95,11 @@ def _agreeing(
     """If the arguments name no group, it uses the only group that this process has used."""
     held = [leaf for leaf in tree_leaves(parameters) if isinstance(leaf, Tensor)]
     groups = _groups(held, group)
-    known = [[reference() for reference in references] for references in _seen]
-    _seen[:] = [references for references, alive in zip(_seen, known, strict=True) if all(alive)]
-    if groups and groups not in known:
-        _seen.append(list(map(weakref.ref, groups)))
-    elif not groups and len(_seen) == 1:
-        groups = [alive for reference in _seen[0] if (alive := reference())]
+    if groups:
+        _seen[groups[0]] = groups[1:]
+    elif len(_seen) == 1:
+        ((first, replicas),) = _seen.items()
+        groups = [first, *replicas]
     tensors = [tensor for tensor in (*held, *others) if isinstance(tensor, Tensor)]
     device = tensors[0].device if tensors and groups else torch.device("meta")
     with _torch_private.outside_selective_checkpoint(), Agreement(groups, device) as agreement:

@@ -23,7 +23,7 @@ from shardloss._checks.agreement import Agreement
 from shardloss._checks.buffer import bad_ids, bad_sets, bad_tokens, digest, running, sum_by_token
 from shardloss._checks.facts import Facts
 from shardloss._head.exchange import Arriving, start_gather, start_scatter
-from shardloss._head.products import Projection, Sum, Tile
+from shardloss._head.products import GradTile, Projection, Sum
 from shardloss._head.step import Request, Step
 from shardloss._head.tokens import InputGrad, Tokens, per_token
 from shardloss._loss.call import Call, kernels_for
@@ -190,7 +190,7 @@ class _OwnInputGrad(InputGrad):
     tokens: DataParallelTokens
     arriving: tuple[Arriving, slice] | None = None
 
-    def add(self, projection: Projection, tile: Tile) -> None:
+    def add(self, projection: Projection, tile: GradTile) -> None:
         shape = tile.rows.stop - tile.rows.start, self.grad.shape[1]
         part = self.grad.new_empty(shape, dtype=projection.dtype)
         projection.add_input_grad(Sum(part, wide=False), slice(None), tile)
@@ -217,7 +217,7 @@ _FAULTS = (
 )
 
 
-class _Report(NamedTuple):
+class _Announcement(NamedTuple):
     """What a rank tells the others. Each field is a number, a tensor of one, or all ranks'."""
 
     batch: Any  # its rank among those with different tokens
@@ -261,7 +261,8 @@ def _worst_fault(call: Call, plan: Plan, counted: Tensor) -> tuple[Any, Any, Any
     if call.support:
         bad_offsets, *in_sets = bad_sets(call.support, counted, plan)
     else:
-        bad_offsets, in_sets = torch.zeros_like(counted), []
+        bad_offsets = torch.zeros_like(counted)
+        in_sets = []
     flags = torch.cat([bad_offsets, bad_target, bad_tokens(call.targets, plan)[1], *in_sets])
     is_faulty, first = flags.max(0, keepdim=True)
     fault = first.where(is_faulty, -1) // len(counted)
@@ -287,7 +288,7 @@ def agree(request: Request, ranks: DataRanks) -> Step:
     needs_input, *of_parameters = request.needs_grad
     counted = call.targets.target.flatten() != call.options.ignore_index
     may_be_copies = call.options.vocab_size is None
-    report = _Report(
+    report = _Announcement(
         ranks.tokens.rank(),
         counted.sum(),
         0 if ranks.tensor is None else digest(counted),
@@ -299,12 +300,12 @@ def agree(request: Request, ranks: DataRanks) -> Step:
     )
     rows = agreement.open_forward(plan, _facts(request, plan), report)
 
-    for index, report in enumerate(map(_Report._make, rows)):
+    for index, report in enumerate(map(_Announcement._make, rows)):
         if report.fault >= 0:
             token = f"{report.faulty_token:.0f} of {agreement.name(index, len(rows))}"
             values = int(report.faulty_target), report.faulty_temperature
             raise judge.token_error(_FAULTS[int(report.fault)], plan, token, *values)
-    found = _Report._make(zip(*agreement.of_own_replica(rows), strict=True))
+    found = _Announcement._make(zip(*agreement.of_own_replica(rows), strict=True))
     if len(set(found.weight_digest)) == 1 < plan.world:
         raise ValueError(
             "every rank of the group has the same linear_weight, but data_parallel needs each "

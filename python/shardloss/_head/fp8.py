@@ -24,14 +24,16 @@ from shardloss._buffer.tensors import (
     Pattern,
     SplitGradient,
 )
-from shardloss._head.products import Chunk, SparseMatrix, Tile, UpstreamOf
+from shardloss._head.products import Chunk, GradTile, SparseMatrix, UpstreamOf
 from shardloss._head.schedule import Schedule
 from shardloss._head.step import Step
 
 _RUN = 12288  # tokens, and one more for each channel: adding up runs then costs under a tenth
 _BLOCK = 64 << 20  # elements of a matmul's result that wait to be added
 # An H100's rates, in nanoseconds: what FP8 saves of a multiply-add, a byte, and a launch.
-_SAVED, _BYTE, _LAUNCH = 2 / 650e3 - 2 / 1250e3, 1 / 2800, 4000
+_SAVED = 2 / 650e3 - 2 / 1250e3
+_BYTE = 1 / 2800
+_LAUNCH = 4000
 
 
 def _padded(size: int, multiple: int = FP8_MULTIPLE) -> int:
@@ -176,7 +178,7 @@ class _Run:
 
 def tiles(
     step: Step, schedule: Schedule, projected: Iterator[Chunk], upstream_of: UpstreamOf
-) -> Iterator[Tile]:
+) -> Iterator[GradTile]:
     """Yield tiles for the input's gradient, and then each run's tile for the parameters'."""
     projection = step.projections[0]
     factors = []
@@ -202,8 +204,10 @@ def tiles(
             if rows.stop == span.stop or step.call.options.data_parallel:
                 place = slice(first - span.start, place.stop)
                 tails = [run.uncentred(place, *pair) for pair in zip(results, factors, strict=True)]
-                yield Tile(run.sparse(place), None, slice(first, rows.stop), step.classes, tails)
+                yield GradTile(
+                    run.sparse(place), None, slice(first, rows.stop), step.classes, tails
+                )
                 first = rows.stop
         if run.input is not None:
-            yield Tile(run, run.input, span, step.classes, for_input=False)
+            yield GradTile(run, run.input, span, step.classes, for_input=False)
         del run, results

@@ -173,13 +173,14 @@ class HeadLoss(OnceDifferentiable):
     """`tensors` are those of the step's heads, which autograd must see as arguments."""
 
     @staticmethod
-    def forward(ctx: Any, step: Any, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
-        """`step` is a `Step`, or a tracer's `Request`."""
-        outputs, ctx.formed = _traced_forward(step) if step.traced else passes.forward(step)
+    def forward(ctx: Any, step: Request, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+        outputs, ctx.formed = (
+            passes.forward(step) if isinstance(step, Step) else _traced_forward(step)
+        )
         outputs = outputs._replace(results=step.objective.finish(outputs.results))
         save(ctx, step.call, outputs, *tensors)
         # Only saved tensors may wait for the backward pass, since hooks may move those.
-        ctx.step = replace(step, call=ctx.call, head=None, teacher=None, in_forward=False)
+        ctx.step = replace(step, call=ctx.call, head=None, teacher=None, in_forward=False)  # type: ignore[arg-type]
         return tuple(outputs.results)
 
     @staticmethod

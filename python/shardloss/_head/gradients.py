@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from shardloss._head.products import Head, Sum, Tile
+from shardloss._head.products import GradTile, Head, Sum
 from shardloss._head.schedule import Schedule
 from shardloss._head.step import Step
 from shardloss._head.tokens import InputGrad
@@ -18,12 +18,12 @@ class Gradients:
     gradient meanwhile.
     """
 
-    def __init__(self, step: Step, schedule: Schedule, tiles: Iterator[Tile]) -> None:
+    def __init__(self, step: Step, schedule: Schedule, tiles: Iterator[GradTile]) -> None:
         self.schedule = schedule
         self.input: InputGrad | None = None
         self.parameters: list[Tensor | None] = []  # the weight, the bias and the low-rank term
         self.sums: list[Sum | None] = []
-        self.last: Tile | None = None
+        self.last: GradTile | None = None
         for tile in tiles:
             is_last = (tile.rows.stop, tile.classes.stop) == (step.rows.stop, step.classes.stop)
             if is_last and tile.input is not None:
@@ -67,7 +67,7 @@ class Gradients:
             self.parameters.append(grad)
             self.sums.append(total)
 
-    def _add_to_parameters(self, step: Step, tile: Tile) -> None:
+    def _add_to_parameters(self, step: Step, tile: GradTile) -> None:
         if not self.sums:
             self._allocate_parameters(step)
         weight, bias, low_rank = self.sums

@@ -17,7 +17,7 @@ from shardloss._buffer.tensors import Outputs, Results, Upstream
 from shardloss._checks.facts import ANY
 from shardloss._head import fp8
 from shardloss._head.gradients import Gradients
-from shardloss._head.products import ALIGNMENT, Chunk, Head, SparseMatrix, Tile, UpstreamOf
+from shardloss._head.products import ALIGNMENT, Chunk, GradTile, Head, SparseMatrix, UpstreamOf
 from shardloss._head.step import Step
 from shardloss._loss import passes
 from shardloss._loss.call import Call
@@ -58,7 +58,7 @@ def _chunks(step: Step, for_gradients: bool) -> Iterator[Chunk]:
         yield _project(step, rows, call, step.inputs(rows, for_gradients), rooms, step.classes)
 
 
-def _tiles(step: Step, upstream_of: UpstreamOf) -> Iterator[Tile]:
+def _tiles(step: Step, upstream_of: UpstreamOf) -> Iterator[GradTile]:
     """Yield the logits' gradient."""
     runs, _, tile_classes, _ = step.schedule
     # In the forward pass a block is not contiguous, and by that `project` shapes a bias's matmuls.
@@ -82,7 +82,7 @@ def _tiles(step: Step, upstream_of: UpstreamOf) -> Iterator[Tile]:
                 passes.backward(chunk.call, kernels, chunk.logits, grad[place], *upstream_of(chunk))
             pattern = chunk.call.pattern
             sparse = pattern and SparseMatrix(kernels, pattern, chunk.logits, step.dtype)
-            yield Tile(sparse or grad, inputs[0], run, classes)
+            yield GradTile(sparse or grad, inputs[0], run, classes)
         del inputs, chunk  # before the next run's copy is made
 
 

@@ -6,7 +6,7 @@ They stay aligned for cuBLAS, and their float32 sums need little memory.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -51,6 +51,15 @@ class Head(NamedTuple):
         return None
 
 
+class Matrix(Protocol):
+    """A gradient of the logits that is no dense tensor."""
+
+    @property
+    def T(self) -> "Matrix": ...
+
+    def multiply_into(self, out: Tensor, dense: Tensor, accumulate: bool) -> None: ...
+
+
 @dataclass
 class SparseMatrix:
     """Some entries of the logits' gradient, as a `[rows, valid_width]` matrix."""
@@ -86,10 +95,10 @@ class Chunk(NamedTuple):
 UpstreamOf = Callable[[Chunk], tuple[Tensor, Upstream]]  # its saved numbers, and its gradients
 
 
-class Tile(NamedTuple):
+class GradTile(NamedTuple):
     """A part of the logits' gradient, in the matmuls' dtype."""
 
-    grad: Any  # a tensor, or a matrix that has `T` and `multiply_into`
+    grad: Tensor | Matrix
     input: Tensor | None  # its rows' hidden states. None: it serves the input's gradient alone
     rows: slice
     classes: slice
@@ -203,7 +212,7 @@ class Sum:
     def add(
         self,
         rows: slice,
-        a: Tensor | SparseMatrix,
+        a: Tensor | Matrix,
         b: Tensor,
         is_first: bool,
         first_column: int = 0,
@@ -284,7 +293,7 @@ class Projection:
             values += kernels.project_values(pattern, input[:, self.hidden :], self.low_rank, None)
         return values
 
-    def add_input_grad(self, total: Sum, rows: slice, tile: Tile) -> None:
+    def add_input_grad(self, total: Sum, rows: slice, tile: GradTile) -> None:
         """Add what the tile contributes to these `rows` of the sum."""
         for part, first_column in zip(tile.multiplied, (0, self.hidden), strict=False):
             total.assign(rows, *part, first_column)

@@ -20,7 +20,7 @@ _SHORTEST_ROUNDED_RUN = 256  # tokens, below which a run would only move the wei
 _MULTIPLE = 128  # tokens or classes in a matmul's tile
 
 
-class _Sizes(NamedTuple):
+class _FastSizes(NamedTuple):
     """What multiplies at full speed: so many bytes of logits, and at least so many tokens."""
 
     run_bytes: int
@@ -31,8 +31,8 @@ class _Sizes(NamedTuple):
     block: int  # classes
 
 
-_ON_GPU = _Sizes(256 << 20, 1024, 2048, 128 << 20, 512, 2048)
-_ON_CPU = _Sizes(32 << 20, 256, 1024, 32 << 20, 256, 256)
+_ON_GPU = _FastSizes(256 << 20, 1024, 2048, 128 << 20, 512, 2048)
+_ON_CPU = _FastSizes(32 << 20, 256, 1024, 32 << 20, 256, 256)
 
 
 class Workload(NamedTuple):
@@ -53,7 +53,7 @@ class Workload(NamedTuple):
     heads: int = 1  # 2 with a teacher
 
     @property
-    def sizes(self) -> _Sizes:
+    def sizes(self) -> _FastSizes:
         return _ON_CPU if self.on_cpu else _ON_GPU
 
     @property

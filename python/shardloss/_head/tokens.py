@@ -10,7 +10,7 @@ from shardloss._buffer.tensors import Results, Targets, Upstream
 from shardloss._checks.agreement import refuse_capture
 from shardloss._checks.buffer import digest
 from shardloss._checks.history import history_of
-from shardloss._head.products import Projection, Sum, Tile
+from shardloss._head.products import GradTile, Projection, Sum
 from shardloss._loss.call import Call
 
 
@@ -164,7 +164,7 @@ class InputGrad:
         self.total = Sum(grad[: tokens.selected], wide)
         self.work: dist.Work | None = None
 
-    def add(self, projection: Projection, tile: Tile) -> None:
+    def add(self, projection: Projection, tile: GradTile) -> None:
         projection.add_input_grad(self.total, tile.rows, tile)
 
     def send(self, kernels: Kernels, factor: Tensor | None) -> None:

@@ -12,21 +12,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardloss._self_check import machine
-from shardloss._self_check.cases import Case, cases
+from shardloss._self_check.cases import Comparison, cases
 
 SUMMARY = "compare every loss and its gradients with float64, and fail on a mismatch"
 _FLOOR = 32 * torch.finfo(torch.float32).eps  # PyTorch's own result may be exact by luck
 _TRAINERS = ("transformers", "trl", "megatron-core", "verl", "torchtitan")
 
 
-def _shard(case: Case, whole: Tensor) -> Tensor:
-    return whole[case.batch.span] if case.head else whole[:, case.batch.span]
+def _shard(case: Comparison, whole: Tensor) -> Tensor:
+    return whole[case.sample.span] if case.head else whole[:, case.sample.span]
 
 
-def _results(case: Case, dtype: torch.dtype, ours: bool = False) -> list[Tensor]:
+def _results(case: Comparison, dtype: torch.dtype, ours: bool = False) -> list[Tensor]:
     """Return the results, and the gradients for upstream ones that differ from token to token."""
-    batch = case.batch
-    wholes = [batch.hidden, batch.weight] if case.head else [batch.logits]
+    sample = case.sample
+    wholes = [sample.hidden, sample.weight] if case.head else [sample.logits]
     leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in wholes]
     *hidden, whole = leaves
     if ours:
@@ -52,10 +52,10 @@ def _error(found: Tensor, exact: Tensor) -> float:
     return math.inf if error.isnan() else error.item()
 
 
-def compare(case: Case) -> tuple[float, float]:
+def compare(case: Comparison) -> tuple[float, float]:
     """Return the error and the bound of the tensor that comes closest to its bound, on any rank."""
-    mesh = case.batch.mesh
-    dtype = case.batch.dtype
+    mesh = case.sample.mesh
+    dtype = case.sample.dtype
     exact = _results(case, torch.float64)
     ours, stock = (
         machine.largest(
@@ -91,7 +91,7 @@ def main() -> int:
         everything = list(cases(mesh))
         failed = []
         for number, case in enumerate(everything, start=1):
-            dtype = str(case.batch.dtype).removeprefix("torch.")
+            dtype = str(case.sample.dtype).removeprefix("torch.")
             machine.say(f"{number:2}/{len(everything)} {case.name:38}{dtype:9}", end="")
             begun = time.perf_counter()
             error, bound = compare(case)

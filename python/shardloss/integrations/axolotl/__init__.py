@@ -11,7 +11,7 @@ from shardloss.integrations.transformers import FusedHeadCallback
 __all__ = ["ShardlossPlugin"]
 
 
-class Options(BaseModel):
+class PluginOptions(BaseModel):
     """Those of `use_fused_head`. YAML reads `1e-4` as a string, which these types convert."""
 
     model_config = ConfigDict(extra="forbid")
@@ -27,7 +27,7 @@ class Options(BaseModel):
 
 
 class ShardlossArgs(BaseModel):
-    shardloss: Options | None = None
+    shardloss: PluginOptions | None = None
 
 
 class ShardlossPlugin(BasePlugin):

@@ -55,7 +55,8 @@ def compute_logprobs(
     if losses.is_in_batch_invariant_mode():
         # That mode promises the generator's bits, and the generator divides its logits itself.
         if temperature is not None:
-            logits, temperature = logits / temperature.unsqueeze(-1), None
+            logits = logits / temperature.unsqueeze(-1)
+            temperature = None
         assigned = losses.titan.compute_logprobs
         if not assigned.__module__.startswith("shardloss."):
             losses.STATUS.missed(_NOT_ASSIGNED)

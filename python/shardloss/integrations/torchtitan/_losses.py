@@ -18,7 +18,7 @@ from shardloss.integrations._operands import map_tensors, matched, matmul_dtype
 from shardloss.integrations._patch import Function, Patch
 from shardloss.integrations._status import Status
 
-Sums = tuple[Tensor, ...]  # the loss, and with a z-loss its two terms
+LossTerms = tuple[Tensor, ...]  # the loss, and with a z-loss its two terms
 STATUS = Status("the torchtitan adapter")
 
 
@@ -73,7 +73,9 @@ class CrossEntropyLoss(titan.CrossEntropyLoss):
         with self.patch():
             return super().__call__(*args, **kwargs)
 
-    def _with_logsumexp(self, pred: Tensor, labels: Tensor, global_vocab_size: int | None) -> Sums:
+    def _with_logsumexp(
+        self, pred: Tensor, labels: Tensor, global_vocab_size: int | None
+    ) -> LossTerms:
         group = spmd_mesh_group("tp")
         stats = token_stats(
             pred, labels, group, global_vocab_size, inplace_backward=self.inplace_backward
@@ -151,7 +153,7 @@ class FusedHeadLoss(titan.ChunkedLossWrapper):
                 spmd.assert_type(total, {"dp": spmd.P, "cp": spmd.P, "tp": spmd.I})
         return results[0], dict(zip(("ce_loss/mean", "z_loss/mean"), results[1:], strict=False))
 
-    def _sums(self, hidden: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> Sums:
+    def _sums(self, hidden: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> LossTerms:
         z_loss = self.z_loss_weight
         if z_loss is None:
             loss = shardloss.linear_cross_entropy(
@@ -168,12 +170,12 @@ class FusedHeadLoss(titan.ChunkedLossWrapper):
         )
         return loss.clone(), -stats.logprob.sum(), stats.logsumexp.square().sum()
 
-    def _inside_the_head(self, hidden: Tensor, labels: Tensor, group: Any) -> Sums:
+    def _inside_the_head(self, hidden: Tensor, labels: Tensor, group: Any) -> LossTerms:
         """Call the head, so that FSDP gathers its weight and reduces its gradient."""
         # The final norm adds up the ranks' parts of the input's gradient.
         options = _placing(group, self.vocab_size) | {"reduce_input_grad": False}
 
-        def sums(input: Tensor, weight: Tensor, bias: Tensor | None) -> Sums:
+        def sums(input: Tensor, weight: Tensor, bias: Tensor | None) -> LossTerms:
             return self._sums(input, weight, labels, linear_bias=bias, **options)
 
         if isinstance(self.lm_head, FSDPModule):
@@ -181,7 +183,7 @@ class FusedHeadLoss(titan.ChunkedLossWrapper):
         with Patch().replace(self.lm_head, "_linear", sums):
             return tuple(self.lm_head(hidden))
 
-    def _on_own_shard(self, hidden: Tensor, labels: Tensor, group: Any) -> Sums:
+    def _on_own_shard(self, hidden: Tensor, labels: Tensor, group: Any) -> LossTerms:
         head = self.lm_head
         if isinstance(head, FSDPModule):
             head.reshard()  # some pipeline schedules gather every unit

@@ -21,7 +21,7 @@ from shardloss.integrations.transformers._head import (
     language_model,
     refusal,
 )
-from shardloss.integrations.transformers._loss import Batch, CausalLMLoss, shifts_labels
+from shardloss.integrations.transformers._loss import CausalLMLoss, LossArguments, shifts_labels
 from shardloss.integrations.transformers._requests import (
     distil,
     results_of,
@@ -157,8 +157,9 @@ def token_stats(
     and shifted like the labels.
     """
 
-    def stats(batch: Batch) -> Any:
-        ids, offsets = support, support_offsets
+    def stats(batch: LossArguments) -> Any:
+        ids = support
+        offsets = support_offsets
         # The call below refuses anything but tensors.
         if isinstance(ids, Tensor) and isinstance(offsets, Tensor | None) and not batch.was_shifted:
             ids, offsets = shifted_support(ids, offsets, labels, batch)

@@ -19,7 +19,7 @@ from shardloss.integrations._status import Status
 Logits = Tensor | DeferredLogits
 
 
-class Batch(NamedTuple):
+class LossArguments(NamedTuple):
     """What a model hands to its `loss_function`, or to PyTorch's cross-entropy."""
 
     logits: Logits
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 
 
 class Loss:
-    """Turns a model's call of its loss into a `Batch`, which a subclass's `of` scores."""
+    """Turns a model's call of its loss into `LossArguments`, which a subclass's `of` scores."""
 
     of: Function
     shifts = True  # a masked LM's loss does not
@@ -70,7 +70,7 @@ class Loss:
         if not has_several_ids and target.numel() == tokens.numel():
             target = target.reshape(tokens)
         return self.of(
-            Batch(logits, target, ignore_index, was_shifted, num_items_in_batch, vocab_size)
+            LossArguments(logits, target, ignore_index, was_shifted, num_items_in_batch, vocab_size)
         )
 
     def cross_entropy(
@@ -80,7 +80,7 @@ class Loss:
         legacy = options.pop("size_average", None), options.pop("reduce", None)
         if logits.ndim != 2 or target.is_floating_point() or legacy != (None, None):
             raise Unsupported("its cross-entropy is not one of flat tokens and their class indices")
-        return self.of(Batch(logits, target, ignore_index, True), **options)
+        return self.of(LossArguments(logits, target, ignore_index, True), **options)
 
 
 @dataclass(eq=False)
@@ -92,7 +92,7 @@ class CausalLMLoss(Loss):
     fp8_backward: bool = False
     status: Status | None = None  # a switched model reports for its loss
 
-    def of(self, batch: Batch, **options: Any) -> Any:
+    def of(self, batch: LossArguments, **options: Any) -> Any:
         if self.status is not None:
             self.status.ran()
         if torch.is_grad_enabled():

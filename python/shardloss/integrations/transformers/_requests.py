@@ -12,10 +12,10 @@ import shardloss
 from shardloss.integrations._deferred import Unsupported
 from shardloss.integrations._operands import map_tensors, matmul_dtype, moved, plain
 from shardloss.integrations.transformers._head import is_fsdp_unit
-from shardloss.integrations.transformers._loss import Batch, Loss
+from shardloss.integrations.transformers._loss import Loss, LossArguments
 from shardloss.integrations.transformers._postponed import uncast
 
-Scorer = Callable[[Batch], Any]
+Scorer = Callable[[LossArguments], Any]
 _MOST_PADDING = 1024  # classes; a larger difference is more likely another tokenizer's
 
 
@@ -25,7 +25,7 @@ def switched(model: nn.Module) -> Any:
     return next(filter(None, found), None)
 
 
-def _in_shape_of(labels: Tensor, batch: Batch) -> Batch:
+def _in_shape_of(labels: Tensor, batch: LossArguments) -> LossArguments:
     """Undo a model's flattening of its tokens, and any cut of its last position."""
     target = batch.target.flatten()
     for cut in (0, 1):
@@ -41,7 +41,7 @@ def _in_shape_of(labels: Tensor, batch: Batch) -> Batch:
     raise Unsupported("its loss picks among the labels, so results per token have no place")
 
 
-class Request(Loss):
+class RequestedLoss(Loss):
     """Takes the place of a model's loss, keeps `function`'s results, and returns a dummy loss.
 
     It travels through a model's wrappers as one opaque argument, so that none casts its tensors.
@@ -54,7 +54,7 @@ class Request(Loss):
     def __init__(self, function: Scorer) -> None:
         self.function = function
 
-    def of(self, batch: Batch, reduction: str = "mean", **_: Any) -> Tensor:
+    def of(self, batch: LossArguments, reduction: str = "mean", **_: Any) -> Tensor:
         if self.results is not None:
             raise Unsupported("it computes two losses from its head")
         is_in_shape = batch.target.shape == self.labels.shape
@@ -70,7 +70,7 @@ def results_of(model: nn.Module, function: Scorer, labels: Tensor, inputs: dict[
         raise ValueError(f"{name} has no fused head. Call use_fused_head(model) first")
     if not isinstance(labels, Tensor):
         raise TypeError(f"labels must be a tensor, got {type(labels).__name__}")
-    request = Request(function)
+    request = RequestedLoss(function)
     returned = model(**inputs, labels=labels, shardloss_request=request)
     if request.results is None:
         raise RuntimeError(
@@ -85,7 +85,7 @@ def results_of(model: nn.Module, function: Scorer, labels: Tensor, inputs: dict[
 
 
 def shifted_support(
-    ids: Tensor, offsets: Tensor | None, labels: Tensor, batch: Batch
+    ids: Tensor, offsets: Tensor | None, labels: Tensor, batch: LossArguments
 ) -> tuple[Tensor, Tensor | None]:
     """Move each label's kept set to the position that predicts the label."""
     tokens = labels.shape[:2]

@@ -22,7 +22,7 @@ from shardloss.integrations.transformers._loss import (
     shifts_labels,
 )
 from shardloss.integrations.transformers._postponed import PostponedHead
-from shardloss.integrations.transformers._requests import Request
+from shardloss.integrations.transformers._requests import RequestedLoss
 from shardloss.integrations.transformers._sharding import before_forward
 from shardloss.integrations.transformers._trainer import patch_trainer
 
@@ -72,7 +72,7 @@ class _OnWholeLogits(TorchFunctionMode):
 def _unfused(model: Model, call: Function) -> Any:
     """Make the stock call. A model's own cross-entropy still gets our options."""
     loss = model.loss_function
-    differs = isinstance(loss, Request) or (isinstance(loss, Loss) and _given_options(loss))
+    differs = isinstance(loss, RequestedLoss) or (isinstance(loss, Loss) and _given_options(loss))
     if not differs or calls_loss_function(model):
         return call()
     with _OnWholeLogits(model):
@@ -204,7 +204,9 @@ class FusedForward:
             self._expect_loss(output, _NO_LABELS)
         return output
 
-    def _for_request(self, model: Model, call: Function, request: Request, labels: Tensor) -> Any:
+    def _for_request(
+        self, model: Model, call: Function, request: RequestedLoss, labels: Tensor
+    ) -> Any:
         loss_function = model.loss_function
         request.labels = labels
         request.shifts = shifts_labels(loss_function) is not False

@@ -24,7 +24,8 @@ def _mean_logits(
             hidden, target=target, reduction="none", label_smoothing=1.0, **head
         )
         return logsumexp - plain(smoothed)  # with all the smoothing, the loss is their difference
-    weight, bias = head["linear_weight"], head["linear_bias"]
+    weight = head["linear_weight"]
+    bias = head["linear_bias"]
     with torch.autocast(hidden.device.type, enabled=False):
         total: Tensor = hidden.float() @ plain(weight.sum(0, dtype=torch.float32))
     if bias is not None:
