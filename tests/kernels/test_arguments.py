@@ -89,6 +89,13 @@ def test_probabilities_as_a_target_name_the_way():
         shardloss.cross_entropy(LOGITS, LOGITS.softmax(-1))
 
 
+def test_logits_that_are_a_negated_view(host_device):
+    """The kernels read memory, which holds the other sign."""
+    negated = torch._neg_view(-LOGITS.to(host_device))
+    loss = shardloss.cross_entropy(negated, TARGET.to(host_device))
+    torch.testing.assert_close(loss.cpu(), torch.nn.functional.cross_entropy(LOGITS, TARGET))
+
+
 def test_narrow_and_strided_targets_and_a_scalar_tensor_temperature(device):
     oracle.check("cross_entropy", LOGITS, TARGET.int(), device)
     oracle.check("cross_entropy", LOGITS, TARGET.repeat_interleave(2)[::2], device)

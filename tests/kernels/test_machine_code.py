@@ -216,15 +216,15 @@ def test_other_gpus(target, variants):
 @pytest.mark.slow
 def test_no_recompile_for_other_sizes():
     script = """
-from inspection import SM_90, Options, Variant, compiling_for, run_launchers
+from inspection import SM_90, Options, Setup, compiling_for, run_launchers
 with compiling_for(SM_90) as launches:
     for rows, width in zip([1, 2, 16, 17, 1000, 2048], [32768, 40001, 50257] * 2):
-        run_launchers(Variant(Options(), width=width, rows=rows))
+        run_launchers(Setup(Options(), width=width, rows=rows))
     # The merge has two shapes, for few rows and for many.
     assert len(launches) == 18 and len({id(call.compiled()) for call in launches}) == 4
     launches.clear()
     for rows in (1, 17, 1000, 8192):
-        run_launchers(Variant(Options(), width=2004, rows=rows))
+        run_launchers(Setup(Options(), width=2004, rows=rows))
     assert len({id(call.compiled()) for call in launches}) == 4
 """
     run_compiled("-c", script)

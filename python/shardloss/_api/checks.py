@@ -28,7 +28,7 @@ def are_usual(logits: Tensor, target: Tensor | None) -> bool:
         and logits.dtype in _FLOATS[:3]
         and target.dtype is torch.int64
         and logits.layout is target.layout is torch.strided
-        and not (logits.is_nested or target.is_nested)
+        and not (logits.is_nested or target.is_nested or logits.is_neg() or target.is_neg())
         and logits.device == target.device
         and logits.dim() > 0
         and logits.shape[:-1] == target.shape

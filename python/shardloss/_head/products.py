@@ -51,11 +51,11 @@ class Head(NamedTuple):
         return None
 
 
-class Matrix(Protocol):
+class GradMatrix(Protocol):
     """A gradient of the logits that is no dense tensor."""
 
     @property
-    def T(self) -> "Matrix": ...
+    def T(self) -> "GradMatrix": ...
 
     def multiply_into(self, out: Tensor, dense: Tensor, accumulate: bool) -> None: ...
 
@@ -98,7 +98,7 @@ UpstreamOf = Callable[[Chunk], tuple[Tensor, Upstream]]  # its saved numbers, an
 class GradTile(NamedTuple):
     """A part of the logits' gradient, in the matmuls' dtype."""
 
-    grad: Tensor | Matrix
+    grad: Tensor | GradMatrix
     input: Tensor | None  # its rows' hidden states. None: it serves the input's gradient alone
     rows: slice
     classes: slice
@@ -212,7 +212,7 @@ class Sum:
     def add(
         self,
         rows: slice,
-        a: Tensor | Matrix,
+        a: Tensor | GradMatrix,
         b: Tensor,
         is_first: bool,
         first_column: int = 0,

@@ -79,10 +79,10 @@ def traced_forward(call: Call, logits: Tensor, trains: bool) -> Outputs:
 
 class LogitsLoss(OnceDifferentiable):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, call: Call) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, logits: Tensor, call: Call, traced: bool) -> tuple[Tensor | None, ...]:
         trains = bool(ctx.next_functions)
         ctx.kernels = ctx.claim = None
-        if ops.is_traced(logits, *call.tensors()):
+        if traced:
             outputs = traced_forward(call, logits, trains)
         else:
             ctx.kernels = _kernels(call, logits)
@@ -93,25 +93,28 @@ class LogitsLoss(OnceDifferentiable):
         return tuple(outputs.results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None, None]:
         call, saved, upstream, (logits, *wrappers) = restore(ctx, grads)
         if ctx.kernels is None or ops.is_traced(logits, *upstream):
-            return _backward_op(call, logits, saved, *upstream), None
+            return _backward_op(call, logits, saved, *upstream), None, None
         overwrites = ctx.claim is not None and ctx.claim.take(logits, wrappers)
         out = logits.detach() if overwrites else None
-        return _backward(call, ctx.kernels, logits, saved, upstream, out), None
+        return _backward(call, ctx.kernels, logits, saved, upstream, out), None, None
 
 
 # `apply` without its Python wrapper, which serves the transforms that have been refused by now.
 _apply = super(torch.autograd.Function, LogitsLoss).apply
 _recorded = ops.Differentiable(
-    "logits_loss", "Tensor logits", lambda call, logits: _apply(logits, call), ops.RESULTS
+    "logits_loss",
+    "Tensor logits",
+    lambda call, logits: _apply(logits, call, ops.is_traced(logits, *call.tensors())),
+    ops.RESULTS,
 )
 
 
 def eager_loss(call: Call, logits: Tensor) -> Results:
     """Return `logits_loss` where no tracer is at work."""
-    return new_tuple(Results, _apply(logits, call))
+    return new_tuple(Results, _apply(logits, call, False))
 
 
 def logits_loss(call: Call, logits: Tensor) -> Results:
