@@ -176,7 +176,7 @@ def test_a_scheduled_number_compiles_twice_at_most(name, option, backend, on_hea
             runs.append([result, *(leaf.grad for leaf in leaves)])
         torch.testing.assert_close(*runs)
     assert counter.frame_count <= 2
-    with pytest.raises(Exception, match=f"{option} must be .*got -0.5"):
+    with pytest.raises(Exception, match=f"{option} must be (positive|finite and not neg|from 0)"):
         compiled(*leaves, -0.5)
 
 

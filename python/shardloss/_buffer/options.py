@@ -43,7 +43,9 @@ def _number(kind: type, least: float, most: float, limits: str) -> Check:
             raise TypeError(f"{name} must be {wanted}, got {type(value).__name__}")
         number: Any = value if type(value) is kind else kind(value)
         if not least <= number <= most:
-            raise ValueError(f"{name} must be {limits}, got {number}")
+            # torch 2.11's Dynamo cannot format a scheduled number, and would lose the whole text.
+            got = "" if torch.compiler.is_dynamo_compiling() else f", got {number}"
+            raise ValueError(f"{name} must be {limits}{got}")
         return number
 
     return check
