@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import backends
 import faults
@@ -82,6 +83,22 @@ def test_a_checked_value_excuses_no_equal_one_of_another_type():
     for bad in ({"vocab_size": 6.0, "ignore_index": 1}, {"vocab_size": 6, "ignore_index": True}):
         with pytest.raises(TypeError, match="must be an int"):
             shardloss.cross_entropy(LOGITS, TARGET, **bad)
+
+
+@pytest.mark.parametrize(
+    "error, name, offset",
+    [
+        (TypeError, "z_loss", 0),
+        (ValueError, "valid_vocab_size", -9),
+        (ValueError, "vocab_size", 2**24),
+    ],
+)
+def test_a_symbolic_size_as_an_option_is_checked_too(error, name, offset):
+    def loss(logits, target):
+        return shardloss.cross_entropy(logits, target, **{name: logits.shape[1] + offset})
+
+    with pytest.raises(error, match=f"{name} must be"):
+        make_fx(loss, tracing_mode="symbolic")(LOGITS, TARGET)
 
 
 def test_probabilities_as_a_target_name_the_way():

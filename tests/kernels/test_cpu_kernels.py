@@ -22,7 +22,7 @@ def kernels_of(width):
 
 
 def test_it_is_the_default_for_cpu_tensors():
-    assert shardloss._backends.resolve(None, "cpu", torch.float32) is cpu.Kernels
+    assert shardloss._backends.choose(None, "cpu", torch.float32) is cpu.Kernels
 
 
 def freed():

@@ -37,12 +37,12 @@ def test_a_missing_c_compiler(without_a_c_compiler):
     backends.select(None)
     warns = pytest.warns(RuntimeWarning, match="slow reference.*Failed to find C compiler")
     with warns as caught, logged() as records:
-        chosen = [_backends.choose("cuda", dtype) for dtype in (torch.float32, torch.half)]
+        chosen = [_backends.choose(None, "cuda", dtype) for dtype in (torch.float32, torch.half)]
     assert len(caught) == 1 and {backend.name for backend in chosen} == {"reference"}
     assert records == [(logging.WARNING, str(caught[0].message))]
     assert "SLOW FALLBACK" in (text := machine._backend("cuda")) and "C compiler" in text
     with pytest.raises(RuntimeError, match=r"triton cannot run.*C compiler"):
-        _backends.resolve("triton", "cuda", torch.float32)
+        _backends.choose("triton", "cuda", torch.float32)
 
 
 def test_a_device_that_refuses_out_dtype():

@@ -25,7 +25,7 @@ with warnings.catch_warnings(record=True) as caught:
         expected = torch.nn.functional.cross_entropy(logits.to(dtype).float(), target)
         torch.testing.assert_close(loss, expected)
 ours = [str(each.message) for each in caught if "shardloss" in str(each.message)]
-backend = shardloss._backends.choose("cpu", logits.dtype)
+backend = shardloss._backends.choose(os.environ["SHARDLOSS_BACKEND"], "cpu", logits.dtype)
 print(backend.__module__, ours)
 """
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardloss._api import checks
-from shardloss._backends import Kernels, choose
+from shardloss._backends import Kernels
 from shardloss._buffer.options import Options, make_options
 from shardloss._buffer.tensors import Results, Support, Targets
 from shardloss._checks.agreement import Agreement
@@ -22,7 +22,7 @@ from shardloss._dtensor.plain import Group, Layout, is_dtensor, process_group
 from shardloss._head.function import head_loss
 from shardloss._head.objectives import TokenLoss
 from shardloss._head.products import ALIGNMENT, STUDENT, TEACHER, Head
-from shardloss._loss.call import Call
+from shardloss._loss.call import Call, backend_for
 from shardloss._loss.function import eager_loss, logits_loss
 from shardloss._loss.ops import is_traced
 from shardloss._loss.teacher import aligned
@@ -87,7 +87,7 @@ def _local_call(layout: Layout, like: Tensor, given: Call) -> Call:
         targets = targets._replace(target=torch.zeros(shape, dtype=torch.int64, device=like.device))
     call = layout.call(checks.local_targets(layout, like, shape, targets))
     if (ids := call.targets.target).dim() > len(shape):
-        backend = Kernels if is_traced(ids) else choose(like.device.type, like.dtype)
+        backend = Kernels if is_traced(ids) else backend_for(like)
         targets = call.targets._replace(target=backend.first_ids(ids, call.options.ignore_index))
         call = call._replace(
             options=call.options._replace(ids=ids.shape[-1]), targets=targets, ids=ids
@@ -108,8 +108,8 @@ def on_logits(
 ) -> Results:
     given = given_call(target, **keywords)
     options, (_, weight, temperature), group = given[:3]
-    is_plain = weight is temperature is given.support is None and options.kind != "distillation"
-    if is_plain and checks.are_usual(logits, target):
+    has_tensors = weight is not None or temperature is not None or given.support is not None
+    if not has_tensors and options.kind != "distillation" and checks.are_usual(logits, target):
         return eager_loss(given, logits)
 
     checks.check_rows("logits", logits)

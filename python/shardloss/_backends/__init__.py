@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import os
 import warnings
 from functools import cache
 
@@ -48,8 +47,8 @@ def resolve(named: str | None, device: str, dtype: torch.dtype) -> type[Kernels]
     return found
 
 
-def choose(device: str, dtype: torch.dtype) -> type[Kernels]:
-    if not isinstance(found := resolve(os.getenv("SHARDLOSS_BACKEND"), device, dtype), str):
+def choose(named: str | None, device: str, dtype: torch.dtype) -> type[Kernels]:
+    if not isinstance(found := resolve(named, device, dtype), str):
         return found
     warn_once(
         f"shardloss is using its slow reference back end: {found}. "

@@ -4,7 +4,7 @@ import numbers
 import sys
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Annotated, Any, NamedTuple, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, cast, get_origin, get_type_hints
 
 import torch
 
@@ -31,18 +31,28 @@ def _logits_dtype(name: str, value: object) -> object:
     return value
 
 
-def _number(kind: type, least: float, most: float, limits: str) -> Check:
-    """Return the check of an int or a float. `limits` says in words what it may be."""
-    accepted = (int, numbers.Integral) if kind is int else (float, int, numbers.Real)
+def _integer(name: str, value: object) -> int:
+    if isinstance(value, torch.SymInt):
+        return cast(int, value)  # `int` would tie a compiled graph to this value
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not -(2**63) <= int(value) < 2**63:
+        raise ValueError(f"{name} must fit in int64, got {value}")
+    return int(value)
 
-    def check(name: str, value: Any) -> object:
-        if isinstance(value, torch.SymInt):
-            return value  # a conversion would tie a compiled graph to this value
-        if isinstance(value, bool) or not isinstance(value, accepted):
-            wanted = "an int" if kind is int else "a Python number"
-            raise TypeError(f"{name} must be {wanted}, got {type(value).__name__}")
-        number: Any = value if type(value) is kind else kind(value)
-        if not least <= number <= most:
+
+def _real(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
+    return value if type(value) is float else float(value)
+
+
+def _within(convert: Check, least: float, most: float | None, limits: str) -> Check:
+    """Return the check of a number. `limits` says in words what it may be."""
+
+    def check(name: str, value: object) -> object:
+        number: Any = convert(name, value)
+        if not least <= number or (most is not None and number > most):
             # torch 2.11's Dynamo cannot format a scheduled number, and would lose the whole text.
             got = "" if torch.compiler.is_dynamo_compiling() else f", got {number}"
             raise ValueError(f"{name} must be {limits}{got}")
@@ -51,13 +61,12 @@ def _number(kind: type, least: float, most: float, limits: str) -> Check:
     return check
 
 
-_integer = _number(int, -(2**63), 2**63 - 1, "within int64")
-_count = _number(int, 1, 2**63 - 1, "at least 1, and within int64")
-_classes = _number(int, 1, MAX_VOCAB_SIZE, f"from 1 to {MAX_VOCAB_SIZE}")
-_amount = _number(float, 0.0, sys.float_info.max, "finite and not negative")
-_share = _number(float, 0.0, 1.0, "from 0 to 1")
+_count = _within(_integer, 1, None, "at least 1")
+_classes = _within(_integer, 1, MAX_VOCAB_SIZE, f"from 1 to {MAX_VOCAB_SIZE}")
+_amount = _within(_real, 0.0, sys.float_info.max, "finite and not negative")
+_share = _within(_real, 0.0, 1.0, "from 0 to 1")
 # Scales reach the kernels as float32, multiplied by one another.
-_scale = _number(float, 1e-12, 1e12, "positive, from 1e-12 to 1e12")
+_scale = _within(_real, 1e-12, 1e12, "positive, from 1e-12 to 1e12")
 
 
 def _ignore_index(name: str, value: object) -> object:

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardloss import _torch_private
-from shardloss._api import checks, functional, prepare
-from shardloss._api.keywords import checked
+from shardloss._api import checks, prepare
 from shardloss._buffer.options import Options, make_options
 from shardloss._buffer.tensors import Targets
 from shardloss._dispatch import activation, unfused
@@ -147,21 +146,36 @@ def _fused_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         target: Tensor,
         *,
         linear_bias: Tensor | None = None,
+        weight: Tensor | None = None,
+        reduction: str = "mean",
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
         options: Any = None,
-        **keywords: Any,
     ) -> Tensor:
         sharded = isinstance(linear_weight, DTensor) and bool(axes_sharding(linear_weight, 0))
         if not sharded or linear_weight.dim() != 2 or target.is_floating_point():
             # Without `options`, that is a product and then the sharded `F.cross_entropy`.
-            keywords.update(linear_bias=linear_bias, options=None if sharded else options)
-            return stock(input, linear_weight, target, **keywords)
+            return stock(
+                input,
+                linear_weight,
+                target,
+                linear_bias=linear_bias,
+                weight=weight,
+                reduction=reduction,
+                ignore_index=ignore_index,
+                label_smoothing=label_smoothing,
+                options=None if sharded else options,
+            )
         with _resuming():
             return prepare.on_head(
                 (input, linear_weight, linear_bias),
                 target,
+                weight=weight,
+                reduction=reduction,
+                ignore_index=ignore_index,
+                label_smoothing=label_smoothing,
                 chunk_size=getattr(options, "batch_chunk_size", None),
                 result_dtype=_result_dtype(input, input.dtype),
-                **checked(functional.linear_cross_entropy, keywords),
             ).value
 
     return linear_cross_entropy

@@ -22,8 +22,9 @@ from shardloss._dtensor.placement import WeightOnMesh, axes_sharding
 from shardloss._dtensor.plain import Group, is_dtensor
 from shardloss._head.data_parallel import DataRanks
 from shardloss._loss.autograd import linear_map, nodes_behind
+from shardloss._loss.call import Call
 
-# Each parameter's shard behind those nodes, for as long as some graph uses it.
+# Each parameter's shard behind the nodes of `_summed_over`, for as long as some graph uses it.
 _in_use = weakref.WeakValueDictionary[Hashable, Tensor]()
 
 
@@ -159,6 +160,14 @@ class FsdpWeight(WeightOnMesh):
             tensor=_group(mesh, tensor) if tensor else None,
             scale=1 / batches if options.data_parallel == "mean" else 1.0,
         )
+
+    def with_teacher(self, call: Call, classes: int) -> Call:
+        if self.class_axis is None and classes != self.vocab_size:
+            raise ValueError(
+                f"teacher_weight has {classes} rows and linear_weight {self.vocab_size}. Where "
+                "several mesh dimensions shard them, pad both alike"
+            )
+        return super().with_teacher(call, classes)
 
     def whole(self, name: str, tensor: Tensor) -> Tensor:
         if is_dtensor(tensor):

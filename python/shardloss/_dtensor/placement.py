@@ -118,11 +118,6 @@ class WeightOnMesh(Layout):
 
     def with_teacher(self, call: Call, classes: int) -> Call:
         world = call.world()
-        if self.class_axis is None and world > 1 and classes != self.vocab_size:
-            raise ValueError(
-                f"teacher_weight has {classes} rows and linear_weight {self.vocab_size}. Where "
-                "several mesh dimensions shard them, pad both alike"
-            )
         if world == 1 or -classes // world == -self.vocab_size // world:
             return call
         return call._replace(options=call.options._replace(teacher_vocab_size=classes))

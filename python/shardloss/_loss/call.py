@@ -1,5 +1,6 @@
 """A call as the passes take it, with plain tensors and a group, and its ready kernels."""
 
+import os
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ class Call(NamedTuple):
     teacher: Tensor | None = None  # its logits
     support: Support | None = None
     pattern: Pattern | None = None  # of the support, if the logits are only its entries
-    schedule: Tensor | None = None  # the values of `options.scheduled`
+    scheduled_values: Tensor | None = None  # of the options that `options.scheduled` names
     first_token: int = 0  # if these tokens are a chunk
     positions: Tensor | None = None  # of all chunks' tokens among the caller's, if those differ
 
@@ -65,12 +66,12 @@ def _prepared(
     ledger: Ledger | None,
     *for_plan: Any,
 ) -> Kernels:
-    """Keyed by SHARDLOSS_BACKEND, numbers and a ledger, so it keeps no process group alive."""
+    """Keyed by numbers and a ledger, so that it keeps no process group alive."""
     plan = make_plan(*for_plan)
     if columns is not None:
         first, end = columns
         plan = plan._replace(start=plan.start + first, width=end - first, valid_width=end - first)
-    kernels = choose(device.type, dtype)(plan, dtype, device)
+    kernels = choose(backend.decode() if backend else None, device.type, dtype)(plan, dtype, device)
     kernels.ledger = ledger
     return kernels
 
@@ -117,3 +118,7 @@ def header_kernels(
 ) -> Kernels:
     """Return kernels that describe a shard of `width` classes, and read none of it."""
     return kernels_for(call.without_tokens(), dtype, width, misfit=misfit, columns=(0, 0))
+
+
+def backend_for(like: Tensor) -> type[Kernels]:
+    return choose(os.getenv("SHARDLOSS_BACKEND"), like.device.type, like.dtype)

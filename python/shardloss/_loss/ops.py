@@ -25,7 +25,9 @@ OUTPUTS = RESULTS + 2
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES = {bool: "bool", str: "str", int: "SymInt", float: "float", torch.dtype: "ScalarType"}
 _SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}  # type: ignore[misc]
-_CALL_TENSORS = "weight token_temperature token_ids teacher support support_offsets schedule"
+_CALL_TENSORS = (
+    "weight token_temperature token_ids teacher support support_offsets scheduled_values"
+)
 _CALL_ARGUMENTS = (
     "Tensor target",
     *(f"Tensor? {name}" for name in _CALL_TENSORS.split()),
@@ -91,34 +93,38 @@ def _with_schedule(call: Call) -> Call:
     one = torch.ones((), dtype=torch.float64, device="cpu")
     values = torch.stack([one * given.pop(name) for name in names])
     return call._replace(
-        options=Options(**given)._replace(scheduled=" ".join(names)), schedule=values
+        options=Options(**given)._replace(scheduled=" ".join(names)), scheduled_values=values
     )
 
 
 def _flatten_call(call: Call) -> tuple[Any, ...]:
     groups = ["" if g is None else g.group_name for g in (call.group, *call.batch_groups)]
-    return *call.tensors(), call.schedule, " ".join(groups), REVISION, *call.options
+    return *call.tensors(), call.scheduled_values, " ".join(groups), REVISION, *call.options
 
 
 def _unflatten_call(arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     """Return the call, and the op's other arguments."""
     first = -len(_CALL_ARGUMENTS)
-    *of_call, schedule, groups, _ = arguments[first : -len(OPTION_TYPES)]
+    *of_call, values, groups, _ = arguments[first : -len(OPTION_TYPES)]
     group, *batch_groups = (_torch_private.group_named(n) if n else None for n in groups.split(" "))
     call = Call(
         Options(*arguments[-len(OPTION_TYPES) :]),
         Targets(of_call[0]),
         group,
         tuple(filter(None, batch_groups)),
-        schedule=schedule,
+        scheduled_values=values,
     )
     return call.with_tensors(of_call), arguments[:first]
 
 
 def _runnable(call: Call) -> Call:
-    if call.schedule is not None:
-        numbers = dict(zip(call.options.scheduled.split(), call.schedule.tolist(), strict=True))
-        call = call._replace(options=call.options._replace(**numbers, scheduled=""), schedule=None)
+    if call.scheduled_values is not None:
+        numbers = dict(
+            zip(call.options.scheduled.split(), call.scheduled_values.tolist(), strict=True)
+        )
+        call = call._replace(
+            options=call.options._replace(**numbers, scheduled=""), scheduled_values=None
+        )
     # A compiler may drop a `contiguous()` that it takes for a mere matter of layout.
     dense = [x if x is None or x is call.teacher else x.contiguous() for x in call.tensors()]
     return call.with_tensors(dense)
@@ -199,7 +205,7 @@ class Differentiable:
     ) -> None:
         def run(*flat: Any) -> Any:
             call, others = _unflatten_call(flat)
-            if call.options.scheduled and not is_traced(call.schedule):
+            if call.options.scheduled and not is_traced(call.scheduled_values):
                 call = _runnable(call)
             return body(call, *others)
 

@@ -16,10 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
 
 import shardloss
 from shardloss._backends import resolve
+from shardloss._torch_private import group_named
 
 _PACKAGES = "triton liger-kernel cut-cross-entropy flash-attn quack-kernels transformer-engine trl"
 
@@ -152,9 +152,9 @@ def describe(device: str) -> Machine:
     )
 
 
-def _all_gather(input: Tensor, ranks: int, group: GroupName | ProcessGroup) -> Tensor:
+def _all_gather(input: Tensor, ranks: int, group: str | ProcessGroup) -> Tensor:
     gathered = input.new_empty((ranks * len(input), *input.shape[1:]))
-    group = _resolve_process_group(group) if isinstance(group, str) else group
+    group = group_named(group) if isinstance(group, str) else group
     dist.all_gather_into_tensor(gathered, input.contiguous(), group=group)
     return gathered
 

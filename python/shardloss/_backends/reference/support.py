@@ -96,7 +96,10 @@ class SupportKernels(RowKernels):
         operand: torch.dtype,
         accumulate: bool,
     ) -> None:
-        """Set `out = a @ b.to(operand)`, or add that, in a fixed order. `a` has these `values`."""
+        """Set `out = a @ b.to(operand)`, or add that, in a fixed order and rounded once.
+
+        The matrix `a` has these `values`.
+        """
         if not accumulate:
             out.zero_()
         # If the entries are few, then so are the rows of `out` and of `b` that matter.
